@@ -1,0 +1,240 @@
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+use crate::message::post_builders;
+use crate::{Access, Buffer, Error, Post, Remote, Result};
+
+/// What an atomic does to each element. The meanings are libfabric's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum AtomicOp {
+    /// Keeps the smaller.
+    Min,
+    /// Keeps the larger.
+    Max,
+    /// Adds the operand; integers wrap.
+    Sum,
+    /// Subtracts the operand; integers wrap.
+    Diff,
+    /// Multiplies; integers wrap.
+    Prod,
+    /// 1 if either is not zero, else 0.
+    LogicalOr,
+    /// 1 if neither is zero, else 0.
+    LogicalAnd,
+    /// 1 if exactly one is zero, else 0.
+    LogicalXor,
+    /// Bitwise or. Integers only.
+    BitOr,
+    /// Bitwise and. Integers only.
+    BitAnd,
+    /// Bitwise exclusive or. Integers only.
+    BitXor,
+    /// Changes nothing; only the number of operands matters.
+    Read,
+    /// Stores the operand.
+    Write,
+    /// Stores the operand if `compare == element`.
+    SwapIfEq,
+    /// Stores the operand if `compare != element`.
+    SwapIfNe,
+    /// Stores the operand if `compare <= element`.
+    SwapIfLe,
+    /// Stores the operand if `compare < element`.
+    SwapIfLt,
+    /// Stores the operand if `compare >= element`.
+    SwapIfGe,
+    /// Stores the operand if `compare > element`.
+    SwapIfGt,
+    /// Stores the operand's bits where `compare` has ones. Integers only.
+    MaskedSwap,
+}
+
+impl AtomicOp {
+    /// Whether it needs values to compare with.
+    pub fn compares(self) -> bool {
+        self as u8 >= Self::SwapIfEq as u8
+    }
+
+    /// Whether it is defined for this type.
+    pub fn applies_to(self, element: ElementType) -> bool {
+        let bitwise = matches!(self, Self::BitOr | Self::BitAnd | Self::BitXor | Self::MaskedSwap);
+        !(bitwise && matches!(element, ElementType::F32 | ElementType::F64))
+    }
+
+    /// The rights that it needs, given whether it returns the old values.
+    pub fn access(self, fetches: bool) -> Access {
+        match (self, fetches) {
+            (Self::Read, _) => Access::READ,
+            (_, true) => Access::READ | Access::WRITE,
+            (_, false) => Access::WRITE,
+        }
+    }
+
+    /// The value that an element holds afterwards.
+    pub fn apply<T: Element>(self, element: T, operand: T, compare: T) -> T {
+        let swap_if = |condition| if condition { operand } else { element };
+        let (is_set, operand_set) = (element != T::truth(false), operand != T::truth(false));
+        let (bits, operand_bits, mask) = (element.bits(), operand.bits(), compare.bits());
+        match self {
+            Self::Min => swap_if(operand < element),
+            Self::Max => swap_if(operand > element),
+            Self::Sum => element.sum(operand),
+            Self::Diff => element.diff(operand),
+            Self::Prod => element.prod(operand),
+            Self::LogicalOr => T::truth(is_set || operand_set),
+            Self::LogicalAnd => T::truth(is_set && operand_set),
+            Self::LogicalXor => T::truth(is_set != operand_set),
+            Self::BitOr => T::with_bits(bits | operand_bits),
+            Self::BitAnd => T::with_bits(bits & operand_bits),
+            Self::BitXor => T::with_bits(bits ^ operand_bits),
+            Self::Read => element,
+            Self::Write => operand,
+            Self::SwapIfEq => swap_if(compare == element),
+            Self::SwapIfNe => swap_if(compare != element),
+            Self::SwapIfLe => swap_if(compare <= element),
+            Self::SwapIfLt => swap_if(compare < element),
+            Self::SwapIfGe => swap_if(compare >= element),
+            Self::SwapIfGt => swap_if(compare > element),
+            Self::MaskedSwap => T::with_bits(operand_bits & mask | bits & !mask),
+        }
+    }
+}
+
+pub(crate) mod sealed {
+    pub trait Arithmetic: Copy + PartialOrd {
+        fn sum(self, other: Self) -> Self;
+        fn diff(self, other: Self) -> Self;
+        fn prod(self, other: Self) -> Self;
+        fn truth(value: bool) -> Self;
+        fn bits(self) -> u64;
+        fn with_bits(bits: u64) -> Self;
+    }
+}
+
+/// A number that atomics work on.
+pub trait Element: sealed::Arithmetic + FromBytes + IntoBytes + Immutable {
+    /// Its name at run time.
+    const TYPE: ElementType;
+}
+
+macro_rules! elements {
+    ($($name:ident: $number:ident as $bits:ident, $sum:expr, $diff:expr, $prod:expr;)*) => {
+        /// The type of an atomic's elements.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+        #[repr(u8)]
+        #[non_exhaustive]
+        pub enum ElementType {
+            $(#[doc = concat!("`", stringify!($number), "`.")] $name,)*
+        }
+
+        impl ElementType {
+            /// The bytes in one element, which is also its alignment.
+            pub fn size(self) -> usize {
+                match self { $(Self::$name => size_of::<$number>(),)* }
+            }
+
+            /// [`AtomicOp::apply`] on the bits of elements of this type.
+            pub(crate) fn apply(self, op: AtomicOp, bits: [u64; 3]) -> u64 {
+                use sealed::Arithmetic;
+                match self {
+                    $(Self::$name => {
+                        let [element, operand, compare] = bits.map($number::with_bits);
+                        op.apply(element, operand, compare).bits()
+                    })*
+                }
+            }
+        }
+
+        $(impl Element for $number {
+            const TYPE: ElementType = ElementType::$name;
+        }
+
+        impl sealed::Arithmetic for $number {
+            fn sum(self, other: Self) -> Self { $sum(self, other) }
+            fn diff(self, other: Self) -> Self { $diff(self, other) }
+            fn prod(self, other: Self) -> Self { $prod(self, other) }
+            fn truth(value: bool) -> Self { u8::from(value) as Self }
+            fn bits(self) -> u64 { $bits::from_ne_bytes(self.to_ne_bytes()).into() }
+            fn with_bits(bits: u64) -> Self { Self::from_ne_bytes((bits as $bits).to_ne_bytes()) }
+        })*
+    };
+}
+
+elements! {
+    I8: i8 as u8, i8::wrapping_add, i8::wrapping_sub, i8::wrapping_mul;
+    U8: u8 as u8, u8::wrapping_add, u8::wrapping_sub, u8::wrapping_mul;
+    I16: i16 as u16, i16::wrapping_add, i16::wrapping_sub, i16::wrapping_mul;
+    U16: u16 as u16, u16::wrapping_add, u16::wrapping_sub, u16::wrapping_mul;
+    I32: i32 as u32, i32::wrapping_add, i32::wrapping_sub, i32::wrapping_mul;
+    U32: u32 as u32, u32::wrapping_add, u32::wrapping_sub, u32::wrapping_mul;
+    I64: i64 as u64, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul;
+    U64: u64 as u64, u64::wrapping_add, u64::wrapping_sub, u64::wrapping_mul;
+    F32: f32 as u32, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
+    F64: f64 as u64, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
+}
+
+/// An atomic update of an array in a peer's region. Each element is atomic; the array is not.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Atomic {
+    /// The operation.
+    pub op: AtomicOp,
+    /// The type of the elements.
+    pub element: ElementType,
+    /// The operands, one for each element, in native byte order.
+    pub operands: Vec<u8>,
+    /// The values to compare with, and their type.
+    pub compare: Option<(ElementType, Vec<u8>)>,
+    /// Where the old values go.
+    pub result: Option<Buffer>,
+    /// The first element, aligned to its size.
+    pub remote: Remote,
+    /// Its peer, context and flags.
+    pub post: Post,
+}
+
+impl Atomic {
+    /// Applies `op` to one element for each operand, starting at `remote`.
+    pub fn new<T: Element>(op: AtomicOp, operands: &[T], remote: Remote) -> Self {
+        let (operands, post) = (operands.as_bytes().to_vec(), Post::default());
+        Self { op, element: T::TYPE, operands, compare: None, result: None, remote, post }
+    }
+
+    /// Gives a swap its values to compare with, one for each operand.
+    pub fn compare<T: Element>(self, values: &[T]) -> Self {
+        Self { compare: Some((T::TYPE, values.as_bytes().to_vec())), ..self }
+    }
+
+    /// Returns the old values in `result`, in native byte order.
+    pub fn fetch(self, result: impl Into<Buffer>) -> Self {
+        Self { result: Some(result.into()), ..self }
+    }
+
+    post_builders!();
+
+    /// Checks that its parts agree with each other.
+    pub fn check(&self) -> Result<()> {
+        let (op, element, len) = (self.op, self.element, self.operands.len());
+        let compared = self.compare.as_ref().map(|(element, values)| (*element, values.len()));
+        let fault = if !op.applies_to(element) {
+            "is defined for integers only"
+        } else if !len.is_multiple_of(element.size()) {
+            "needs whole operands"
+        } else if !self.remote.offset.is_multiple_of(element.size() as u64) {
+            "needs an offset that is a multiple of the element's size"
+        } else if op.compares() && compared != Some((element, len)) {
+            "needs a value of the same type to compare with for each operand"
+        } else if !op.compares() && compared.is_some() {
+            "takes no values to compare with"
+        } else if op == AtomicOp::Read && self.result.is_none() {
+            "needs a buffer to fetch into"
+        } else if self.result.as_ref().is_some_and(|result| result.len() < len) {
+            "needs a result buffer as long as its operands"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!("atomic {op:?} on {element:?} {fault}")))
+    }
+}

@@ -1,0 +1,258 @@
+//! The owned handle to bytes that operations take and give back.
+#![allow(unsafe_code)]
+
+mod chain;
+mod pool;
+mod view;
+
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::sync::Arc;
+use std::{fmt, ptr, slice};
+
+use chain::Chain;
+pub use pool::{Arena, Chunk, HeapArena, Pool, Site};
+pub use view::{Carver, SharedBuffer};
+
+use crate::provider::Span;
+use crate::{Error, Result};
+
+/// Bytes that an operation can own: from a [pool](crate::Domain::alloc), a `Vec<u8>`, a
+/// [`SharedBuffer`], a [chain](Self::chain) of others, or [raw memory](Self::from_raw).
+///
+/// A buffer has a selected range, at first all of it. That range is what it dereferences to, and
+/// what a post sends or fills. Changing a shared view, or a chain as one slice, first turns it
+/// into a private copy.
+pub struct Buffer(ManuallyDrop<Box<Header>>);
+
+struct Header {
+    /// Null for a chain.
+    base: *mut u8,
+    offset: usize,
+    len: usize,
+    capacity: usize,
+    writable: bool,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap(Vec<u8>),
+    Pool(pool::Lease),
+    View(Arc<Buffer>),
+    Chain(Box<Chain>),
+    Raw,
+}
+
+// SAFETY: `base` points into what `owner` keeps alive, which any thread may use.
+unsafe impl Send for Header {}
+// SAFETY: a shared header only ever reads its bytes.
+unsafe impl Sync for Header {}
+
+impl Buffer {
+    fn over(base: *mut u8, capacity: usize, writable: bool, owner: Owner) -> Self {
+        Self::of(Box::new(Header { base, offset: 0, len: capacity, capacity, writable, owner }))
+    }
+
+    fn of(header: Box<Header>) -> Self {
+        Self(ManuallyDrop::new(header))
+    }
+
+    /// `len` zeroed bytes on the heap.
+    pub fn zeroed(len: usize) -> Self {
+        vec![0; len].into()
+    }
+
+    /// Memory that the caller owns.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` are initialised, and stay valid until the buffer is dropped;
+    /// they are writable if anything is to be written. While an operation holds the buffer, no
+    /// Rust reference to them is in use, except shared ones during a send. Posted raw buffers may
+    /// overlap. While the buffer is borrowed as a slice, the rules for that slice hold.
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self::over(if len == 0 { ptr::dangling_mut() } else { start }, len, true, Owner::Raw)
+    }
+
+    /// The length of the selected range.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the selected range is empty.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The length of the whole buffer.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// Whether a receive can fill it. Shared views can only be sent.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.0.writable
+    }
+
+    /// Selects a range of the whole buffer; `..` selects all of it again.
+    #[inline]
+    pub fn select(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
+        (self.0.offset, self.0.len) = resolve(range, self.0.capacity)?;
+        Ok(())
+    }
+
+    /// Shortens the selected range to at most `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.0.len = self.0.len.min(len);
+    }
+
+    /// The selected bytes as a `Vec`. One that was made from a `Vec` keeps its allocation.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        let (offset, len) = (self.0.offset, self.0.len);
+        let Owner::Heap(bytes) = &mut self.0.owner else { return self.gather() };
+        let mut bytes = mem::take(bytes);
+        bytes.truncate(offset + len);
+        bytes.drain(..offset);
+        bytes
+    }
+
+    fn gather(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len());
+        while bytes.len() < self.len() {
+            self.span_at(bytes.len()).append_to(&mut bytes);
+        }
+        bytes
+    }
+
+    #[cold]
+    fn make_private(&mut self) {
+        let (offset, len) = (self.0.offset, self.0.len);
+        (self.0.offset, self.0.len) = (0, self.0.capacity);
+        *self = self.gather().into();
+        (self.0.offset, self.0.len) = (offset, len);
+    }
+}
+
+/// How providers reach the bytes. Offsets count from the start of the selected range.
+impl Buffer {
+    /// The contiguous bytes from `offset` on: all that are left, unless it is a chain.
+    #[inline]
+    pub fn span_at(&self, offset: usize) -> Span<'_> {
+        let header = &**self.0;
+        let left = header.len.saturating_sub(offset);
+        if left == 0 {
+            return Span::EMPTY;
+        }
+        if header.base.is_null() {
+            return self.chain_span_at(header.offset + offset).take(left);
+        }
+        // SAFETY: the selected range lies in memory that the owner keeps alive.
+        unsafe { Span::from_raw(header.base.add(header.offset + offset), left) }
+    }
+
+    /// Like [`span_at`](Self::span_at), for writing. It is empty if the buffer is not writable.
+    #[inline]
+    pub fn room_at(&mut self, offset: usize) -> *mut [u8] {
+        if self.0.base.is_null() {
+            self.forget_flat_copy();
+        }
+        let span = if self.0.writable { self.span_at(offset) } else { Span::EMPTY };
+        ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
+    }
+
+    /// Copies as much of `bytes` as fits to `offset`.
+    #[inline]
+    pub fn write_at(&mut self, mut offset: usize, mut bytes: Span<'_>) {
+        while !bytes.is_empty() {
+            let room = self.room_at(offset);
+            let len = room.len().min(bytes.len());
+            if len == 0 {
+                return;
+            }
+            // SAFETY: `room` is this buffer's writable memory, and `bytes` is readable.
+            unsafe { ptr::copy(bytes.as_ptr(), room.cast(), len) };
+            (offset, bytes) = (offset + len, bytes.skip(len));
+        }
+    }
+}
+
+/// The start and length of `range` within `len` bytes.
+#[inline]
+fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
+    let start = match range.start_bound() {
+        Bound::Included(start) => *start,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(end) => *end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(Error::invalid(format!("{start}..{end} is no range of a {len}-byte buffer")));
+    }
+    Ok((start, end - start))
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        let Header { base, offset, len, .. } = **self.0;
+        if base.is_null() {
+            return &self.flat_copy()[offset..offset + len];
+        }
+        // SAFETY: the range is initialised and alive, and writing it needs `&mut self`.
+        unsafe { slice::from_raw_parts(base.add(offset), len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        if self.0.base.is_null() || !self.0.writable {
+            self.make_private();
+        }
+        // SAFETY: a writable buffer is the only handle to its range.
+        unsafe { slice::from_raw_parts_mut(self.0.base.add(self.0.offset), self.0.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        Self::over(bytes.as_mut_ptr(), bytes.len(), true, Owner::Heap(bytes))
+    }
+}
+
+/// Copies the bytes to the heap.
+impl From<&[u8]> for Buffer {
+    fn from(bytes: &[u8]) -> Self {
+        bytes.to_vec().into()
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the header is not used again.
+        pool::release(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Header { offset, len, capacity, .. } = **self.0;
+        write!(f, "Buffer({offset}..{} of {capacity})", offset + len)
+    }
+}

@@ -1,0 +1,168 @@
+//! Buffers in size classes, cut from chunks that a provider prepares once.
+
+use std::any::Any;
+use std::mem;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{Buffer, Header, Owner};
+use crate::provider::{Mapping, Origin};
+use crate::{Error, Result};
+
+const SMALLEST_CLASS: usize = 64;
+const FIRST_CHUNK: usize = 256 << 10;
+/// A class's chunks double up to this size, so that a large pool needs few of them.
+const LARGEST_CHUNK: usize = 64 << 20;
+
+/// Where a pool gets its memory.
+pub trait Arena: Send + Sync {
+    /// Maps and prepares `len` writable bytes.
+    fn grow(&self, len: usize) -> Result<Chunk>;
+}
+
+/// Pages of a pool, with whatever the provider needs to use them, such as a memfd or a key.
+pub struct Chunk {
+    // Declared first, so that a device forgets the pages before they are unmapped.
+    registration: Box<dyn Any + Send + Sync>,
+    pages: Mapping,
+}
+
+impl Chunk {
+    /// Pairs pages with their registration.
+    pub fn new(pages: Mapping, registration: impl Any + Send + Sync) -> Self {
+        Self { registration: Box::new(registration), pages }
+    }
+}
+
+/// Private pages that need no registration.
+#[derive(Debug)]
+pub struct HeapArena;
+
+impl Arena for HeapArena {
+    fn grow(&self, len: usize) -> Result<Chunk> {
+        Ok(Chunk::new(Mapping::anonymous(len)?, ()))
+    }
+}
+
+/// Where a pool buffer's selected range lies.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Site<'a, R> {
+    /// The registration of its chunk.
+    pub registration: &'a R,
+    /// Bytes from the chunk's start.
+    pub offset: usize,
+}
+
+impl Buffer {
+    /// Where it lies, if it is in a pool whose chunks are registered as an `R`.
+    pub fn site<R: Any>(&self) -> Option<Site<'_, R>> {
+        let mut whole = self;
+        while let Owner::View(parent) = &whole.0.owner {
+            whole = parent;
+        }
+        let Owner::Pool(Lease { chunk, .. }) = &whole.0.owner else { return None };
+        let offset = self.0.base.addr() + self.0.offset - chunk.pages.as_ptr().addr();
+        Some(Site { registration: chunk.registration.downcast_ref()?, offset })
+    }
+}
+
+/// A buffer's hold on its place in a pool.
+pub(super) struct Lease {
+    chunk: Arc<Chunk>,
+    home: Weak<Mutex<Shelves>>,
+    class: usize,
+    origin: Origin,
+}
+
+#[derive(Default)]
+struct Class {
+    #[expect(clippy::vec_box, reason = "a buffer is a pointer to its header, which is recycled")]
+    free: Vec<Box<Header>>,
+    /// The newest chunk, and how much of it has been given out.
+    cutting: Option<(Arc<Chunk>, usize)>,
+    bytes: usize,
+}
+
+struct Shelves {
+    /// Indexed by the logarithm of the size.
+    classes: [Class; usize::BITS as usize],
+    bytes: usize,
+}
+
+/// Buffers in power-of-two size classes. It grows up to a cap, and keeps what it has mapped.
+pub struct Pool {
+    shelves: Arc<Mutex<Shelves>>,
+    arena: Box<dyn Arena>,
+    cap: usize,
+    origin: Origin,
+}
+
+impl Pool {
+    /// An empty pool that may take `cap` bytes from `arena`.
+    pub fn new(arena: Box<dyn Arena>, cap: usize) -> Self {
+        let shelves = Shelves { classes: std::array::from_fn(|_| Class::default()), bytes: 0 };
+        Self { shelves: Arc::new(Mutex::new(shelves)), arena, cap, origin: Origin::current() }
+    }
+
+    /// A buffer of `len` bytes. With the pool at its cap, a free one of a larger class serves.
+    pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        self.origin.check()?;
+        let exhausted = || Error::PoolExhausted { len, cap: self.cap };
+        let size = len.max(SMALLEST_CLASS).checked_next_power_of_two().ok_or_else(exhausted)?;
+        let class = size.ilog2() as usize;
+        let mut shelves = self.shelves.lock();
+        let mut header = shelves.classes[class].free.pop();
+        if header.is_none() {
+            header = self.cut(&mut shelves, class)?;
+        }
+        let mut header = header
+            .or_else(|| shelves.classes[class..].iter_mut().find_map(|larger| larger.free.pop()))
+            .ok_or_else(exhausted)?;
+        (header.offset, header.len, header.capacity) = (0, len, len);
+        Ok(Buffer::of(header))
+    }
+
+    /// Cuts a new buffer, growing the pool if need be. `None` at the cap.
+    fn cut(&self, shelves: &mut Shelves, class: usize) -> Result<Option<Box<Header>>> {
+        let size = 1 << class;
+        let shelf = &mut shelves.classes[class];
+        let (chunk, used) = match &mut shelf.cutting {
+            Some((chunk, used)) if *used + size <= chunk.pages.size() => (chunk, used),
+            cutting => {
+                let wanted = shelf.bytes.clamp(FIRST_CHUNK, LARGEST_CHUNK).max(size);
+                let len = wanted.min(self.cap - shelves.bytes) / size * size;
+                if len == 0 {
+                    return Ok(None);
+                }
+                let chunk = self.arena.grow(len)?;
+                if chunk.pages.size() < len || !chunk.pages.is_writable() {
+                    return Err(Error::invalid("the provider's pool memory is short or read-only"));
+                }
+                shelf.bytes += len;
+                shelves.bytes += len;
+                let (chunk, used) = cutting.insert((Arc::new(chunk), 0));
+                (chunk, used)
+            }
+        };
+        let base = chunk.pages.as_ptr().wrapping_add(*used);
+        *used += size;
+        let home = Arc::downgrade(&self.shelves);
+        let owner = Owner::Pool(Lease { chunk: chunk.clone(), home, class, origin: self.origin });
+        Ok(Some(Box::new(Header { base, offset: 0, len: 0, capacity: 0, writable: true, owner })))
+    }
+}
+
+/// Puts a pool buffer back on its shelf, and frees any other.
+pub(super) fn release(header: Box<Header>) {
+    let Owner::Pool(lease) = &header.owner else { return };
+    if lease.origin.is_inherited() {
+        // The shelf's lock may have been held at the fork.
+        return mem::forget(header);
+    }
+    if let Some(home) = lease.home.upgrade() {
+        let class = lease.class;
+        home.lock().classes[class].free.push(header);
+    }
+}

@@ -1,0 +1,230 @@
+use crate::{Address, Buffer, Error, PeerId, Refused, Result};
+
+/// What a [`Completion`] reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CompletionKind {
+    /// A send, or an inject that failed.
+    Send,
+    /// A receive.
+    Recv,
+    /// A peek.
+    Peek,
+    /// An RMA read.
+    Read,
+    /// An RMA write.
+    Write,
+    /// An atomic.
+    Atomic,
+    /// A peer wrote to a region here, with remote CQ data.
+    RemoteWrite,
+    /// A post that would have blocked is worth retrying: a send to [`Completion::peer`], or with
+    /// no peer, a receive or any post of a connected endpoint.
+    Room,
+    /// The program pushed this entry.
+    User,
+}
+
+/// A message that a peek set aside. Only a receive or discard that names the claim can take it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Claim(u64);
+
+impl Claim {
+    /// The claim with this number, which its provider never uses twice.
+    pub fn new(serial: u64) -> Self {
+        Self(serial)
+    }
+}
+
+/// What few entries carry, kept apart so that the rest fit a cache line.
+#[derive(Debug)]
+enum Rare {
+    Error(Error),
+    Claim(Claim),
+}
+
+/// An entry of a [`CompletionQueue`](crate::CompletionQueue). Failures are entries too.
+#[derive(Debug)]
+pub struct Completion {
+    context: u64,
+    len: usize,
+    tag: u64,
+    data: u64,
+    buffer: Option<Buffer>,
+    stranger: Option<Address>,
+    rare: Option<Box<Rare>>,
+    peer: PeerId,
+    kind: CompletionKind,
+    marks: Marks,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug)]
+    struct Marks: u8 {
+        const TAG = 1;
+        const DATA = 1 << 1;
+        const PEER = 1 << 2;
+        const MORE = 1 << 3;
+    }
+}
+
+const _: () = assert!(size_of::<Completion>() <= 64);
+
+impl Completion {
+    /// The context that the post was given.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// The kind of operation.
+    #[inline]
+    pub fn kind(&self) -> CompletionKind {
+        self.kind
+    }
+
+    /// The bytes moved; for a peek, the length of the message.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether [`len`](Self::len) is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The message's tag, if it had one.
+    #[inline]
+    pub fn tag(&self) -> Option<u64> {
+        self.marks.contains(Marks::TAG).then_some(self.tag)
+    }
+
+    /// The remote CQ data, if the peer sent any.
+    #[inline]
+    pub fn data(&self) -> Option<u64> {
+        self.marks.contains(Marks::DATA).then_some(self.data)
+    }
+
+    /// The other side, if it is in the address vector.
+    #[inline]
+    pub fn peer(&self) -> Option<PeerId> {
+        self.marks.contains(Marks::PEER).then_some(self.peer)
+    }
+
+    /// The address of a sender that is not in the address vector. Insert it to reply.
+    pub fn unknown_sender(&self) -> Option<&Address> {
+        self.stranger.as_ref()
+    }
+
+    /// Whether the operation is over. Only a multi-receive has entries before its last.
+    pub fn is_last(&self) -> bool {
+        !self.marks.contains(Marks::MORE)
+    }
+
+    /// Why the operation failed, if it did.
+    #[inline]
+    pub fn error(&self) -> Option<&Error> {
+        match self.rare.as_deref() {
+            Some(Rare::Error(error)) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// The claim that a claiming peek made.
+    pub fn claim(&self) -> Option<Claim> {
+        match self.rare.as_deref() {
+            Some(Rare::Claim(claim)) => Some(*claim),
+            _ => None,
+        }
+    }
+
+    /// The part of the buffer that was moved.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_deref().and_then(|all| all.get(..self.len)).unwrap_or_default()
+    }
+
+    /// Takes the buffer back, with the range that it was posted with.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffer.take()
+    }
+
+    /// The entry if it succeeded; otherwise its error and buffer, ready for `?`.
+    #[inline]
+    pub fn ok(self) -> Result<Self, Refused> {
+        match self.error() {
+            None => Ok(self),
+            Some(error) => Err(Refused::new(error.clone(), self.buffer)),
+        }
+    }
+}
+
+/// How providers make entries.
+impl Completion {
+    /// A success that moved `len` bytes.
+    #[inline]
+    pub fn new(kind: CompletionKind, context: u64, len: usize, buffer: Option<Buffer>) -> Self {
+        let (peer, marks) = (PeerId::new(0, 0), Marks::empty());
+        Self {
+            context,
+            len,
+            tag: 0,
+            data: 0,
+            buffer,
+            stranger: None,
+            rare: None,
+            peer,
+            kind,
+            marks,
+        }
+    }
+
+    /// Sets [`tag`](Self::tag).
+    #[inline]
+    pub fn with_tag(mut self, tag: Option<u64>) -> Self {
+        self.marks.set(Marks::TAG, tag.is_some());
+        self.tag = tag.unwrap_or_default();
+        self
+    }
+
+    /// Sets [`data`](Self::data).
+    #[inline]
+    pub fn with_data(mut self, data: Option<u64>) -> Self {
+        self.marks.set(Marks::DATA, data.is_some());
+        self.data = data.unwrap_or_default();
+        self
+    }
+
+    /// Sets [`peer`](Self::peer).
+    #[inline]
+    pub fn with_peer(mut self, peer: Option<PeerId>) -> Self {
+        self.marks.set(Marks::PEER, peer.is_some());
+        self.peer = peer.unwrap_or(self.peer);
+        self
+    }
+
+    /// Sets [`unknown_sender`](Self::unknown_sender).
+    #[inline]
+    pub fn with_unknown_sender(self, stranger: Option<Address>) -> Self {
+        Self { stranger, ..self }
+    }
+
+    /// Sets [`is_last`](Self::is_last).
+    #[inline]
+    pub fn with_last(mut self, last: bool) -> Self {
+        self.marks.set(Marks::MORE, !last);
+        self
+    }
+
+    /// Makes it a failure.
+    pub fn with_error(self, error: Error) -> Self {
+        Self { rare: Some(Box::new(Rare::Error(error))), ..self }
+    }
+
+    /// Sets [`claim`](Self::claim).
+    pub fn with_claim(self, claim: Claim) -> Self {
+        Self { rare: Some(Box::new(Rare::Claim(claim))), ..self }
+    }
+}

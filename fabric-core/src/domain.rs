@@ -1,0 +1,77 @@
+use std::sync::Arc;
+
+use crate::{
+    Access, Address, AddressVector, Buffer, CompletionQueue, Counter, Endpoint, EndpointOptions,
+    Error, EventQueue, Info, Listener, Memory, Region, Result,
+};
+
+/// An open device, and the maker of every other object.
+///
+/// Objects keep their domain alive, so they can be dropped in any order. One lock covers a domain
+/// and all that it made; threads that must not contend open a domain each.
+pub trait Domain: Send + Sync {
+    /// The offer that was opened.
+    fn info(&self) -> &Info;
+
+    /// Makes a completion queue. While `size` entries are unread, posts that would complete on it
+    /// are refused; it never drops an entry.
+    fn completion_queue(&self, size: usize) -> Result<Arc<dyn CompletionQueue>>;
+
+    /// Makes an empty address vector, for endpoints that share their peers' ids.
+    fn address_vector(&self) -> Result<Arc<dyn AddressVector>>;
+
+    /// Makes an endpoint.
+    fn endpoint(&self, options: EndpointOptions) -> Result<Arc<dyn Endpoint>>;
+
+    /// Takes a buffer of `len` bytes from the domain's pool, the fastest kind to send and receive.
+    /// It holds zeroes, or whatever its last user left. Dropping it puts it back.
+    fn alloc(&self, len: usize) -> Result<Buffer>;
+
+    /// Makes a queue for connection and peer events.
+    fn event_queue(&self) -> Result<Arc<dyn EventQueue>> {
+        Err(Error::unsupported("event queues"))
+    }
+
+    /// Makes a counter at zero, with no threshold.
+    fn counter(&self) -> Result<Arc<dyn Counter>> {
+        Err(Error::unsupported("counters"))
+    }
+
+    /// Listens for connected endpoints at `address`, or at a fresh one. Requests go to `events`.
+    fn listen(
+        &self,
+        address: Option<&Address>,
+        events: &Arc<dyn EventQueue>,
+    ) -> Result<Arc<dyn Listener>> {
+        let _ = (address, events);
+        Err(Error::unsupported("connected endpoints"))
+    }
+
+    /// Opens `memory` to any peer of this domain that holds the region's token.
+    fn register(&self, memory: Memory, access: Access) -> Result<Region> {
+        let _ = (memory, access);
+        Err(Error::unsupported("memory regions"))
+    }
+}
+
+/// How a domain recognises an object of its own behind a trait. A wrapper forwards it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ObjectId {
+    domain: u64,
+    index: usize,
+}
+
+impl ObjectId {
+    /// The id of object `index` in the domain with this serial number.
+    pub fn new(domain: u64, index: usize) -> Self {
+        Self { domain, index }
+    }
+
+    /// The object's index, provided that it belongs to `domain`. `what` names it in the error.
+    pub fn index_in(self, domain: u64, what: &str) -> Result<usize> {
+        if self.domain != domain {
+            return Err(Error::invalid(format!("the {what} belongs to another domain")));
+        }
+        Ok(self.index)
+    }
+}

@@ -1,0 +1,133 @@
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{
+    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Message, ObjectId,
+    Peek, Receive, Refused, Result, Rma,
+};
+
+/// Sends and receives messages, and reaches peers' memory.
+///
+/// A post takes its buffer. If it is refused, the buffer comes back at once. If it is accepted,
+/// it ends in exactly one [`Completion`], which gives the buffer back.
+///
+/// On reliable endpoints, messages from one sender match in the order sent, and receives match
+/// in the order posted. Dropping the last handle closes the endpoint, with a short time limit.
+pub trait Endpoint: Send + Sync {
+    /// Its identity within its domain.
+    fn id(&self) -> ObjectId;
+
+    /// Where peers reach it.
+    fn address(&self) -> &Address;
+
+    /// The address vector that names its peers.
+    fn peers(&self) -> &Arc<dyn AddressVector>;
+
+    /// Sends a message. By default, one that has completed survives the sender's exit.
+    fn send(&self, message: Message) -> Result<(), Refused>;
+
+    /// Sends a copy of a short message. It completes only if it fails.
+    fn inject(&self, message: Message<&[u8]>) -> Result<()>;
+
+    /// Posts a receive.
+    fn recv(&self, receive: Receive) -> Result<(), Refused>;
+
+    /// Sends from the front of `messages`, locking once. On an error, the refused message and
+    /// those after it are still there.
+    fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()>;
+
+    /// Posts from the front of `receives`, like [`send_batch`](Self::send_batch).
+    fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()>;
+
+    /// Ends one operation with this context as [`Error::Cancelled`]: a receive or standing peek
+    /// that has not matched, or a post that has not begun to leave. Returns whether there was one.
+    fn cancel(&self, context: u64) -> Result<bool>;
+
+    /// Waits up to `timeout` for accepted sends to finish, then completes all that is left as
+    /// cancelled. Returns [`Error::TimedOut`] if a send was among them. Either way it is closed.
+    fn close(&self, timeout: Duration) -> Result<()>;
+
+    /// Its counts so far.
+    fn statistics(&self) -> Result<Statistics>;
+
+    /// Describes the oldest matching message that no receive has taken, if there is one.
+    fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
+        let _ = peek;
+        Err(Error::unsupported("peek"))
+    }
+
+    /// Posts a standing peek, which completes once a matching message waits.
+    fn watch(&self, peek: Peek) -> Result<()> {
+        let _ = peek;
+        Err(Error::unsupported("peek"))
+    }
+
+    /// Throws a claimed message away. Its send succeeds.
+    fn discard(&self, claim: Claim) -> Result<()> {
+        let _ = claim;
+        Err(Error::unsupported("peek"))
+    }
+
+    /// Fills the buffer from a peer's region.
+    fn read(&self, rma: Rma) -> Result<(), Refused> {
+        Err(Refused::new(Error::unsupported("RMA"), rma.buffer))
+    }
+
+    /// Writes the buffer to a peer's region. It completes once the bytes are there.
+    fn write(&self, rma: Rma) -> Result<(), Refused> {
+        Err(Refused::new(Error::unsupported("RMA"), rma.buffer))
+    }
+
+    /// Updates elements of a peer's region, each one atomically.
+    fn atomic(&self, atomic: Atomic) -> Result<(), Refused> {
+        Err(Refused::new(Error::unsupported("atomics"), atomic.result))
+    }
+
+    /// Asks the listener at `address` for a connection. The answer is an [`Event`](crate::Event).
+    /// Posts made in the meantime wait for it.
+    fn connect(&self, address: &Address, private_data: &[u8]) -> Result<()> {
+        let _ = (address, private_data);
+        Err(Error::unsupported("connections"))
+    }
+
+    /// Becomes the other end of a request. On an error the request is rejected.
+    fn accept(&self, request: ConnectRequest, private_data: &[u8]) -> Result<()> {
+        let _ = (request, private_data);
+        Err(Error::unsupported("connections"))
+    }
+
+    /// Ends the connection at once. Outstanding operations are cancelled, and the peer gets a
+    /// shutdown event after the messages that had completed here.
+    fn shutdown(&self) -> Result<()> {
+        Err(Error::unsupported("connections"))
+    }
+}
+
+/// Takes connection requests until it is dropped.
+pub trait Listener: Send + Sync {
+    /// Where peers connect.
+    fn address(&self) -> &Address;
+}
+
+/// An endpoint's counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Sends and injects that succeeded.
+    pub messages_sent: u64,
+    /// The bytes in them.
+    pub bytes_sent: u64,
+    /// Messages placed in a receive buffer.
+    pub messages_received: u64,
+    /// The bytes placed.
+    pub bytes_received: u64,
+    /// Posts refused with *would block*, and messages held back by a full path or lack of credit.
+    pub stalls: u64,
+    /// Memory now held for messages that no receive has matched, bookkeeping included.
+    pub unexpected_bytes: u64,
+    /// Connection attempts and frames that the transport had to repeat.
+    pub retries: u64,
+    /// Datagrams thrown away here, on sending or on arrival.
+    pub drops: u64,
+}

@@ -1,0 +1,214 @@
+use std::borrow::Cow;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::{Address, Buffer, Mismatch, PeerId};
+
+/// A result whose error is an [`Error`] unless stated.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A limit is reached for now; the same post can succeed later.
+    #[error("would block: {0}")]
+    WouldBlock(Limit),
+    /// The message was longer than the receive buffer, which holds its start.
+    #[error("a message of {len} bytes was cut to fit a receive of {room} bytes")]
+    Truncated {
+        /// The length that was sent.
+        len: usize,
+        /// The length that fitted.
+        room: usize,
+    },
+    /// The operation was cancelled, or its endpoint closed first.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// The peer died, left, was removed or could not be reached.
+    #[error("peer {address} is gone: {cause}")]
+    PeerGone {
+        /// The peer.
+        address: Address,
+        /// What was seen of it.
+        cause: Cow<'static, str>,
+    },
+    /// A remote access broke its region's rules. The region is unchanged.
+    #[error("remote access refused: {0}")]
+    Access(AccessFault),
+    /// The endpoint is closed.
+    #[error("the endpoint is closed")]
+    Closed,
+    /// A connected endpoint has no connection yet.
+    #[error("the endpoint is not connected; call connect or accept first")]
+    NotConnected,
+    /// The id is not in the address vector.
+    #[error("{0} is not in the address vector; it was removed, or came from another vector")]
+    UnknownPeer(PeerId),
+    /// Something is larger than a fixed limit.
+    #[error("{what} of {len} bytes is over the limit of {limit} bytes")]
+    TooLarge {
+        /// What was too large.
+        what: &'static str,
+        /// Its length.
+        len: usize,
+        /// The most allowed.
+        limit: usize,
+    },
+    /// The pool can't grow any further.
+    #[error(
+        "the buffer pool has no room for {len} bytes under its cap of {cap} bytes; \
+         drop buffers or raise DomainOptions::pool_cap"
+    )]
+    PoolExhausted {
+        /// The length asked for.
+        len: usize,
+        /// The pool's cap.
+        cap: usize,
+    },
+    /// The text is not an address that this provider can use.
+    #[error("bad address {text:?}: {reason}")]
+    BadAddress {
+        /// The text given.
+        text: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A live endpoint or listener has the address.
+    #[error("address in use: {0} has a live owner; choose another")]
+    AddressInUse(Address),
+    /// Discovery found nothing; each provider gives its reason.
+    #[error("no provider matches: {}", Mismatch::join(.0))]
+    NoProvider(Vec<Mismatch>),
+    /// The provider or endpoint type lacks the feature.
+    #[error("not supported: {0}")]
+    Unsupported(Cow<'static, str>),
+    /// An argument makes no sense.
+    #[error("{0}")]
+    Invalid(Cow<'static, str>),
+    /// A deadline passed.
+    #[error("timed out {0}")]
+    TimedOut(Cow<'static, str>),
+    /// The object was inherited across `fork`.
+    #[error("this object belongs to the parent process; open a new domain after fork")]
+    Forked,
+    /// A system call failed.
+    #[error("could not {action}: {}{}", io::Error::from_raw_os_error(*errno), remedy(*errno))]
+    Os {
+        /// What was being done.
+        action: Cow<'static, str>,
+        /// The system's error number.
+        errno: i32,
+    },
+}
+
+impl Error {
+    /// An [`Error::Invalid`].
+    pub fn invalid(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::Invalid(reason.into())
+    }
+
+    /// An [`Error::Unsupported`].
+    pub fn unsupported(what: impl Into<Cow<'static, str>>) -> Self {
+        Self::Unsupported(what.into())
+    }
+
+    /// An [`Error::BadAddress`].
+    pub fn bad_address(text: &str, reason: impl Into<String>) -> Self {
+        Self::BadAddress { text: text.to_owned(), reason: reason.into() }
+    }
+
+    /// Whether the same call can succeed later.
+    pub fn is_would_block(&self) -> bool {
+        matches!(self, Self::WouldBlock(_))
+    }
+}
+
+fn remedy(errno: i32) -> String {
+    if ![libc::EMFILE, libc::ETOOMANYREFS].contains(&errno) {
+        return String::new();
+    }
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    format!("; RLIMIT_NOFILE is {limit}, raise it with ulimit -n")
+}
+
+/// The limit behind an [`Error::WouldBlock`], with its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Limit {
+    /// Unread entries in the completion queue.
+    #[error("the completion queue holds its size of {0} unread entries; read it")]
+    QueueSize(usize),
+    /// Outstanding sends, RMA and atomics on the endpoint.
+    #[error("{0} sends are outstanding; wait for some or raise EndpointOptions::send_depth")]
+    SendDepth(usize),
+    /// Outstanding sends, RMA and atomics to one peer.
+    #[error("{0} sends wait on this peer; wait for some or raise EndpointOptions::peer_depth")]
+    PeerDepth(usize),
+    /// Injected bytes that wait for one peer.
+    #[error("{0} injected bytes wait on this peer; read the queue until it takes some")]
+    InjectedBytes(usize),
+    /// Outstanding receives on the endpoint.
+    #[error("{0} receives are posted; wait for some or raise EndpointOptions::recv_depth")]
+    RecvDepth(usize),
+}
+
+/// The rule that a remote access broke.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AccessFault {
+    /// No region has the key.
+    #[error("the key names no region; it was deregistered, or belongs to another peer")]
+    Key,
+    /// The range is not inside the region.
+    #[error("the range lies outside the region; offsets count from the region's start")]
+    Range,
+    /// The region was registered without the right.
+    #[error("the region was registered without the right to this access")]
+    Rights,
+}
+
+/// A post that was not accepted. It gives the buffer back, and no completion follows.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused {
+    /// Why.
+    pub error: Error,
+    /// The post's buffer, if it had one.
+    pub buffer: Option<Buffer>,
+}
+
+impl Refused {
+    /// Pairs an error with the buffer to give back.
+    #[cold]
+    pub fn new(error: Error, buffer: impl Into<Option<Buffer>>) -> Self {
+        Self { error, buffer: buffer.into() }
+    }
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        refused.error
+    }
+}
+
+/// Turns the failure of a system call into an [`Error::Os`].
+pub trait OsContext<T> {
+    /// Names what was being done, to follow "could not".
+    fn os(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T> OsContext<T> for Result<T, Errno> {
+    fn os(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|e| Error::Os { action: action.to_string().into(), errno: e.raw_os_error() })
+    }
+}
+
+impl<T> OsContext<T> for io::Result<T> {
+    fn os(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)).os(action)
+    }
+}

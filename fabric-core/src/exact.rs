@@ -1,0 +1,180 @@
+//! The one place where a wait fd changes.
+//!
+//! These types hold no lock. Their owner keeps them under its own, and calls `settle` before it
+//! unlocks, so no other thread can see the fd and the queue disagree. An entry that is pushed and
+//! taken under one lock never touches the fd.
+
+use std::collections::VecDeque;
+
+use crate::sys::EventFd;
+use crate::{Result, WaitFd};
+
+/// A flag that a sleeper can watch.
+pub trait Signal {
+    /// Makes it readable, with a new edge even if it already was.
+    fn raise(&self);
+    /// Makes it unreadable.
+    fn lower(&self);
+}
+
+/// Keeps a [`Signal`] equal to a condition.
+#[derive(Debug)]
+pub struct Readiness<S = EventFd> {
+    signal: Option<S>,
+    raised: bool,
+    owes_edge: bool,
+}
+
+impl<S> Default for Readiness<S> {
+    fn default() -> Self {
+        Self { signal: None, raised: false, owes_edge: false }
+    }
+}
+
+impl<S: Signal> Readiness<S> {
+    /// Starts to keep `signal`, which is lowered.
+    pub fn attach(&mut self, signal: S) {
+        *self = Self { signal: Some(signal), ..Self::default() };
+    }
+
+    /// Notes that the user has seen the condition false, and so may now wait for an edge.
+    #[inline]
+    pub fn seen_idle(&mut self) {
+        self.owes_edge = true;
+    }
+
+    /// Brings the signal in line with `ready`.
+    #[inline]
+    pub fn settle(&mut self, ready: bool) {
+        let Some(signal) = &self.signal else { return };
+        if ready && (!self.raised || self.owes_edge) {
+            signal.raise();
+        } else if !ready && self.raised {
+            signal.lower();
+        }
+        self.raised = ready;
+        self.owes_edge = false;
+    }
+}
+
+impl Readiness {
+    /// The wait fd, made on first use. Settle before unlocking.
+    pub fn wait_fd(&mut self) -> Result<WaitFd> {
+        if let Some(signal) = &self.signal {
+            return Ok(WaitFd(signal.clone()));
+        }
+        let signal = EventFd::new()?;
+        self.attach(signal.clone());
+        Ok(WaitFd(signal))
+    }
+}
+
+/// A queue whose signal is raised exactly while it holds an entry.
+#[derive(Debug)]
+pub struct ExactQueue<T, S = EventFd> {
+    entries: VecDeque<T>,
+    readiness: Readiness<S>,
+}
+
+impl<T, S> Default for ExactQueue<T, S> {
+    fn default() -> Self {
+        Self { entries: VecDeque::new(), readiness: Readiness::default() }
+    }
+}
+
+impl<T, S: Signal> ExactQueue<T, S> {
+    /// The number of unread entries.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether no entry is unread.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Adds an entry.
+    #[inline]
+    pub fn push(&mut self, entry: T) {
+        self.entries.push_back(entry);
+    }
+
+    /// Takes the oldest entry.
+    #[inline]
+    pub fn pop(&mut self) -> Option<T> {
+        if self.entries.len() <= 1 {
+            self.readiness.seen_idle();
+        }
+        self.entries.pop_front()
+    }
+
+    /// Appends up to `max` entries to `out`, and returns how many.
+    #[inline]
+    pub fn take(&mut self, out: &mut Vec<T>, max: usize) -> usize {
+        let count = max.min(self.entries.len());
+        out.extend((0..count).map_while(|_| self.entries.pop_front()));
+        if self.entries.is_empty() {
+            self.readiness.seen_idle();
+        }
+        count
+    }
+
+    /// Brings the signal in line with the entries.
+    #[inline]
+    pub fn settle(&mut self) {
+        self.readiness.settle(!self.entries.is_empty());
+    }
+
+    /// Its signal's keeper, from which the wait fd is taken.
+    pub fn readiness(&mut self) -> &mut Readiness<S> {
+        &mut self.readiness
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    impl Signal for &RefCell<String> {
+        fn raise(&self) {
+            self.borrow_mut().push('+');
+        }
+        fn lower(&self) {
+            self.borrow_mut().push('-');
+        }
+    }
+
+    /// Runs steps (push, take, settle) and returns what the signal saw.
+    fn signals(steps: &str) -> String {
+        let seen = RefCell::default();
+        let mut queue = ExactQueue::default();
+        queue.readiness().attach(&seen);
+        for step in steps.chars() {
+            match step {
+                'p' => queue.push(()),
+                't' => drop(queue.take(&mut Vec::new(), 1)),
+                _ => queue.settle(),
+            }
+        }
+        seen.take()
+    }
+
+    #[test]
+    fn an_entry_made_and_taken_under_one_lock_is_silent() {
+        assert_eq!(signals("pts"), "");
+    }
+
+    #[test]
+    fn the_signal_changes_only_when_emptiness_does() {
+        assert_eq!(signals("pspststs"), "+-");
+    }
+
+    #[test]
+    fn an_entry_right_after_a_short_read_makes_a_new_edge() {
+        assert_eq!(signals("pstps"), "++");
+    }
+}

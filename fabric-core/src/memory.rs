@@ -1,0 +1,184 @@
+//! Memory that peers may change at any time, and so is never lent out as a slice.
+#![allow(unsafe_code)]
+
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::{fmt, io, ptr};
+
+use crate::provider::{Mapping, Origin, OsContext, Span};
+use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
+
+/// Whole pages, zeroed at first, that can be [registered](crate::Domain::register).
+///
+/// Clones share the pages. A copy that races with a write may see part of it; a completion, a
+/// counter or an atomic tells when the bytes are whole.
+#[derive(Clone)]
+pub struct Memory {
+    pages: Arc<Mapping>,
+    len: usize,
+    origin: Origin,
+}
+
+impl Memory {
+    /// Allocates `len` bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self { pages: Arc::new(Mapping::anonymous(len)?), len, origin: Origin::current() })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The start of a range, if all of it is inside.
+    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        self.origin.check()?;
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            let size = self.len;
+            let reason =
+                format!("{len} bytes at offset {offset} lie outside {size} bytes of memory");
+            return Err(Error::invalid(reason));
+        }
+        Ok(self.pages.as_ptr().wrapping_add(offset))
+    }
+
+    /// A range, for a provider to copy from.
+    pub fn span(&self, offset: usize, len: usize) -> Result<Span<'_>> {
+        let start = self.locate(offset, len)?;
+        // SAFETY: the range lies in pages that `self` keeps mapped.
+        Ok(unsafe { Span::from_raw(start, len) })
+    }
+
+    /// Fills `out` from `offset`.
+    pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.span(offset, out.len())?.copy_to(out);
+        Ok(())
+    }
+
+    /// Stores `bytes` at `offset`.
+    pub fn copy_in<'a>(&self, offset: usize, bytes: impl Into<Span<'a>>) -> Result<()> {
+        let bytes = bytes.into();
+        let start = self.locate(offset, bytes.len())?;
+        // SAFETY: both ranges are mapped, and no reference to these pages exists.
+        unsafe { ptr::copy(bytes.as_ptr(), start, bytes.len()) };
+        Ok(())
+    }
+
+    /// Reads the element at `offset` atomically.
+    pub fn load<T: Element>(&self, offset: usize) -> Result<T> {
+        self.atomic(offset, AtomicOp::Read, T::truth(false), T::truth(false))
+    }
+
+    /// Applies `op` to the element at `offset`, atomically with peers' atomics. Returns the old value.
+    pub fn atomic<T: Element>(
+        &self,
+        offset: usize,
+        op: AtomicOp,
+        operand: T,
+        compare: T,
+    ) -> Result<T> {
+        self.atomic_bits(offset, op, T::TYPE, operand.bits(), compare.bits()).map(T::with_bits)
+    }
+
+    /// [`atomic`](Self::atomic) for a type known only at run time; values are in the low bits.
+    pub fn atomic_bits(
+        &self,
+        offset: usize,
+        op: AtomicOp,
+        element: ElementType,
+        operand: u64,
+        compare: u64,
+    ) -> Result<u64> {
+        let start = self.locate(offset, element.size())?;
+        if !start.addr().is_multiple_of(element.size()) || !op.applies_to(element) {
+            let reason = format!("atomic {op:?} on {element:?} is not possible at offset {offset}");
+            return Err(Error::invalid(reason));
+        }
+        macro_rules! update {
+            ($atomic:ty) => {{
+                // SAFETY: the element is mapped and aligned, and no plain reference to it exists.
+                let cell = unsafe { <$atomic>::from_ptr(start.cast()) };
+                let changed = |old| {
+                    let new = element.apply(op, [u64::from(old), operand, compare]);
+                    (new != u64::from(old)).then_some(new as _)
+                };
+                u64::from(cell.try_update(SeqCst, SeqCst, changed).unwrap_or_else(|same| same))
+            }};
+        }
+        Ok(match element.size() {
+            1 => update!(AtomicU8),
+            2 => update!(AtomicU16),
+            4 => update!(AtomicU32),
+            _ => update!(AtomicU64),
+        })
+    }
+
+    /// One `read` from `fd` into up to `len` bytes at `offset`. Returns the bytes read.
+    pub fn read_from(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
+        let start = self.locate(offset, len)?;
+        // SAFETY: the range is mapped and writable, and no reference to it exists.
+        moved(unsafe { libc::read(fd.as_fd().as_raw_fd(), start.cast(), len) }).os("read the fd")
+    }
+
+    /// One `write` to `fd` of up to `len` bytes at `offset`. Returns the bytes written.
+    pub fn write_to(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
+        let start = self.locate(offset, len)?;
+        // SAFETY: the range is mapped.
+        moved(unsafe { libc::write(fd.as_fd().as_raw_fd(), start.cast(), len) }).os("write the fd")
+    }
+}
+
+fn moved(count: isize) -> io::Result<usize> {
+    usize::try_from(count).map_err(|_| io::Error::last_os_error())
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+/// Registered [`Memory`]. Dropping it deregisters: no peer touches the memory afterwards.
+pub struct Region {
+    _registration: Box<dyn Send + Sync>,
+    memory: Memory,
+    token: Token,
+}
+
+impl Region {
+    /// A region that stays registered until `registration` is dropped.
+    pub fn new(memory: Memory, token: Token, registration: impl Send + Sync + 'static) -> Self {
+        Self { _registration: Box::new(registration), memory, token }
+    }
+
+    /// What a peer needs to reach it.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Deregisters, and keeps the memory.
+    pub fn deregister(self) -> Memory {
+        self.memory
+    }
+}
+
+impl Deref for Region {
+    type Target = Memory;
+
+    fn deref(&self) -> &Memory {
+        &self.memory
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Region").field(&self.token).finish()
+    }
+}

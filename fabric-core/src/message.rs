@@ -1,0 +1,298 @@
+use crate::{Buffer, Claim, PeerId};
+
+/// How far a send must get before it completes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum CompletionLevel {
+    /// The buffer can be used again.
+    Inject,
+    /// The message survives the sender's exit.
+    #[default]
+    Transmit,
+    /// The peer's endpoint has taken it in, matched or not.
+    Delivery,
+}
+
+/// What every outgoing operation has. Each one's builder methods set these.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Post {
+    /// The other side; `None` on a connected endpoint.
+    pub peer: Option<PeerId>,
+    /// Comes back in the completion.
+    pub context: u64,
+    /// Whether success goes unreported.
+    pub silent: bool,
+    /// Whether it waits for earlier operations to its peer.
+    pub fence: bool,
+    /// Whether another post follows at once.
+    pub more: bool,
+}
+
+macro_rules! post_builders {
+    () => {
+        /// Names the other side. Connectionless endpoints need this.
+        #[inline]
+        pub fn to(mut self, peer: impl Into<Option<$crate::PeerId>>) -> Self {
+            self.post.peer = peer.into();
+            self
+        }
+
+        /// Sets the word that comes back in the completion.
+        #[inline]
+        pub fn context(mut self, context: u64) -> Self {
+            self.post.context = context;
+            self
+        }
+
+        /// Completes only on failure. On success the buffer is dropped; counters still count.
+        #[inline]
+        pub fn silent(mut self) -> Self {
+            self.post.silent = true;
+            self
+        }
+
+        /// Holds this and later operations to the peer until all earlier ones have completed.
+        #[inline]
+        pub fn fence(mut self) -> Self {
+            self.post.fence = true;
+            self
+        }
+
+        /// Hints that another post follows. This one may wait for the next plain post, read or
+        /// wait; once a wait fd is taken, it never waits.
+        #[inline]
+        pub fn more(mut self) -> Self {
+            self.post.more = true;
+            self
+        }
+    };
+}
+pub(crate) use post_builders;
+
+/// A message to send, or with a borrowed payload, to inject.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Message<P = Buffer> {
+    /// The bytes.
+    pub payload: P,
+    /// The tag. Tagged and untagged messages never match each other's receives.
+    pub tag: Option<u64>,
+    /// The remote CQ data.
+    pub data: Option<u64>,
+    /// When it completes.
+    pub level: CompletionLevel,
+    /// Its peer, context and flags.
+    pub post: Post,
+}
+
+impl Message {
+    /// A message that owns its buffer until it completes.
+    #[inline]
+    pub fn new(payload: impl Into<Buffer>) -> Self {
+        Self::plain(payload.into())
+    }
+}
+
+impl<'a> Message<&'a [u8]> {
+    /// A message for [`Endpoint::inject`](crate::Endpoint::inject), which copies it.
+    #[inline]
+    pub fn borrowed(payload: &'a [u8]) -> Self {
+        Self::plain(payload)
+    }
+}
+
+impl<P> Message<P> {
+    #[inline]
+    fn plain(payload: P) -> Self {
+        let (level, post) = Default::default();
+        Self { payload, tag: None, data: None, level, post }
+    }
+
+    /// Makes it a tagged message.
+    #[inline]
+    pub fn tag(self, tag: impl Into<Option<u64>>) -> Self {
+        Self { tag: tag.into(), ..self }
+    }
+
+    /// Adds a word that appears in the receiver's completion.
+    #[inline]
+    pub fn data(self, data: u64) -> Self {
+        Self { data: Some(data), ..self }
+    }
+
+    /// Sets when it completes.
+    #[inline]
+    pub fn level(self, level: CompletionLevel) -> Self {
+        Self { level, ..self }
+    }
+
+    /// The same message around another payload.
+    #[inline]
+    pub fn map<Q>(self, change: impl FnOnce(P) -> Q) -> Message<Q> {
+        let Self { payload, tag, data, level, post } = self;
+        Message { payload: change(payload), tag, data, level, post }
+    }
+
+    post_builders!();
+}
+
+/// Which messages a receive or peek takes. Their builder methods set these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Filter {
+    /// The tag; `None` takes untagged messages.
+    pub tag: Option<u64>,
+    /// Bits of the tag that need not be equal.
+    pub ignore: u64,
+    /// The sender; `None` takes any.
+    pub source: Option<PeerId>,
+}
+
+impl Filter {
+    /// Whether a message with this tag and sender passes.
+    #[inline]
+    pub fn admits(&self, tag: Option<u64>, sender: Option<PeerId>) -> bool {
+        let tags_agree = match (self.tag, tag) {
+            (Some(wanted), Some(tag)) => (wanted ^ tag) & !self.ignore == 0,
+            (wanted, tag) => wanted == tag,
+        };
+        tags_agree && (self.source.is_none() || self.source == sender)
+    }
+}
+
+macro_rules! filter_builders {
+    () => {
+        /// Takes messages with this tag.
+        #[inline]
+        pub fn tag(mut self, tag: impl Into<Option<u64>>) -> Self {
+            self.filter.tag = tag.into();
+            self
+        }
+
+        /// Takes tagged messages whatever these bits of their tag are.
+        #[inline]
+        pub fn ignore(mut self, bits: u64) -> Self {
+            self.filter.tag.get_or_insert(0);
+            self.filter.ignore = bits;
+            self
+        }
+
+        /// Takes messages from this peer only, and fails if it is gone.
+        #[inline]
+        pub fn from(mut self, peer: impl Into<Option<PeerId>>) -> Self {
+            self.filter.source = peer.into();
+            self
+        }
+
+        /// Sets the word that comes back in the completion.
+        #[inline]
+        pub fn context(self, context: u64) -> Self {
+            Self { context, ..self }
+        }
+    };
+}
+
+/// Where a [`Receive`] puts what it matches.
+#[derive(Debug)]
+pub enum Room {
+    /// One message, in this buffer.
+    Single(Buffer),
+    /// Many messages in this buffer, until fewer than so many bytes are free.
+    Multi(Buffer, usize),
+    /// One message, in a pool buffer of its size, up to so many bytes.
+    Pooled(usize),
+}
+
+impl Room {
+    /// The buffer, if there is one.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Single(buffer) | Self::Multi(buffer, _) => Some(buffer),
+            Self::Pooled(_) => None,
+        }
+    }
+}
+
+/// A receive to post. Unless told otherwise, it takes an untagged message from anyone.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Receive {
+    /// Where the message goes.
+    pub room: Room,
+    /// Which messages it takes.
+    pub filter: Filter,
+    /// The claimed message that it takes, whatever the filter.
+    pub claim: Option<Claim>,
+    /// Comes back in the completion.
+    pub context: u64,
+    /// Whether success goes unreported.
+    pub silent: bool,
+}
+
+impl Receive {
+    /// Takes one message into `buffer`, whose length is the most that fits.
+    #[inline]
+    pub fn new(buffer: impl Into<Buffer>) -> Self {
+        Self::plain(Room::Single(buffer.into()))
+    }
+
+    /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated.
+    pub fn pooled(cap: usize) -> Self {
+        Self::plain(Room::Pooled(cap))
+    }
+
+    /// Takes message after message into `buffer`, until fewer than `min_free` bytes are left.
+    ///
+    /// Each entry carries its own piece of the buffer, and the last is marked. A message longer
+    /// than what is left is truncated, so make `min_free` the longest that peers send.
+    pub fn multi(buffer: impl Into<Buffer>, min_free: usize) -> Self {
+        Self::plain(Room::Multi(buffer.into(), min_free))
+    }
+
+    #[inline]
+    fn plain(room: Room) -> Self {
+        Self { room, filter: Filter::default(), claim: None, context: 0, silent: false }
+    }
+
+    /// Takes the message that a peek claimed.
+    pub fn claimed(self, claim: Claim) -> Self {
+        Self { claim: Some(claim), ..self }
+    }
+
+    /// Completes only on failure. For memory that the program can see without the buffer.
+    pub fn silent(self) -> Self {
+        Self { silent: true, ..self }
+    }
+
+    filter_builders!();
+}
+
+/// A look at messages that no receive has taken.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+#[must_use]
+pub struct Peek {
+    /// Which messages it sees.
+    pub filter: Filter,
+    /// Whether it sets the message aside.
+    pub claim: bool,
+    /// Comes back in the completion.
+    pub context: u64,
+}
+
+impl Peek {
+    /// Looks for an untagged message from anyone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the message aside, so that no other receive or peek sees it.
+    pub fn claim(self) -> Self {
+        Self { claim: true, ..self }
+    }
+
+    filter_builders!();
+}

@@ -1,0 +1,192 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Address, AddressVector, CompletionQueue, Counter, Endpoint, EndpointType, EventQueue};
+
+/// How to open a [`Domain`](crate::Domain).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct DomainOptions {
+    /// Whether the progress thread starts at once.
+    pub automatic_progress: bool,
+    /// The most bytes that the buffer pool may hold.
+    pub pool_cap: usize,
+    /// How long a `wait` spins before it sleeps.
+    pub spin: Duration,
+}
+
+impl Default for DomainOptions {
+    fn default() -> Self {
+        Self { automatic_progress: false, pool_cap: 1 << 30, spin: Duration::from_micros(50) }
+    }
+}
+
+impl DomainOptions {
+    /// The defaults: no thread until a wait fd is taken, a pool of up to 1 GiB, a spin of 50 µs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Starts the progress thread at once, so that work goes on while the program makes no call.
+    pub fn automatic_progress(self) -> Self {
+        Self { automatic_progress: true, ..self }
+    }
+
+    /// Sets the most bytes that the buffer pool may hold.
+    pub fn pool_cap(self, pool_cap: usize) -> Self {
+        Self { pool_cap, ..self }
+    }
+
+    /// Sets how long a `wait` spins before it sleeps. Use zero with more processes than cores.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+}
+
+/// The operations that a [`Counter`] can count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Counted {
+    /// Sends and injects.
+    Sends,
+    /// Receives; each message of a multi-receive counts.
+    Receives,
+    /// RMA reads and fetching atomics.
+    Reads,
+    /// RMA writes and other atomics.
+    Writes,
+    /// Peers' reads and fetching atomics through this endpoint.
+    RemoteReads,
+    /// Peers' writes and other atomics through this endpoint.
+    RemoteWrites,
+}
+
+/// How to make an [`Endpoint`]. Every object named here must come from the same domain.
+#[derive(Clone)]
+#[non_exhaustive]
+#[must_use]
+pub struct EndpointOptions {
+    /// Where sends, RMA and atomics complete.
+    pub send_queue: Arc<dyn CompletionQueue>,
+    /// Where receives, peeks and peers' writes with data complete.
+    pub recv_queue: Arc<dyn CompletionQueue>,
+    /// The type, if not the domain's.
+    pub endpoint_type: Option<EndpointType>,
+    /// The address to bind, if not a fresh one.
+    pub address: Option<Address>,
+    /// The endpoint whose address this one shares, and the lane that tells them apart.
+    pub lane: Option<(Arc<dyn Endpoint>, u16)>,
+    /// The address vector, if not one of its own.
+    pub peers: Option<Arc<dyn AddressVector>>,
+    /// Where connections and departures are reported.
+    pub events: Option<Arc<dyn EventQueue>>,
+    /// The counters, with what each counts.
+    pub counters: Vec<(Counted, Arc<dyn Counter>)>,
+    /// The context of its events, room entries and peers' writes.
+    pub context: u64,
+    /// Whether a *would block* is followed by a room entry.
+    pub room_entries: bool,
+    /// The most outstanding sends, RMA and atomics.
+    pub send_depth: usize,
+    /// The most of those to one peer.
+    pub peer_depth: usize,
+    /// The most outstanding receives and standing peeks.
+    pub recv_depth: usize,
+    /// The bytes of unmatched messages to hold, beyond each peer's own share.
+    pub unexpected_cap: usize,
+}
+
+impl EndpointOptions {
+    /// An endpoint of the domain's type, at a fresh address, that completes on `queue`.
+    pub fn new(queue: &Arc<dyn CompletionQueue>) -> Self {
+        Self {
+            send_queue: queue.clone(),
+            recv_queue: queue.clone(),
+            endpoint_type: None,
+            address: None,
+            lane: None,
+            peers: None,
+            events: None,
+            counters: Vec::new(),
+            context: 0,
+            room_entries: false,
+            send_depth: 1 << 20,
+            peer_depth: 1 << 17,
+            recv_depth: 1 << 20,
+            unexpected_cap: 16 << 20,
+        }
+    }
+
+    /// Completes receives on a queue of their own.
+    pub fn recv_queue(self, queue: &Arc<dyn CompletionQueue>) -> Self {
+        Self { recv_queue: queue.clone(), ..self }
+    }
+
+    /// Chooses a type other than the domain's.
+    pub fn endpoint_type(self, endpoint_type: EndpointType) -> Self {
+        Self { endpoint_type: Some(endpoint_type), ..self }
+    }
+
+    /// Binds a known address.
+    pub fn address(self, address: Address) -> Self {
+        Self { address: Some(address), ..self }
+    }
+
+    /// Shares the address of a reliable connectionless endpoint, and nothing else.
+    ///
+    /// The new endpoint talks only to peers on the same lane, so a library can keep its traffic
+    /// apart from the program's. Plain endpoints are on lane 0. A message to a lane that is not
+    /// open yet is lost, unless sent at [`Delivery`](crate::CompletionLevel::Delivery), which fails.
+    pub fn lane(self, beside: &Arc<dyn Endpoint>, lane: u16) -> Self {
+        Self { lane: Some((beside.clone(), lane)), ..self }
+    }
+
+    /// Shares an address vector.
+    pub fn peers(self, peers: &Arc<dyn AddressVector>) -> Self {
+        Self { peers: Some(peers.clone()), ..self }
+    }
+
+    /// Reports its connection, or peers that leave, on `events`.
+    pub fn events(self, events: &Arc<dyn EventQueue>) -> Self {
+        Self { events: Some(events.clone()), ..self }
+    }
+
+    /// Counts one class of operations on `counter`.
+    pub fn counter(mut self, counted: Counted, counter: &Arc<dyn Counter>) -> Self {
+        self.counters.push((counted, counter.clone()));
+        self
+    }
+
+    /// Sets the context of its events, room entries and peers' writes.
+    pub fn context(self, context: u64) -> Self {
+        Self { context, ..self }
+    }
+
+    /// After a *would block*, gives one [`Room`](crate::CompletionKind::Room) entry when that
+    /// destination is worth retrying.
+    pub fn room_entries(self) -> Self {
+        Self { room_entries: true, ..self }
+    }
+
+    /// Sets the most outstanding sends, RMA and atomics; 1 Mi by default.
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    /// Sets the most of those to one peer; 128 Ki by default.
+    pub fn peer_depth(self, peer_depth: usize) -> Self {
+        Self { peer_depth, ..self }
+    }
+
+    /// Sets the most outstanding receives; 1 Mi by default.
+    pub fn recv_depth(self, recv_depth: usize) -> Self {
+        Self { recv_depth, ..self }
+    }
+
+    /// Sets the bytes of unmatched messages to hold; 16 MiB by default. Past it, senders keep
+    /// their payloads until a receive matches, and datagrams are dropped.
+    pub fn unexpected_cap(self, unexpected_cap: usize) -> Self {
+        Self { unexpected_cap, ..self }
+    }
+}

@@ -1,0 +1,58 @@
+use std::fmt;
+
+use crate::{Address, ObjectId, Result};
+
+/// A peer's place in an [`AddressVector`].
+///
+/// A removed peer's index is used again, under a new generation. A stale id is therefore refused,
+/// until the same index has been reused 256 times.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PeerId(u32);
+
+impl PeerId {
+    /// The most peers in one address vector.
+    pub const CAPACITY: usize = 1 << 24;
+
+    /// The id for a place, as an address vector gives it out. `index` is below [`Self::CAPACITY`].
+    pub fn new(index: usize, generation: u8) -> Self {
+        Self((index as u32) << 8 | u32::from(generation))
+    }
+
+    /// The dense index: 0 for the first peer inserted, 1 for the next.
+    #[inline]
+    pub fn index(self) -> usize {
+        (self.0 >> 8) as usize
+    }
+}
+
+impl fmt::Display for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "peer {}", self.index())
+    }
+}
+
+impl fmt::Debug for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PeerId({}, generation {})", self.index(), self.0 as u8)
+    }
+}
+
+/// Gives small ids to the peers of connectionless endpoints.
+pub trait AddressVector: Send + Sync {
+    /// Its identity within its domain.
+    fn id(&self) -> ObjectId;
+
+    /// Adds a peer at the lowest free index, or returns the id that it already has.
+    /// Nothing is sent: the first operation that names the peer connects.
+    fn insert(&self, address: &Address) -> Result<PeerId>;
+
+    /// A peer's address.
+    fn lookup(&self, peer: PeerId) -> Result<Address>;
+
+    /// The peer now at `index`, if any.
+    fn peer_at(&self, index: usize) -> Result<Option<PeerId>>;
+
+    /// Forgets a peer. Before this returns, every operation on it has completed as
+    /// [`Error::PeerGone`](crate::Error::PeerGone), even if the peer is stopped.
+    fn remove(&self, peer: PeerId) -> Result<()>;
+}

@@ -1,0 +1,165 @@
+use std::fmt;
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::message::post_builders;
+use crate::{AccessFault, Buffer, Error, Post, Result};
+
+bitflags::bitflags! {
+    /// What peers may do to a region.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// Read it, and fetch from it with atomics.
+        const READ = 1;
+        /// Write it, and change it with atomics.
+        const WRITE = 1 << 1;
+    }
+}
+
+/// Names a region to a peer: its key, length and rights. Whoever holds it can reach the region.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Token {
+    key: u64,
+    len: u64,
+    access: Access,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct TokenBytes {
+    version: u8,
+    access: u8,
+    key: U64,
+    len: U64,
+}
+
+const TOKEN_VERSION: u8 = 1;
+
+impl Token {
+    /// The token of a region, as its provider makes it.
+    pub fn new(key: u64, len: u64, access: Access) -> Self {
+        Self { key, len, access }
+    }
+
+    /// The key that the target checks.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// The region's length in bytes.
+    pub fn size(&self) -> u64 {
+        self.len
+    }
+
+    /// The rights that it was registered with.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The place `offset` bytes from the region's start.
+    pub fn at(self, offset: u64) -> Remote {
+        Remote { token: self, offset }
+    }
+
+    /// Checks an access of `len` bytes at `offset`.
+    pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), AccessFault> {
+        if !self.access.contains(access) {
+            return Err(AccessFault::Rights);
+        }
+        offset.checked_add(len).filter(|end| *end <= self.len).map(drop).ok_or(AccessFault::Range)
+    }
+
+    /// The form to send to a peer.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let (key, len) = (self.key.into(), self.len.into());
+        TokenBytes { version: TOKEN_VERSION, access: self.access.bits(), key, len }
+            .as_bytes()
+            .into()
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) made.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if let Some(version) = bytes.first().filter(|version| **version != TOKEN_VERSION) {
+            let reason =
+                format!("the token has format {version}; this build reads {TOKEN_VERSION}");
+            return Err(Error::invalid(reason));
+        }
+        let read = TokenBytes::read_from_bytes(bytes).map_err(|_| {
+            let (expected, given) = (size_of::<TokenBytes>(), bytes.len());
+            Error::invalid(format!("a token is {expected} bytes, not {given}"))
+        })?;
+        Ok(Self::new(read.key.get(), read.len.get(), Access::from_bits_truncate(read.access)))
+    }
+}
+
+/// Leaves the key out, since logs travel further than tokens should.
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Token");
+        fields.field("size", &self.len).field("access", &self.access).finish_non_exhaustive()
+    }
+}
+
+/// A place in a peer's region, made by [`Token::at`]. It is never an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Remote {
+    /// The region.
+    pub token: Token,
+    /// Bytes from its start.
+    pub offset: u64,
+}
+
+/// A read or write of a peer's region.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Rma {
+    /// The local bytes; its length is the length moved.
+    pub buffer: Buffer,
+    /// The remote place.
+    pub remote: Remote,
+    /// The remote CQ data of a write.
+    pub data: Option<u64>,
+    /// Its peer, context and flags.
+    pub post: Post,
+}
+
+impl Rma {
+    /// Moves all of `buffer` to or from `remote`.
+    pub fn new(buffer: impl Into<Buffer>, remote: Remote) -> Self {
+        Self { buffer: buffer.into(), remote, data: None, post: Post::default() }
+    }
+
+    /// Makes a write give the target an entry with this word, once the bytes have landed.
+    pub fn data(self, data: u64) -> Self {
+        Self { data: Some(data), ..self }
+    }
+
+    post_builders!();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_survives_serialising_and_damage_is_named() {
+        let token = Token::new(0x1122_3344_5566_7788, 4096, Access::WRITE);
+        let mut bytes = token.to_bytes();
+        assert_eq!(Token::from_bytes(&bytes), Ok(token));
+        assert!(Token::from_bytes(&bytes[..5]).unwrap_err().to_string().contains("not 5"));
+        bytes[0] = 9;
+        assert!(Token::from_bytes(&bytes).unwrap_err().to_string().contains("format 9"));
+    }
+
+    #[test]
+    fn ranges_are_checked_without_overflow() {
+        let token = Token::new(1, 16, Access::READ);
+        assert_eq!(token.permits(Access::READ, 16, 0), Ok(()));
+        assert_eq!(token.permits(Access::READ, 9, 8), Err(AccessFault::Range));
+        assert_eq!(token.permits(Access::READ, u64::MAX, 2), Err(AccessFault::Range));
+        assert_eq!(token.permits(Access::WRITE, 0, 1), Err(AccessFault::Rights));
+    }
+}

@@ -1,0 +1,114 @@
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::provider::{Origin, OsContext, Span};
+use crate::{Error, Result};
+
+/// Mapped pages that a forked child does not inherit.
+#[derive(Debug)]
+pub struct Mapping {
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    origin: Origin,
+}
+
+// SAFETY: a mapping belongs to the process, and this type hands out only raw access.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    /// Private zeroed pages.
+    pub fn anonymous(len: usize) -> Result<Self> {
+        // SAFETY: the kernel chooses an unused range.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len.max(1), READ_WRITE, MapFlags::PRIVATE)
+        };
+        Self::adopt(start, len, true)
+    }
+
+    /// Zeroed pages in a new memfd, which can't be resized. Unless `peers_write`, only this
+    /// mapping can ever change them.
+    pub fn share(name: &str, len: usize, peers_write: bool) -> Result<(Self, OwnedFd)> {
+        let action = format_args!("make {len} bytes of shared memory");
+        let fd =
+            fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).os(action)?;
+        fs::ftruncate(&fd, len as u64).os(action)?;
+        let mapping = Self::of_file(&fd, len, true)?;
+        let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        seals.set(SealFlags::FUTURE_WRITE, !peers_write);
+        fs::fcntl_add_seals(&fd, seals).os(action)?;
+        Ok((mapping, fd))
+    }
+
+    /// All of a memfd that a peer shared. One that could shrink, and so fault, is refused.
+    pub fn attach(fd: impl AsFd, writable: bool) -> Result<Self> {
+        let action = "inspect a peer's shared memory";
+        if !fs::fcntl_get_seals(&fd).os(action)?.contains(SealFlags::SHRINK) {
+            return Err(Error::invalid("a peer's shared memory is not sealed against shrinking"));
+        }
+        Self::of_file(&fd, fs::fstat(&fd).os(action)?.st_size as usize, writable)
+    }
+
+    fn of_file(fd: impl AsFd, len: usize, writable: bool) -> Result<Self> {
+        let rights = if writable { READ_WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel chooses an unused range.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, fd, 0) };
+        Self::adopt(start, len, writable)
+    }
+
+    fn adopt(
+        start: rustix::io::Result<*mut libc::c_void>,
+        len: usize,
+        writable: bool,
+    ) -> Result<Self> {
+        let start = start.os(format_args!("map {len} bytes"))?;
+        let mapping = Self { start: start.cast(), len, writable, origin: Origin::current() };
+        // SAFETY: the range was just mapped, and this advice changes nothing in this process.
+        unsafe { mm::madvise(start, len.max(1), Advice::LinuxDontFork) }
+            .os("keep memory from forked children")?;
+        Ok(mapping)
+    }
+
+    /// The first byte's address, which is page-aligned.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Whether this process may write the pages.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// All the bytes.
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the pages stay mapped while `self` is borrowed.
+        unsafe { Span::from_raw(self.start, self.len) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // In a child the pages are absent, and the range may hold something else by now.
+        if !self.origin.is_inherited() {
+            // SAFETY: this is the range that was mapped, and nothing borrows it any more.
+            let _ = unsafe { mm::munmap(self.start.cast(), self.len.max(1)) };
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! What the core needs from Linux.
+
+mod eventfd;
+mod mapping;
+mod process;
+mod span;
+
+pub use eventfd::EventFd;
+pub use mapping::Mapping;
+pub use process::{Origin, random_u64, spawn_without_signals};
+pub use span::Span;

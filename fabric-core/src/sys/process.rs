@@ -1,0 +1,71 @@
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::{ptr, thread};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::provider::OsContext;
+use crate::{Error, Result};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static WATCHING: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// The process that made an object. Checking it costs one load and no system call.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(u32);
+
+impl Origin {
+    /// This process.
+    pub fn current() -> Self {
+        // Not a `Once`, which a fork could leave locked. Registering twice does no harm.
+        if !WATCHING.load(Ordering::Acquire) {
+            // SAFETY: the handler only changes an atomic, which is allowed after a fork.
+            unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+            WATCHING.store(true, Ordering::Release);
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether this process is a forked descendant of that one.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+
+    /// Fails with [`Error::Forked`] in a forked descendant.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.is_inherited() { Err(Error::Forked) } else { Ok(()) }
+    }
+}
+
+/// An unguessable word.
+pub fn random_u64() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty()).os("get random bytes")?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// Starts a thread that is never given one of the program's signals.
+pub fn spawn_without_signals(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<thread::JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the first call fills `all`, and the second fills `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    // The thread inherits the mask, so there is no moment at which it could take a signal.
+    let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    spawned.os("start the progress thread")
+}

@@ -1,0 +1,99 @@
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Borrowed bytes that someone else may be changing, so they can only be copied.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Span<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self { start: ptr::dangling(), len: 0, borrow: PhantomData };
+
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// They stay mapped and readable for `'a`.
+    #[inline]
+    pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// At most the first `len` bytes.
+    #[inline]
+    pub fn take(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
+    /// Whatever follows the first `len` bytes.
+    #[inline]
+    pub fn skip(self, len: usize) -> Self {
+        let len = len.min(self.len);
+        Self { start: self.start.wrapping_add(len), len: self.len - len, ..self }
+    }
+
+    /// Copies as much as fits to the start of `out`.
+    #[inline]
+    pub fn copy_to(self, out: &mut [u8]) {
+        // SAFETY: the span is readable, and `out` is exclusive, so they are apart.
+        unsafe { ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len.min(out.len())) }
+    }
+
+    /// Copies the bytes to the end of `out`.
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.len);
+        // SAFETY: the room was just reserved, and the copy initialises it.
+        unsafe {
+            ptr::copy_nonoverlapping(self.start, out.as_mut_ptr().add(out.len()), self.len);
+            out.set_len(out.len() + self.len);
+        }
+    }
+
+    /// A private copy.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut copy = Vec::new();
+        self.append_to(&mut copy);
+        copy
+    }
+
+    /// Copies a `T` from the front, and returns it with the rest.
+    #[inline]
+    pub fn split_off<T: FromBytes + IntoBytes>(self) -> Option<(T, Self)> {
+        let mut front = T::new_zeroed();
+        self.copy_to(front.as_mut_bytes());
+        (self.len >= size_of::<T>()).then(|| (front, self.skip(size_of::<T>())))
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a T) -> Self {
+        let bytes = bytes.as_ref();
+        Self { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}

@@ -1,0 +1,93 @@
+//! Buffers, pools and registered memory, through their public methods.
+
+use std::io::{Read, Write};
+
+use selvedge_core::provider::{Carver, HeapArena, Pool};
+use selvedge_core::{AtomicOp, Buffer, Error, Memory, SharedBuffer};
+
+fn text(bytes: &str) -> Buffer {
+    bytes.as_bytes().into()
+}
+
+#[test]
+fn a_buffer_is_one_word_even_when_optional() {
+    assert_eq!(size_of::<Option<Buffer>>(), size_of::<usize>());
+}
+
+#[test]
+fn a_range_is_selected_within_the_whole() {
+    let mut buffer = text("abcdef");
+    buffer.select(2..5).unwrap();
+    assert_eq!(&*buffer, b"cde");
+    assert!(buffer.select(2..7).is_err() && buffer.select(..=usize::MAX).is_err());
+    buffer.select(1..).unwrap();
+    assert_eq!(buffer.into_vec(), b"bcdef");
+}
+
+#[test]
+fn changing_a_view_leaves_the_shared_bytes_alone() {
+    let shared = SharedBuffer::new(text("abcd"));
+    let mut view = shared.slice(1..3).unwrap();
+    view.write_at(0, b"??".into());
+    view[0] = b'X';
+    assert_eq!((&*view, &*shared), (&b"Xc"[..], &b"abcd"[..]));
+    assert!(shared.into_inner().is_ok());
+}
+
+#[test]
+fn a_chain_scatters_over_its_parts() {
+    let inner = Buffer::chain([text(""), text("cd")]);
+    assert_eq!(&*inner, b"cd");
+    let mut chain = Buffer::chain([text("ab"), inner, text("efg")]);
+    assert_eq!(&*chain, b"abcdefg");
+    chain.select(1..6).unwrap();
+    chain.write_at(0, b"1234567".into());
+    assert_eq!(&*chain, b"12345");
+    let parts: Vec<_> = chain.into_parts().iter().map(|part| part.to_vec()).collect();
+    assert_eq!(parts, [&b"a1"[..], b"23", b"45g"]);
+}
+
+#[test]
+fn carved_pieces_are_apart_and_rejoin() {
+    let mut carver = Carver::new(Buffer::zeroed(5));
+    let (mut first, mut second) = (carver.cut(2), carver.cut(9));
+    first.fill(1);
+    second.fill(2);
+    drop(carver);
+    let second = second.into_whole().unwrap_err();
+    drop(first);
+    assert_eq!(&*second.into_whole().unwrap(), [1, 1, 2, 2, 2]);
+}
+
+#[test]
+fn a_pool_recycles_and_stops_at_its_cap() {
+    let pool = Pool::new(Box::new(HeapArena), 1 << 20);
+    let (first, second) = (pool.alloc(300_000).unwrap(), pool.alloc(1 << 19).unwrap());
+    assert_eq!(pool.alloc(1).unwrap_err(), Error::PoolExhausted { len: 1, cap: 1 << 20 });
+    assert!(pool.alloc(usize::MAX).is_err());
+    let place = first.as_ptr();
+    drop(first);
+    assert_eq!(pool.alloc(1).unwrap().as_ptr(), place);
+    drop(pool);
+    assert!(second.iter().all(|byte| *byte == 0), "a buffer outlives its pool");
+}
+
+#[test]
+fn memory_checks_range_and_alignment() {
+    let memory = Memory::new(16).unwrap();
+    assert_eq!(memory.atomic(8, AtomicOp::Diff, 2i32, 0), Ok(0));
+    assert_eq!(memory.load::<i32>(8), Ok(-2));
+    assert!(memory.load::<u64>(4).is_err() && memory.load::<u8>(16).is_err());
+    assert!(memory.copy_in(usize::MAX, b"ab").is_err());
+}
+
+#[test]
+fn memory_moves_to_and_from_an_fd() {
+    let (memory, (mut reader, mut writer)) = (Memory::new(8).unwrap(), std::io::pipe().unwrap());
+    writer.write_all(b"abc").unwrap();
+    assert_eq!(memory.read_from(&reader, 1, 7), Ok(3));
+    assert_eq!(memory.write_to(&writer, 0, 3), Ok(3));
+    let mut back = [9; 3];
+    reader.read_exact(&mut back).unwrap();
+    assert_eq!(&back, b"\0ab");
+}
