@@ -63,6 +63,11 @@ impl Hints {
         Self { provider: Some(name.into()), ..self }
     }
 
+    /// The provider that was named, if any.
+    pub fn provider_name(&self) -> Option<&str> {
+        self.provider.as_deref()
+    }
+
     /// Only this domain.
     pub fn domain(self, name: impl Into<String>) -> Self {
         Self { domain: Some(name.into()), ..self }

@@ -58,17 +58,17 @@ pub trait Domain: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ObjectId {
     domain: u64,
-    index: usize,
+    index: u64,
 }
 
 impl ObjectId {
     /// The id of object `index` in the domain with this serial number.
-    pub fn new(domain: u64, index: usize) -> Self {
+    pub fn new(domain: u64, index: u64) -> Self {
         Self { domain, index }
     }
 
     /// The object's index, provided that it belongs to `domain`. `what` names it in the error.
-    pub fn index_in(self, domain: u64, what: &str) -> Result<usize> {
+    pub fn index_in(self, domain: u64, what: &str) -> Result<u64> {
         if self.domain != domain {
             return Err(Error::invalid(format!("the {what} belongs to another domain")));
         }

@@ -1,0 +1,97 @@
+//! Joins the protocol to a transport, and decides when each is run.
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+use selvedge_core::Post;
+
+use crate::monitor::{Driven, Pace};
+use crate::protocol::{Litter, Protocol};
+use crate::{Rest, Transport};
+
+/// A spinning caller serves the transport's fd this often, and on each tick of the coarse clock.
+const POLLS_PER_SERVICE: u32 = 2048;
+/// While frames flow, the clock is read this often.
+const POLLS_PER_CLOCK: u32 = 16;
+
+pub(crate) struct Engine<T> {
+    pub transport: T,
+    pub protocol: Protocol,
+    /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
+    pub honours_more: bool,
+    polls: u32,
+    served: Timespec,
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn new(transport: T, protocol: Protocol) -> Self {
+        Self { transport, protocol, honours_more: true, polls: 0, served: Timespec::default() }
+    }
+
+    /// Sends what a call left to send.
+    #[inline]
+    pub fn push_out(&mut self) {
+        self.protocol.work(&mut self.transport);
+        self.transport.flush();
+    }
+
+    /// Follows a post. If it was held up, a program that only posts must still get somewhere.
+    #[inline]
+    pub fn after_post(&mut self, post: Post) {
+        self.protocol.work(&mut self.transport);
+        if self.protocol.take_stalled() {
+            self.progress(Pace::Quick);
+        } else if !(post.more && self.honours_more) {
+            self.transport.flush();
+        }
+    }
+
+    #[inline]
+    fn service_is_due(&mut self, busy: bool) -> bool {
+        self.polls += 1;
+        if busy && !self.polls.is_multiple_of(POLLS_PER_CLOCK) {
+            return false;
+        }
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        std::mem::replace(&mut self.served, now) != now || self.polls >= POLLS_PER_SERVICE
+    }
+
+    #[inline(never)]
+    fn serve(&mut self) {
+        self.polls = 0;
+        self.transport.service(&mut self.protocol);
+        self.transport.poll(&mut self.protocol);
+    }
+}
+
+impl<T: Transport> Driven for Engine<T> {
+    type Litter = Litter;
+
+    #[inline]
+    fn progress(&mut self, pace: Pace) {
+        if pace == Pace::Thorough || {
+            let busy = self.transport.poll(&mut self.protocol);
+            self.service_is_due(busy)
+        } {
+            self.serve();
+        }
+        self.push_out();
+    }
+
+    #[inline]
+    fn settle(&mut self) -> bool {
+        if self.protocol.review_room() {
+            self.push_out();
+            self.protocol.review_room();
+        }
+        self.protocol.queues.settle()
+    }
+
+    fn arm(&mut self) -> Rest {
+        self.transport.flush();
+        if self.protocol.has_work() { Rest::Busy } else { self.transport.arm() }
+    }
+
+    #[inline]
+    fn take_litter(&mut self) -> Option<Litter> {
+        self.protocol.take_litter()
+    }
+}

@@ -1,0 +1,234 @@
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use selvedge_core::{
+    Access, Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint,
+    EndpointOptions, EndpointType, Error, Message, ObjectId, Peek, Post, Receive, Refused, Result,
+    Rma, Statistics,
+};
+
+use super::Shared;
+use crate::Transport;
+use crate::engine::Engine;
+use crate::protocol::{self, Bindings};
+use crate::table::Id;
+
+/// How long dropping an endpoint waits for its sends.
+const DROP_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(super) struct EndpointHandle<T: Transport> {
+    shared: Arc<Shared<T>>,
+    id: Id<protocol::Endpoint>,
+    address: Address,
+    peers: Arc<dyn AddressVector>,
+    /// Keeps the queues and counters alive.
+    _options: EndpointOptions,
+}
+
+impl<T: Transport> EndpointHandle<T> {
+    pub fn open(
+        shared: &Arc<Shared<T>>,
+        kind: EndpointType,
+        mut options: EndpointOptions,
+        peers: Arc<dyn AddressVector>,
+    ) -> Result<Self> {
+        let counters = options
+            .counters
+            .iter()
+            .map(|(class, counter)| Ok((*class, shared.own(counter.id(), "counter")?)));
+        // Taken out, so that a lane does not keep its neighbour open.
+        let beside = options.lane.take();
+        let bindings = Bindings {
+            send_queue: shared.own(options.send_queue.id(), "completion queue")?,
+            recv_queue: shared.own(options.recv_queue.id(), "completion queue")?,
+            vector: shared.own(peers.id(), "address vector")?,
+            events: options
+                .events
+                .as_ref()
+                .map(|events| shared.own(events.id(), "event queue"))
+                .transpose()?,
+            counters: counters.collect::<Result<_>>()?,
+            beside: match &beside {
+                Some((host, lane)) => Some((shared.own(host.id(), "endpoint")?, *lane)),
+                None => None,
+            },
+        };
+        let (id, address) = shared.act(|Engine { protocol, transport, .. }| {
+            let id = protocol.open_endpoint(transport, kind, &options, bindings)?;
+            Ok((id, protocol.endpoints[id].address.clone()))
+        })?;
+        Ok(Self { shared: shared.clone(), id, address, peers, _options: options })
+    }
+
+    /// Runs a post under the lock. The caller has checked the origin.
+    #[inline(always)]
+    fn post<R>(&self, post: Post, body: impl FnOnce(&mut protocol::Protocol, &mut T) -> R) -> R {
+        self.shared.monitor.with(|engine| {
+            let result = body(&mut engine.protocol, &mut engine.transport);
+            engine.after_post(post);
+            result
+        })
+    }
+
+    /// Follows a receive, which sends something only if it matched or connected.
+    #[inline(always)]
+    fn post_receive<R>(&self, body: impl FnOnce(&mut protocol::Protocol, &mut T) -> R) -> R {
+        self.post(Post::default(), body)
+    }
+
+    fn rma(&self, rma: Rma, access: Access) -> Result<(), Refused> {
+        if self.shared.origin.is_inherited() {
+            return Err(Refused::new(Error::Forked, rma.buffer));
+        }
+        self.post(rma.post, |protocol, transport| protocol.rma(transport, self.id, rma, access))
+    }
+}
+
+impl<T: Transport> Endpoint for EndpointHandle<T> {
+    fn id(&self) -> ObjectId {
+        self.shared.object_id(self.id)
+    }
+
+    fn address(&self) -> &Address {
+        &self.address
+    }
+
+    fn peers(&self) -> &Arc<dyn AddressVector> {
+        &self.peers
+    }
+
+    fn send(&self, message: Message) -> Result<(), Refused> {
+        if self.shared.origin.is_inherited() {
+            return Err(Refused::new(Error::Forked, message.payload));
+        }
+        self.post(message.post, |protocol, transport| {
+            match protocol.admit_message(transport, self.id, &message, message.payload.len()) {
+                Ok(link) => protocol.send(transport, self.id, link, message),
+                Err(error) => return Err(Refused::new(error, message.payload)),
+            }
+            Ok(())
+        })
+    }
+
+    fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
+        self.shared.origin.check()?;
+        self.post(
+            messages.back().map(|last| last.post).unwrap_or_default(),
+            |protocol, transport| {
+                while let Some(next) = messages.front() {
+                    let link =
+                        protocol.admit_message(transport, self.id, next, next.payload.len())?;
+                    if let Some(message) = messages.pop_front() {
+                        protocol.send(transport, self.id, link, message);
+                    }
+                }
+                Ok(())
+            },
+        )
+    }
+
+    fn inject(&self, message: Message<&[u8]>) -> Result<()> {
+        self.shared.origin.check()?;
+        self.post(message.post, |protocol, transport| protocol.inject(transport, self.id, message))
+    }
+
+    fn recv(&self, receive: Receive) -> Result<(), Refused> {
+        if self.shared.origin.is_inherited() {
+            return Err(Refused::new(Error::Forked, receive.room.into_buffer()));
+        }
+        self.post_receive(|protocol, transport| {
+            match protocol.admit_receive(transport, self.id, &receive) {
+                Ok(()) => protocol.recv(transport, self.id, receive),
+                Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
+            }
+            Ok(())
+        })
+    }
+
+    fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
+        self.shared.origin.check()?;
+        self.post_receive(|protocol, transport| {
+            while let Some(next) = receives.front() {
+                protocol.admit_receive(transport, self.id, next)?;
+                if let Some(receive) = receives.pop_front() {
+                    protocol.recv(transport, self.id, receive);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
+        self.shared.drive(|engine| engine.protocol.peek(self.id, peek))?
+    }
+
+    fn watch(&self, peek: Peek) -> Result<()> {
+        self.shared.origin.check()?;
+        self.post_receive(|protocol, transport| protocol.watch(transport, self.id, peek))
+    }
+
+    fn discard(&self, claim: Claim) -> Result<()> {
+        self.shared.act(|engine| engine.protocol.discard(self.id, claim))
+    }
+
+    fn read(&self, rma: Rma) -> Result<(), Refused> {
+        self.rma(rma, Access::READ)
+    }
+
+    fn write(&self, rma: Rma) -> Result<(), Refused> {
+        self.rma(rma, Access::WRITE)
+    }
+
+    fn atomic(&self, atomic: Atomic) -> Result<(), Refused> {
+        if self.shared.origin.is_inherited() {
+            return Err(Refused::new(Error::Forked, atomic.result));
+        }
+        self.post(atomic.post, |protocol, transport| protocol.atomic(transport, self.id, atomic))
+    }
+
+    fn cancel(&self, context: u64) -> Result<bool> {
+        self.shared.act(|engine| Ok(engine.protocol.cancel(self.id, context)))
+    }
+
+    fn connect(&self, address: &Address, private_data: &[u8]) -> Result<()> {
+        self.shared.act(|engine| {
+            engine.protocol.connect(&mut engine.transport, self.id, address, private_data)
+        })
+    }
+
+    fn accept(&self, request: ConnectRequest, private_data: &[u8]) -> Result<()> {
+        self.shared.act(|engine| engine.protocol.accept(self.id, &request, private_data))
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        self.shared.act(|engine| engine.protocol.shutdown(&mut engine.transport, self.id))
+    }
+
+    fn close(&self, timeout: Duration) -> Result<()> {
+        self.shared.with(|engine| engine.protocol.begin_close(self.id))?;
+        self.shared
+            .wait(Some(timeout), |engine| engine.protocol.is_flushed(self.id).then_some(()))?;
+        match self
+            .shared
+            .with(|engine| engine.protocol.finish_close(&mut engine.transport, self.id))?
+        {
+            0 => Ok(()),
+            unsent => Err(Error::TimedOut(
+                format!("closing {}; {unsent} sends were cancelled", self.address).into(),
+            )),
+        }
+    }
+
+    fn statistics(&self) -> Result<Statistics> {
+        self.shared.with(|engine| engine.protocol.endpoints[self.id].statistics)
+    }
+}
+
+impl<T: Transport> Drop for EndpointHandle<T> {
+    fn drop(&mut self) {
+        // Sends that did not make it are reported by their completions.
+        let _ = self.close(DROP_TIMEOUT);
+        let _ = self.shared.with(|engine| engine.protocol.endpoints.remove(self.id));
+    }
+}

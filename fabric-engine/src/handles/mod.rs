@@ -1,0 +1,121 @@
+//! The objects that programs hold. Each is an id, and a share in its domain.
+
+mod domain;
+mod endpoint;
+mod peers;
+mod queues;
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+pub use domain::open_domain;
+use parking_lot::Mutex;
+use selvedge_core::provider::{Origin, spawn_without_signals};
+use selvedge_core::{ObjectId, Result};
+
+use crate::Transport;
+use crate::engine::Engine;
+use crate::monitor::{Driven, Monitor, Pace};
+use crate::table::Id;
+
+/// A spinning wait reads the clock this often.
+const SPINS_PER_CLOCK: usize = 32;
+
+/// What a domain's handles share. The last of them stops the progress thread.
+struct Shared<T: Transport> {
+    monitor: Arc<Monitor<Engine<T>>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    serial: u64,
+    origin: Origin,
+    spin: Duration,
+}
+
+impl<T: Transport> Shared<T> {
+    fn object_id<O>(&self, id: Id<O>) -> ObjectId {
+        ObjectId::new(self.serial, id.word())
+    }
+
+    fn own<O>(&self, object: ObjectId, what: &str) -> Result<Id<O>> {
+        object.index_in(self.serial, what).map(Id::from_word)
+    }
+
+    /// Runs `body` under the lock.
+    #[inline]
+    fn with<R>(&self, body: impl FnOnce(&mut Engine<T>) -> R) -> Result<R> {
+        self.origin.check()?;
+        Ok(self.monitor.with(body))
+    }
+
+    /// Runs `body` under the lock, then sends whatever it queued.
+    fn act<R>(&self, body: impl FnOnce(&mut Engine<T>) -> Result<R>) -> Result<R> {
+        self.with(|engine| {
+            let result = body(engine);
+            engine.push_out();
+            result
+        })?
+    }
+
+    /// Makes progress, then runs `body` under the same lock.
+    #[inline]
+    fn drive<R>(&self, body: impl FnOnce(&mut Engine<T>) -> R) -> Result<R> {
+        self.with(|engine| {
+            engine.progress(Pace::Quick);
+            body(engine)
+        })
+    }
+
+    /// Drives the domain until `check` finds something: spinning at first, then asleep.
+    #[inline]
+    fn wait<R>(
+        &self,
+        timeout: Option<Duration>,
+        mut check: impl FnMut(&mut Engine<T>) -> Option<R>,
+    ) -> Result<Option<R>> {
+        let spin = timeout.map_or(self.spin, |timeout| timeout.min(self.spin));
+        let tries = if spin.is_zero() { 1 } else { SPINS_PER_CLOCK };
+        let mut start = None;
+        let start = loop {
+            for _ in 0..tries {
+                if let Some(found) = self.drive(&mut check)? {
+                    return Ok(Some(found));
+                }
+            }
+            let now = Instant::now();
+            let start = *start.get_or_insert(now);
+            if now - start >= spin {
+                break start;
+            }
+        };
+        Ok(self.monitor.sleep_until(timeout.and_then(|timeout| start.checked_add(timeout)), check))
+    }
+
+    fn start_thread(&self) -> Result<()> {
+        self.origin.check()?;
+        let mut thread = self.thread.lock();
+        if thread.is_none() {
+            self.monitor.with(|engine| engine.honours_more = false);
+            let monitor = self.monitor.clone();
+            *thread =
+                Some(spawn_without_signals("selvedge", move || monitor.drive_until_stopped())?);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Transport> Drop for Shared<T> {
+    fn drop(&mut self) {
+        let thread = self.thread.get_mut().take();
+        if self.origin.is_inherited() {
+            // The state may have been half changed at the fork, and its fds are the parent's too.
+            let _ = ManuallyDrop::new((self.monitor.clone(), thread));
+        } else if let Some(thread) = thread {
+            self.monitor.stop();
+            if thread.thread().id() != thread::current().id() {
+                // A panic there has already been printed, and a drop has nowhere to report it.
+                let _ = thread.join();
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Everything that providers would otherwise each rewrite.
+//!
+//! A provider implements [`Transport`], which moves frames between processes. [`open_domain`] then
+//! gives it matching, rendezvous, flow control, connections, RMA, atomics and the exact wait fd.
+
+mod doorbell;
+mod engine;
+mod handles;
+mod matching;
+mod monitor;
+mod protocol;
+pub mod ring;
+mod sync;
+mod table;
+mod transport;
+mod wire;
+
+pub use handles::open_domain;
+pub use transport::{
+    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+};

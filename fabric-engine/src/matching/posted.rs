@@ -1,0 +1,148 @@
+//! Receives that wait for a message.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use selvedge_core::{Filter, PeerId};
+
+type Key = (Option<u64>, Option<PeerId>);
+
+struct Entry<R> {
+    serial: u64,
+    filter: Filter,
+    receive: R,
+}
+
+/// Where a match was found. It holds until the next change.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    Fresh,
+    Exact(Key),
+    Masked(usize),
+}
+
+pub(crate) struct Posted<R> {
+    /// Newer than everything that is indexed.
+    fresh: VecDeque<Entry<R>>,
+    exact: FxHashMap<Key, VecDeque<Entry<R>>>,
+    masked: VecDeque<Entry<R>>,
+    /// Emptied buckets, kept to spare the allocator.
+    spare: Vec<VecDeque<Entry<R>>>,
+    serial: u64,
+}
+
+const SPARE_BUCKETS: usize = 64;
+
+impl<R> Default for Posted<R> {
+    fn default() -> Self {
+        let (fresh, exact, masked, spare) = Default::default();
+        Self { fresh, exact, masked, spare, serial: 0 }
+    }
+}
+
+impl<R> Posted<R> {
+    #[inline]
+    pub fn push(&mut self, filter: Filter, receive: R) {
+        self.serial += 1;
+        self.fresh.push_back(Entry { serial: self.serial, filter, receive });
+    }
+
+    /// The oldest receive that takes such a message.
+    #[inline]
+    pub fn find(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
+        if !(self.exact.is_empty() && self.masked.is_empty())
+            && let Some(place) = self.find_indexed(tag, sender)
+        {
+            return Some(place);
+        }
+        if self.fresh.front()?.filter.admits(tag, sender) {
+            return Some(Place::Fresh);
+        }
+        self.index();
+        self.find_indexed(tag, sender)
+    }
+
+    fn find_indexed(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
+        let head = |key: Key| Some((self.exact.get(&key)?.front()?.serial, Place::Exact(key)));
+        let heads = head((tag, None)).into_iter().chain(sender.and_then(|_| head((tag, sender))));
+        let exact = heads.min_by_key(|(serial, _)| *serial);
+        let before = exact.map_or(u64::MAX, |(serial, _)| serial);
+        let mut older = self.masked.iter().take_while(|entry| entry.serial < before);
+        let masked = older.position(|entry| entry.filter.admits(tag, sender));
+        masked.map(Place::Masked).or(exact.map(|(_, place)| place))
+    }
+
+    fn index(&mut self) {
+        for entry in self.fresh.drain(..) {
+            if entry.filter.ignore == 0 {
+                let bucket = self.exact.entry((entry.filter.tag, entry.filter.source));
+                bucket.or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(entry);
+            } else {
+                self.masked.push_back(entry);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
+        let entry = match place {
+            Place::Fresh => self.fresh.front_mut(),
+            Place::Exact(key) => self.exact.get_mut(&key)?.front_mut(),
+            Place::Masked(index) => self.masked.get_mut(index),
+        };
+        entry.map(|entry| &mut entry.receive)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, place: Place) -> Option<R> {
+        let entry = match place {
+            Place::Fresh => self.fresh.pop_front(),
+            Place::Exact(key) => self.remove_exact(key, 0),
+            Place::Masked(index) => self.masked.remove(index),
+        };
+        entry.map(|entry| entry.receive)
+    }
+
+    fn remove_exact(&mut self, key: Key, index: usize) -> Option<Entry<R>> {
+        let bucket = self.exact.get_mut(&key)?;
+        let entry = bucket.remove(index);
+        if bucket.is_empty() {
+            let emptied = self.exact.remove(&key);
+            self.spare.extend(emptied.filter(|_| self.spare.len() < SPARE_BUCKETS));
+        }
+        entry
+    }
+
+    /// Removes the oldest receive that passes `test`.
+    pub fn remove_first(&mut self, test: impl Fn(&R) -> bool) -> Option<(Filter, R)> {
+        let first = |entries: &VecDeque<Entry<R>>| {
+            let index = entries.iter().position(|entry| test(&entry.receive))?;
+            Some((entries[index].serial, index))
+        };
+        let exact =
+            self.exact.iter().filter_map(|(key, bucket)| Some((first(bucket)?, *key))).min();
+        let entry = match (exact, first(&self.masked)) {
+            (Some((exact, key)), masked) if masked.is_none_or(|masked| exact < masked) => {
+                self.remove_exact(key, exact.1)
+            }
+            (_, Some((_, index))) => self.masked.remove(index),
+            (_, None) => self.fresh.remove(first(&self.fresh)?.1),
+        };
+        entry.map(|entry| (entry.filter, entry.receive))
+    }
+
+    /// Removes every receive whose filter passes `test`, oldest first.
+    pub fn remove_all(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(Filter, R)> {
+        let mut removed = Vec::new();
+        for entries in self.exact.values_mut().chain([&mut self.masked, &mut self.fresh]) {
+            if entries.iter().any(|entry| test(&entry.filter)) {
+                let leaving: VecDeque<_>;
+                (leaving, *entries) = entries.drain(..).partition(|entry| test(&entry.filter));
+                removed.extend(leaving);
+            }
+        }
+        self.exact.retain(|_, bucket| !bucket.is_empty());
+        removed.sort_by_key(|entry| entry.serial);
+        removed.into_iter().map(|entry| (entry.filter, entry.receive)).collect()
+    }
+}

@@ -1,0 +1,189 @@
+//! Takes the transport's news, and sorts its frames.
+
+use selvedge_core::EndpointType;
+use selvedge_core::provider::Span;
+
+use super::endpoint::MAX_PEER_DEPTH;
+use super::link::{Standing, cost};
+use super::receive::Envelope;
+use super::stored::Body;
+use super::transfer::Announcement;
+use super::{Protocol, Violation};
+use crate::wire::{Frame, Grant, Label};
+use crate::{Cause, FrameHeader, LinkId, PortId, Sink};
+
+impl Sink for Protocol {
+    fn accepted(&mut self, link: LinkId, port: PortId) {
+        self.lobby.enter(link, port);
+    }
+
+    #[inline]
+    fn frame(&mut self, id: LinkId, header: FrameHeader, payload: Span<'_>) {
+        if let Err(violation) = self.take_frame(id, header, payload) {
+            tracing::warn!(address = %self.links[id].address, violation, "cutting off a faulty peer");
+            self.doom(id, format!("it was cut off, having sent {violation}").into());
+        }
+    }
+
+    fn writable(&mut self, link: LinkId) {
+        self.links.wake(link);
+    }
+
+    fn settled(&mut self, link: LinkId, frames: u64) {
+        self.on_settled(link, frames);
+    }
+
+    fn retried(&mut self, link: LinkId) {
+        if let Some(link) = self.links.get_mut(link) {
+            self.endpoints[link.endpoint].statistics.retries += 1;
+        }
+    }
+
+    fn down(&mut self, link: LinkId, cause: Cause) {
+        self.doom(link, cause);
+    }
+}
+
+impl Protocol {
+    #[inline(always)]
+    fn take_frame(
+        &mut self,
+        id: LinkId,
+        header: FrameHeader,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let Some(link) = self.links.get_mut(id) else {
+            self.greet(id, header, payload);
+            return Ok(());
+        };
+        if link.standing == Standing::Doomed {
+            return Ok(());
+        }
+        match Frame::decode_plain_eager(header) {
+            Some((label, grant)) if link.standing == Standing::Open => {
+                self.take_grant(id, grant)?;
+                self.on_eager(id, label, payload)
+            }
+            _ => self.take_other_frame(id, header, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn take_grant(&mut self, id: LinkId, grant: Grant) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        link.credit += grant.credit as usize;
+        link.peer_congested = grant.congested;
+        if link.credit > self.shape.share {
+            return Err("more credit than it was given");
+        }
+        if !link.backlog.is_empty() {
+            self.links.wake(id);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_other_frame(
+        &mut self,
+        id: LinkId,
+        header: FrameHeader,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (frame, grant, body) = Frame::decode(header, payload).ok_or("a malformed frame")?;
+        self.take_grant(id, grant)?;
+        let link = &mut self.links[id];
+        link.reached |= frame != Frame::Refuse;
+        let unanswered = link.announced + link.held + link.streams.len() + link.control.len() / 2;
+        if unanswered > 2 * MAX_PEER_DEPTH {
+            return Err("more operations than any peer may have outstanding");
+        }
+        let (is_open, is_reliable) = (
+            link.standing == Standing::Open,
+            self.endpoints[link.endpoint].kind != EndpointType::Dgram,
+        );
+        match frame {
+            Frame::Refuse => {
+                link.reached = false;
+                self.doom(
+                    id,
+                    String::from_utf8_lossy(&body.take(200).to_vec()).into_owned().into(),
+                );
+                Ok(())
+            }
+            Frame::Accept | Frame::Reject => self.on_answer(id, frame, body),
+            Frame::Hello { .. } => Err("a second greeting"),
+            _ if !is_open => Err("traffic before its answer"),
+            Frame::Credit => Ok(()),
+            _ if !is_reliable => Err("more than datagrams"),
+            Frame::Eager { label, ack } => {
+                self.on_eager(id, label, body)?;
+                ack.into_iter().for_each(|op| self.links.answer(id, op, None));
+                Ok(())
+            }
+            Frame::Announce { label, op, len, offer } => {
+                self.on_announce(label, len, Announcement { link: id, op, offer });
+                Ok(())
+            }
+            Frame::Fetch { op, transfer, len } => self.on_fetch(id, op, transfer, len),
+            Frame::Chunk { transfer, at } => self.on_chunk(id, transfer, at, body),
+            Frame::Reply { op, at } => self.on_reply(id, op, at, body),
+            Frame::Done { op, fault } => self.on_done(id, op, fault),
+            Frame::Write { op, reach, at, data } => self.on_write(id, op, reach, at, data, body),
+            Frame::Read { op, reach } => {
+                self.on_read(id, op, reach);
+                Ok(())
+            }
+            Frame::Atomic { op, reach, action, element, fetches } => {
+                self.on_atomic(id, op, reach, (action, element, fetches), body)
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn envelope(&self, link: LinkId, label: Label, len: usize) -> Envelope {
+        let link = &self.links[link];
+        let is_stranger =
+            link.peer.is_none() && self.endpoints[link.endpoint].kind != EndpointType::Msg;
+        Envelope {
+            label,
+            len,
+            sender: link.peer,
+            stranger: is_stranger.then(|| link.address.clone()),
+        }
+    }
+
+    #[inline(always)]
+    fn on_eager(&mut self, id: LinkId, label: Label, bytes: Span<'_>) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        let (endpoint, charge) = (link.endpoint, cost(bytes.len()));
+        link.lent += charge;
+        if link.lent > self.shape.share {
+            return Err("more than its credit");
+        }
+        link.owed += charge;
+        let envelope = self.envelope(id, label, bytes.len());
+        match self.match_posted(endpoint, &envelope) {
+            Some(mut landing) => {
+                landing.buffer.write_at(0, bytes);
+                self.received(endpoint, landing, envelope);
+            }
+            None => self.store_eager(id, envelope, bytes),
+        }
+        if self.links[id].owes_grant(self.shape.share) {
+            self.links.wake(id);
+        }
+        Ok(())
+    }
+
+    fn on_announce(&mut self, label: Label, len: usize, announcement: Announcement) {
+        let link = announcement.link;
+        let (endpoint, envelope) = (self.links[link].endpoint, self.envelope(link, label, len));
+        match self.match_posted(endpoint, &envelope) {
+            Some(landing) => self.start_transfer(announcement, landing, envelope),
+            None => {
+                self.links[link].announced += 1;
+                self.store(link, envelope, Body::Announced(announcement));
+            }
+        }
+    }
+}

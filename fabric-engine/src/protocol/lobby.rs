@@ -1,0 +1,184 @@
+//! Bound addresses, and links that have arrived but belong to no endpoint yet.
+
+use rustc_hash::FxHashMap;
+use selvedge_core::provider::Span;
+use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId, Result};
+
+use super::{Endpoint, Events, Protocol};
+use crate::table::{Id, Table};
+use crate::wire::{Frame, Grant, MAX_PRIVATE_DATA, VERSION};
+use crate::{FrameHeader, LinkId, PortId, Transport};
+
+#[derive(Clone, Copy)]
+pub(super) enum Tenant {
+    Endpoint(Id<Endpoint>),
+    Listener(Id<Events>),
+}
+
+pub(super) struct Port {
+    address: Address,
+    lanes: Vec<(u16, Tenant)>,
+}
+
+pub(super) struct Guest {
+    pub link: LinkId,
+    port: PortId,
+    pub visit: Visit,
+}
+
+pub(super) enum Visit {
+    Arrived,
+    /// A connection request that the program has yet to answer.
+    Asking,
+    /// It was told no, and closes the link once it has heard.
+    TurnedAway,
+}
+
+#[derive(Default)]
+pub(super) struct Lobby {
+    pub guests: Table<Guest>,
+    by_link: FxHashMap<LinkId, Id<Guest>>,
+    answers: Vec<(Id<Guest>, Frame, Vec<u8>)>,
+}
+
+impl Lobby {
+    pub fn enter(&mut self, link: LinkId, port: PortId) {
+        self.by_link.insert(link, self.guests.insert(Guest { link, port, visit: Visit::Arrived }));
+    }
+
+    pub fn leave(&mut self, link: LinkId) -> Option<Guest> {
+        self.guests.remove(self.by_link.remove(&link)?)
+    }
+
+    pub fn turn_away(&mut self, guest: Id<Guest>, frame: Frame, body: Vec<u8>) {
+        self.guests[guest].visit = Visit::TurnedAway;
+        self.answers.push((guest, frame, body));
+    }
+
+    #[inline]
+    pub fn has_answers(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    pub fn send_answers(&mut self, transport: &mut impl Transport) {
+        for (guest, frame, body) in self.answers.drain(..) {
+            if let Some(guest) = self.guests.get(guest) {
+                transport.send(guest.link, frame.encode(Grant::default()).with((&body).into()));
+            }
+        }
+    }
+}
+
+impl Protocol {
+    pub(super) fn bind(
+        &mut self,
+        transport: &mut impl Transport,
+        wanted: Option<&Address>,
+    ) -> Result<(PortId, Address)> {
+        let wanted = wanted.map(|address| transport.resolve(address)).transpose()?;
+        let (port, address) = transport.bind(wanted.as_ref())?;
+        self.ports.insert(port, Port { address: address.clone(), lanes: Vec::new() });
+        Ok((port, address))
+    }
+
+    pub fn listen(
+        &mut self,
+        transport: &mut impl Transport,
+        wanted: Option<&Address>,
+        events: Id<Events>,
+    ) -> Result<(PortId, Address)> {
+        let (port, address) = self.bind(transport, wanted)?;
+        self.move_in(port, 0, Tenant::Listener(events));
+        Ok((port, address))
+    }
+
+    pub(super) fn tenant(&self, port: PortId, lane: u16) -> Option<Tenant> {
+        let lanes = &self.ports.get(&port)?.lanes;
+        lanes.iter().find(|(number, _)| *number == lane).map(|(_, tenant)| *tenant)
+    }
+
+    pub(super) fn move_in(&mut self, port: PortId, lane: u16, tenant: Tenant) {
+        self.ports.entry(port).and_modify(|port| port.lanes.push((lane, tenant)));
+    }
+
+    /// Frees a lane, and with the last one the address. Requests already reported stay open.
+    pub fn move_out(&mut self, transport: &mut impl Transport, id: PortId, lane: u16) {
+        let Some(port) = self.ports.get_mut(&id) else { return };
+        port.lanes.retain(|(number, _)| *number != lane);
+        if !port.lanes.is_empty() {
+            return;
+        }
+        self.ports.remove(&id);
+        transport.unbind(id);
+        let unheard = |guest: &Guest| guest.port == id && matches!(guest.visit, Visit::Arrived);
+        for guest in self.lobby.guests.select(unheard) {
+            let link = self.lobby.guests[guest].link;
+            self.lobby.leave(link);
+            self.close_link(transport, link);
+        }
+    }
+
+    /// Takes a frame from a link that is still in the lobby.
+    #[cold]
+    pub(super) fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        let Some(&guest) = self.lobby.by_link.get(&link) else { return };
+        if matches!(self.lobby.guests[guest].visit, Visit::Arrived)
+            && let Err(reason) = self.admit_guest(guest, Frame::decode(header, payload))
+        {
+            tracing::warn!(reason, "turned a peer away");
+            self.lobby.turn_away(guest, Frame::Refuse, reason.into_bytes());
+        }
+    }
+
+    fn admit_guest(
+        &mut self,
+        guest: Id<Guest>,
+        frame: Option<(Frame, Grant, Span<'_>)>,
+    ) -> Result<(), String> {
+        let garbled = || "the greeting was malformed".to_owned();
+        let Some((Frame::Hello { version, endpoint_type, lane, address_len }, _, body)) = frame
+        else {
+            return Err(garbled());
+        };
+        if version != VERSION {
+            return Err(format!("it speaks protocol version {VERSION}, not {version}"));
+        }
+        let body = body.to_vec();
+        let (address, private_data) =
+            body.split_at_checked(address_len.into()).ok_or_else(garbled)?;
+        let address = str::from_utf8(address).ok().and_then(|text| text.parse::<Address>().ok());
+        let address =
+            address.filter(|_| private_data.len() <= MAX_PRIVATE_DATA).ok_or_else(garbled)?;
+        let Guest { link, port, .. } = self.lobby.guests[guest];
+        match self.tenant(port, lane).ok_or_else(|| format!("its lane {lane} is not open"))? {
+            Tenant::Endpoint(id) if self.endpoints[id].kind == endpoint_type => {
+                tracing::debug!(%address, "peer connected");
+                self.lobby.leave(link);
+                self.attach(link, id, address).reached = true;
+            }
+            Tenant::Listener(events) if endpoint_type == EndpointType::Msg => {
+                self.lobby.guests[guest].visit = Visit::Asking;
+                let (id, listener) =
+                    (ObjectId::new(self.domain, guest.word()), self.ports[&port].address.clone());
+                let request = ConnectRequest::new(
+                    id,
+                    listener,
+                    address,
+                    private_data.into(),
+                    self.rejecter.clone(),
+                );
+                self.queues.report(events, Event::new(0, EventKind::ConnectRequest(request)));
+            }
+            Tenant::Endpoint(id) => {
+                return Err(format!(
+                    "its endpoint type is {}, not {endpoint_type}",
+                    self.endpoints[id].kind
+                ));
+            }
+            Tenant::Listener(_) => {
+                return Err(format!("its endpoint type is msg, not {endpoint_type}"));
+            }
+        }
+        Ok(())
+    }
+}

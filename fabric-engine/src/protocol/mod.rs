@@ -1,0 +1,136 @@
+//! A domain's protocol state. It reads no clock and does no I/O of its own.
+//!
+//! Frames arrive through [`Sink`](crate::Sink), whose handlers only change state and note what is
+//! to be sent. [`Protocol::work`] then hands that to the transport.
+
+mod arrival;
+mod connection;
+mod endpoint;
+mod link;
+mod lobby;
+mod outbound;
+mod peers;
+mod posting;
+mod pump;
+mod queues;
+mod receive;
+mod room;
+mod stored;
+mod target;
+mod teardown;
+mod transfer;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use selvedge_core::Buffer;
+use selvedge_core::provider::{Pool, Rejecter};
+use smallvec::SmallVec;
+
+pub(crate) use endpoint::{Bindings, Endpoint};
+pub(crate) use peers::Vector;
+pub(crate) use queues::{Completions, Events, Tally};
+
+use crate::table::{Id, Table};
+use crate::{Cause, LinkId, PortId, Shape, Transport};
+
+/// Buffers to drop once the lock is free, since their owners may take locks of their own.
+pub(crate) type Litter = SmallVec<[Buffer; 2]>;
+
+/// How a peer broke the protocol, worded to follow "it sent".
+type Violation = &'static str;
+
+pub(crate) struct Protocol {
+    shape: Shape,
+    /// The domain's serial number, for object ids.
+    domain: u64,
+    pool: Arc<Pool>,
+    rejecter: Arc<dyn Rejecter>,
+    pub queues: queues::Queues,
+    pub endpoints: Table<Endpoint>,
+    pub vectors: Table<Vector>,
+    pub regions: target::Regions,
+    ports: FxHashMap<PortId, lobby::Port>,
+    lobby: lobby::Lobby,
+    links: link::Links,
+    ops: Table<outbound::Op>,
+    transfers: Table<transfer::Transfer>,
+    /// Matched messages that are being copied straight from their senders.
+    pulls: VecDeque<Id<transfer::Transfer>>,
+    /// Links to tear down.
+    doomed: Vec<(LinkId, Cause)>,
+    /// Endpoints that wait for room, or hold entries back for lack of it.
+    cramped: Vec<Id<Endpoint>>,
+    /// Numbers operations and claims.
+    serial: u64,
+    stalled: bool,
+    litter: Litter,
+}
+
+impl Protocol {
+    pub fn new(shape: Shape, domain: u64, pool: Arc<Pool>, rejecter: Arc<dyn Rejecter>) -> Self {
+        Self {
+            shape,
+            domain,
+            pool,
+            rejecter,
+            queues: Default::default(),
+            endpoints: Table::default(),
+            vectors: Table::default(),
+            regions: Default::default(),
+            ports: FxHashMap::default(),
+            lobby: Default::default(),
+            links: Default::default(),
+            ops: Table::default(),
+            transfers: Table::default(),
+            pulls: VecDeque::new(),
+            doomed: Vec::new(),
+            cramped: Vec::new(),
+            serial: 0,
+            stalled: false,
+            litter: Litter::new(),
+        }
+    }
+
+    /// Whether [`work`](Self::work) has anything to do.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.links.any_ready()
+            || !self.pulls.is_empty()
+            || !self.doomed.is_empty()
+            || self.lobby.has_answers()
+    }
+
+    /// Does a bounded share of what is waiting.
+    #[inline]
+    pub fn work(&mut self, transport: &mut impl Transport) {
+        if self.has_work() {
+            self.work_now(transport);
+        }
+    }
+
+    #[inline(never)]
+    fn work_now(&mut self, transport: &mut impl Transport) {
+        self.lobby.send_answers(transport);
+        self.bury_doomed(transport);
+        self.run_pulls(transport);
+        self.pump_ready(transport);
+    }
+
+    /// Whether a post was held up since the last call.
+    #[inline]
+    pub fn take_stalled(&mut self) -> bool {
+        std::mem::take(&mut self.stalled)
+    }
+
+    #[inline]
+    pub fn take_litter(&mut self) -> Option<Litter> {
+        (!self.litter.is_empty()).then(|| std::mem::take(&mut self.litter))
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+}

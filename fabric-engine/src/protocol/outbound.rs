@@ -1,0 +1,216 @@
+//! Sends, RMA and atomics between their acceptance and their completion.
+
+use selvedge_core::provider::Span;
+use selvedge_core::{
+    AccessFault, AtomicOp, Buffer, Completion, CompletionKind, CompletionLevel, Counted,
+    ElementType, EndpointType, Error, Post,
+};
+
+use super::link::Stream;
+use super::{Endpoint, Protocol, Violation};
+use crate::LinkId;
+use crate::table::Id;
+use crate::wire::{Label, Reach};
+
+pub(super) enum Work {
+    Send { label: Label, level: CompletionLevel },
+    Write { reach: Reach, data: Option<u64> },
+    Read { reach: Reach },
+    Atomic { reach: Reach, action: AtomicOp, element: ElementType, body: Vec<u8> },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// In the link's backlog. Part of a write may have left.
+    Queued,
+    /// With the transport, which has yet to vouch for it.
+    Settling,
+    /// The peer may fetch it, and will answer.
+    Announced,
+    /// The peer will answer.
+    Sent,
+}
+
+pub(super) struct Op {
+    pub link: LinkId,
+    pub serial: u64,
+    pub post: Post,
+    pub work: Work,
+    pub buffer: Option<Buffer>,
+    /// Whether the buffer is the engine's copy of an inject.
+    pub injected: bool,
+    pub len: usize,
+    /// Bytes of a write that have left, or of a reply that have come.
+    pub moved: usize,
+    pub stage: Stage,
+}
+
+impl Op {
+    /// The buffer's contiguous bytes from `at` on.
+    pub fn span_at(&self, at: usize) -> Span<'_> {
+        self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.span_at(at))
+    }
+
+    fn expects_reply(&self) -> bool {
+        matches!(self.work, Work::Read { .. } | Work::Atomic { .. }) && self.buffer.is_some()
+    }
+}
+
+impl Protocol {
+    /// Reports a send that has succeeded.
+    #[inline(always)]
+    pub(super) fn sent(
+        &mut self,
+        id: Id<Endpoint>,
+        post: Post,
+        tag: Option<u64>,
+        len: usize,
+        buffer: Option<Buffer>,
+    ) {
+        let endpoint = &mut self.endpoints[id];
+        endpoint.statistics.messages_sent += 1;
+        endpoint.statistics.bytes_sent += len as u64;
+        endpoint.count(&mut self.queues, Counted::Sends, true);
+        if !post.silent {
+            let entry = Completion::new(CompletionKind::Send, post.context, len, buffer);
+            self.queues
+                .complete(endpoint.bindings.send_queue, entry.with_tag(tag).with_peer(post.peer));
+        } else if let Some(buffer) = buffer {
+            self.litter.push(buffer);
+        }
+    }
+
+    /// Ends an operation that is no longer in its link's backlog.
+    pub(super) fn finish(&mut self, id: Id<Op>, mut error: Option<Error>) {
+        let Some(mut op) = self.ops.remove(id) else { return };
+        let link = &mut self.links[op.link];
+        let (owner, endpoint) = (link.endpoint, &mut self.endpoints[link.endpoint]);
+        link.outstanding -= 1;
+        endpoint.sends -= 1;
+        let fetched = op.buffer.is_some();
+        if op.injected {
+            link.injected_bytes -= op.len;
+            self.litter.extend(op.buffer.take());
+        }
+        // A fence may be waiting for this.
+        if !link.backlog.is_empty() {
+            self.links.wake(op.link);
+        }
+        self.queues.stir();
+        if endpoint.kind == EndpointType::Dgram && matches!(error, Some(Error::PeerGone { .. })) {
+            endpoint.statistics.drops += 1;
+            error = None;
+        }
+        let (kind, class, tag) = match op.work {
+            Work::Send { label, .. } if error.is_none() => {
+                return self.sent(owner, op.post, label.tag, op.len, op.buffer);
+            }
+            Work::Send { label, .. } => (CompletionKind::Send, Counted::Sends, label.tag),
+            Work::Write { .. } => (CompletionKind::Write, Counted::Writes, None),
+            Work::Read { .. } => (CompletionKind::Read, Counted::Reads, None),
+            Work::Atomic { .. } if fetched => (CompletionKind::Atomic, Counted::Reads, None),
+            Work::Atomic { .. } => (CompletionKind::Atomic, Counted::Writes, None),
+        };
+        endpoint.count(&mut self.queues, class, error.is_none());
+        let entry = match error {
+            None if op.post.silent => return self.litter.extend(op.buffer),
+            None => Completion::new(kind, op.post.context, op.len, op.buffer),
+            Some(error) => Completion::new(kind, op.post.context, 0, op.buffer).with_error(error),
+        };
+        self.queues
+            .complete(endpoint.bindings.send_queue, entry.with_tag(tag).with_peer(op.post.peer));
+    }
+
+    /// Cancels the oldest operation with this context that has not begun to leave.
+    pub(super) fn cancel_queued(&mut self, id: Id<Endpoint>, context: u64) -> bool {
+        let queued =
+            self.endpoints[id].links.values().flatten().flat_map(|link| &self.links[*link].backlog);
+        let matching = queued.copied().filter(|op| {
+            let op = &self.ops[*op];
+            op.post.context == context && op.moved == 0 && !op.injected
+        });
+        let Some(found) = matching.min_by_key(|op| self.ops[*op].serial) else { return false };
+        let backlog = &mut self.links[self.ops[found].link].backlog;
+        if let Some(index) = backlog.iter().position(|op| *op == found) {
+            backlog.remove(index);
+            // Later operations were promised that they would wait behind its fence.
+            if let Some(next) = backlog.get(index).filter(|_| self.ops[found].post.fence) {
+                self.ops[*next].post.fence = true;
+            }
+        }
+        self.finish(found, Some(Error::Cancelled));
+        true
+    }
+
+    /// The operation that a peer names, if it is waiting on that peer.
+    fn awaiting(&mut self, link: LinkId, op: u64) -> Result<&mut Op, Violation> {
+        let waits =
+            |op: &&mut Op| op.link == link && matches!(op.stage, Stage::Sent | Stage::Announced);
+        self.ops.get_mut(Id::from_word(op)).filter(waits).ok_or("an answer to no operation")
+    }
+
+    pub(super) fn on_done(
+        &mut self,
+        link: LinkId,
+        op: u64,
+        fault: Option<AccessFault>,
+    ) -> Result<(), Violation> {
+        let found = self.awaiting(link, op)?;
+        if fault.is_none() && found.expects_reply() && found.moved != found.len {
+            return Err("too short a reply");
+        }
+        self.finish(Id::from_word(op), fault.map(Error::Access));
+        Ok(())
+    }
+
+    pub(super) fn on_reply(
+        &mut self,
+        link: LinkId,
+        op: u64,
+        at: usize,
+        body: Span<'_>,
+    ) -> Result<(), Violation> {
+        let op = self.awaiting(link, op)?;
+        if !op.expects_reply() || at != op.moved || body.len() > op.len - at {
+            return Err("a reply that does not fit its request");
+        }
+        op.buffer.iter_mut().for_each(|buffer| buffer.write_at(at, body));
+        op.moved += body.len();
+        Ok(())
+    }
+
+    pub(super) fn on_fetch(
+        &mut self,
+        link: LinkId,
+        op: u64,
+        transfer: u64,
+        len: usize,
+    ) -> Result<(), Violation> {
+        let found = self.awaiting(link, op)?;
+        if found.stage != Stage::Announced || len > found.len {
+            return Err("a request for bytes that were not announced");
+        }
+        found.stage = Stage::Sent;
+        self.links[link].streams.push_back(Stream::Message {
+            op: Id::from_word(op),
+            transfer,
+            at: 0,
+            len,
+        });
+        self.links.wake(link);
+        Ok(())
+    }
+
+    pub(super) fn on_settled(&mut self, id: LinkId, frames: u64) {
+        let Some(link) = self.links.get_mut(id) else { return };
+        link.frames_settled += frames;
+        link.reached = true;
+        let settled = link.frames_settled;
+        while let Some((_, op)) =
+            self.links[id].settling.pop_front_if(|(frame, _)| *frame <= settled)
+        {
+            self.finish(op, None);
+        }
+        self.queues.stir();
+    }
+}

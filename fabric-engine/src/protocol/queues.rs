@@ -1,0 +1,164 @@
+//! The domain's completion queues, event queues and counters.
+
+use selvedge_core::provider::{ExactQueue, Readiness};
+use selvedge_core::{Completion, Event, Result, WaitFd};
+
+use crate::table::{Id, Table};
+
+pub(crate) struct Completions {
+    entries: ExactQueue<Completion>,
+    size: usize,
+    has_fd: bool,
+}
+
+pub(crate) type Events = ExactQueue<Event>;
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub value: u64,
+    pub errors: u64,
+    pub threshold: Option<u64>,
+    pub readiness: Readiness,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Waitable {
+    Completions(Id<Completions>),
+    Events(Id<Events>),
+    Tally(Id<Tally>),
+}
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    completions: Table<Completions>,
+    events: Table<Events>,
+    tallies: Table<Tally>,
+    /// Those whose wait fd may be out of date.
+    touched: Vec<Waitable>,
+    news: bool,
+}
+
+impl Queues {
+    #[inline]
+    fn touch(&mut self, waitable: Waitable) {
+        if self.touched.last() != Some(&waitable) {
+            self.touched.push(waitable);
+        }
+    }
+
+    /// Makes waiters look again, for a change that shows in no queue.
+    pub fn stir(&mut self) {
+        self.news = true;
+    }
+
+    /// Brings every wait fd up to date. Returns whether anything was added since the last call.
+    #[inline]
+    pub fn settle(&mut self) -> bool {
+        if !self.touched.is_empty() {
+            self.settle_touched();
+        }
+        std::mem::take(&mut self.news)
+    }
+
+    fn settle_touched(&mut self) {
+        for waitable in self.touched.drain(..) {
+            match waitable {
+                Waitable::Completions(id) => self.completions[id].entries.settle(),
+                Waitable::Events(id) => self.events[id].settle(),
+                Waitable::Tally(id) => {
+                    let tally = &mut self.tallies[id];
+                    let reached = tally.threshold.is_some_and(|threshold| tally.value >= threshold);
+                    tally.readiness.settle(reached || tally.errors > 0);
+                }
+            }
+        }
+    }
+
+    pub fn open_completions(&mut self, size: usize) -> Id<Completions> {
+        self.completions.insert(Completions { entries: ExactQueue::default(), size, has_fd: false })
+    }
+
+    /// Returns the queue, whose unread entries must be dropped outside the lock.
+    pub fn close_completions(&mut self, id: Id<Completions>) -> Option<Completions> {
+        self.completions[id].entries.readiness().settle(false);
+        self.completions.remove(id)
+    }
+
+    pub fn completions_fd(&mut self, id: Id<Completions>) -> Result<WaitFd> {
+        self.touch(Waitable::Completions(id));
+        self.completions[id].has_fd = true;
+        self.completions[id].entries.readiness().wait_fd()
+    }
+
+    /// The queue's size, if that many entries are unread.
+    #[inline]
+    pub fn full(&self, id: Id<Completions>) -> Option<usize> {
+        let queue = &self.completions[id];
+        (queue.entries.len() >= queue.size).then_some(queue.size)
+    }
+
+    #[inline(always)]
+    pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {
+        self.news = true;
+        let queue = &mut self.completions[id];
+        queue.entries.push(entry);
+        if queue.has_fd {
+            self.touch(Waitable::Completions(id));
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self, id: Id<Completions>, out: &mut Vec<Completion>, max: usize) -> usize {
+        let queue = &mut self.completions[id];
+        if queue.entries.is_empty() {
+            return 0;
+        }
+        let count = queue.entries.take(out, max);
+        if queue.has_fd {
+            self.touch(Waitable::Completions(id));
+        }
+        count
+    }
+
+    pub fn open_events(&mut self) -> Id<Events> {
+        self.events.insert(Events::default())
+    }
+
+    /// Returns the queue, whose unread events must be dropped outside the lock.
+    pub fn close_events(&mut self, id: Id<Events>) -> Option<Events> {
+        self.events[id].readiness().settle(false);
+        self.events.remove(id)
+    }
+
+    pub fn events(&mut self, id: Id<Events>) -> &mut Events {
+        self.touch(Waitable::Events(id));
+        &mut self.events[id]
+    }
+
+    pub fn report(&mut self, id: Id<Events>, event: Event) {
+        self.news = true;
+        self.events(id).push(event);
+    }
+
+    pub fn open_tally(&mut self) -> Id<Tally> {
+        self.tallies.insert(Tally::default())
+    }
+
+    pub fn close_tally(&mut self, id: Id<Tally>) {
+        self.tallies[id].readiness.settle(false);
+        self.tallies.remove(id);
+    }
+
+    /// A counter. A change that a waiter may want needs a [`stir`](Self::stir) too.
+    pub fn tally(&mut self, id: Id<Tally>) -> &mut Tally {
+        self.touch(Waitable::Tally(id));
+        &mut self.tallies[id]
+    }
+
+    pub fn count(&mut self, id: Id<Tally>, succeeded: bool) {
+        self.news = true;
+        let tally = self.tally(id);
+        let count = if succeeded { &mut tally.value } else { &mut tally.errors };
+        *count = count.wrapping_add(1);
+    }
+}

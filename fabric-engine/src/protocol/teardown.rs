@@ -1,0 +1,149 @@
+//! How links and endpoints end, and every operation on them with them.
+
+use selvedge_core::{EndpointType, Error, EventKind};
+
+use super::endpoint::{Connection, Phase};
+use super::link::Standing;
+use super::queues::Queues;
+use super::{Endpoint, Protocol};
+use crate::table::Id;
+use crate::{Cause, LinkId, Transport};
+
+impl Endpoint {
+    /// A thread in `close` waits for frames that make no entry.
+    pub(super) fn stir_if_closing(&self, queues: &mut Queues) {
+        if self.phase == Phase::Closing {
+            queues.stir();
+        }
+    }
+}
+
+impl Protocol {
+    /// Marks a link for teardown, which needs the transport. The first cause stands.
+    pub(super) fn doom(&mut self, id: LinkId, cause: Cause) {
+        let before = self
+            .links
+            .get_mut(id)
+            .map(|link| std::mem::replace(&mut link.standing, Standing::Doomed));
+        if before != Some(Standing::Doomed) {
+            self.doomed.push((id, cause));
+        }
+    }
+
+    pub(super) fn close_link(&mut self, transport: &mut impl Transport, id: LinkId) {
+        transport.close(id);
+        // The transport may now give the number to a new link.
+        self.doomed.retain(|(doomed, _)| *doomed != id);
+    }
+
+    pub(super) fn bury_doomed(&mut self, transport: &mut impl Transport) {
+        for (id, cause) in std::mem::take(&mut self.doomed) {
+            if self.lobby.leave(id).is_some() {
+                self.close_link(transport, id);
+            } else if self.links.get_mut(id).is_some() {
+                self.lose(transport, id, cause);
+            }
+        }
+    }
+
+    /// Ends a link that the peer ended, and tells the program.
+    fn lose(&mut self, transport: &mut impl Transport, link: LinkId, cause: Cause) {
+        let lost = &self.links[link];
+        let (id, address, peer, reached) =
+            (lost.endpoint, lost.address.clone(), lost.peer, lost.reached);
+        tracing::debug!(%address, %cause, "link down");
+        let error = Error::PeerGone { address: address.clone(), cause };
+        self.cut(transport, link, &error);
+        let endpoint = &mut self.endpoints[id];
+        if endpoint.kind == EndpointType::Msg {
+            if let Connection::Linked(_) = endpoint.connection {
+                endpoint.connection = Connection::Ended(error.clone());
+                let event = if endpoint.was_connected {
+                    EventKind::Shutdown
+                } else {
+                    EventKind::ConnectFailed
+                };
+                endpoint.report(&mut self.queues, event(error.clone()));
+            }
+            self.fail_receives(id, |_| true, &error);
+        } else if !endpoint.links.contains_key(&address) {
+            if reached {
+                endpoint.report(&mut self.queues, EventKind::PeerLeft { address, peer });
+            }
+            if peer.is_some() && endpoint.kind == EndpointType::Rdm {
+                self.fail_receives(id, |filter| filter.source == peer, &error);
+            }
+        }
+    }
+
+    /// Closes a link, and ends what was under way on it with `error`.
+    pub(super) fn cut(&mut self, transport: &mut impl Transport, id: LinkId, error: &Error) {
+        // First, so that the peer can't go on copying from buffers that are about to be given back.
+        self.close_link(transport, id);
+        self.links[id].backlog.clear();
+        if self.links[id].outstanding > 0 {
+            let mut ops = self.ops.select(|op| op.link == id);
+            ops.sort_by_key(|op| self.ops[*op].serial);
+            ops.into_iter().for_each(|op| self.finish(op, Some(error.clone())));
+        }
+        self.fail_transfers(id, error);
+        let Some(link) = self.links.remove(id) else { return };
+        let endpoint = &mut self.endpoints[link.endpoint];
+        endpoint.stir_if_closing(&mut self.queues);
+        endpoint.orphan_stored(id, &link.address, error);
+        for held in &mut endpoint.held {
+            held.writer.take_if(|(writer, _)| *writer == id);
+        }
+        if let Some(route) = link.peer.and_then(|peer| endpoint.routes.get_mut(peer.index())) {
+            route.take_if(|(_, routed)| *routed == id);
+        }
+        if let Some(links) = endpoint.links.get_mut(&link.address) {
+            links.retain(|other| *other != id);
+            if links.is_empty() {
+                endpoint.links.remove(&link.address);
+            }
+        }
+    }
+
+    /// Refuses further posts.
+    pub fn begin_close(&mut self, id: Id<Endpoint>) {
+        let endpoint = &mut self.endpoints[id];
+        if endpoint.phase == Phase::Open {
+            endpoint.phase = Phase::Closing;
+        }
+    }
+
+    /// Whether closing now would lose nothing that was accepted or promised.
+    pub fn is_flushed(&self, id: Id<Endpoint>) -> bool {
+        let endpoint = &self.endpoints[id];
+        let mut links = endpoint.links.values().flatten().map(|link| &self.links[*link]);
+        endpoint.sends == 0
+            && links.all(|link| {
+                link.control.is_empty()
+                    && (!self.shape.settles_later || link.frames_settled == link.frames_sent)
+            })
+    }
+
+    /// Cancels all that is left. Returns how many sends, RMA and atomics were among it.
+    pub fn finish_close(&mut self, transport: &mut impl Transport, id: Id<Endpoint>) -> usize {
+        let endpoint = &mut self.endpoints[id];
+        let (unsent, lane) = (endpoint.sends, endpoint.lane());
+        endpoint.phase = Phase::Closed;
+        endpoint.connection = Connection::Ended(Error::Closed);
+        // The address goes first, so that a peer that sees its link die can't connect again.
+        if let Some(port) = endpoint.port.take() {
+            self.move_out(transport, port, lane);
+        }
+        for link in self.endpoints[id].all_links() {
+            self.cut(transport, link, &Error::Cancelled);
+        }
+        self.fail_receives(id, |_| true, &Error::Cancelled);
+        self.release_held(id, true);
+        self.cramped.retain(|cramped| *cramped != id);
+        let endpoint = &mut self.endpoints[id];
+        (endpoint.unexpected, endpoint.claimed, endpoint.stored_from) = Default::default();
+        endpoint.statistics.unexpected_bytes = 0;
+        tracing::debug!(address = %endpoint.address, unsent, "endpoint closed");
+        unsent
+    }
+}

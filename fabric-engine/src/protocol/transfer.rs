@@ -1,0 +1,130 @@
+//! Rendezvous at the receiver: an announced message that has matched, on its way in.
+
+use selvedge_core::Error;
+use selvedge_core::provider::Span;
+
+use super::receive::{Envelope, Landing};
+use super::{Protocol, Violation};
+use crate::table::Id;
+use crate::wire::Frame;
+use crate::{LinkId, Offer, Transport};
+
+/// Bytes to copy directly before other peers and threads get their turn.
+const PULL_BURST: usize = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) struct Announcement {
+    pub link: LinkId,
+    pub op: u64,
+    pub offer: Option<Offer>,
+}
+
+pub(super) struct Transfer {
+    /// Its offer is cleared once the payload has been asked for in frames.
+    announcement: Announcement,
+    landing: Landing,
+    envelope: Envelope,
+    at: usize,
+    /// The message's length, or the buffer's if that is less.
+    len: usize,
+}
+
+impl Protocol {
+    pub(super) fn start_transfer(
+        &mut self,
+        announcement: Announcement,
+        landing: Landing,
+        envelope: Envelope,
+    ) {
+        let len = envelope.len.min(landing.buffer.len());
+        self.links[announcement.link].transfers += 1;
+        let id = self.transfers.insert(Transfer { announcement, landing, envelope, at: 0, len });
+        match announcement.offer {
+            _ if len == 0 => self.end_transfer(id, None),
+            Some(_) => self.pulls.push_back(id),
+            None => self.fetch(id),
+        }
+    }
+
+    fn fetch(&mut self, id: Id<Transfer>) {
+        let Transfer { announcement, at, len, .. } = &mut self.transfers[id];
+        (announcement.offer, *at) = (None, 0);
+        let frame = Frame::Fetch { op: announcement.op, transfer: id.word(), len: *len };
+        self.links.tell(announcement.link, frame, Vec::new());
+    }
+
+    pub(super) fn run_pulls(&mut self, transport: &mut impl Transport) {
+        let mut budget = PULL_BURST;
+        while budget > 0
+            && let Some(id) = self.pulls.pop_front()
+        {
+            let Some(Transfer {
+                announcement: Announcement { link, offer: Some(offer), .. },
+                landing,
+                at,
+                len,
+                ..
+            }) = self.transfers.get_mut(id)
+            else {
+                continue;
+            };
+            let wanted = (*len - *at).min(PULL_BURST);
+            let pulled = transport.pull(*link, *offer, *at, wanted, &mut landing.buffer);
+            let Some(copied) = pulled.filter(|copied| *copied > 0) else {
+                self.fetch(id);
+                continue;
+            };
+            *at += copied;
+            budget = budget.saturating_sub(copied);
+            if at < len { self.pulls.push_back(id) } else { self.end_transfer(id, None) }
+        }
+    }
+
+    pub(super) fn on_chunk(
+        &mut self,
+        link: LinkId,
+        id: u64,
+        at: usize,
+        body: Span<'_>,
+    ) -> Result<(), Violation> {
+        let id = Id::from_word(id);
+        let was_asked_for = |transfer: &&mut Transfer| {
+            let Announcement { link: from, offer, .. } = transfer.announcement;
+            from == link && offer.is_none() && transfer.at == at && body.len() <= transfer.len - at
+        };
+        let transfer = self
+            .transfers
+            .get_mut(id)
+            .filter(was_asked_for)
+            .ok_or("bytes that nobody asked for")?;
+        transfer.landing.buffer.write_at(at, body);
+        transfer.at += body.len();
+        if transfer.at == transfer.len {
+            self.end_transfer(id, None);
+        }
+        Ok(())
+    }
+
+    fn end_transfer(&mut self, id: Id<Transfer>, error: Option<Error>) {
+        let Some(Transfer { announcement, landing, envelope, .. }) = self.transfers.remove(id)
+        else {
+            return;
+        };
+        let link = &mut self.links[announcement.link];
+        link.transfers -= 1;
+        let endpoint = link.endpoint;
+        if error.is_some() {
+            return self.end_landing(endpoint, landing, envelope, 0, error);
+        }
+        self.links.answer(announcement.link, announcement.op, None);
+        self.received(endpoint, landing, envelope);
+    }
+
+    pub(super) fn fail_transfers(&mut self, link: LinkId, error: &Error) {
+        if self.links[link].transfers > 0 {
+            for id in self.transfers.select(|transfer| transfer.announcement.link == link) {
+                self.end_transfer(id, Some(error.clone()));
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! What a provider implements.
+
+use std::borrow::Cow;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use selvedge_core::provider::Span;
+use selvedge_core::{Address, Buffer, Capabilities, EndpointType, Info, Limits, Result};
+
+use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
+
+/// A bound address, numbered by the transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortId(pub usize);
+
+/// A reliable, ordered, two-way path for frames. The transport numbers links densely, and uses a
+/// number again only after [`Transport::close`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkId(pub usize);
+
+/// The start of every frame. A transport carries it without looking inside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameHeader(pub [u64; 3]);
+
+/// A transport's description of a buffer that the peer may copy from directly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer(pub [u64; 3]);
+
+/// Why a link went down, worded to follow "peer … is gone:".
+pub type Cause = Cow<'static, str>;
+
+/// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Outgoing<'a> {
+    /// The header.
+    pub header: FrameHeader,
+    /// The start of the payload.
+    pub prefix: &'a [u8],
+    /// The rest of the payload.
+    pub body: Span<'a>,
+}
+
+impl Outgoing<'_> {
+    /// The bytes in the payload.
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.prefix.len() + self.body.len()
+    }
+}
+
+/// A transport's fixed traits. Both ends of a link must have the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub(crate) max_body: usize,
+    pub(crate) max_eager: usize,
+    pub(crate) share: usize,
+    pub(crate) settles_later: bool,
+}
+
+impl Shape {
+    /// The least payload that a frame must hold, so that a greeting fits in one.
+    pub const MIN_PAYLOAD: usize = MAX_EXTRA + Address::MAX_LEN + MAX_PRIVATE_DATA;
+
+    /// Frames hold up to `max_payload` bytes after the header.
+    ///
+    /// # Panics
+    /// If that is less than [`Self::MIN_PAYLOAD`]. In a constant, this is a compile error.
+    pub const fn new(max_payload: usize) -> Self {
+        assert!(max_payload >= Self::MIN_PAYLOAD, "frames are too small for a greeting");
+        let max_body = max_payload - MAX_EXTRA;
+        Self { max_body, max_eager: max_body, share: 0, settles_later: false }.share(128 << 10)
+    }
+
+    /// Messages longer than this wait for their receive. By default, those that fill a frame.
+    pub const fn max_eager(self, len: usize) -> Self {
+        Self { max_eager: if len < self.max_body { len } else { self.max_body }, ..self }
+    }
+
+    /// Each peer's sure share of credit in bytes: 128 KiB by default, and at least four frames.
+    pub const fn share(self, bytes: u32) -> Self {
+        let (share, least) = (bytes as usize, 4 * self.max_body);
+        Self { share: if share > least { share } else { least }, ..self }
+    }
+
+    /// A sent frame survives this process only once [`Sink::settled`] has counted it.
+    pub const fn settles_later(self) -> Self {
+        Self { settles_later: true, ..self }
+    }
+
+    /// What the engine offers on such a transport, for each endpoint type. `reach` holds
+    /// `LOCAL_COMM`, `REMOTE_COMM` or both.
+    pub fn offers(
+        self,
+        provider: &str,
+        fabric: &str,
+        domain: &str,
+        reach: Capabilities,
+    ) -> Vec<Info> {
+        let offer = |&endpoint_type| {
+            let mut info = Info::new(provider, fabric, domain, endpoint_type);
+            info.capabilities = capabilities(endpoint_type) | reach;
+            info.limits = self.limits(endpoint_type);
+            info
+        };
+        EndpointType::ALL.iter().map(offer).collect()
+    }
+
+    pub(crate) fn limits(self, endpoint_type: EndpointType) -> Limits {
+        let mut limits = Limits::default();
+        (limits.max_inject, limits.max_eager) = (self.max_eager, self.max_eager);
+        if endpoint_type == EndpointType::Dgram {
+            limits.max_message = self.max_eager;
+        } else {
+            limits.max_message = isize::MAX as usize;
+            // Half a frame, since the values to compare with travel beside the operands.
+            limits.max_atomic = self.max_body / 16 * 8;
+        }
+        if endpoint_type == EndpointType::Msg {
+            limits.max_private_data = MAX_PRIVATE_DATA;
+        }
+        limits
+    }
+}
+
+fn capabilities(endpoint_type: EndpointType) -> Capabilities {
+    use Capabilities as C;
+    let mut all = C::MSG | C::TAGGED | C::MULTI_RECV | C::REMOTE_CQ_DATA;
+    all.set(C::RMA | C::ATOMIC | C::FENCE, endpoint_type != EndpointType::Dgram);
+    all.set(C::SOURCE | C::DIRECTED_RECV, endpoint_type != EndpointType::Msg);
+    all
+}
+
+/// Whether a thread may sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// No: there is work to do now.
+    Busy,
+    /// Yes, until the fd is readable or this time comes.
+    Until(Option<Instant>),
+}
+
+/// Takes a transport's news. No method calls back into the transport.
+pub trait Sink {
+    /// A peer connected to `port`. The link has room for a frame.
+    fn accepted(&mut self, link: LinkId, port: PortId);
+
+    /// A frame arrived.
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+
+    /// A link that refused a frame is worth trying again.
+    fn writable(&mut self, link: LinkId);
+
+    /// So many more of the link's sent frames will arrive even if this process exits.
+    fn settled(&mut self, link: LinkId, frames: u64);
+
+    /// The transport had to repeat a connection attempt or a frame.
+    fn retried(&mut self, link: LinkId);
+
+    /// The link is dead. Report this only after every frame that the peer got through, on this
+    /// link or on one that it was still opening.
+    fn down(&mut self, link: LinkId, cause: Cause);
+}
+
+/// Moves frames, and reports peers coming and going.
+///
+/// The engine calls it under the domain's lock, so no method may block.
+pub trait Transport: Send + 'static {
+    /// Its fixed traits.
+    fn shape(&self) -> Shape;
+
+    /// An fd that is readable while [`service`](Self::service) has work, such as an epoll fd.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Checks an address, and returns the spelling that [`bind`](Self::bind) would give it.
+    fn resolve(&self, address: &Address) -> Result<Address>;
+
+    /// A name for a connected endpoint, which takes no links.
+    fn anonymous(&mut self) -> Result<Address>;
+
+    /// Starts to take links at `address`, or at a fresh one.
+    fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)>;
+
+    /// Frees the address. Links that were reported live on.
+    fn unbind(&mut self, port: PortId);
+
+    /// Starts a link. The error is for faults here; an absent peer is reported by [`Sink::down`].
+    fn connect(&mut self, address: &Address) -> Result<LinkId>;
+
+    /// Ends a link. On return the peer can make no more use of any [`Offer`].
+    fn close(&mut self, link: LinkId);
+
+    /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
+    fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
+
+    /// Makes sure that peers will notice the frames sent so far.
+    fn flush(&mut self);
+
+    /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// Reports what its fd and timers have to tell. Called after a sleep, and now and then.
+    fn service(&mut self, sink: &mut impl Sink);
+
+    /// Makes sure that any later news makes its fd readable, and then looks for earlier news.
+    fn arm(&mut self) -> Rest;
+
+    /// Describes `buffer` so that the peer can [`pull`](Self::pull) it.
+    fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
+        let _ = (link, buffer);
+        None
+    }
+
+    /// Copies up to `len` offered bytes from offset `at` to the same offset of `into`, and returns
+    /// how many. On `None` the engine asks for the message in frames.
+    fn pull(
+        &mut self,
+        link: LinkId,
+        offer: Offer,
+        at: usize,
+        len: usize,
+        into: &mut Buffer,
+    ) -> Option<usize> {
+        let _ = (link, offer, at, len, into);
+        None
+    }
+}

@@ -1,0 +1,146 @@
+use std::num::{NonZeroU64, NonZeroUsize};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use selvedge::EndpointType;
+
+use crate::selection::Selection;
+use crate::units::{DEFAULT_SIZES, Sizes, all_sizes, parse_sizes};
+
+const CONTROL_PORT: u16 = 47592;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    Msg,
+    Tagged,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Wait {
+    /// Read the queue in a loop
+    Spin,
+    /// Use the queue's own wait, which spins briefly and then sleeps
+    Block,
+    /// Read the queue only after epoll has returned its wait fd
+    Fd,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Buffers {
+    Pool,
+    Heap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Operation {
+    Send,
+    Write,
+    Read,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// The endpoint type: rdm, msg or dgram
+    #[arg(short, long = "ep-type", value_name = "TYPE", default_value = "rdm")]
+    pub endpoint_type: EndpointType,
+    /// Round trips, or for bw messages, of each size [default: 10, or 10000 for bw]
+    #[arg(short = 'I', long)]
+    iterations: Option<NonZeroU64>,
+    /// Sizes such as 4096, 4k or 4KiB, joined by commas, or all [default: 64,256,1k,4k,64k,1m]
+    #[arg(short = 'S', long, value_parser = parse_sizes, value_delimiter = ',')]
+    size: Vec<Sizes>,
+    /// Check every byte received
+    #[arg(short, long)]
+    pub check: bool,
+    /// Whether messages are tagged
+    #[arg(short, long, value_enum, default_value = "msg")]
+    pub mode: Mode,
+    /// The control port that the server listens on
+    #[arg(short = 'B', long, value_name = "PORT", default_value_t = CONTROL_PORT)]
+    pub source_port: u16,
+    /// The control port that the client connects to
+    #[arg(short = 'P', long, value_name = "PORT", default_value_t = CONTROL_PORT)]
+    pub destination_port: u16,
+    /// Use IPv6 for the control connection
+    #[arg(short = '6', long)]
+    pub ipv6: bool,
+    /// Report addresses and statistics on stderr
+    #[arg(short, long)]
+    pub verbose: bool,
+    /// Start both processes here
+    #[arg(long, conflicts_with = "server")]
+    pub local: bool,
+    /// How to wait for completions
+    #[arg(long, value_enum, default_value = "block")]
+    pub wait: Wait,
+    /// Pin the server to CPU A and the client to CPU B
+    #[arg(long, value_name = "A,B", value_parser = parse_pin)]
+    pub pin: Option<[usize; 2]>,
+    /// Where buffers come from
+    #[arg(long, value_enum, default_value = "pool")]
+    pub buffers: Buffers,
+    /// Print one JSON object per line
+    #[arg(long)]
+    pub json: bool,
+    /// The control port, in the client that --local starts.
+    #[arg(long, hide = true)]
+    pub local_client: Option<u16>,
+    /// The server's host; without it, this is the server
+    pub server: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct StreamArgs {
+    /// What moves the bytes
+    #[arg(long, value_enum, default_value = "send")]
+    pub op: Operation,
+    /// Receive buffers to recycle [default: 64, or 2 from 64 KiB up]
+    #[arg(long, value_name = "N")]
+    pub rx_buffers: Option<NonZeroUsize>,
+    /// Sends to post per call
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub batch: NonZeroUsize,
+}
+
+#[derive(clap::Args)]
+pub struct BwArgs {
+    #[command(flatten)]
+    pub common: Args,
+    #[command(flatten)]
+    pub stream: StreamArgs,
+}
+
+fn parse_pin(text: &str) -> Result<[usize; 2], &'static str> {
+    let cpus = text
+        .split_once(',')
+        .and_then(|(a, b)| Some([a.trim().parse().ok()?, b.trim().parse().ok()?]));
+    cpus.ok_or("give two CPU numbers, such as 0,1")
+}
+
+impl Args {
+    pub fn iterations(&self, stream: Option<&StreamArgs>) -> u64 {
+        self.iterations.map_or(stream.map_or(10, |_| 10_000), NonZeroU64::get)
+    }
+
+    /// The sizes to measure. Sweeps are cut to `limit`; a size that was typed must fit it.
+    pub fn sizes(&self, limit: usize) -> Result<Vec<usize>> {
+        let fits = |size: &usize| *size <= limit;
+        let mut sizes = Vec::new();
+        for given in &self.size {
+            match given {
+                Sizes::All => sizes.extend(all_sizes().filter(fits)),
+                Sizes::One(size) => {
+                    ensure!(
+                        fits(size),
+                        "-S {size} is over the {} endpoint's limit of {limit} bytes",
+                        self.endpoint_type
+                    );
+                    sizes.push(*size);
+                }
+            }
+        }
+        Ok(if sizes.is_empty() { DEFAULT_SIZES.into_iter().filter(fits).collect() } else { sizes })
+    }
+}

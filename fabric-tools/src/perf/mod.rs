@@ -1,0 +1,79 @@
+//! `selvedge pingpong` and `selvedge bw`: a server and a client, measuring one size after another.
+
+mod args;
+mod control;
+mod local;
+mod pattern;
+mod pingpong;
+mod report;
+mod session;
+mod stream;
+
+use anyhow::{Context, Result, bail, ensure};
+pub use args::{Args, BwArgs};
+use args::{Operation, StreamArgs};
+use control::{Control, Role};
+use report::Report;
+use rustix::thread::{CpuSet, sched_setaffinity};
+use selvedge::{Candidate, EndpointType};
+use session::Session;
+
+pub fn run(args: &Args, stream: Option<&StreamArgs>) -> Result<()> {
+    let candidate = args.selection.best(Some(args.endpoint_type))?;
+    let sizes = args.sizes(candidate.info.limits.max_message)?;
+    if stream.is_some_and(|stream| stream.op != Operation::Send)
+        && args.endpoint_type == EndpointType::Dgram
+    {
+        bail!("datagram endpoints have no RMA; use -e rdm or -e msg");
+    }
+    let measure = |control| measure(args, stream, &candidate, &sizes, control);
+    match (&args.server, args.local, args.local_client) {
+        (_, _, Some(port)) => measure(Control::connect(local::host(args), port, args.ipv6)?),
+        (_, true, _) => local::with_client(args, measure),
+        (Some(server), ..) => measure(Control::connect(server, args.destination_port, args.ipv6)?),
+        (None, ..) => measure(Control::listen(args.source_port, args.ipv6, args.verbose)?),
+    }
+}
+
+fn measure(
+    args: &Args,
+    stream: Option<&StreamArgs>,
+    candidate: &Candidate,
+    sizes: &[usize],
+    mut control: Control,
+) -> Result<()> {
+    control.agree(&[
+        ("the command", stream.map_or("pingpong", |_| "bw").to_owned()),
+        ("-p", candidate.info.provider.clone()),
+        ("-e", args.endpoint_type.to_string()),
+        ("-m", format!("{:?}", args.mode).to_lowercase()),
+        ("-I", args.iterations(stream).to_string()),
+        ("-S", format!("{sizes:?}")),
+        ("-c", args.check.to_string()),
+        (
+            "--op",
+            stream.map(|stream| format!("{:?}", stream.op).to_lowercase()).unwrap_or_default(),
+        ),
+    ])?;
+    if let Some([server, client]) = args.pin {
+        pin(if control.role == Role::Server { server } else { client })?;
+    }
+    let mut session = Session::open(args, candidate, control)?;
+    let mut report = Report::new(args.json, stream.is_none());
+    for &size in sizes {
+        let iterations = args.iterations(stream);
+        let figures = session.measure(iterations, |session, count| match stream {
+            None => pingpong::run(session, size, count),
+            Some(stream) => stream::run(session, stream, size, count),
+        })?;
+        report.row(size, iterations, &figures)?;
+    }
+    Ok(())
+}
+
+fn pin(cpu: usize) -> Result<()> {
+    ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu} to pin to");
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    sched_setaffinity(None, &set).with_context(|| format!("could not pin to CPU {cpu}"))
+}

@@ -1,0 +1,241 @@
+//! One side's connected endpoint, and its ways of waiting.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{Timespec, epoll};
+use rustix::io::retry_on_intr;
+use selvedge::{
+    Address, Buffer, Candidate, Completion, CompletionQueue, Domain, DomainOptions, Endpoint,
+    EndpointOptions, EndpointType, EventKind, Message, PeerId, Receive, WaitFd,
+};
+
+use super::args::{Args, Buffers, Mode, Wait};
+use super::control::{Control, Role};
+use super::report::Figures;
+
+const TAG: u64 = 1;
+const QUEUE_SIZE: usize = 1 << 16;
+const ENTRIES_PER_READ: usize = 128;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A datagram that is not answered in this time counts as lost.
+const LOSS_TIMEOUT: Duration = Duration::from_millis(500);
+
+enum Waiter {
+    Spin,
+    Block,
+    Fd { epoll: OwnedFd, _watched: WaitFd },
+}
+
+/// One side's part in a run.
+#[derive(Default)]
+pub struct Lap {
+    pub elapsed: Duration,
+    pub lost: u64,
+}
+
+pub struct Session {
+    pub domain: Arc<dyn Domain>,
+    pub endpoint: Arc<dyn Endpoint>,
+    pub peer: Option<PeerId>,
+    pub control: Control,
+    pub check: bool,
+    pub is_lossy: bool,
+    tag: Option<u64>,
+    buffers: Buffers,
+    queue: Arc<dyn CompletionQueue>,
+    waiter: Waiter,
+    figures: Figures,
+    verbose: bool,
+}
+
+impl Session {
+    pub fn open(args: &Args, candidate: &Candidate, mut control: Control) -> Result<Self> {
+        let domain = candidate.open_with(&DomainOptions::new().pool_cap(usize::MAX))?;
+        let queue = domain.completion_queue(QUEUE_SIZE)?;
+        let (endpoint, peer) = if args.endpoint_type == EndpointType::Msg {
+            (connect(&domain, &queue, &mut control)?, None)
+        } else {
+            let endpoint = domain.endpoint(EndpointOptions::new(&queue))?;
+            let theirs: Address = control.exchange(&endpoint.address().to_string())?.parse()?;
+            let peer = endpoint.peers().insert(&theirs)?;
+            (endpoint, Some(peer))
+        };
+        if args.verbose {
+            eprintln!(
+                "{} endpoint {} on domain {}",
+                args.endpoint_type,
+                endpoint.address(),
+                candidate.info.domain
+            );
+        }
+        let waiter = match args.wait {
+            Wait::Spin => Waiter::Spin,
+            Wait::Block => Waiter::Block,
+            Wait::Fd => {
+                let (epoll, fd) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, queue.wait_fd()?);
+                epoll::add(&epoll, &fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+                Waiter::Fd { epoll, _watched: fd }
+            }
+        };
+        Ok(Self {
+            domain,
+            endpoint,
+            peer,
+            control,
+            check: args.check,
+            is_lossy: args.endpoint_type == EndpointType::Dgram,
+            tag: (args.mode == Mode::Tagged).then_some(TAG),
+            buffers: args.buffers,
+            queue,
+            waiter,
+            figures: Figures::default(),
+            verbose: args.verbose,
+        })
+    }
+
+    /// A buffer whose pages have been touched.
+    pub fn buffer(&self, size: usize) -> Result<Buffer> {
+        check_memory(size)?;
+        let mut buffer = if self.buffers == Buffers::Pool {
+            self.domain.alloc(size)?
+        } else {
+            Buffer::zeroed(size)
+        };
+        buffer.fill(0xa5);
+        Ok(buffer)
+    }
+
+    #[inline]
+    pub fn addressed<P>(&self, message: Message<P>) -> Message<P> {
+        message.to(self.peer).tag(self.tag)
+    }
+
+    /// A receive that names the peer, so that it fails if the peer dies.
+    #[inline]
+    pub fn receive(&self, buffer: Buffer) -> Receive {
+        Receive::new(buffer).from(self.peer).tag(self.tag)
+    }
+
+    /// Waits for entries. With datagrams it gives up after a while, and returns false.
+    #[inline]
+    pub fn wait(&mut self, entries: &mut Vec<Completion>) -> Result<bool> {
+        let timeout = self.is_lossy.then_some(LOSS_TIMEOUT);
+        match &self.waiter {
+            Waiter::Block => Ok(self.queue.wait(entries, ENTRIES_PER_READ, timeout)? > 0),
+            Waiter::Spin => {
+                let deadline = timeout.map(|timeout| Instant::now() + timeout);
+                while self.queue.read(entries, ENTRIES_PER_READ)? == 0 {
+                    if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            }
+            Waiter::Fd { epoll, .. } => {
+                let timeout = timeout.map(Timespec::try_from).transpose()?;
+                let sleep = || {
+                    epoll::wait(epoll, &mut [MaybeUninit::uninit()], timeout.as_ref())
+                        .map(|(ready, _)| ready.len())
+                };
+                while retry_on_intr(sleep)? > 0 {
+                    self.figures.wakeups += 1;
+                    if self.queue.read(entries, ENTRIES_PER_READ)? > 0 {
+                        return Ok(true);
+                    }
+                    self.figures.empty_wakeups += 1;
+                }
+                Ok(false)
+            }
+        }
+    }
+
+    /// Trades a value with the other side, whose last operations may still need this one to work.
+    pub fn exchange<T: serde::Serialize + serde::de::DeserializeOwned>(
+        &mut self,
+        own: &T,
+    ) -> Result<T> {
+        self.control.send(own)?;
+        let idle = self.domain.completion_queue(1)?;
+        while !self.control.has_news()? {
+            idle.next(Some(Duration::from_micros(100)))?;
+        }
+        self.control.receive()
+    }
+
+    /// Takes back the receives, and any datagrams, that a lossy run left over.
+    pub fn tidy(&mut self) -> Result<()> {
+        self.exchange(&())?;
+        while self.endpoint.cancel(0)? {}
+        while let Some(stray) = self.endpoint.peek(selvedge::Peek::new().tag(self.tag).claim())? {
+            stray.claim().into_iter().try_for_each(|claim| self.endpoint.discard(claim))?;
+        }
+        self.queue.read(&mut Vec::new(), usize::MAX)?;
+        Ok(())
+    }
+
+    /// Runs a short warm-up and then `iterations`. The time is the client's.
+    pub fn measure(
+        &mut self,
+        iterations: u64,
+        mut run: impl FnMut(&mut Self, u64) -> Result<Lap>,
+    ) -> Result<Figures> {
+        run(self, (iterations / 10).clamp(1, 10_000))?;
+        self.tidy()?;
+        self.figures = Figures::default();
+        let lap = run(self, iterations)?;
+        self.tidy()?;
+        let own = Figures { seconds: lap.elapsed.as_secs_f64(), lost: lap.lost, ..self.figures };
+        let theirs = self.exchange(&own)?;
+        if self.verbose {
+            eprintln!("{:?}", self.endpoint.statistics()?);
+        }
+        Ok(Figures {
+            seconds: if self.control.role == Role::Client { own.seconds } else { theirs.seconds },
+            lost: own.lost.max(theirs.lost).min(iterations),
+            wakeups: own.wakeups + theirs.wakeups,
+            empty_wakeups: own.empty_wakeups + theirs.empty_wakeups,
+        })
+    }
+}
+
+/// Refuses what could only end in the out-of-memory killer.
+pub fn check_memory(bytes: usize) -> Result<()> {
+    let system = rustix::system::sysinfo();
+    let memory = system.totalram as usize * system.mem_unit as usize;
+    ensure!(
+        bytes <= memory / 4,
+        "buffers of {bytes} bytes are too large for this machine's {memory} bytes of memory"
+    );
+    Ok(())
+}
+
+fn connect(
+    domain: &Arc<dyn Domain>,
+    queue: &Arc<dyn CompletionQueue>,
+    control: &mut Control,
+) -> Result<Arc<dyn Endpoint>> {
+    let events = domain.event_queue()?;
+    let endpoint = domain.endpoint(EndpointOptions::new(queue).events(&events))?;
+    let listener =
+        (control.role == Role::Server).then(|| domain.listen(None, &events)).transpose()?;
+    match &listener {
+        Some(listener) => control.send(&listener.address().as_str())?,
+        None => endpoint.connect(&control.receive::<String>()?.parse()?, &[])?,
+    }
+    loop {
+        match events
+            .wait(Some(CONNECT_TIMEOUT))?
+            .context("timed out connecting the endpoints")?
+            .kind
+        {
+            EventKind::ConnectRequest(request) => endpoint.accept(request, &[])?,
+            EventKind::Connected { .. } => return Ok(endpoint),
+            EventKind::ConnectFailed(error) => return Err(error.into()),
+            other => bail!("could not connect the endpoints: {other:?}"),
+        }
+    }
+}

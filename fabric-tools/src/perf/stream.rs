@@ -1,0 +1,175 @@
+//! One-way traffic from the client, in windows. A window of sends is acknowledged once.
+
+use std::collections::VecDeque;
+use std::iter;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use selvedge::{
+    Access, Buffer, Completion, CompletionKind, Memory, Message, Rma, SharedBuffer, Token,
+};
+
+use super::args::{Operation, StreamArgs};
+use super::control::Role;
+use super::pattern;
+use super::session::{Lap, Session, check_memory};
+
+const WINDOW: u64 = 64;
+
+pub fn run(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Result<Lap> {
+    let depth =
+        args.rx_buffers.map_or(if size >= 64 << 10 { 2 } else { WINDOW as usize }, usize::from);
+    let depth = depth.min(count as usize);
+    check_memory(size.saturating_mul(depth))?;
+    match (session.control.role, args.op) {
+        (Role::Client, Operation::Send) => send(session, size, count, args.batch.get()),
+        (Role::Server, Operation::Send) => receive(session, size, count, depth),
+        (Role::Client, op) => access(session, op, size, count, depth),
+        (Role::Server, op) => expose(session, op, size),
+    }
+}
+
+/// A window's worth of views of one buffer.
+fn views(session: &Session, size: usize) -> Result<Vec<Buffer>> {
+    let mut buffer = session.buffer(size)?;
+    pattern::fill(&mut buffer, size as u64);
+    let shared = SharedBuffer::new(buffer);
+    Ok((0..WINDOW).map(|_| shared.view()).collect())
+}
+
+/// The buffer of an entry that succeeded. With `-c`, what arrived is checked and then spoilt.
+#[inline]
+fn reclaim(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
+    entry.error().cloned().map_or(Ok(()), Err)?;
+    let Some(size) = expected else { return Ok(entry.take_buffer()) };
+    pattern::verify(entry.bytes(), size, size as u64)?;
+    let mut buffer = entry.take_buffer();
+    buffer.iter_mut().for_each(|buffer| buffer.fill(0));
+    Ok(buffer)
+}
+
+fn send(session: &mut Session, size: usize, count: u64, batch: usize) -> Result<Lap> {
+    let (mut free, mut ack) = (views(session, size)?, Some(Buffer::zeroed(0)));
+    let (mut entries, mut messages) = (Vec::new(), VecDeque::new());
+    session.exchange(&())?;
+    let (start, mut sent) = (Instant::now(), 0);
+    while sent < count {
+        if let Some(buffer) = ack.take() {
+            session.endpoint.recv(session.receive(buffer))?;
+        }
+        let end = count.min(sent + WINDOW);
+        for buffer in free.drain(..(end - sent) as usize) {
+            sent += 1;
+            // A window's last message says how many have been sent, and asks for the answer.
+            let mut message = session.addressed(Message::new(buffer));
+            message.data = (sent == end).then_some(sent);
+            if batch == 1 {
+                session.endpoint.send(message)?;
+            } else {
+                messages.push_back(message);
+                if messages.len() == batch || sent == end {
+                    session.endpoint.send_batch(&mut messages)?;
+                }
+            }
+        }
+        while free.len() < WINDOW as usize || ack.is_none() {
+            if !session.wait(&mut entries)? {
+                ensure!(!session.control.has_news()?, "the other side has gone");
+                if free.len() == WINDOW as usize {
+                    break;
+                }
+            }
+            for entry in &mut entries {
+                match entry.kind() {
+                    CompletionKind::Send => free.extend(reclaim(entry, None)?),
+                    _ => ack = reclaim(entry, None)?,
+                }
+            }
+            entries.clear();
+        }
+    }
+    Ok(Lap { elapsed: start.elapsed(), lost: 0 })
+}
+
+fn receive(session: &mut Session, size: usize, count: u64, depth: usize) -> Result<Lap> {
+    let buffers = iter::repeat_with(|| Ok(session.receive(session.buffer(size)?)));
+    let mut receives = buffers.take(depth).collect::<Result<VecDeque<_>>>()?;
+    let (mut posted, mut received, mut entries) = (depth as u64, 0, Vec::new());
+    let (expected, mut is_over) = (session.check.then_some(size), false);
+    session.endpoint.recv_batch(&mut receives)?;
+    session.exchange(&())?;
+    while !is_over {
+        is_over = !session.wait(&mut entries)? && session.control.has_news()?;
+        for entry in &mut entries {
+            if let Some(buffer) = reclaim(entry, expected)?.filter(|_| posted < count) {
+                receives.push_back(session.receive(buffer));
+                posted += 1;
+            }
+            received += 1;
+            if let Some(sent) = entry.data() {
+                session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+                is_over |= sent == count && session.is_lossy;
+            }
+        }
+        entries.clear();
+        session.endpoint.recv_batch(&mut receives)?;
+        is_over |= received == count;
+    }
+    Ok(Lap { lost: count - received, ..Lap::default() })
+}
+
+fn access(
+    session: &mut Session,
+    op: Operation,
+    size: usize,
+    count: u64,
+    depth: usize,
+) -> Result<Lap> {
+    let is_read = op == Operation::Read;
+    let mut free = match is_read {
+        true => iter::repeat_with(|| session.buffer(size)).take(depth).collect::<Result<_>>()?,
+        false => views(session, size)?,
+    };
+    let remote = Token::from_bytes(&session.exchange(&Vec::new())?)?.at(0);
+    let (expected, mut entries) = ((session.check && is_read).then_some(size), Vec::new());
+    let (start, mut posted, mut done) = (Instant::now(), 0, 0);
+    while done < count {
+        let end = count.min((done / WINDOW + 1) * WINDOW);
+        while posted < end
+            && let Some(buffer) = free.pop()
+        {
+            let rma = Rma::new(buffer, remote).to(session.peer);
+            if is_read {
+                session.endpoint.read(rma)?
+            } else {
+                session.endpoint.write(rma)?
+            }
+            posted += 1;
+        }
+        session.wait(&mut entries)?;
+        for mut entry in entries.drain(..) {
+            free.extend(reclaim(&mut entry, expected)?);
+            done += 1;
+        }
+    }
+    let elapsed = start.elapsed();
+    session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+    Ok(Lap { elapsed, lost: 0 })
+}
+
+/// Serves a region until the client says that it has finished.
+fn expose(session: &mut Session, op: Operation, size: usize) -> Result<Lap> {
+    let region = session.domain.register(Memory::new(size)?, Access::all())?;
+    let (mut bytes, mut entries) = (vec![0; size], Vec::new());
+    pattern::fill(&mut bytes, size as u64 + u64::from(op == Operation::Write));
+    region.copy_in(0, &bytes)?;
+    session.endpoint.recv(session.receive(Buffer::zeroed(0)))?;
+    session.exchange(&region.token().to_bytes())?;
+    session.wait(&mut entries)?;
+    entries.iter_mut().try_for_each(|entry| reclaim(entry, None).map(drop))?;
+    if session.check {
+        region.copy_out(0, &mut bytes)?;
+        pattern::verify(&bytes, size, size as u64)?;
+    }
+    Ok(Lap::default())
+}

@@ -1,0 +1,79 @@
+//! Sizes and counts, as users type them and as fi_pingpong prints them.
+
+/// The message sizes that one `-S` value stands for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sizes {
+    One(usize),
+    All,
+}
+
+pub const DEFAULT_SIZES: [usize; 6] = [64, 256, 1 << 10, 4 << 10, 64 << 10, 1 << 20];
+
+/// 0, 1, and each power of two up to 4 MiB with the size half-way to the next.
+pub fn all_sizes() -> impl Iterator<Item = usize> {
+    [0, 1].into_iter().chain((1..=22).flat_map(|power| [1 << power, 3 << (power - 1)]))
+}
+
+pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
+    let text = text.trim().to_lowercase();
+    if text == "all" {
+        return Ok(Sizes::All);
+    }
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit: Option<usize> = match &text[number.len()..] {
+        "" | "b" => Some(1),
+        "k" | "kb" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let size = || {
+        // The table prints sizes such as 1.5k, so they can be typed too.
+        let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
+        let scale = 10usize.checked_pow(fraction.len() as u32)?;
+        let scaled = format!("{whole}{fraction}").parse::<usize>().ok()?.checked_mul(unit?)?;
+        scaled.is_multiple_of(scale).then_some(Sizes::One(scaled / scale))
+    };
+    size()
+        .ok_or_else(|| "write a whole number of bytes, such as 4096, 4k or 4KiB, or all".to_owned())
+}
+
+/// Bytes in binary units, with one decimal under ten.
+pub fn show_size(bytes: u64) -> String {
+    let units = [(1 << 30, "g"), (1 << 20, "m"), (1 << 10, "k")];
+    let (unit, suffix) = units.into_iter().find(|(unit, _)| bytes >= *unit).unwrap_or((1, ""));
+    match (bytes / unit, bytes % unit * 10 / unit) {
+        (whole @ ..10, tenths @ 1..) => format!("{whole}.{tenths}{suffix}"),
+        (whole, _) => format!("{whole}{suffix}"),
+    }
+}
+
+/// A count in decimal units, rounded down.
+pub fn show_count(count: u64) -> String {
+    let units = [(1_000_000_000, "b"), (1_000_000, "m"), (1000, "k")];
+    let (unit, suffix) = units.into_iter().find(|(unit, _)| count >= *unit).unwrap_or((1, ""));
+    format!("{}{suffix}", count / unit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_size_of_the_sweep_is_typed_as_it_is_printed() {
+        assert_eq!((all_sizes().count(), all_sizes().last()), (46, Some(6 << 20)));
+        for size in all_sizes() {
+            assert_eq!(parse_sizes(&show_size(size as u64)), Ok(Sizes::One(size)));
+        }
+    }
+
+    #[test]
+    fn units_are_binary_and_nonsense_is_refused() {
+        for text in ["4096", "4k", "4K", "4KiB", "4 kB"] {
+            assert_eq!(parse_sizes(text), Ok(Sizes::One(4096)));
+        }
+        for text in ["", "k", "-1", "1.5", "4x", "1e3", "99999999999999999999", "99999999999999g"] {
+            assert!(parse_sizes(text).is_err(), "{text:?}");
+        }
+    }
+}

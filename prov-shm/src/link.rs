@@ -1,0 +1,215 @@
+//! One connection: its socket, its channel, and the handshake between them.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SocketAddrUnix};
+use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
+use selvedge_core::Error;
+use selvedge_core::provider::{Mapping, OsContext};
+use selvedge_engine::ring::{Channel, Side};
+use selvedge_engine::{Cause, PortId};
+
+use crate::note::{Note, VERSION};
+use crate::sys::peer_credentials;
+
+pub(crate) enum Phase {
+    /// The connector has yet to get through to the listener.
+    Dialing {
+        place: Box<SocketAddrUnix>,
+        channel: Channel,
+        memfd: OwnedFd,
+    },
+    /// The acceptor awaits the channel. The engine does not know the link yet.
+    Arriving(PortId),
+    Up,
+    /// Reported down, and waiting to be closed.
+    Down,
+}
+
+/// Why a step did not finish.
+pub(crate) enum Setback {
+    /// The socket will say when to go on.
+    Wait,
+    /// A limit was hit that only time can lift.
+    Retry(Error),
+    Fatal(Cause),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Os {
+                errno: libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::ETOOMANYREFS,
+                ..
+            } => Self::Retry(error),
+            other => Self::Fatal(other.to_string().into()),
+        }
+    }
+}
+
+pub(crate) const ENDED: &str = "it closed or its process ended";
+
+pub(crate) struct Link {
+    pub channel: Option<Channel>,
+    /// Whether it is in the list that is polled.
+    pub active: bool,
+    /// Whether the peer has been asked to ring for its next frame.
+    pub listening: bool,
+    /// Whether a frame was refused, and space is awaited.
+    pub blocked: bool,
+    pub unflushed: bool,
+    /// Whether it has carried anything since the last sweep.
+    pub used: bool,
+    pub phase: Phase,
+    pub socket: OwnedFd,
+    /// A forked child can keep the socket open, so death is also watched here.
+    pub pidfd: Option<OwnedFd>,
+    pub watching_pidfd: bool,
+    /// Whether the peer was dead before a pidfd could be opened.
+    pub exited: bool,
+    /// The peer's pid, while `process_vm_readv` is worth trying.
+    pub readable_pid: Option<Pid>,
+    pub shared_chunks: FxHashSet<u64>,
+    pub peer_chunks: FxHashMap<u64, Mapping>,
+}
+
+impl Link {
+    pub fn new(socket: OwnedFd, phase: Phase) -> Self {
+        Self {
+            channel: None,
+            active: false,
+            listening: false,
+            blocked: false,
+            unflushed: false,
+            used: true,
+            phase,
+            socket,
+            pidfd: None,
+            watching_pidfd: false,
+            exited: false,
+            readable_pid: None,
+            shared_chunks: FxHashSet::default(),
+            peer_chunks: FxHashMap::default(),
+        }
+    }
+
+    /// Checks the peer's user and watches its process. Returns its pid, if that can be seen.
+    fn identify_peer(&mut self) -> Result<Option<Pid>, Setback> {
+        let peer = peer_credentials(&self.socket).os("identify the peer")?;
+        if peer.user != geteuid() {
+            let (theirs, ours) = (peer.user.as_raw(), geteuid().as_raw());
+            return Err(Setback::Fatal(
+                format!("it runs as user {theirs}, not as user {ours}").into(),
+            ));
+        }
+        if let (Some(pid), None) = (peer.pid, &self.pidfd) {
+            match pidfd_open(pid, PidfdFlags::empty()) {
+                Err(Errno::SRCH | Errno::INVAL) => self.exited = true,
+                // Sandboxes may forbid the call. The socket still shows most deaths.
+                Err(Errno::NOSYS | Errno::PERM) => {}
+                opened => self.pidfd = Some(opened.os("watch the peer's process")?),
+            }
+        }
+        Ok(peer.pid.filter(|_| !self.exited))
+    }
+
+    fn come_up(&mut self, channel: Channel, pid: Option<Pid>) {
+        if pid.is_none() {
+            let _ = Note::WantPidfd.send(&self.socket, None);
+        }
+        (self.channel, self.readable_pid) = (Some(channel), pid);
+    }
+
+    /// Connects and hands the channel over. Frames may follow before the peer has accepted.
+    pub fn dial(&mut self) -> Result<(), Setback> {
+        let Phase::Dialing { place, .. } = &self.phase else { return Ok(()) };
+        match net::connect(&self.socket, &**place) {
+            Err(Errno::ISCONN) => {}
+            Err(Errno::CONNREFUSED | Errno::NOENT) => {
+                return Err(Setback::Fatal("nothing listens there".into()));
+            }
+            connected => connected.os("connect")?,
+        }
+        let pid = self.identify_peer()?;
+        if self.exited {
+            return Err(Setback::Fatal(ENDED.into()));
+        }
+        let Phase::Dialing { memfd, .. } = &self.phase else { return Ok(()) };
+        Note::Channel { version: VERSION }
+            .send(&self.socket, Some(memfd.as_fd()))
+            .os("pass it a channel")?;
+        if let Phase::Dialing { channel, .. } = std::mem::replace(&mut self.phase, Phase::Up) {
+            self.come_up(channel, pid);
+        }
+        Ok(())
+    }
+
+    /// Takes the connector's channel.
+    pub fn welcome(&mut self) -> Result<(), Setback> {
+        let pid = self.identify_peer()?;
+        // Peeking leaves the memfd queued if there is no fd for it now. Frames may be in it already.
+        let memfd = match Note::receive(&self.socket, RecvFlags::PEEK) {
+            Err(Errno::AGAIN) if !self.exited => return Err(Setback::Wait),
+            Err(Errno::AGAIN) => return Err(Setback::Fatal(ENDED.into())),
+            Ok((Note::Channel { version: VERSION }, Some(memfd))) => memfd,
+            other => {
+                let (note, _) = other.os("take a peer's channel")?;
+                let _ = Note::Refused { version: VERSION }.send(&self.socket, None);
+                return Err(Setback::Fatal(format!("its first note was {note:?}").into()));
+            }
+        };
+        let channel = Channel::new(Mapping::attach(memfd, true)?, Side::Acceptor)?;
+        net::recv(&self.socket, &mut [0; 1], RecvFlags::empty()).os("take a peer's channel")?;
+        self.phase = Phase::Up;
+        self.come_up(channel, pid);
+        Ok(())
+    }
+
+    /// Acts on the notes that wait. The error says why the link is over.
+    pub fn read_notes(&mut self) -> Result<(), Cause> {
+        loop {
+            match Note::receive(&self.socket, RecvFlags::empty()) {
+                Err(Errno::AGAIN) => return Ok(()),
+                Ok((Note::Bell, _)) => self.listening = false,
+                // Without a chunk, its messages come by a slower path.
+                Ok((Note::Chunk { id }, Some(memfd))) => {
+                    self.peer_chunks.extend(Mapping::attach(memfd, false).map(|pages| (id, pages)));
+                }
+                Err(Errno::MFILE) => {}
+                Ok((Note::WantPidfd, _)) => {
+                    let own = pidfd_open(getpid(), PidfdFlags::empty());
+                    let _ =
+                        own.and_then(|pidfd| Note::Pidfd.send(&self.socket, Some(pidfd.as_fd())));
+                }
+                Ok((Note::Pidfd, pidfd)) => self.pidfd = self.pidfd.take().or(pidfd),
+                Ok((Note::Refused { version }, _)) => {
+                    return Err(format!("it speaks shm version {version}, not {VERSION}").into());
+                }
+                Ok(_) | Err(Errno::PROTO) => {
+                    return Err("it was cut off, having sent a malformed note".into());
+                }
+                Err(_) => return Err(ENDED.into()),
+            }
+        }
+    }
+
+    #[cold]
+    pub fn ring_bell(&self) {
+        // If the socket is full the peer has notes to wake it, and if it is closed we'll hear.
+        let _ = Note::Bell.send(&self.socket, None);
+    }
+
+    /// Asks the peer to ring for any news. Returns whether there is news already.
+    pub fn listen(&mut self) -> bool {
+        let Some(channel) = &mut self.channel else { return false };
+        if !std::mem::replace(&mut self.listening, true) {
+            channel.listen_for_frames();
+        }
+        if self.blocked {
+            channel.listen_for_space();
+        }
+        channel.has_frames() || (self.blocked && channel.has_space())
+    }
+}

@@ -1,0 +1,182 @@
+//! What needs system calls: connections, bells and deaths.
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use selvedge_core::provider::OsContext;
+use selvedge_core::{Error, Result};
+use selvedge_engine::{LinkId, PortId, Sink, Transport};
+
+use crate::link::{ENDED, Link, Phase, Setback};
+use crate::transport::ShmTransport;
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+/// So few links are polled even when idle, which is cheaper than their first bell.
+const ALWAYS_POLLED: usize = 4;
+
+/// An fd in the epoll set, with the index of its door or link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Door(usize),
+    Socket(usize),
+    Process(usize),
+}
+
+impl Source {
+    /// Watches for edges, so that an fd which can't be served now does not keep a sleeper awake.
+    pub fn watch(self, epoll: &OwnedFd, fd: &OwnedFd) -> Result<()> {
+        let word = match self {
+            Self::Door(index) => index << 2,
+            Self::Socket(index) => index << 2 | 1,
+            Self::Process(index) => index << 2 | 2,
+        };
+        epoll::add(epoll, fd, EventData::new_u64(word as u64), EventFlags::IN | EventFlags::ET)
+            .os("watch an fd")
+    }
+
+    fn of(data: EventData) -> Self {
+        let index = data.u64() as usize >> 2;
+        match data.u64() & 3 {
+            0 => Self::Door(index),
+            1 => Self::Socket(index),
+            _ => Self::Process(index),
+        }
+    }
+}
+
+impl ShmTransport {
+    pub fn serve_sources(&mut self, sink: &mut impl Sink) {
+        let mut space = [MaybeUninit::uninit(); 256];
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
+            events.iter().for_each(|event| self.serve(Source::of(event.data), sink));
+        }
+        if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+            for source in mem::take(&mut self.retries) {
+                self.serve(source, sink);
+            }
+        }
+    }
+
+    fn serve(&mut self, source: Source, sink: &mut impl Sink) {
+        let index = match source {
+            Source::Door(door) => return self.accept_all(door, sink),
+            Source::Socket(index) | Source::Process(index) => index,
+        };
+        let Some(link) = self.links.get_mut(index) else { return };
+        link.exited |= source == Source::Process(index);
+        match link.phase {
+            Phase::Dialing { .. } => {
+                sink.retried(LinkId(index));
+                self.dial(index);
+            }
+            Phase::Arriving(port) => self.welcome(index, port, sink),
+            Phase::Up => self.read_notes(index),
+            Phase::Down => {}
+        }
+    }
+
+    fn retry_later(&mut self, source: Source, error: &Error) {
+        tracing::warn!(%error, "will retry");
+        if !self.retries.contains(&source) {
+            self.retries.push(source);
+        }
+        self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_DELAY);
+    }
+
+    pub fn dial(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        match link.dial().and_then(|()| Ok(Source::Socket(index).watch(&self.epoll, &link.socket)?))
+        {
+            Ok(()) => self.follow(index),
+            Err(Setback::Wait) => {}
+            Err(Setback::Retry(error)) => self.retry_later(Source::Socket(index), &error),
+            Err(Setback::Fatal(cause)) => self.dying.push((index, cause)),
+        }
+    }
+
+    fn accept_all(&mut self, door: usize, sink: &mut impl Sink) {
+        loop {
+            let accepted = match self.doors[door].accept() {
+                Err(Errno::AGAIN) => return,
+                accepted => accepted.os("accept a peer"),
+            };
+            let source = Source::Socket(self.links.vacant_key());
+            match accepted.and_then(|socket| source.watch(&self.epoll, &socket).map(|()| socket)) {
+                Ok(socket) => {
+                    let index = self.links.insert(Link::new(socket, Phase::Arriving(PortId(door))));
+                    self.arriving.insert(index);
+                    self.welcome(index, PortId(door), sink);
+                }
+                Err(error) => return self.retry_later(Source::Door(door), &error),
+            }
+        }
+    }
+
+    fn welcome(&mut self, index: usize, port: PortId, sink: &mut impl Sink) {
+        match self.links[index].welcome() {
+            Ok(()) => {
+                self.arriving.remove(&index);
+                sink.accepted(LinkId(index), port);
+                self.read_notes(index);
+            }
+            Err(Setback::Wait) => {}
+            Err(Setback::Retry(error)) => self.retry_later(Source::Socket(index), &error),
+            Err(Setback::Fatal(cause)) => {
+                tracing::debug!(%cause, "a connection failed");
+                self.close(LinkId(index));
+            }
+        }
+    }
+
+    pub fn read_notes(&mut self, index: usize) {
+        if let Err(cause) = self.links[index].read_notes() {
+            self.dying.push((index, cause));
+        }
+        self.follow(index);
+    }
+
+    /// Polls a link that is up, and watches its peer's process.
+    fn follow(&mut self, index: usize) {
+        self.activate(index);
+        let link = &mut self.links[index];
+        if let (Some(pidfd), false) = (&link.pidfd, link.watching_pidfd) {
+            link.watching_pidfd = Source::Process(index).watch(&self.epoll, pidfd).is_ok();
+        }
+        if link.exited {
+            self.dying.push((index, ENDED.into()));
+        }
+    }
+
+    /// Reports dead links, after all that their peers sent, on any link.
+    #[cold]
+    pub fn report_deaths(&mut self, sink: &mut impl Sink) {
+        let dead = mem::take(&mut self.dying);
+        let doors = self.doors.iter().map(|(door, _)| Source::Door(door));
+        let sources: Vec<_> =
+            self.arriving.iter().copied().map(Source::Socket).chain(doors).collect();
+        sources.into_iter().for_each(|source| self.serve(source, sink));
+        for index in self.active.clone().into_iter().chain(dead.iter().map(|(index, _)| *index)) {
+            self.poll_link(index, sink);
+        }
+        for (index, cause) in dead {
+            if !matches!(mem::replace(&mut self.links[index].phase, Phase::Down), Phase::Down) {
+                sink.down(LinkId(index), cause);
+            }
+        }
+    }
+
+    /// Stops polling links that have been quiet since the last call.
+    pub fn park_idle(&mut self) {
+        if self.active.len() > ALWAYS_POLLED {
+            self.active.retain(|index| {
+                let link = &mut self.links[*index];
+                link.active = mem::take(&mut link.used) || link.listen();
+                link.active
+            });
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Discovery over the providers that this build includes.
+
+use std::sync::Arc;
+
+use selvedge_core::{Discovery, Domain, Hints, Provider, Result, Setting};
+
+/// The variable that chooses a provider for hints that name none.
+pub const PROVIDER_SETTING: Setting = Setting::new(
+    "SELVEDGE_PROVIDER",
+    "String",
+    "The provider to use where the program names none (default: the first that matches)",
+);
+
+/// The providers in this build, in order of preference. Each has a Cargo feature.
+pub fn providers() -> Vec<Arc<dyn Provider>> {
+    vec![
+        #[cfg(feature = "shm")]
+        Arc::new(selvedge_shm::Shm::new()),
+    ]
+}
+
+/// Every offer that matches, and a reason for each provider that has none.
+pub fn discover(hints: &Hints) -> Discovery {
+    let preferred = std::env::var(PROVIDER_SETTING.name).ok().filter(|name| !name.is_empty());
+    match preferred {
+        Some(name) if hints.provider_name().is_none() => {
+            Discovery::among(&providers(), &hints.clone().provider(name))
+        }
+        _ => Discovery::among(&providers(), hints),
+    }
+}
+
+/// Opens the domain of the best offer that matches.
+pub fn open(hints: &Hints) -> Result<Arc<dyn Domain>> {
+    discover(hints).best()?.open()
+}

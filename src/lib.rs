@@ -1,0 +1,30 @@
+//! A libfabric-style fabric framework whose wait fd is readable exactly when an entry is pending.
+//!
+//! ```
+//! use selvedge::{EndpointOptions, Hints, Message, Receive};
+//!
+//! let domain = selvedge::open(&Hints::new().provider("shm"))?;
+//! let queue = domain.completion_queue(1024)?;
+//! let alice = domain.endpoint(EndpointOptions::new(&queue))?;
+//! let bob = domain.endpoint(EndpointOptions::new(&queue))?;
+//!
+//! // An address prints and parses, so Bob could as well be in another process.
+//! let to_bob = alice.peers().insert(bob.address())?;
+//! bob.recv(Receive::new(domain.alloc(64)?).tag(7))?;
+//! alice.inject(Message::borrowed(b"hello").to(to_bob).tag(7))?;
+//!
+//! let entry = queue.next(None)?.expect("there is no time-out").ok()?;
+//! assert_eq!(entry.bytes(), b"hello");
+//! # Ok::<(), selvedge::Error>(())
+//! ```
+//!
+//! [`WaitFd`] states the readiness contract, and [`Endpoint`] what a post promises.
+
+mod discovery;
+mod group;
+
+pub use discovery::{PROVIDER_SETTING, discover, open, providers};
+pub use group::{Group, GroupOptions};
+pub use selvedge_core::*;
+#[cfg(feature = "shm")]
+pub use selvedge_shm::Shm;
