@@ -53,7 +53,7 @@ pub struct Completion {
     buffer: Option<Buffer>,
     stranger: Option<Address>,
     rare: Option<Box<Rare>>,
-    peer: PeerId,
+    peer: Option<PeerId>,
     kind: CompletionKind,
     marks: Marks,
 }
@@ -63,8 +63,7 @@ bitflags::bitflags! {
     struct Marks: u8 {
         const TAG = 1;
         const DATA = 1 << 1;
-        const PEER = 1 << 2;
-        const MORE = 1 << 3;
+        const MORE = 1 << 2;
     }
 }
 
@@ -109,7 +108,7 @@ impl Completion {
     /// The other side, if it is in the address vector.
     #[inline]
     pub fn peer(&self) -> Option<PeerId> {
-        self.marks.contains(Marks::PEER).then_some(self.peer)
+        self.peer
     }
 
     /// The address of a sender that is not in the address vector. Insert it to reply.
@@ -166,7 +165,7 @@ impl Completion {
     /// A success that moved `len` bytes.
     #[inline]
     pub fn new(kind: CompletionKind, context: u64, len: usize, buffer: Option<Buffer>) -> Self {
-        let (peer, marks) = (PeerId::new(0, 0), Marks::empty());
+        let (peer, marks) = (None, Marks::empty());
         Self {
             context,
             len,
@@ -200,8 +199,7 @@ impl Completion {
     /// Sets [`peer`](Self::peer).
     #[inline]
     pub fn with_peer(mut self, peer: Option<PeerId>) -> Self {
-        self.marks.set(Marks::PEER, peer.is_some());
-        self.peer = peer.unwrap_or(self.peer);
+        self.peer = peer;
         self
     }
 

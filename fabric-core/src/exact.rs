@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::sys::EventFd;
+use crate::sys::{EventFd, Slot};
 use crate::{Result, WaitFd};
 
 /// A flag that a sleeper can watch.
@@ -72,13 +72,15 @@ impl Readiness {
 /// A queue whose signal is raised exactly while it holds an entry.
 #[derive(Debug)]
 pub struct ExactQueue<T, S = EventFd> {
-    entries: VecDeque<T>,
+    /// What a read left behind, which is older than `newer`.
+    older: VecDeque<T>,
+    newer: Vec<T>,
     readiness: Readiness<S>,
 }
 
 impl<T, S> Default for ExactQueue<T, S> {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), readiness: Readiness::default() }
+        Self { older: VecDeque::new(), newer: Vec::new(), readiness: Readiness::default() }
     }
 }
 
@@ -86,36 +88,48 @@ impl<T, S: Signal> ExactQueue<T, S> {
     /// The number of unread entries.
     #[inline]
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.older.len() + self.newer.len()
     }
 
     /// Whether no entry is unread.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.len() == 0
     }
 
     /// Adds an entry.
     #[inline]
     pub fn push(&mut self, entry: T) {
-        self.entries.push_back(entry);
+        self.newer.push(entry);
+    }
+
+    /// Makes room for an entry, which is then built in its place.
+    #[inline(always)]
+    pub fn slot(&mut self) -> Slot<'_, T> {
+        Slot::after(&mut self.newer)
     }
 
     /// Takes the oldest entry.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
-        if self.entries.len() <= 1 {
+        self.older.extend(self.newer.drain(..));
+        if self.older.len() <= 1 {
             self.readiness.seen_idle();
         }
-        self.entries.pop_front()
+        self.older.pop_front()
     }
 
     /// Appends up to `max` entries to `out`, and returns how many.
     #[inline]
     pub fn take(&mut self, out: &mut Vec<T>, max: usize) -> usize {
-        let count = max.min(self.entries.len());
-        out.extend((0..count).map_while(|_| self.entries.pop_front()));
-        if self.entries.is_empty() {
+        let count = max.min(self.len());
+        if self.older.is_empty() && count == self.newer.len() {
+            out.append(&mut self.newer);
+        } else {
+            self.older.extend(self.newer.drain(..));
+            out.extend(self.older.drain(..count));
+        }
+        if self.is_empty() {
             self.readiness.seen_idle();
         }
         count
@@ -124,7 +138,7 @@ impl<T, S: Signal> ExactQueue<T, S> {
     /// Brings the signal in line with the entries.
     #[inline]
     pub fn settle(&mut self) {
-        self.readiness.settle(!self.entries.is_empty());
+        self.readiness.settle(!self.is_empty());
     }
 
     /// Its signal's keeper, from which the wait fd is taken.

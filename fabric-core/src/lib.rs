@@ -45,5 +45,5 @@ pub mod provider {
     pub use crate::error::OsContext;
     pub use crate::event::Rejecter;
     pub use crate::exact::{ExactQueue, Readiness, Signal};
-    pub use crate::sys::{EventFd, Mapping, Origin, Span, random_u64, spawn_without_signals};
+    pub use crate::sys::{EventFd, Mapping, Origin, Slot, Span, random_u64, spawn_without_signals};
 }

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::num::NonZeroU32;
 
 use crate::{Address, ObjectId, Result};
 
@@ -7,21 +8,22 @@ use crate::{Address, ObjectId, Result};
 /// A removed peer's index is used again, under a new generation. A stale id is therefore refused,
 /// until the same index has been reused 256 times.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PeerId(u32);
+pub struct PeerId(NonZeroU32);
 
 impl PeerId {
     /// The most peers in one address vector.
-    pub const CAPACITY: usize = 1 << 24;
+    pub const CAPACITY: usize = 1 << 23;
 
     /// The id for a place, as an address vector gives it out. `index` is below [`Self::CAPACITY`].
     pub fn new(index: usize, generation: u8) -> Self {
-        Self((index as u32) << 8 | u32::from(generation))
+        // The low bit is always set, so that an optional id is no larger.
+        Self(NonZeroU32::MIN | (index as u32) << 9 | u32::from(generation) << 1)
     }
 
     /// The dense index: 0 for the first peer inserted, 1 for the next.
     #[inline]
     pub fn index(self) -> usize {
-        (self.0 >> 8) as usize
+        (self.0.get() >> 9) as usize
     }
 }
 
@@ -33,7 +35,7 @@ impl fmt::Display for PeerId {
 
 impl fmt::Debug for PeerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PeerId({}, generation {})", self.index(), self.0 as u8)
+        write!(f, "PeerId({}, generation {})", self.index(), (self.0.get() >> 1) as u8)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Joins the protocol to a transport, and decides when each is run.
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
-use selvedge_core::Post;
 
 use crate::monitor::{Driven, Pace};
 use crate::protocol::{Litter, Protocol};
@@ -27,19 +26,25 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Sends what a call left to send.
-    #[inline]
+    #[inline(always)]
     pub fn push_out(&mut self) {
         self.protocol.work(&mut self.transport);
         self.transport.flush();
     }
 
     /// Follows a post. If it was held up, a program that only posts must still get somewhere.
-    #[inline]
-    pub fn after_post(&mut self, post: Post) {
+    pub fn after_post(&mut self, more_follows: bool) {
         self.protocol.work(&mut self.transport);
         if self.protocol.take_stalled() {
             self.progress(Pace::Quick);
-        } else if !(post.more && self.honours_more) {
+        } else {
+            self.flush_unless(more_follows);
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush_unless(&mut self, more_follows: bool) {
+        if !(more_follows && self.honours_more) {
             self.transport.flush();
         }
     }
@@ -54,6 +59,14 @@ impl<T: Transport> Engine<T> {
         std::mem::replace(&mut self.served, now) != now || self.polls >= POLLS_PER_SERVICE
     }
 
+    #[cold]
+    fn give_room(&mut self) {
+        self.protocol.review_room();
+        self.push_out();
+        // What just went out may have made more room.
+        self.protocol.review_room();
+    }
+
     #[inline(never)]
     fn serve(&mut self) {
         self.polls = 0;
@@ -65,7 +78,7 @@ impl<T: Transport> Engine<T> {
 impl<T: Transport> Driven for Engine<T> {
     type Litter = Litter;
 
-    #[inline]
+    #[inline(never)]
     fn progress(&mut self, pace: Pace) {
         if pace == Pace::Thorough || {
             let busy = self.transport.poll(&mut self.protocol);
@@ -76,11 +89,10 @@ impl<T: Transport> Driven for Engine<T> {
         self.push_out();
     }
 
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self) -> bool {
-        if self.protocol.review_room() {
-            self.push_out();
-            self.protocol.review_room();
+        if self.protocol.is_cramped() {
+            self.give_room();
         }
         self.protocol.queues.settle()
     }
@@ -91,7 +103,11 @@ impl<T: Transport> Driven for Engine<T> {
     }
 
     #[inline]
-    fn take_litter(&mut self) -> Option<Litter> {
-        self.protocol.take_litter()
+    fn has_litter(&self) -> bool {
+        !self.protocol.litter.is_empty()
+    }
+
+    fn take_litter(&mut self) -> Litter {
+        std::mem::take(&mut self.protocol.litter)
     }
 }

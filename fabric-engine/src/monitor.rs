@@ -28,7 +28,8 @@ pub(crate) trait Driven {
     /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
     fn settle(&mut self) -> bool;
     fn arm(&mut self) -> Rest;
-    fn take_litter(&mut self) -> Option<Self::Litter>;
+    fn has_litter(&self) -> bool;
+    fn take_litter(&mut self) -> Self::Litter;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +59,24 @@ pub(crate) struct Monitor<S> {
     standby: Condvar,
 }
 
+#[must_use = "release it, or sleepers will not hear of the changes"]
+pub(crate) struct Locked<'a, S> {
+    monitor: &'a Monitor<S>,
+    inner: MutexGuard<'a, Inner<S>>,
+}
+
+impl<S: Driven> Locked<'_, S> {
+    #[inline(always)]
+    pub fn state(&mut self) -> &mut S {
+        &mut self.inner.state
+    }
+
+    #[inline(always)]
+    pub fn release(self) {
+        self.monitor.release(self.inner);
+    }
+}
+
 impl<S: Driven> Monitor<S> {
     pub fn new(state: S, bed: Bed) -> Self {
         let inner = Mutex::new(Inner { state, driver: None, waiters: 0, stopping: false });
@@ -65,12 +84,18 @@ impl<S: Driven> Monitor<S> {
     }
 
     /// Runs `body` under the lock, then tells sleepers what it changed.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut S) -> R) -> R {
-        let mut inner = self.inner.lock();
-        let result = body(&mut inner.state);
-        self.release(inner);
+        let mut locked = self.lock();
+        let result = body(locked.state());
+        locked.release();
         result
+    }
+
+    /// [`with`](Self::with) in two halves, for posts: a closure would copy the post it captures.
+    #[inline(always)]
+    pub fn lock(&self) -> Locked<'_, S> {
+        Locked { monitor: self, inner: self.inner.lock() }
     }
 
     /// Drives the domain until `check` finds something or the deadline passes.
@@ -131,9 +156,8 @@ impl<S: Driven> Monitor<S> {
         deadline: Option<Instant>,
     ) -> Pace {
         let news = self.publish(&mut inner);
-        let litter = inner.state.take_litter();
-        if litter.is_some() || (news && role == Role::Caller) {
-            drop(inner);
+        if inner.state.has_litter() || (news && role == Role::Caller) {
+            Self::unlock_and_sweep(inner);
             return Pace::Quick;
         }
         if let Some(driver) = &mut inner.driver {
@@ -156,15 +180,22 @@ impl<S: Driven> Monitor<S> {
         Pace::Thorough
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&self, mut inner: MutexGuard<'_, Inner<S>>) {
         self.publish(&mut inner);
+        if inner.state.has_litter() {
+            Self::unlock_and_sweep(inner);
+        }
+    }
+
+    #[inline(never)]
+    fn unlock_and_sweep(mut inner: MutexGuard<'_, Inner<S>>) {
         let litter = inner.state.take_litter();
         drop(inner);
         drop(litter);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&self, inner: &mut Inner<S>) -> bool {
         let news = inner.state.settle();
         if inner.waiters > 0 || inner.driver.is_some() {
@@ -173,6 +204,7 @@ impl<S: Driven> Monitor<S> {
         news
     }
 
+    #[inline(never)]
     fn tell_sleepers(&self, inner: &mut Inner<S>, news: bool) {
         if news {
             self.followers.notify_all();

@@ -23,6 +23,29 @@ const LEAD: usize = 32;
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
+/// How far ahead a writer claims lines.
+const AHEAD: u64 = 4 * LINE as u64;
+
+#[inline(always)]
+fn prefetch(line: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+    };
+    let _ = line;
+}
+
+#[inline(always)]
+fn prefetch_for_write(line: *const u8) {
+    // SAFETY: as for `prefetch`. Processors without the instruction ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+    };
+    let _ = line;
+}
+
 /// Kept on cache lines of its own, even where lines are fetched in pairs.
 #[repr(C, align(128))]
 struct Apart<T>(T);
@@ -59,6 +82,8 @@ pub struct Channel {
     write_limit: u64,
     read: u64,
     published: u64,
+    /// Frames pushed since one was last drained.
+    burst: usize,
 }
 
 #[inline]
@@ -95,6 +120,7 @@ impl Channel {
             write_limit: RING as u64,
             read: 0,
             published: 0,
+            burst: 0,
         })
     }
 
@@ -149,9 +175,16 @@ impl Channel {
             let payload = line.add(LEAD);
             ptr::copy_nonoverlapping(frame.prefix.as_ptr(), payload, frame.prefix.len());
             ptr::copy(frame.body.as_ptr(), payload.add(frame.prefix.len()), frame.body.len());
-            line.add(8).cast::<[u64; 3]>().write(frame.header.0);
+            for (index, word) in frame.header.0.into_iter().enumerate() {
+                line.cast::<u64>().add(1 + index).write_volatile(word);
+            }
         }
         self.commit(len as u32, size);
+        // Only in a burst: otherwise this would take lines that the reader is about to look at.
+        self.burst += 1;
+        if self.burst > 2 {
+            prefetch_for_write(self.line(self.side, self.written + AHEAD));
+        }
         true
     }
 
@@ -186,8 +219,8 @@ impl Channel {
     /// Gives `take` the frames that wait, up to one ring's worth.
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(FrameHeader, Span<'_>)) -> Result<(), Corrupt> {
-        let stop = self.read + RING as u64;
-        while self.read < stop {
+        let start = self.read;
+        while self.read < start + RING as u64 {
             let word = self.mark_at(self.side ^ 1, self.read).load(Acquire);
             if !is_mark_for(word, self.read) {
                 break;
@@ -206,7 +239,9 @@ impl Channel {
                 let word = |index| line.cast::<u64>().add(index).read_volatile();
                 (FrameHeader([word(1), word(2), word(3)]), Span::from_raw(line.add(LEAD), len))
             };
+
             take(header, payload);
+            self.burst = 0;
             self.read += footprint(len) as u64;
         }
         Ok(())

@@ -87,14 +87,14 @@ const LIVE: &str = "an object outlives the ids that this domain holds for it";
 impl<T> Index<Id<T>> for Table<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id<T>) -> &T {
         self.slots[id.index()].1.as_ref().expect(LIVE)
     }
 }
 
 impl<T> IndexMut<Id<T>> for Table<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id<T>) -> &mut T {
         self.slots[id.index()].1.as_mut().expect(LIVE)
     }

@@ -157,23 +157,15 @@ fn code<T: PartialEq>(all: &[T], value: T) -> u64 {
     all.iter().position(|known| *known == value).map_or(u64::MAX, |index| index as u64)
 }
 
-/// A frame without its body, ready to send.
-pub(crate) struct Encoded {
-    header: FrameHeader,
-    extra: [U64; EXTRA_WORDS],
-    extra_len: usize,
-}
-
-impl Encoded {
-    #[inline(always)]
-    pub fn with<'a>(&'a self, body: Span<'a>) -> Outgoing<'a> {
-        Outgoing { header: self.header, prefix: self.extra[..self.extra_len].as_bytes(), body }
-    }
-}
-
 impl Frame {
+    /// Encodes the frame, and lends it to `send`.
     #[inline(always)]
-    pub fn encode(self, grant: Grant) -> Encoded {
+    pub fn encode<R>(
+        self,
+        grant: Grant,
+        body: Span<'_>,
+        send: impl FnOnce(Outgoing<'_>) -> R,
+    ) -> R {
         let mut flags = Flags::empty();
         flags.set(Flags::CONGESTED, grant.congested);
         let mut optional = |flag, value: Option<u64>| {
@@ -226,11 +218,8 @@ impl Frame {
         let control = kind as u64 | u64::from(flags.bits()) << 8 | u64::from(grant.credit) << 32;
         let mut extra = [U64::ZERO; EXTRA_WORDS];
         extra.iter_mut().zip(&words[2..]).for_each(|(slot, word)| slot.set(*word));
-        Encoded {
-            header: FrameHeader([control, words[0], words[1]]),
-            extra,
-            extra_len: words.len() - 2,
-        }
+        let header = FrameHeader([control, words[0], words[1]]);
+        send(Outgoing { header, prefix: extra[..words.len() - 2].as_bytes(), body })
     }
 
     /// A short cut for the commonest frame, whose payload is all body.
@@ -332,9 +321,9 @@ mod tests {
         ];
         let grant = Grant { credit: u32::MAX, congested: true };
         for frame in frames {
-            let encoded = frame.encode(grant);
-            let Outgoing { header, prefix, .. } = encoded.with(Span::EMPTY);
-            let payload = [prefix, b"body"].concat();
+            let (header, prefix) =
+                frame.encode(grant, Span::EMPTY, |out| (out.header, out.prefix.to_vec()));
+            let payload = [&prefix[..], b"body"].concat();
             let (decoded, granted, body) = Frame::decode(header, Span::from(&payload)).unwrap();
             assert_eq!((decoded, granted, body.to_vec()), (frame, grant, b"body".to_vec()));
             if let Some((_, short)) = prefix.split_last() {

@@ -87,6 +87,7 @@ impl ShmTransport {
 }
 
 impl Transport for ShmTransport {
+    #[inline]
     fn shape(&self) -> Shape {
         SHAPE
     }

@@ -165,7 +165,7 @@ impl Buffer {
     }
 
     /// Copies as much of `bytes` as fits to `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn write_at(&mut self, mut offset: usize, mut bytes: Span<'_>) {
         while !bytes.is_empty() {
             let room = self.room_at(offset);

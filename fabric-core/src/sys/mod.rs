@@ -3,9 +3,11 @@
 mod eventfd;
 mod mapping;
 mod process;
+mod slot;
 mod span;
 
 pub use eventfd::EventFd;
 pub use mapping::Mapping;
 pub use process::{Origin, random_u64, spawn_without_signals};
+pub use slot::Slot;
 pub use span::Span;

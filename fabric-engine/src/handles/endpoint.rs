@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use selvedge_core::{
     Access, Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint,
-    EndpointOptions, EndpointType, Error, Message, ObjectId, Peek, Post, Receive, Refused, Result,
-    Rma, Statistics,
+    EndpointOptions, EndpointType, Error, Message, ObjectId, Peek, Receive, Refused, Result, Rma,
+    Statistics,
 };
 
 use super::Shared;
 use crate::Transport;
 use crate::engine::Engine;
-use crate::protocol::{self, Bindings};
+use crate::monitor::Locked;
+use crate::protocol::{self, Bindings, Protocol};
 use crate::table::Id;
 
 /// How long dropping an endpoint waits for its sends.
@@ -62,26 +63,60 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     /// Runs a post under the lock. The caller has checked the origin.
-    #[inline(always)]
-    fn post<R>(&self, post: Post, body: impl FnOnce(&mut protocol::Protocol, &mut T) -> R) -> R {
-        self.shared.monitor.with(|engine| {
-            let result = body(&mut engine.protocol, &mut engine.transport);
-            engine.after_post(post);
-            result
+    fn post<R>(&self, more_follows: bool, body: impl FnOnce(&mut Protocol, &mut T) -> R) -> R {
+        Self::finish_post(self.shared.monitor.lock(), more_follows, body)
+    }
+
+    #[inline(never)]
+    fn finish_post<R>(
+        mut locked: Locked<'_, Engine<T>>,
+        more_follows: bool,
+        body: impl FnOnce(&mut Protocol, &mut T) -> R,
+    ) -> R {
+        let engine = locked.state();
+        let result = body(&mut engine.protocol, &mut engine.transport);
+        engine.after_post(more_follows);
+        locked.release();
+        result
+    }
+
+    #[inline(never)]
+    fn send_in_general(
+        &self,
+        locked: Locked<'_, Engine<T>>,
+        message: Message,
+    ) -> Result<(), Refused> {
+        Self::finish_post(locked, message.post.more, |protocol, transport| {
+            match protocol.admit_message(transport, self.id, &message, message.payload.len()) {
+                Ok(link) => protocol.send(transport, link, message),
+                Err(error) => return Err(Refused::new(error, message.payload)),
+            }
+            Ok(())
         })
     }
 
-    /// Follows a receive, which sends something only if it matched or connected.
-    #[inline(always)]
-    fn post_receive<R>(&self, body: impl FnOnce(&mut protocol::Protocol, &mut T) -> R) -> R {
-        self.post(Post::default(), body)
+    #[inline(never)]
+    fn recv_in_general(
+        &self,
+        locked: Locked<'_, Engine<T>>,
+        receive: Receive,
+    ) -> Result<(), Refused> {
+        Self::finish_post(locked, false, |protocol, transport| {
+            match protocol.admit_receive(transport, self.id, &receive) {
+                Ok(()) => protocol.recv(transport, self.id, receive),
+                Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
+            }
+            Ok(())
+        })
     }
 
     fn rma(&self, rma: Rma, access: Access) -> Result<(), Refused> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, rma.buffer));
         }
-        self.post(rma.post, |protocol, transport| protocol.rma(transport, self.id, rma, access))
+        self.post(rma.post.more, |protocol, transport| {
+            protocol.rma(transport, self.id, rma, access)
+        })
     }
 }
 
@@ -102,57 +137,88 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, message.payload));
         }
-        self.post(message.post, |protocol, transport| {
-            match protocol.admit_message(transport, self.id, &message, message.payload.len()) {
-                Ok(link) => protocol.send(transport, self.id, link, message),
-                Err(error) => return Err(Refused::new(error, message.payload)),
+        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
+        let engine = locked.state();
+        if !engine.protocol.start_directly(&mut engine.transport, self.id, &message) {
+            return self.send_in_general(locked, message);
+        }
+        engine.protocol.end_directly(self.id, message);
+        engine.flush_unless(more_follows);
+        locked.release();
+        Ok(())
+    }
+
+    fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
+        self.shared.origin.check()?;
+        self.post(messages.back().is_some_and(|last| last.post.more), |protocol, transport| {
+            while let Some(next) = messages.front() {
+                if protocol.start_directly(transport, self.id, next) {
+                    messages
+                        .pop_front()
+                        .into_iter()
+                        .for_each(|sent| protocol.end_directly(self.id, sent));
+                } else {
+                    let link =
+                        protocol.admit_message(transport, self.id, next, next.payload.len())?;
+                    messages
+                        .pop_front()
+                        .into_iter()
+                        .for_each(|next| protocol.send(transport, link, next));
+                }
             }
             Ok(())
         })
     }
 
-    fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
-        self.shared.origin.check()?;
-        self.post(
-            messages.back().map(|last| last.post).unwrap_or_default(),
-            |protocol, transport| {
-                while let Some(next) = messages.front() {
-                    let link =
-                        protocol.admit_message(transport, self.id, next, next.payload.len())?;
-                    if let Some(message) = messages.pop_front() {
-                        protocol.send(transport, self.id, link, message);
-                    }
-                }
-                Ok(())
-            },
-        )
-    }
-
     fn inject(&self, message: Message<&[u8]>) -> Result<()> {
         self.shared.origin.check()?;
-        self.post(message.post, |protocol, transport| protocol.inject(transport, self.id, message))
+        let mut locked = self.shared.monitor.lock();
+        let engine = locked.state();
+        if !engine.protocol.send_directly(
+            &mut engine.transport,
+            self.id,
+            &message,
+            message.payload.into(),
+        ) {
+            return Self::finish_post(locked, message.post.more, |protocol, transport| {
+                protocol.inject(transport, self.id, message)
+            });
+        }
+        engine.flush_unless(message.post.more);
+        locked.release();
+        Ok(())
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Refused> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, receive.room.into_buffer()));
         }
-        self.post_receive(|protocol, transport| {
-            match protocol.admit_receive(transport, self.id, &receive) {
-                Ok(()) => protocol.recv(transport, self.id, receive),
-                Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
-            }
-            Ok(())
-        })
+        let mut locked = self.shared.monitor.lock();
+        let engine = locked.state();
+        if !engine.protocol.can_post_directly(self.id, &receive) {
+            return self.recv_in_general(locked, receive);
+        }
+        engine.protocol.post_directly(self.id, receive);
+        engine.flush_unless(false);
+        locked.release();
+        Ok(())
     }
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
         self.shared.origin.check()?;
-        self.post_receive(|protocol, transport| {
+        self.post(false, |protocol, transport| {
             while let Some(next) = receives.front() {
-                protocol.admit_receive(transport, self.id, next)?;
-                if let Some(receive) = receives.pop_front() {
-                    protocol.recv(transport, self.id, receive);
+                if protocol.can_post_directly(self.id, next) {
+                    receives
+                        .pop_front()
+                        .into_iter()
+                        .for_each(|next| protocol.post_directly(self.id, next));
+                } else {
+                    protocol.admit_receive(transport, self.id, next)?;
+                    receives
+                        .pop_front()
+                        .into_iter()
+                        .for_each(|next| protocol.recv(transport, self.id, next));
                 }
             }
             Ok(())
@@ -165,7 +231,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
 
     fn watch(&self, peek: Peek) -> Result<()> {
         self.shared.origin.check()?;
-        self.post_receive(|protocol, transport| protocol.watch(transport, self.id, peek))
+        self.post(false, |protocol, transport| protocol.watch(transport, self.id, peek))
     }
 
     fn discard(&self, claim: Claim) -> Result<()> {
@@ -184,7 +250,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, atomic.result));
         }
-        self.post(atomic.post, |protocol, transport| protocol.atomic(transport, self.id, atomic))
+        self.post(atomic.post.more, |protocol, transport| {
+            protocol.atomic(transport, self.id, atomic)
+        })
     }
 
     fn cancel(&self, context: u64) -> Result<bool> {

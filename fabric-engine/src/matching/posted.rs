@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use selvedge_core::{Filter, PeerId};
 
+use super::fifo::Fifo;
+
 type Key = (Option<u64>, Option<PeerId>);
 
 struct Entry<R> {
@@ -23,12 +25,26 @@ pub(crate) enum Place {
 
 pub(crate) struct Posted<R> {
     /// Newer than everything that is indexed.
-    fresh: VecDeque<Entry<R>>,
+    fresh: Fifo<Entry<R>>,
     exact: FxHashMap<Key, VecDeque<Entry<R>>>,
     masked: VecDeque<Entry<R>>,
     /// Emptied buckets, kept to spare the allocator.
     spare: Vec<VecDeque<Entry<R>>>,
     serial: u64,
+}
+
+#[must_use = "the queue counts it already"]
+pub(crate) struct Slot<'a, R> {
+    serial: u64,
+    place: &'a mut Option<Entry<R>>,
+}
+
+impl<R> Slot<'_, R> {
+    #[inline(always)]
+    pub fn fill(self, filter: Filter, receive: R) {
+        // The place is empty, and saying so spares a check.
+        std::mem::forget(self.place.replace(Entry { serial: self.serial, filter, receive }));
+    }
 }
 
 const SPARE_BUCKETS: usize = 64;
@@ -41,10 +57,25 @@ impl<R> Default for Posted<R> {
 }
 
 impl<R> Posted<R> {
-    #[inline]
-    pub fn push(&mut self, filter: Filter, receive: R) {
+    /// Makes room for the newest receive, which is then built in its place.
+    #[inline(always)]
+    pub fn slot(&mut self) -> Slot<'_, R> {
         self.serial += 1;
-        self.fresh.push_back(Entry { serial: self.serial, filter, receive });
+        Slot { serial: self.serial, place: self.fresh.next_place() }
+    }
+
+    /// The oldest receive of all, if it takes such a message.
+    #[inline(always)]
+    pub fn head(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<&mut R> {
+        let head =
+            self.fresh.front_mut().filter(|_| self.exact.is_empty() && self.masked.is_empty())?;
+        head.filter.admits(tag, sender).then_some(&mut head.receive)
+    }
+
+    /// Drops the receive that [`head`](Self::head) found.
+    #[inline(always)]
+    pub fn drop_head(&mut self) {
+        self.fresh.drop_front();
     }
 
     /// The oldest receive that takes such a message.
@@ -55,7 +86,7 @@ impl<R> Posted<R> {
         {
             return Some(place);
         }
-        if self.fresh.front()?.filter.admits(tag, sender) {
+        if self.fresh.front_mut()?.filter.admits(tag, sender) {
             return Some(Place::Fresh);
         }
         self.index();
@@ -73,7 +104,7 @@ impl<R> Posted<R> {
     }
 
     fn index(&mut self) {
-        for entry in self.fresh.drain(..) {
+        while let Some(entry) = self.fresh.pop_front() {
             if entry.filter.ignore == 0 {
                 let bucket = self.exact.entry((entry.filter.tag, entry.filter.source));
                 bucket.or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(entry);
@@ -115,6 +146,7 @@ impl<R> Posted<R> {
 
     /// Removes the oldest receive that passes `test`.
     pub fn remove_first(&mut self, test: impl Fn(&R) -> bool) -> Option<(Filter, R)> {
+        self.index();
         let first = |entries: &VecDeque<Entry<R>>| {
             let index = entries.iter().position(|entry| test(&entry.receive))?;
             Some((entries[index].serial, index))
@@ -126,15 +158,16 @@ impl<R> Posted<R> {
                 self.remove_exact(key, exact.1)
             }
             (_, Some((_, index))) => self.masked.remove(index),
-            (_, None) => self.fresh.remove(first(&self.fresh)?.1),
+            (_, None) => None,
         };
         entry.map(|entry| (entry.filter, entry.receive))
     }
 
     /// Removes every receive whose filter passes `test`, oldest first.
     pub fn remove_all(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(Filter, R)> {
+        self.index();
         let mut removed = Vec::new();
-        for entries in self.exact.values_mut().chain([&mut self.masked, &mut self.fresh]) {
+        for entries in self.exact.values_mut().chain([&mut self.masked]) {
             if entries.iter().any(|entry| test(&entry.filter)) {
                 let leaving: VecDeque<_>;
                 (leaving, *entries) = entries.drain(..).partition(|entry| test(&entry.filter));

@@ -38,8 +38,12 @@ impl<M: Addressed> Unexpected<M> {
         self.fresh.push_back(message);
     }
 
-    /// The oldest message that the filter takes.
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.indexed.is_empty()
+    }
+
+    /// The oldest message that the filter takes.
     pub fn find(&mut self, filter: &Filter) -> Option<Place> {
         if !self.indexed.is_empty()
             && let Some(place) = self.find_indexed(filter)

@@ -9,7 +9,7 @@ use super::receive::Envelope;
 use super::stored::Body;
 use super::transfer::Announcement;
 use super::{Protocol, Violation};
-use crate::wire::{Frame, Grant, Label};
+use crate::wire::{Frame, Label};
 use crate::{Cause, FrameHeader, LinkId, PortId, Sink};
 
 impl Sink for Protocol {
@@ -17,11 +17,10 @@ impl Sink for Protocol {
         self.lobby.enter(link, port);
     }
 
-    #[inline]
+    #[inline(always)]
     fn frame(&mut self, id: LinkId, header: FrameHeader, payload: Span<'_>) {
         if let Err(violation) = self.take_frame(id, header, payload) {
-            tracing::warn!(address = %self.links[id].address, violation, "cutting off a faulty peer");
-            self.doom(id, format!("it was cut off, having sent {violation}").into());
+            self.cut_off(id, violation);
         }
     }
 
@@ -45,6 +44,12 @@ impl Sink for Protocol {
 }
 
 impl Protocol {
+    #[cold]
+    fn cut_off(&mut self, id: LinkId, violation: Violation) {
+        tracing::warn!(address = %self.links[id].address, violation, "cutting off a faulty peer");
+        self.doom(id, format!("it was cut off, having sent {violation}").into());
+    }
+
     #[inline(always)]
     fn take_frame(
         &mut self,
@@ -56,30 +61,17 @@ impl Protocol {
             self.greet(id, header, payload);
             return Ok(());
         };
-        if link.standing == Standing::Doomed {
-            return Ok(());
-        }
-        match Frame::decode_plain_eager(header) {
-            Some((label, grant)) if link.standing == Standing::Open => {
-                self.take_grant(id, grant)?;
+        match (link.standing, Frame::decode_plain_eager(header)) {
+            (Standing::Open, Some((label, grant))) => {
+                link.take_grant(grant, self.shape.share)?;
+                if !link.backlog.is_empty() {
+                    self.links.wake(id);
+                }
                 self.on_eager(id, label, payload)
             }
+            (Standing::Doomed, _) => Ok(()),
             _ => self.take_other_frame(id, header, payload),
         }
-    }
-
-    #[inline(always)]
-    fn take_grant(&mut self, id: LinkId, grant: Grant) -> Result<(), Violation> {
-        let link = &mut self.links[id];
-        link.credit += grant.credit as usize;
-        link.peer_congested = grant.congested;
-        if link.credit > self.shape.share {
-            return Err("more credit than it was given");
-        }
-        if !link.backlog.is_empty() {
-            self.links.wake(id);
-        }
-        Ok(())
     }
 
     #[inline(never)]
@@ -90,7 +82,10 @@ impl Protocol {
         payload: Span<'_>,
     ) -> Result<(), Violation> {
         let (frame, grant, body) = Frame::decode(header, payload).ok_or("a malformed frame")?;
-        self.take_grant(id, grant)?;
+        self.links[id].take_grant(grant, self.shape.share)?;
+        if !self.links[id].backlog.is_empty() {
+            self.links.wake(id);
+        }
         let link = &mut self.links[id];
         link.reached |= frame != Frame::Refuse;
         let unanswered = link.announced + link.held + link.streams.len() + link.control.len() / 2;
@@ -139,7 +134,6 @@ impl Protocol {
         }
     }
 
-    #[inline(always)]
     pub(super) fn envelope(&self, link: LinkId, label: Label, len: usize) -> Envelope {
         let link = &self.links[link];
         let is_stranger =
@@ -161,7 +155,19 @@ impl Protocol {
             return Err("more than its credit");
         }
         link.owed += charge;
-        let envelope = self.envelope(id, label, bytes.len());
+        let sender = link.peer;
+        if !self.receive_directly(endpoint, sender, label, bytes) {
+            self.match_eager(id, label, bytes);
+        }
+        if self.links[id].owes_grant(self.shape.share) {
+            self.links.wake(id);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn match_eager(&mut self, id: LinkId, label: Label, bytes: Span<'_>) {
+        let (endpoint, envelope) = (self.links[id].endpoint, self.envelope(id, label, bytes.len()));
         match self.match_posted(endpoint, &envelope) {
             Some(mut landing) => {
                 landing.buffer.write_at(0, bytes);
@@ -169,10 +175,6 @@ impl Protocol {
             }
             None => self.store_eager(id, envelope, bytes),
         }
-        if self.links[id].owes_grant(self.shape.share) {
-            self.links.wake(id);
-        }
-        Ok(())
     }
 
     fn on_announce(&mut self, label: Label, len: usize, announcement: Announcement) {

@@ -109,6 +109,26 @@ impl Endpoint {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, queues: &mut Queues, len: usize) {
+        self.statistics.messages_sent += 1;
+        self.statistics.bytes_sent += len as u64;
+        self.count(queues, Counted::Sends, true);
+    }
+
+    /// The link that carries posts to `peer`, if there is one yet.
+    #[inline(always)]
+    pub(super) fn route(&self, peer: Option<PeerId>) -> Option<LinkId> {
+        match (peer, &self.connection) {
+            (Some(peer), _) => {
+                let (known, link) = (*self.routes.get(peer.index())?)?;
+                (known == peer).then_some(link)
+            }
+            (None, Connection::Linked(link)) => Some(*link),
+            (None, _) => None,
+        }
+    }
+
     pub(super) fn report(&self, queues: &mut Queues, kind: EventKind) {
         if let Some(events) = self.bindings.events {
             queues.report(events, Event::new(self.settings.context, kind));

@@ -108,13 +108,25 @@ impl Link {
     #[inline(always)]
     pub fn emit(&mut self, transport: &mut impl Transport, frame: Frame, body: Span<'_>) -> bool {
         let grant = Grant { credit: self.owed as u32, congested: self.withheld > 0 };
-        if !transport.send(self.id, frame.encode(grant).with(body)) {
+        if !frame.encode(
+            grant,
+            body,
+            #[inline(always)]
+            |frame| transport.send(self.id, frame),
+        ) {
             return false;
         }
         self.frames_sent += 1;
         self.lent -= self.owed;
         (self.owed, self.told_congested) = (0, grant.congested);
         true
+    }
+
+    #[inline(always)]
+    pub fn take_grant(&mut self, grant: Grant, share: usize) -> Result<(), super::Violation> {
+        self.credit += grant.credit as usize;
+        self.peer_congested = grant.congested;
+        if self.credit > share { Err("more credit than it was given") } else { Ok(()) }
     }
 
     /// Whether flow control has news that can't wait for another frame to ride on.

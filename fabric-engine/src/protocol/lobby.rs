@@ -63,7 +63,9 @@ impl Lobby {
     pub fn send_answers(&mut self, transport: &mut impl Transport) {
         for (guest, frame, body) in self.answers.drain(..) {
             if let Some(guest) = self.guests.get(guest) {
-                transport.send(guest.link, frame.encode(Grant::default()).with((&body).into()));
+                frame.encode(Grant::default(), (&body).into(), |frame| {
+                    transport.send(guest.link, frame)
+                });
             }
         }
     }

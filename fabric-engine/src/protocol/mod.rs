@@ -5,6 +5,7 @@
 
 mod arrival;
 mod connection;
+mod direct;
 mod endpoint;
 mod link;
 mod lobby;
@@ -65,7 +66,7 @@ pub(crate) struct Protocol {
     /// Numbers operations and claims.
     serial: u64,
     stalled: bool,
-    litter: Litter,
+    pub litter: Litter,
 }
 
 impl Protocol {
@@ -122,11 +123,6 @@ impl Protocol {
     #[inline]
     pub fn take_stalled(&mut self) -> bool {
         std::mem::take(&mut self.stalled)
-    }
-
-    #[inline]
-    pub fn take_litter(&mut self) -> Option<Litter> {
-        (!self.litter.is_empty()).then(|| std::mem::take(&mut self.litter))
     }
 
     fn next_serial(&mut self) -> u64 {

@@ -57,34 +57,11 @@ impl Op {
 }
 
 impl Protocol {
-    /// Reports a send that has succeeded.
-    #[inline(always)]
-    pub(super) fn sent(
-        &mut self,
-        id: Id<Endpoint>,
-        post: Post,
-        tag: Option<u64>,
-        len: usize,
-        buffer: Option<Buffer>,
-    ) {
-        let endpoint = &mut self.endpoints[id];
-        endpoint.statistics.messages_sent += 1;
-        endpoint.statistics.bytes_sent += len as u64;
-        endpoint.count(&mut self.queues, Counted::Sends, true);
-        if !post.silent {
-            let entry = Completion::new(CompletionKind::Send, post.context, len, buffer);
-            self.queues
-                .complete(endpoint.bindings.send_queue, entry.with_tag(tag).with_peer(post.peer));
-        } else if let Some(buffer) = buffer {
-            self.litter.push(buffer);
-        }
-    }
-
     /// Ends an operation that is no longer in its link's backlog.
     pub(super) fn finish(&mut self, id: Id<Op>, mut error: Option<Error>) {
         let Some(mut op) = self.ops.remove(id) else { return };
         let link = &mut self.links[op.link];
-        let (owner, endpoint) = (link.endpoint, &mut self.endpoints[link.endpoint]);
+        let endpoint = &mut self.endpoints[link.endpoint];
         link.outstanding -= 1;
         endpoint.sends -= 1;
         let fetched = op.buffer.is_some();
@@ -102,16 +79,17 @@ impl Protocol {
             error = None;
         }
         let (kind, class, tag) = match op.work {
-            Work::Send { label, .. } if error.is_none() => {
-                return self.sent(owner, op.post, label.tag, op.len, op.buffer);
-            }
             Work::Send { label, .. } => (CompletionKind::Send, Counted::Sends, label.tag),
             Work::Write { .. } => (CompletionKind::Write, Counted::Writes, None),
             Work::Read { .. } => (CompletionKind::Read, Counted::Reads, None),
             Work::Atomic { .. } if fetched => (CompletionKind::Atomic, Counted::Reads, None),
             Work::Atomic { .. } => (CompletionKind::Atomic, Counted::Writes, None),
         };
-        endpoint.count(&mut self.queues, class, error.is_none());
+        if kind == CompletionKind::Send && error.is_none() {
+            endpoint.count_sent(&mut self.queues, op.len);
+        } else {
+            endpoint.count(&mut self.queues, class, error.is_none());
+        }
         let entry = match error {
             None if op.post.silent => return self.litter.extend(op.buffer),
             None => Completion::new(kind, op.post.context, op.len, op.buffer),

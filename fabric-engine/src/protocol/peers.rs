@@ -106,22 +106,9 @@ impl Protocol {
         id: Id<Endpoint>,
         peer: Option<PeerId>,
     ) -> Result<LinkId> {
-        match self.known_route(id, peer) {
+        match self.endpoints[id].route(peer) {
             Some(link) => Ok(link),
             None => self.new_route(transport, id, peer),
-        }
-    }
-
-    #[inline]
-    pub(super) fn known_route(&self, id: Id<Endpoint>, peer: Option<PeerId>) -> Option<LinkId> {
-        let endpoint = &self.endpoints[id];
-        match (peer, &endpoint.connection) {
-            (Some(peer), _) => {
-                let (known, link) = (*endpoint.routes.get(peer.index())?)?;
-                (known == peer).then_some(link)
-            }
-            (None, Connection::Linked(link)) => Some(*link),
-            (None, _) => None,
         }
     }
 

@@ -1,17 +1,15 @@
 //! Accepts or refuses sends, RMA and atomics.
 
-use selvedge_core::provider::Span;
 use selvedge_core::{
     Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Limit, Message, Post, Refused,
     Remote, Result, Rma,
 };
 
-use super::link::{Standing, cost};
 use super::outbound::{Op, Stage, Work};
 use super::room::Want;
 use super::{Endpoint, Protocol};
 use crate::table::Id;
-use crate::wire::{Frame, Label, Reach};
+use crate::wire::{Label, Reach};
 use crate::{LinkId, Transport};
 
 /// The most bytes of injects that may wait, copied, for one peer.
@@ -32,7 +30,6 @@ pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
 
 impl Protocol {
     /// The limit that stops a post to this link now, if any.
-    #[inline]
     pub(super) fn send_limit(&self, id: Id<Endpoint>, link: Option<LinkId>) -> Option<Limit> {
         let endpoint = &self.endpoints[id];
         if let Some(size) = self.queues.full(endpoint.bindings.send_queue) {
@@ -49,7 +46,6 @@ impl Protocol {
             .then_some(Limit::InjectedBytes(link.injected_bytes))
     }
 
-    #[inline(always)]
     fn admit(
         &mut self,
         transport: &mut impl Transport,
@@ -65,7 +61,6 @@ impl Protocol {
     }
 
     /// Checks a message, and finds its link.
-    #[inline(always)]
     pub fn admit_message<P>(
         &mut self,
         transport: &mut impl Transport,
@@ -85,75 +80,25 @@ impl Protocol {
         self.admit(transport, id, message.post)
     }
 
-    /// Sends a message that needs no state kept for it, if nothing is in its way.
-    #[inline(always)]
-    fn send_directly<P>(
-        &mut self,
-        transport: &mut impl Transport,
-        link: LinkId,
-        message: &Message<P>,
-        bytes: Span<'_>,
-    ) -> bool {
-        let link = &mut self.links[link];
-        let label = Label { tag: message.tag, data: message.data };
-        let needed = if self.shape.settles_later {
-            CompletionLevel::Inject
-        } else {
-            CompletionLevel::Transmit
-        };
-        let sent = bytes.len() <= self.shape.max_eager
-            && message.level <= needed
-            && !message.post.fence
-            && link.standing == Standing::Open
-            && link.backlog.is_empty()
-            && link.control.is_empty()
-            && link.credit >= cost(bytes.len())
-            && link.emit(transport, Frame::Eager { label, ack: None }, bytes);
-        if sent {
-            link.credit -= cost(bytes.len());
-        }
-        sent
-    }
-
-    /// Sends a message that was admitted to `link`.
-    #[inline(always)]
-    pub fn send(
-        &mut self,
-        transport: &mut impl Transport,
-        id: Id<Endpoint>,
-        link: LinkId,
-        message: Message,
-    ) {
-        let buffer = &message.payload;
-        if buffer.is_contiguous()
-            && self.send_directly(transport, link, &message, buffer.span_at(0))
-        {
-            self.sent(id, message.post, message.tag, message.payload.len(), Some(message.payload));
-        } else {
-            self.queue_message(transport, link, message, false);
-        }
-    }
-
-    #[inline]
     pub fn inject(
         &mut self,
         transport: &mut impl Transport,
         id: Id<Endpoint>,
         message: Message<&[u8]>,
     ) -> Result<()> {
-        let (len, message) = (message.payload.len(), message.silent());
+        let len = message.payload.len();
         check_size("an inject", len, self.endpoints[id].limits.max_inject)?;
         let link = self.admit_message(transport, id, &message, len)?;
-        if self.send_directly(transport, link, &message, message.payload.into()) {
-            self.sent(id, message.post, message.tag, len, None);
-        } else {
-            self.links[link].injected_bytes += len;
-            self.queue_message(transport, link, message.map(Buffer::from), true);
-        }
+        self.links[link].injected_bytes += len;
+        self.queue_message(transport, link, message.silent().map(Buffer::from), true);
         Ok(())
     }
 
-    #[inline(never)]
+    /// Sends a message that was admitted to `link`.
+    pub fn send(&mut self, transport: &mut impl Transport, link: LinkId, message: Message) {
+        self.queue_message(transport, link, message, false);
+    }
+
     fn queue_message(
         &mut self,
         transport: &mut impl Transport,

@@ -1,6 +1,6 @@
 //! The domain's completion queues, event queues and counters.
 
-use selvedge_core::provider::{ExactQueue, Readiness};
+use selvedge_core::provider::{ExactQueue, Readiness, Slot};
 use selvedge_core::{Completion, Event, Result, WaitFd};
 
 use crate::table::{Id, Table};
@@ -28,24 +28,29 @@ enum Waitable {
     Tally(Id<Tally>),
 }
 
+/// Those whose wait fd may be out of date.
+#[derive(Default)]
+struct Touched(Vec<Waitable>);
+
+impl Touched {
+    #[inline(never)]
+    fn touch(&mut self, waitable: Waitable) {
+        if self.0.last() != Some(&waitable) {
+            self.0.push(waitable);
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Queues {
     completions: Table<Completions>,
     events: Table<Events>,
     tallies: Table<Tally>,
-    /// Those whose wait fd may be out of date.
-    touched: Vec<Waitable>,
+    touched: Touched,
     news: bool,
 }
 
 impl Queues {
-    #[inline]
-    fn touch(&mut self, waitable: Waitable) {
-        if self.touched.last() != Some(&waitable) {
-            self.touched.push(waitable);
-        }
-    }
-
     /// Makes waiters look again, for a change that shows in no queue.
     pub fn stir(&mut self) {
         self.news = true;
@@ -54,14 +59,15 @@ impl Queues {
     /// Brings every wait fd up to date. Returns whether anything was added since the last call.
     #[inline]
     pub fn settle(&mut self) -> bool {
-        if !self.touched.is_empty() {
+        if !self.touched.0.is_empty() {
             self.settle_touched();
         }
         std::mem::take(&mut self.news)
     }
 
+    #[inline(never)]
     fn settle_touched(&mut self) {
-        for waitable in self.touched.drain(..) {
+        for waitable in self.touched.0.drain(..) {
             match waitable {
                 Waitable::Completions(id) => self.completions[id].entries.settle(),
                 Waitable::Events(id) => self.events[id].settle(),
@@ -85,7 +91,7 @@ impl Queues {
     }
 
     pub fn completions_fd(&mut self, id: Id<Completions>) -> Result<WaitFd> {
-        self.touch(Waitable::Completions(id));
+        self.touched.touch(Waitable::Completions(id));
         self.completions[id].has_fd = true;
         self.completions[id].entries.readiness().wait_fd()
     }
@@ -97,14 +103,18 @@ impl Queues {
         (queue.entries.len() >= queue.size).then_some(queue.size)
     }
 
-    #[inline(always)]
     pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {
+        self.slot(id).fill(entry);
+    }
+
+    #[inline(always)]
+    pub fn slot(&mut self, id: Id<Completions>) -> Slot<'_, Completion> {
         self.news = true;
         let queue = &mut self.completions[id];
-        queue.entries.push(entry);
         if queue.has_fd {
-            self.touch(Waitable::Completions(id));
+            self.touched.touch(Waitable::Completions(id));
         }
+        queue.entries.slot()
     }
 
     #[inline]
@@ -115,7 +125,7 @@ impl Queues {
         }
         let count = queue.entries.take(out, max);
         if queue.has_fd {
-            self.touch(Waitable::Completions(id));
+            self.touched.touch(Waitable::Completions(id));
         }
         count
     }
@@ -131,7 +141,7 @@ impl Queues {
     }
 
     pub fn events(&mut self, id: Id<Events>) -> &mut Events {
-        self.touch(Waitable::Events(id));
+        self.touched.touch(Waitable::Events(id));
         &mut self.events[id]
     }
 
@@ -151,7 +161,7 @@ impl Queues {
 
     /// A counter. A change that a waiter may want needs a [`stir`](Self::stir) too.
     pub fn tally(&mut self, id: Id<Tally>) -> &mut Tally {
-        self.touch(Waitable::Tally(id));
+        self.touched.touch(Waitable::Tally(id));
         &mut self.tallies[id]
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Carver, Pool};
 use selvedge_core::{
-    Address, Buffer, Claim, Completion, CompletionKind, Counted, EndpointType, Error, Filter,
-    Limit, PeerId, Receive, Result, Room,
+    Address, Buffer, Completion, CompletionKind, Counted, EndpointType, Error, Filter, Limit,
+    PeerId, Receive, Result, Room,
 };
 
 use super::endpoint::Connection;
@@ -27,7 +27,6 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    #[inline(always)]
     pub fn entry(
         self,
         kind: CompletionKind,
@@ -43,13 +42,13 @@ impl Envelope {
 /// Held by a multi-receive and by each of its unfinished messages. The last holder's entry is last.
 type Turn = Arc<()>;
 
-struct Multi {
+pub(super) struct Multi {
     carver: Carver,
     min_free: usize,
     turn: Turn,
 }
 
-enum Target {
+pub(super) enum Target {
     Single(Buffer),
     Multi(Box<Multi>),
     Pooled(usize),
@@ -57,9 +56,9 @@ enum Target {
 
 /// A receive that has no message yet.
 pub(super) struct Waiting {
-    context: u64,
-    silent: bool,
-    target: Target,
+    pub context: u64,
+    pub silent: bool,
+    pub target: Target,
 }
 
 /// Where one matched message goes.
@@ -72,7 +71,6 @@ pub(super) struct Landing {
 
 impl Waiting {
     /// For a multi-receive that will have room left, a piece for a message of `len` bytes.
-    #[inline(always)]
     fn piece(&mut self, len: usize) -> Option<Landing> {
         let Target::Multi(multi) = &mut self.target else { return None };
         if multi.carver.remaining().saturating_sub(len.max(1)) < multi.min_free.max(1) {
@@ -83,7 +81,6 @@ impl Waiting {
     }
 
     /// Uses the receive up on a message of `len` bytes.
-    #[inline(always)]
     fn land(self, len: usize, pool: &Pool) -> Result<Landing, Box<(Self, Error)>> {
         let (buffer, turn) = match self.target {
             Target::Single(buffer) => (buffer, None),
@@ -109,7 +106,6 @@ impl Protocol {
 
     /// Checks that a receive or standing peek with this filter may be posted. If it will wait on
     /// a named peer, this connects, so that the peer's death is seen.
-    #[inline(always)]
     pub(super) fn admit_filter(
         &mut self,
         transport: &mut impl Transport,
@@ -122,7 +118,7 @@ impl Protocol {
         }
         let is_plain = match filter.source {
             None => !matches!(self.endpoints[id].connection, Connection::Ended(_)),
-            Some(_) => self.known_route(id, filter.source).is_some(),
+            Some(_) => self.endpoints[id].route(filter.source).is_some(),
         };
         if is_plain { Ok(()) } else { self.admit_without_link(transport, id, filter) }
     }
@@ -151,22 +147,7 @@ impl Protocol {
         }
     }
 
-    #[inline(always)]
     pub fn admit_receive(
-        &mut self,
-        transport: &mut impl Transport,
-        id: Id<Endpoint>,
-        receive: &Receive,
-    ) -> Result<()> {
-        match &receive.room {
-            Room::Single(buffer) if buffer.is_writable() && receive.claim.is_none() => {
-                self.admit_filter(transport, id, &receive.filter)
-            }
-            _ => self.admit_unusual(transport, id, receive),
-        }
-    }
-
-    fn admit_unusual(
         &mut self,
         transport: &mut impl Transport,
         id: Id<Endpoint>,
@@ -192,8 +173,8 @@ impl Protocol {
     }
 
     /// Posts a receive that was admitted.
-    #[inline(always)]
     pub fn recv(&mut self, transport: &mut impl Transport, id: Id<Endpoint>, receive: Receive) {
+        self.endpoints[id].receives += 1;
         let Receive { room, filter, claim, context, silent, .. } = receive;
         let target = match room {
             Room::Single(buffer) => Target::Single(buffer),
@@ -204,24 +185,7 @@ impl Protocol {
                 turn: Turn::default(),
             })),
         };
-        let (endpoint, waiting) = (&mut self.endpoints[id], Waiting { context, silent, target });
-        endpoint.receives += 1;
-        if claim.is_none() && endpoint.unexpected.find(&filter).is_none() {
-            endpoint.posted.push(filter, waiting);
-        } else {
-            self.recv_stored(transport, id, filter, claim, waiting);
-        }
-    }
-
-    #[inline(never)]
-    fn recv_stored(
-        &mut self,
-        transport: &mut impl Transport,
-        id: Id<Endpoint>,
-        filter: Filter,
-        claim: Option<Claim>,
-        mut waiting: Waiting,
-    ) {
+        let mut waiting = Waiting { context, silent, target };
         while let Some((spot, len)) = self.endpoints[id].find_stored(&filter, claim) {
             if let Some(piece) = waiting.piece(len) {
                 self.deliver_stored(id, spot, piece);
@@ -232,18 +196,17 @@ impl Protocol {
                 Err(failed) => self.fail_waiting(id, filter, failed.0, failed.1),
             };
         }
-        // A multi-receive has taken all that was stored, and waits like any other from here on.
+        // A multi-receive may have been admitted for stored messages that it has now used up.
         let endpoint = &self.endpoints[id];
         let needs_link =
             filter.source.is_some() || matches!(endpoint.connection, Connection::Ended(_));
         if needs_link && let Err(error) = self.admit_without_link(transport, id, &filter) {
             return self.fail_waiting(id, filter, waiting, error);
         }
-        self.endpoints[id].posted.push(filter, waiting);
+        self.endpoints[id].posted.slot().fill(filter, waiting);
     }
 
     /// Where an arriving message goes, if a receive wants it.
-    #[inline(always)]
     pub(super) fn match_posted(
         &mut self,
         id: Id<Endpoint>,
@@ -264,24 +227,15 @@ impl Protocol {
     }
 
     /// Completes a receive whose message is in its buffer.
-    #[inline(always)]
     pub(super) fn received(&mut self, id: Id<Endpoint>, landing: Landing, envelope: Envelope) {
         let (len, room) = (envelope.len, landing.buffer.len());
         let endpoint = &mut self.endpoints[id];
         endpoint.statistics.messages_received += 1;
         endpoint.statistics.bytes_received += len.min(room) as u64;
-        if len > room || landing.silent || landing.turn.is_some() {
-            let error = (len > room).then_some(Error::Truncated { len, room });
-            return self.end_landing(id, landing, envelope, len.min(room), error);
-        }
-        endpoint.receives -= 1;
-        endpoint.count(&mut self.queues, Counted::Receives, true);
-        let entry =
-            envelope.entry(CompletionKind::Recv, landing.context, len, Some(landing.buffer));
-        self.queues.complete(endpoint.bindings.recv_queue, entry);
+        let error = (len > room).then_some(Error::Truncated { len, room });
+        self.end_landing(id, landing, envelope, len.min(room), error);
     }
 
-    #[inline(never)]
     pub(super) fn end_landing(
         &mut self,
         id: Id<Endpoint>,

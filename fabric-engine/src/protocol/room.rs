@@ -65,16 +65,16 @@ impl Protocol {
         }
     }
 
-    /// Gives out the entries that now have room. Returns whether any endpoint was waiting.
     #[inline]
-    pub fn review_room(&mut self) -> bool {
-        let any = !self.cramped.is_empty();
-        if any {
-            let mut cramped = std::mem::take(&mut self.cramped);
-            cramped.retain(|id| self.relieve(*id));
-            self.cramped = cramped;
-        }
-        any
+    pub fn is_cramped(&self) -> bool {
+        !self.cramped.is_empty()
+    }
+
+    /// Gives out the entries that now have room.
+    pub fn review_room(&mut self) {
+        let mut cramped = std::mem::take(&mut self.cramped);
+        cramped.retain(|id| self.relieve(*id));
+        self.cramped = cramped;
     }
 
     /// Returns whether the endpoint still waits.
@@ -84,7 +84,7 @@ impl Protocol {
             let bindings = &self.endpoints[id].bindings;
             let (limit, queue, peer) = match *want {
                 Want::Send(peer) => {
-                    (self.send_limit(id, self.known_route(id, peer)), bindings.send_queue, peer)
+                    (self.send_limit(id, self.endpoints[id].route(peer)), bindings.send_queue, peer)
                 }
                 Want::Recv => (self.recv_limit(id), bindings.recv_queue, None),
             };

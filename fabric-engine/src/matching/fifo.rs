@@ -1,0 +1,53 @@
+//! A queue for the hot path. Unlike `VecDeque`'s, its items can be built in place.
+
+pub(super) struct Fifo<T> {
+    /// Its length is a power of two.
+    slots: Box<[Option<T>]>,
+    head: usize,
+    len: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { slots: Box::new([None]), head: 0, len: 0 }
+    }
+}
+
+impl<T> Fifo<T> {
+    /// The empty place at the back, which the caller must fill.
+    #[inline(always)]
+    pub fn next_place(&mut self) -> &mut Option<T> {
+        if self.len == self.slots.len() {
+            self.grow();
+        }
+        self.len += 1;
+        &mut self.slots[(self.head + self.len - 1) & (self.slots.len() - 1)]
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let mut slots = std::mem::take(&mut self.slots).into_vec();
+        slots.rotate_left(std::mem::take(&mut self.head));
+        slots.resize_with(2 * self.len, || None);
+        self.slots = slots.into();
+    }
+
+    #[inline(always)]
+    pub fn front_mut(&mut self) -> Option<&mut T> {
+        self.slots[self.head].as_mut()
+    }
+
+    pub fn pop_front(&mut self) -> Option<T> {
+        let item = self.slots[self.head].take()?;
+        self.drop_front();
+        Some(item)
+    }
+
+    /// The queue must not be empty.
+    #[inline(always)]
+    pub fn drop_front(&mut self) {
+        self.slots[self.head] = None;
+        self.head = (self.head + 1) & (self.slots.len() - 1);
+        self.len -= 1;
+    }
+}
