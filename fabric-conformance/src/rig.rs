@@ -149,12 +149,14 @@ impl Partner {
         self.swap(&[]);
     }
 
+    pub fn has_spoken(&self) -> bool {
+        poll(&mut [PollFd::new(&self.line, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
     /// Keeps `domain` moving until the other process speaks or ends.
     pub fn await_driving(&self, domain: &Arc<dyn Domain>) {
         let idle = domain.completion_queue(1).unwrap();
-        while poll(&mut [PollFd::new(&self.line, PollFlags::IN)], Some(&Timespec::default()))
-            != Ok(1)
-        {
+        while !self.has_spoken() {
             idle.next(Some(Duration::from_micros(200))).unwrap();
         }
     }

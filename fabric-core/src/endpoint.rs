@@ -14,6 +14,48 @@ use crate::{
 ///
 /// On reliable endpoints, messages from one sender match in the order sent, and receives match
 /// in the order posted. Dropping the last handle closes the endpoint, with a short time limit.
+///
+/// Safe code can't touch a buffer in flight. It can once the completion has given it back:
+///
+/// ```
+/// # use selvedge_core::*;
+/// # fn f(endpoint: &dyn Endpoint, queue: &dyn CompletionQueue, mut buffer: Buffer) -> Result<()> {
+/// endpoint.recv(Receive::new(buffer))?;
+/// buffer = queue.next(None)?.unwrap().take_buffer().unwrap();
+/// buffer[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// But not before:
+///
+/// ```compile_fail,E0382
+/// # use selvedge_core::*;
+/// # fn f(endpoint: &dyn Endpoint, mut buffer: Buffer) -> Result<()> {
+/// endpoint.recv(Receive::new(buffer))?;
+/// buffer[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// Nor through a slice taken earlier:
+///
+/// ```compile_fail,E0505
+/// # use selvedge_core::*;
+/// # fn f(endpoint: &dyn Endpoint, mut buffer: Buffer) -> Result<()> {
+/// let bytes = &mut buffer[..];
+/// endpoint.send(Message::new(buffer))?;
+/// bytes[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// Nor through a buffer that sends share:
+///
+/// ```compile_fail,E0594
+/// # use selvedge_core::*;
+/// # fn f(endpoint: &dyn Endpoint, mut shared: SharedBuffer) -> Result<()> {
+/// endpoint.send(Message::new(shared.view()))?;
+/// shared[0] = 1;
+/// # Ok(()) }
+/// ```
 pub trait Endpoint: Send + Sync {
     /// Its identity within its domain.
     fn id(&self) -> ObjectId;

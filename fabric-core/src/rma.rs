@@ -102,6 +102,31 @@ impl fmt::Debug for Token {
 }
 
 /// A place in a peer's region, made by [`Token::at`]. It is never an address.
+///
+/// ```
+/// # use selvedge_core::*;
+/// # fn f(token: Token, bytes: Vec<u8>) -> Rma {
+/// Rma::new(bytes, token.at(64))
+/// # }
+/// ```
+///
+/// A pointer is no offset:
+///
+/// ```compile_fail,E0308
+/// # use selvedge_core::*;
+/// # fn f(token: Token, bytes: Vec<u8>, pointer: *const u8) -> Rma {
+/// Rma::new(bytes, token.at(pointer))
+/// # }
+/// ```
+///
+/// And a number is no place:
+///
+/// ```compile_fail,E0308
+/// # use selvedge_core::*;
+/// # fn f(bytes: Vec<u8>, pointer: *const u8) -> Rma {
+/// Rma::new(bytes, pointer as u64)
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Remote {

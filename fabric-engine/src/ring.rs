@@ -23,29 +23,6 @@ const LEAD: usize = 32;
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
-/// How far ahead a writer claims lines.
-const AHEAD: u64 = 4 * LINE as u64;
-
-#[inline(always)]
-fn prefetch(line: *const u8) {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-    };
-    let _ = line;
-}
-
-#[inline(always)]
-fn prefetch_for_write(line: *const u8) {
-    // SAFETY: as for `prefetch`. Processors without the instruction ignore it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-    };
-    let _ = line;
-}
-
 /// Kept on cache lines of its own, even where lines are fetched in pairs.
 #[repr(C, align(128))]
 struct Apart<T>(T);
@@ -82,8 +59,6 @@ pub struct Channel {
     write_limit: u64,
     read: u64,
     published: u64,
-    /// Frames pushed since one was last drained.
-    burst: usize,
 }
 
 #[inline]
@@ -99,7 +74,7 @@ fn is_mark_for(word: u64, position: u64) -> bool {
 
 #[inline]
 fn footprint(payload_len: usize) -> usize {
-    (LEAD + payload_len).next_multiple_of(LINE)
+    (LEAD + payload_len + LINE - 1) & !(LINE - 1)
 }
 
 impl Channel {
@@ -120,7 +95,6 @@ impl Channel {
             write_limit: RING as u64,
             read: 0,
             published: 0,
-            burst: 0,
         })
     }
 
@@ -180,11 +154,6 @@ impl Channel {
             }
         }
         self.commit(len as u32, size);
-        // Only in a burst: otherwise this would take lines that the reader is about to look at.
-        self.burst += 1;
-        if self.burst > 2 {
-            prefetch_for_write(self.line(self.side, self.written + AHEAD));
-        }
         true
     }
 
@@ -219,8 +188,8 @@ impl Channel {
     /// Gives `take` the frames that wait, up to one ring's worth.
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(FrameHeader, Span<'_>)) -> Result<(), Corrupt> {
-        let start = self.read;
-        while self.read < start + RING as u64 {
+        let stop = self.read + RING as u64;
+        while self.read < stop {
             let word = self.mark_at(self.side ^ 1, self.read).load(Acquire);
             if !is_mark_for(word, self.read) {
                 break;
@@ -241,7 +210,7 @@ impl Channel {
             };
 
             take(header, payload);
-            self.burst = 0;
+
             self.read += footprint(len) as u64;
         }
         Ok(())

@@ -1,1 +1,199 @@
-cases! {}
+//! Groups, with each member in its own process.
+
+use std::sync::Arc;
+
+use selvedge::{
+    Address, AtomicOp, CompletionQueue, Domain, Endpoint, EndpointOptions, Error, Group,
+    GroupOptions, Peek, SharedBuffer,
+};
+
+use crate::node::{parse_address, pattern, room};
+use crate::rig::{Partner, Rig, hang};
+use crate::watcher::QUIET;
+
+cases! {
+    collectives_agree_and_leave_the_program_alone: RDM, TAGGED, DIRECTED_RECV;
+    a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
+    members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV;
+    forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
+    a_dead_member_is_an_error_on_every_survivor: RDM, TAGGED, DIRECTED_RECV;
+}
+
+const SIZE: usize = 6;
+
+struct Member {
+    domain: Arc<dyn Domain>,
+    queue: Arc<dyn CompletionQueue>,
+    endpoint: Arc<dyn Endpoint>,
+}
+
+impl Member {
+    fn new(rig: &Rig, address: Option<Address>) -> Self {
+        let domain = rig.open();
+        let queue = domain.completion_queue(8).unwrap();
+        let options =
+            address.into_iter().fold(EndpointOptions::new(&queue), EndpointOptions::address);
+        Self { endpoint: domain.endpoint(options).unwrap(), domain, queue }
+    }
+
+    fn join(
+        &self,
+        rank: usize,
+        size: usize,
+        first: &Address,
+        options: &GroupOptions,
+    ) -> Result<Group, Error> {
+        Group::join(&self.domain, &self.endpoint, rank, size, first, options)
+    }
+}
+
+/// Forms a group from a list, and runs `lead` as rank 0 and `helper` as each other rank.
+fn in_group(
+    rig: &Rig,
+    lead: impl FnOnce(&mut Group, &mut [Partner]),
+    helper: impl FnOnce(&mut Group, &mut Partner),
+) {
+    let member = Member::new(rig, None);
+    let own = member.endpoint.address().as_str().as_bytes();
+    let form = |list: &[u8]| {
+        let addresses: Vec<_> = list.split(|byte| *byte == b'\n').map(parse_address).collect();
+        Group::from_addresses(&member.domain, &member.endpoint, &addresses, &GroupOptions::new())
+            .unwrap()
+    };
+    member.endpoint.recv(room(8)).unwrap();
+    member.endpoint.recv(room(8).ignore(u64::MAX)).unwrap();
+    member.queue.push(7).unwrap();
+    rig.crowd(
+        SIZE - 1,
+        |partners| {
+            let list = [vec![own.to_vec()], partners.iter_mut().map(Partner::hear).collect()]
+                .concat()
+                .join(&b'\n');
+            partners.iter_mut().for_each(|partner| partner.tell(&list));
+            lead(&mut form(&list), partners);
+        },
+        |_, partner| helper(&mut form(&partner.swap(own)), partner),
+    );
+    let mut entries = Vec::new();
+    member.queue.read(&mut entries, 8).unwrap();
+    assert!(
+        entries.iter().map(|entry| entry.context()).eq([7]),
+        "the group touched the program's queue"
+    );
+    assert!(member.endpoint.peek(Peek::new().ignore(u64::MAX)).unwrap().is_none());
+    assert_eq!(
+        member.endpoint.peers().peer_at(0),
+        Ok(None),
+        "the group touched the program's peers"
+    );
+}
+
+fn collectives_agree_and_leave_the_program_alone(rig: &Rig) {
+    let part = |group: &mut Group| {
+        let rank = group.rank();
+        for (root, len) in (0..SIZE).flat_map(|root| [0, 100, 300_000].map(|len| (root, len))) {
+            let bytes = pattern(len, root as u64);
+            let own = (rank == root).then(|| SharedBuffer::new(bytes.clone()));
+            assert!(*group.broadcast(root, own).unwrap() == *bytes);
+        }
+        let share = |rank: usize| pattern(rank * 9000, rank as u64);
+        assert!(group.allgather(&share(rank)).unwrap().into_iter().eq((0..SIZE).map(share)));
+        let (mut sums, mut least) = ([rank as u64, 1], vec![2.5 - rank as f64; 5000]);
+        group.allreduce(AtomicOp::Sum, &mut sums).unwrap();
+        group.allreduce(AtomicOp::Min, &mut least).unwrap();
+        assert!(sums == [15, 6] && least == [-2.5; 5000]);
+        assert!(
+            group.allreduce(AtomicOp::BitOr, &mut least).is_err()
+                && group.broadcast(SIZE, None).is_err()
+        );
+        group.barrier().unwrap();
+    };
+    in_group(rig, |group, _| part(group), |group, _| part(group));
+}
+
+fn a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0(rig: &Rig) {
+    in_group(
+        rig,
+        |group, partners| {
+            // Rank 0 holds back from the barrier, so nobody may say that it has passed.
+            std::thread::sleep(QUIET);
+            assert!(!partners.iter().any(Partner::has_spoken), "a member passed the barrier early");
+            group.barrier().unwrap();
+            partners.iter_mut().for_each(|partner| drop(partner.hear()));
+            std::thread::scope(|scope| {
+                let fan_in = scope.spawn(|| group.fan_in().unwrap());
+                let (last, others) = partners.split_last_mut().unwrap();
+                others.iter_mut().for_each(Partner::sync);
+                std::thread::sleep(QUIET);
+                assert!(!fan_in.is_finished(), "rank 0 did not wait for the last member");
+                last.sync();
+            });
+        },
+        |group, partner| {
+            group.barrier().unwrap();
+            partner.swap(&[]);
+            group.fan_in().unwrap();
+            partner.tell(&[]);
+        },
+    );
+}
+
+fn members_may_start_before_rank_0(rig: &Rig) {
+    let meet = |member: Member, rank, first: &Address| {
+        let mut group = member.join(rank, SIZE, first, &GroupOptions::new()).unwrap();
+        assert_eq!((group.size(), &group.addresses()[rank]), (SIZE, member.endpoint.address()));
+        group.barrier().unwrap();
+    };
+    rig.crowd(
+        SIZE - 1,
+        |partners| {
+            let first = Member::new(rig, None).endpoint.address().clone();
+            partners.iter_mut().for_each(|partner| drop(partner.swap(first.as_str().as_bytes())));
+            std::thread::sleep(QUIET);
+            // For a while the address is bound and served, but has no group on it.
+            let member = Member::new(rig, Some(first.clone()));
+            assert!(member.queue.next(Some(4 * QUIET)).unwrap().is_none());
+            meet(member, 0, &first);
+        },
+        |rank, partner| {
+            let member = Member::new(rig, None);
+            meet(member, rank, &parse_address(&partner.swap(&[])));
+        },
+    );
+}
+
+fn forming_has_a_deadline(rig: &Rig) {
+    let (member, absent) =
+        (Member::new(rig, None), Member::new(rig, None).endpoint.address().clone());
+    let options = GroupOptions::new().deadline(QUIET);
+    for (rank, first) in [(0, member.endpoint.address()), (1, &absent)] {
+        assert!(matches!(member.join(rank, 2, first, &options), Err(Error::TimedOut(_))));
+    }
+    member.join(0, 1, member.endpoint.address(), &options).unwrap().barrier().unwrap();
+}
+
+fn a_dead_member_is_an_error_on_every_survivor(rig: &Rig) {
+    const VICTIM: usize = 4;
+    let survive = |group: &mut Group| {
+        let error = group.barrier().unwrap_err();
+        assert!(
+            matches!(&error, Error::PeerGone { address, .. } if *address == group.addresses()[VICTIM]),
+            "{error}"
+        );
+        assert_eq!(group.fan_in(), Err(error));
+    };
+    in_group(
+        rig,
+        |group, partners| {
+            group.barrier().unwrap();
+            partners.iter_mut().for_each(Partner::sync);
+            partners[VICTIM - 1].kill();
+            survive(group);
+        },
+        |group, partner| {
+            group.barrier().unwrap();
+            partner.sync();
+            if group.rank() == VICTIM { hang() } else { survive(group) }
+        },
+    );
+}

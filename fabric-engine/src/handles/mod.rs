@@ -23,6 +23,9 @@ use crate::table::Id;
 /// A spinning wait reads the clock this often.
 const SPINS_PER_CLOCK: usize = 32;
 
+/// After this long it yields as well, since the peer may be waiting for this very core.
+const SPIN_ALONE: Duration = Duration::from_micros(4);
+
 /// What a domain's handles share. The last of them stops the progress thread.
 struct Shared<T: Transport> {
     monitor: Arc<Monitor<Engine<T>>>,
@@ -84,9 +87,8 @@ impl<T: Transport> Shared<T> {
             }
             let now = Instant::now();
             let start = *start.get_or_insert(now);
-            if now - start >= spin {
-                break start;
-            }
+            if now - start >= spin { break start; }
+if now - start >= SPIN_ALONE { thread::yield_now(); }
         };
         Ok(self.monitor.sleep_until(timeout.and_then(|timeout| start.checked_add(timeout)), check))
     }

@@ -61,12 +61,15 @@ fn send(session: &mut Session, size: usize, count: u64, batch: usize) -> Result<
         for buffer in free.drain(..(end - sent) as usize) {
             sent += 1;
             // A window's last message says how many have been sent, and asks for the answer.
-            let mut message = session.addressed(Message::new(buffer));
-            message.data = (sent == end).then_some(sent);
+            let message = || {
+                let mut message = session.addressed(Message::new(buffer));
+                message.data = (sent == end).then_some(sent);
+                message
+            };
             if batch == 1 {
-                session.endpoint.send(message)?;
+                session.endpoint.send(message())?;
             } else {
-                messages.push_back(message);
+                messages.push_back(message());
                 if messages.len() == batch || sent == end {
                     session.endpoint.send_batch(&mut messages)?;
                 }
@@ -100,19 +103,19 @@ fn receive(session: &mut Session, size: usize, count: u64, depth: usize) -> Resu
     session.exchange(&())?;
     while !is_over {
         is_over = !session.wait(&mut entries)? && session.control.has_news()?;
+        // Answering before reposting, as the peers' tools do, lets the next window start.
+        for sent in entries.iter().filter_map(Completion::data) {
+            session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+            is_over |= sent == count && session.is_lossy;
+        }
         for entry in &mut entries {
             if let Some(buffer) = reclaim(entry, expected)?.filter(|_| posted < count) {
-                receives.push_back(session.receive(buffer));
+                session.endpoint.recv(session.receive(buffer))?;
                 posted += 1;
             }
-            received += 1;
-            if let Some(sent) = entry.data() {
-                session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
-                is_over |= sent == count && session.is_lossy;
-            }
         }
+        received += entries.len() as u64;
         entries.clear();
-        session.endpoint.recv_batch(&mut receives)?;
         is_over |= received == count;
     }
     Ok(Lap { lost: count - received, ..Lap::default() })
