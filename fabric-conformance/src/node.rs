@@ -88,8 +88,8 @@ fn introduce(
         match next_event(events) {
             EventKind::ConnectRequest(request) => endpoint.accept(request, &[]).unwrap(),
             EventKind::Connected { .. } => break,
-// That of an earlier endpoint.
-EventKind::Shutdown(_) => {}
+            // That of an earlier endpoint.
+            EventKind::Shutdown(_) => {}
             other => panic!("could not connect: {other:?}"),
         }
     }

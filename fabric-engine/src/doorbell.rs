@@ -13,13 +13,14 @@ pub(crate) struct Doorbell(AtomicU32);
 impl Doorbell {
     /// Asks to be woken. The caller then looks for news once more before it sleeps.
     pub fn listen(&self) {
-        self.0.store(1, Relaxed);
+        // Every write is a swap, because loom does not order a store against a concurrent one.
+        self.0.swap(1, Relaxed);
         fence(SeqCst);
     }
 
     /// Withdraws the request.
     pub fn ignore(&self) {
-        self.0.store(0, Relaxed);
+        self.0.swap(0, Relaxed);
     }
 
     /// Whether the caller, having published, must wake the other side. True once per request.

@@ -139,6 +139,8 @@ fn a_wrong_key_range_or_right_is_named(rig: &Rig) {
         },
         |node| {
             let [both, readable, writable] = [0; 3].map(|_| node.token());
+            write(node, Rma::new(pattern(64, 0), both.at(0)));
+            node.expect_ok();
             // A forged token passes the initiator's check, so the target's is tested too.
             let forged = |token: Token| Token::new(token.key(), u64::MAX, Access::all());
             let unknown = Token::new(!both.key(), LEN, Access::all());
@@ -153,7 +155,7 @@ fn a_wrong_key_range_or_right_is_named(rig: &Rig) {
                 let rma = || Rma::new(vec![1; LEN as usize / 2], remote);
                 for access in tried {
                     if access == Access::WRITE {
-                        write(node, rma().data(1).silent())
+                        write(node, rma().data(1))
                     } else {
                         read(node, rma())
                     }

@@ -87,8 +87,12 @@ impl<T: Transport> Shared<T> {
             }
             let now = Instant::now();
             let start = *start.get_or_insert(now);
-            if now - start >= spin { break start; }
-if now - start >= SPIN_ALONE { thread::yield_now(); }
+            if now - start >= spin {
+                break start;
+            }
+            if now - start >= SPIN_ALONE {
+                thread::yield_now();
+            }
         };
         Ok(self.monitor.sleep_until(timeout.and_then(|timeout| start.checked_add(timeout)), check))
     }

@@ -1,1 +1,116 @@
+//! Holds both matchers to a plain list.
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use selvedge_core::{Filter, PeerId};
+
+use super::{Addressed, Posted, Unexpected};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Letter {
+    number: usize,
+    tag: Option<u64>,
+    sender: Option<PeerId>,
+}
+
+impl Addressed for Letter {
+    fn tag(&self) -> Option<u64> {
+        self.tag
+    }
+
+    fn sender(&self) -> Option<PeerId> {
+        self.sender
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Arrive(Option<u64>, Option<PeerId>),
+    Post(Filter),
+    Peek(Filter),
+    Claim(Filter),
+    /// Cancels the oldest receive whose number leaves this remainder by 3.
+    Cancel(usize),
+    /// Fails the receives that name a peer, and makes strangers of its messages.
+    Remove(PeerId),
+}
+
+/// The rule of fi_tagged(3), written apart from `Filter::admits`.
+fn takes(filter: &Filter, letter: &Letter) -> bool {
+    let masked = |tag: Option<u64>| tag.map(|tag| tag & !filter.ignore);
+    masked(filter.tag) == masked(letter.tag)
+        && filter.source.is_none_or(|source| letter.sender == Some(source))
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let peer = || (0..3usize).prop_map(|index| PeerId::new(index, 0));
+    let tag = || prop::option::weighted(0.8, 0..4u64);
+    let masks = || prop::sample::select(vec![0, 0, 0, 1, 2, u64::MAX]);
+    let filter = || {
+        (tag(), masks(), prop::option::of(peer())).prop_map(|(tag, ignore, source)| {
+            let mut filter = Filter::default();
+            (filter.tag, filter.ignore, filter.source) = (tag, ignore, source);
+            filter
+        })
+    };
+    prop_oneof![
+        8 => (tag(), prop::option::weighted(0.8, peer())).prop_map(|(tag, sender)| Step::Arrive(tag, sender)),
+        8 => filter().prop_map(Step::Post),
+        2 => filter().prop_map(Step::Peek),
+        1 => filter().prop_map(Step::Claim),
+        1 => (0..3usize).prop_map(Step::Cancel),
+        1 => peer().prop_map(Step::Remove),
+    ]
+}
+
+fn remove_first<T>(list: &mut Vec<T>, test: impl Fn(&T) -> bool) -> Option<T> {
+    list.iter().position(test).map(|index| list.remove(index))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_matchers_agree_with_a_list(steps in prop::collection::vec(step(), 0..200)) {
+        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+        let (mut receives, mut letters) = (Vec::<(Filter, usize)>::new(), Vec::<Letter>::new());
+        for (number, step) in steps.into_iter().enumerate() {
+            match step {
+                Step::Arrive(tag, sender) => {
+                    let letter = Letter { number, tag, sender };
+                    let head = posted.head(tag, sender).copied().inspect(|_| posted.drop_head());
+                    let found = head.or_else(|| posted.find(tag, sender).and_then(|place| posted.remove(place)));
+                    prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));
+                    if found.is_none() {
+                        unexpected.push(letter);
+                        letters.push(letter);
+                    }
+                }
+                Step::Post(filter) | Step::Claim(filter) => {
+                    let found = unexpected.find(&filter).and_then(|place| unexpected.remove(place));
+                    prop_assert_eq!(found, remove_first(&mut letters, |letter| takes(&filter, letter)));
+                    if found.is_none() && matches!(step, Step::Post(_)) {
+                        posted.slot().fill(filter, number);
+                        receives.push((filter, number));
+                    }
+                }
+                Step::Peek(filter) => {
+                    let found = unexpected.find(&filter).and_then(|place| unexpected.get(place));
+                    prop_assert_eq!(found, letters.iter().find(|letter| takes(&filter, letter)));
+                }
+                Step::Cancel(remainder) => {
+                    let found = posted.remove_first(|number| number % 3 == remainder);
+                    prop_assert_eq!(found, remove_first(&mut receives, |(_, number)| number % 3 == remainder));
+                }
+                Step::Remove(peer) => {
+                    let failed: Vec<_> = receives.extract_if(.., |(filter, _)| filter.source == Some(peer)).collect();
+                    prop_assert_eq!(posted.remove_all(|filter| filter.source == Some(peer)), failed);
+                    let keep = |letter: &mut Letter| letter.sender.take_if(|sender| *sender == peer).is_none() || letter.number.is_multiple_of(2);
+                    unexpected.revise(keep);
+                    letters.retain_mut(keep);
+                }
+            }
+            prop_assert_eq!(unexpected.is_empty(), letters.is_empty());
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Explores the schedules of the real queue, monitor and doorbell.
+//!
+//! A lost wake-up shows as a deadlock, and an empty one as a failed assertion.
+
+#[path = "../../src/doorbell.rs"]
+mod doorbell;
+#[path = "../../src/monitor.rs"]
+mod monitor;
+mod sync;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use doorbell::Doorbell;
+use loom::thread::{self, JoinHandle};
+use monitor::{Driven, Monitor, Pace};
+use selvedge_core::provider::{ExactQueue, Signal};
+use selvedge_engine::Rest;
+use sync::{AtomicU32, Bed, Fd};
+
+/// What a peer shares with the domain. `published` stands for frames, or equally for ring space.
+struct Wire {
+    published: AtomicU32,
+    bell: Doorbell,
+    socket: Fd,
+}
+
+impl Wire {
+    fn publish(&self, count: u32) {
+        self.published.store(count, Release);
+        if self.bell.must_ring() {
+            self.socket.raise();
+        }
+    }
+}
+
+struct World {
+    wire: Arc<Wire>,
+    /// The queue that each frame completes on; `None` for one that makes no entry.
+    script: &'static [Option<usize>],
+    consumed: usize,
+    listening: bool,
+    queues: [ExactQueue<usize, Fd>; 2],
+    news: bool,
+}
+
+impl World {
+    fn has_frames(&self) -> bool {
+        self.wire.published.load(Acquire) as usize > self.consumed
+    }
+
+    fn push(&mut self, queue: usize) {
+        self.queues[queue].push(self.consumed);
+        self.news = true;
+    }
+}
+
+impl Driven for World {
+    type Litter = ();
+
+    fn progress(&mut self, pace: Pace) {
+        if pace == Pace::Thorough && self.wire.socket.is_readable() {
+            self.wire.socket.lower();
+            self.listening = false;
+        }
+        while self.has_frames() {
+            if std::mem::take(&mut self.listening) {
+                self.wire.bell.ignore();
+            }
+            self.script[self.consumed].into_iter().for_each(|queue| self.push(queue));
+            self.consumed += 1;
+        }
+    }
+
+    fn settle(&mut self) -> bool {
+        self.queues.iter_mut().for_each(ExactQueue::settle);
+        std::mem::take(&mut self.news)
+    }
+
+    fn arm(&mut self) -> Rest {
+        if !std::mem::replace(&mut self.listening, true) {
+            self.wire.bell.listen();
+        }
+        if self.has_frames() { Rest::Busy } else { Rest::Until(None) }
+    }
+
+    fn has_litter(&self) -> bool {
+        false
+    }
+
+    fn take_litter(&mut self) {}
+}
+
+#[derive(Clone)]
+struct Domain(Arc<Monitor<World>>);
+
+impl Domain {
+    /// Starts a peer that sends `script`.
+    fn new(script: &'static [Option<usize>]) -> Self {
+        let [socket, kick] = Fd::pair();
+        let wire =
+            Arc::new(Wire { published: AtomicU32::new(0), bell: Doorbell::default(), socket });
+        let peer = wire.clone();
+        thread::spawn(move || (1..=script.len() as u32).for_each(|count| peer.publish(count)));
+        let world = World {
+            wire,
+            script,
+            consumed: 0,
+            listening: false,
+            queues: Default::default(),
+            news: false,
+        };
+        Self(Arc::new(Monitor::new(world, Bed { kick })))
+    }
+
+    fn spawn(&self, body: impl FnOnce(Self) + 'static) -> JoinHandle<()> {
+        let domain = self.clone();
+        thread::spawn(move || body(domain))
+    }
+
+    fn with_progress_thread(&self, body: impl FnOnce()) {
+        let thread = self.spawn(|domain| domain.0.drive_until_stopped());
+        body();
+        self.0.stop();
+        thread.join().unwrap();
+    }
+
+    fn wait_fd(&self) -> Fd {
+        let [fd, _] = Fd::pair();
+        self.0.with(|world| world.queues[0].readiness().attach(fd.clone()));
+        fd
+    }
+
+    fn read(&self, max: usize) -> usize {
+        self.0.with(|world| {
+            world.progress(Pace::Quick);
+            world.queues[0].take(&mut Vec::new(), max)
+        })
+    }
+
+    fn wait(&self, queue: usize) {
+        assert!(self.0.sleep_until(None, |world| world.queues[queue].pop()).is_some());
+    }
+}
+
+fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(preemptions);
+    builder.check(model);
+}
+
+fn sleep_on_the_fd(on_edge: bool, per_read: usize) {
+    explore(3, move || {
+        let domain = Domain::new(&[Some(0), None, Some(0)]);
+        domain.with_progress_thread(|| {
+            let (fd, mut left) = (domain.wait_fd(), 2);
+            while left > 0 {
+                fd.poll(on_edge);
+                let taken = domain.read(per_read);
+                assert!(taken > 0, "an empty wake-up");
+                left -= taken;
+            }
+            assert!(!fd.is_readable(), "readable with nothing pending");
+        });
+    });
+}
+
+#[test]
+fn a_level_triggered_reader_takes_one_entry_at_a_time() {
+    sleep_on_the_fd(false, 1);
+}
+
+#[test]
+fn an_edge_triggered_reader_sleeps_after_each_short_read() {
+    sleep_on_the_fd(true, 3);
+}
+
+#[test]
+fn two_waiters_pass_the_driving_between_them() {
+    explore(3, || {
+        let domain = Domain::new(&[Some(0), Some(1)]);
+        let other = domain.spawn(|domain| domain.wait(1));
+        domain.wait(0);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_thread_that_takes_the_bell_leaves_the_sleeper_armed() {
+    explore(3, || {
+        let domain = Domain::new(&[None, Some(0)]);
+        let other = domain.spawn(|domain| domain.0.with(|world| world.progress(Pace::Thorough)));
+        domain.wait(0);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_pushed_entry_wakes_a_waiter_beside_the_progress_thread() {
+    explore(2, || {
+        let domain = Domain::new(&[]);
+        domain.with_progress_thread(|| {
+            domain.spawn(|domain| domain.0.with(|world| world.push(0)));
+            domain.wait(0);
+        });
+    });
+}
+
+#[test]
+fn the_progress_thread_takes_over_when_a_waiter_leaves() {
+    explore(3, || {
+        let domain = Domain::new(&[Some(1), Some(0)]);
+        domain.with_progress_thread(|| {
+            let fd = domain.wait_fd();
+            domain.wait(1);
+            fd.poll(false);
+            assert_eq!(domain.read(2), 1);
+        });
+    });
+}

@@ -1,0 +1,177 @@
+//! A transport unlike shared memory: tiny frames, a short pipe, no single copy, and a frame is
+//! safe only once the other side has taken it. Nothing moves unless a test reads a queue.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use selvedge_core::provider::{EventFd, HeapArena};
+use selvedge_core::{Address, Capabilities, Domain, DomainOptions, Error, Result};
+use selvedge_engine::{
+    FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport, open_domain,
+};
+
+const PIPE_FRAMES: usize = 3;
+const SHAPE: Shape = Shape::new(Shape::MIN_PAYLOAD).share(0).settles_later();
+
+pub type Frame = (FrameHeader, Vec<u8>);
+
+/// One end of a link. Ends come in pairs, at an even index and the next.
+#[derive(Default)]
+struct End {
+    /// `None` once closed, or if nobody was listening.
+    host: Option<usize>,
+    unaccepted: Option<PortId>,
+    inbox: VecDeque<Frame>,
+    settled: u64,
+    blocked: bool,
+    reported_down: bool,
+}
+
+#[derive(Default)]
+struct State {
+    hosts: usize,
+    ports: Vec<Option<(Address, usize)>>,
+    ends: Vec<End>,
+}
+
+#[derive(Clone, Default)]
+pub struct Network(Arc<Mutex<State>>);
+
+impl Network {
+    pub fn domain(&self) -> Arc<dyn Domain> {
+        self.0.lock().hosts += 1;
+        let host = Host {
+            network: self.clone(),
+            number: self.0.lock().hosts,
+            fd: EventFd::new().unwrap(),
+        };
+        let offers = SHAPE.offers("sim", "sim", "sim", Capabilities::LOCAL_COMM);
+        open_domain(host, HeapArena, &offers[0], &DomainOptions::new()).unwrap()
+    }
+
+    /// Changes the `choice`th frame in flight, if there is any.
+    pub fn damage(&self, choice: usize, change: impl FnOnce(&mut Frame)) {
+        let mut state = self.0.lock();
+        let mut frames: Vec<_> = state.ends.iter_mut().flat_map(|end| &mut end.inbox).collect();
+        let count = frames.len().max(1);
+        frames
+            .get_mut(choice % count)
+            .into_iter()
+            .zip([change])
+            .for_each(|(frame, change)| change(frame));
+    }
+}
+
+struct Host {
+    network: Network,
+    number: usize,
+    fd: EventFd,
+}
+
+impl Transport for Host {
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
+    fn resolve(&self, address: &Address) -> Result<Address> {
+        Ok(address.clone())
+    }
+
+    fn anonymous(&mut self) -> Result<Address> {
+        Address::new("sim", "anonymous")
+    }
+
+    fn bind(&mut self, wanted: Option<&Address>) -> Result<(PortId, Address)> {
+        let ports = &mut self.network.0.lock().ports;
+        let address = wanted.cloned().map_or_else(|| Address::new("sim", ports.len()), Ok)?;
+        if ports.iter().flatten().any(|(bound, _)| *bound == address) {
+            return Err(Error::AddressInUse(address));
+        }
+        ports.push(Some((address.clone(), self.number)));
+        Ok((PortId(ports.len() - 1), address))
+    }
+
+    fn unbind(&mut self, port: PortId) {
+        let mut state = self.network.0.lock();
+        state.ports[port.0] = None;
+        state
+            .ends
+            .iter_mut()
+            .filter(|end| end.unaccepted == Some(port))
+            .for_each(|end| end.host = None);
+    }
+
+    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+        let mut state = self.network.0.lock();
+        let port = state
+            .ports
+            .iter()
+            .position(|port| port.as_ref().is_some_and(|(bound, _)| bound == address));
+        let host = port.and_then(|port| Some(state.ports[port].as_ref()?.1));
+        let ends = [
+            End { host: Some(self.number), ..End::default() },
+            End { host, unaccepted: port.map(PortId), ..End::default() },
+        ];
+        state.ends.extend(ends);
+        Ok(LinkId(state.ends.len() - 2))
+    }
+
+    fn close(&mut self, LinkId(index): LinkId) {
+        let ends = &mut self.network.0.lock().ends;
+        assert!(ends[index].host.take().is_some(), "a link was closed twice");
+        ends[index ^ 1].inbox.clear();
+    }
+
+    fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
+        assert!(frame.payload_len() <= Shape::MIN_PAYLOAD, "a frame is over the MTU");
+        let ends = &mut self.network.0.lock().ends;
+        assert_eq!(ends[index].host, Some(self.number), "a closed link was used");
+        ends[index].blocked = ends[index ^ 1].inbox.len() == PIPE_FRAMES;
+        if !ends[index].blocked {
+            ends[index ^ 1]
+                .inbox
+                .push_back((frame.header, [frame.prefix, &frame.body.to_vec()].concat()));
+        }
+        !ends[index].blocked
+    }
+
+    fn flush(&mut self) {}
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let ends = &mut self.network.0.lock().ends;
+        let own: Vec<_> =
+            (0..ends.len()).filter(|index| ends[*index].host == Some(self.number)).collect();
+        for index in own {
+            let link = LinkId(index);
+            ends[index].unaccepted.take().into_iter().for_each(|port| sink.accepted(link, port));
+            if let frames @ 1.. = std::mem::take(&mut ends[index].settled) {
+                sink.settled(link, frames);
+                if std::mem::take(&mut ends[index].blocked) {
+                    sink.writable(link);
+                }
+            }
+            while let Some((header, payload)) = ends[index].inbox.pop_front() {
+                ends[index ^ 1].settled += 1;
+                sink.frame(link, header, (&payload).into());
+            }
+            if ends[index ^ 1].host.is_none()
+                && !std::mem::replace(&mut ends[index].reported_down, true)
+            {
+                sink.down(link, "it closed".into());
+            }
+        }
+        false
+    }
+
+    fn service(&mut self, _: &mut impl Sink) {}
+
+    fn arm(&mut self) -> Rest {
+        Rest::Busy
+    }
+}

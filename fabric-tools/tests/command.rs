@@ -1,0 +1,151 @@
+//! The command, as a user runs it.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::{Child, Command, Output, Stdio};
+
+use serde_json::Value;
+
+fn start(line: &str) -> Child {
+    // `timeout` is the watchdog.
+    let mut command = Command::new("timeout");
+    command
+        .args(["300", env!("CARGO_BIN_EXE_selvedge")])
+        .args(line.split(' '))
+        .env_remove("SELVEDGE_PROVIDER");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn run(line: &str) -> Output {
+    start(line).wait_with_output().unwrap()
+}
+
+#[track_caller]
+fn text(line: &str) -> String {
+    let output = run(line);
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn rows(line: &str) -> Vec<Value> {
+    text(&format!("{line} --json")).lines().map(|row| serde_json::from_str(row).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_one_line(output: Output, naming: &str) {
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        !output.status.success() && error.lines().count() == 1 && error.contains(naming),
+        "{error}"
+    );
+}
+
+/// Starts a server on a free port, and returns the port.
+fn server(line: &str) -> (Child, String) {
+    let (mut server, mut announcement) = (start(&format!("{line} -v -B 0")), String::new());
+    BufReader::new(server.stderr.as_mut().unwrap()).read_line(&mut announcement).unwrap();
+    (server, announcement.split_whitespace().last().unwrap().to_owned())
+}
+
+#[test]
+fn pingpong_checks_every_size_in_every_wait_mode_with_both_buffers() {
+    for wait in ["spin", "block", "fd"] {
+        for buffers in ["pool", "heap"] {
+            let rows =
+                rows(&format!("pingpong --local -c -S all -I 3 --wait {wait} --buffers {buffers}"));
+            assert_eq!((rows.len(), &rows[45]["bytes"]), (46, &Value::from(6 << 20)));
+        }
+    }
+}
+
+#[test]
+fn no_wake_up_of_the_fd_is_empty() {
+    let row = &rows("pingpong --local --wait fd -I 100000 -S 8")[0];
+    assert_eq!((&row["wakeups"], &row["empty_wakeups"]), (&Value::from(200_000), &Value::from(0)));
+}
+
+#[test]
+fn both_tools_run_on_every_endpoint_type_and_mode() {
+    for (endpoint, sizes) in [("rdm", 6), ("msg", 6), ("dgram", 4)] {
+        for tool in [
+            "pingpong -m msg",
+            "pingpong -m tagged",
+            "bw -I 200 --batch 7",
+            "bw -I 200 -m tagged --rx-buffers 1 --wait fd",
+        ] {
+            assert_eq!(rows(&format!("{tool} --local -c -e {endpoint}")).len(), sizes);
+        }
+    }
+}
+
+#[test]
+fn bw_writes_and_reads() {
+    for op in ["write -e rdm", "read -e rdm", "write -e msg", "read -e msg"] {
+        let row = &rows(&format!("bw --local -c -I 130 -S 100KiB --op {op}"))[0];
+        let [megabytes, messages] =
+            ["mb_per_sec", "msgs_per_sec"].map(|field| row[field].as_f64().unwrap());
+        assert_eq!((megabytes * 1e6 / messages).round(), 102_400.0);
+    }
+}
+
+#[test]
+fn a_server_and_client_both_print_the_table() {
+    let (server, port) = server("pingpong -S 64");
+    let table = text(&format!("pingpong -S 64 -P {port} 127.0.0.1"));
+    assert!(table.starts_with("bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec\n64      10      =10      1.2k "));
+    assert_eq!(String::from_utf8(server.wait_with_output().unwrap().stdout).unwrap(), table);
+}
+
+#[test]
+fn mismatched_options_stop_both_sides() {
+    let (server, port) = server("pingpong -I 5");
+    assert_one_line(run(&format!("pingpong -I 6 -P {port} 127.0.0.1")), "-I: 6 here, 5 there");
+    assert_one_line(server.wait_with_output().unwrap(), "-I: 5 here, 6 there");
+}
+
+#[test]
+fn mistakes_give_one_line() {
+    let vacant = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    for (line, naming) in [
+        ("pingpong --nonsense", "--nonsense"),
+        ("pingpong --local -p carrier-pigeon", "unknown provider"),
+        ("pingpong --local -S 4x", "4KiB"),
+        ("pingpong --local -S 9000g", "too large"),
+        ("pingpong --local -I 0", "--iterations"),
+        ("pingpong --local -e dgram -S 1m", "limit"),
+        ("pingpong --local --pin 0,999", "CPU 999"),
+        ("pingpong --local --pin 999,0", "CPU 999"),
+        ("bw --local -e dgram --op read", "no RMA"),
+        (&format!("pingpong -P {vacant} 127.0.0.1"), "no server"),
+        ("info -p shm -d nowhere", "no domain \"nowhere\""),
+        ("info -p shm -c FI_REMOTE_COMM", "lacks REMOTE_COMM"),
+        ("info -c FI_MAGIC", "unknown capability"),
+        ("conform -p shm --case nothing-like-it", "no case"),
+    ] {
+        assert_one_line(run(line), naming);
+    }
+}
+
+#[test]
+fn info_lists_filters_and_explains() {
+    assert!(text("info -p shm -t FI_EP_MSG -v").contains("    type: FI_EP_MSG\n"));
+    assert_eq!(
+        rows("info -p shm -c FI_MSG|FI_RMA").iter().map(|row| &row["endpoint"]).collect::<Vec<_>>(),
+        ["rdm", "msg"]
+    );
+    assert!(text("info -l").contains("shm:\n    version: "));
+    assert!(text("info -e").contains("# SELVEDGE_SHM_DIR: Path\n"));
+}
+
+#[test]
+fn conform_reports_each_case_and_fails_on_a_hang() {
+    let rows = rows("conform -p shm -e msg --case clause2");
+    assert!(
+        rows.len() >= 8
+            && rows.iter().all(|row| row["result"] == "pass"
+                && row["endpoint"] == "msg"
+                && row["provider"] == "shm")
+    );
+    assert_one_line(run("conform -p shm -e rdm --case clause4 --watchdog 0"), "2 failed");
+}

@@ -1,0 +1,251 @@
+//! What is particular to shared memory, and what is too heavy for the suite.
+
+#[cfg(feature = "root-tests")]
+mod isolation;
+mod process;
+
+use std::sync::Arc;
+use std::{fs, thread};
+
+use process::{Node, alone, await_ready, await_success, part, say_ready, start};
+use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use selvedge::*;
+
+fn count(folder: &str) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+/// Receives one message of `len` bytes from another process, which runs `send`.
+fn receive_from_child(test: &str, len: usize, send: impl FnOnce() -> Buffer) -> Option<Completion> {
+    let node = Node::new();
+    if let Some(address) = part() {
+        let peer = node.endpoint.peers().insert(&address.parse().unwrap()).unwrap();
+        node.endpoint.send(Message::new(send()).to(peer)).unwrap();
+        assert_eq!(node.next().ok().unwrap().len(), len);
+        return None;
+    }
+    let child = start(&[], test, node.endpoint.address().as_str());
+    node.endpoint.recv(Receive::new(vec![0; len])).unwrap();
+    let entry = node.next().ok().unwrap();
+    await_success(child);
+    Some(entry)
+}
+
+#[test]
+fn a_message_past_4_gib_arrives() {
+    const LEN: usize = (4 << 30) + 4099;
+    let marks = || (0..LEN).step_by(99_999_989).chain([(4 << 30) - 1, 4 << 30, LEN - 1]).zip(1u8..);
+    let marked = || {
+        let mut bytes = vec![0; LEN];
+        marks().for_each(|(at, mark)| bytes[at] = mark);
+        bytes.into()
+    };
+    if let Some(entry) = receive_from_child("a_message_past_4_gib_arrives", LEN, marked) {
+        assert!(entry.len() == LEN && marks().all(|(at, mark)| entry.bytes()[at] == mark));
+    }
+}
+
+#[test]
+fn a_large_message_arrives_where_process_vm_readv_is_forbidden() {
+    let bytes = || (0..8 << 20).map(|index: u32| (index / 3) as u8).collect::<Vec<_>>();
+    // Capabilities belong to a thread, so other tests keep theirs.
+    let mut rights = capabilities(None).unwrap();
+    rights.effective.remove(CapabilitySet::SYS_PTRACE);
+    set_capabilities(None, rights).unwrap();
+    let unreadable = || {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        bytes().into()
+    };
+    let test = "a_large_message_arrives_where_process_vm_readv_is_forbidden";
+    assert!(
+        receive_from_child(test, 8 << 20, unreadable).is_none_or(|entry| entry.bytes() == bytes())
+    );
+}
+
+#[test]
+fn a_killed_owner_frees_its_address_at_once() {
+    if let Some(address) = part() {
+        let _node = Node::bind(Some(&address.parse().unwrap())).unwrap();
+        say_ready();
+        loop {
+            thread::park();
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (name, path) = (format!("litter-{}", std::process::id()), folder.path().join("socket"));
+    for address in
+        [Address::new("shm", name).unwrap(), Address::new("shm", path.display()).unwrap()]
+    {
+        let mut owner = start(&[], "a_killed_owner_frees_its_address_at_once", address.as_str());
+        await_ready(&mut owner);
+        assert_eq!(Node::bind(Some(&address)).err(), Some(Error::AddressInUse(address.clone())));
+        assert!(
+            !fs::read_to_string(format!("/proc/{}/maps", owner.id())).unwrap().contains("/dev/shm")
+        );
+        owner.kill().and_then(|()| owner.wait()).unwrap();
+        Node::bind(Some(&address)).unwrap();
+    }
+    assert!(!path.exists(), "the socket file outlived its endpoint");
+    fs::write(&path, "precious").unwrap();
+    assert!(Node::bind(Some(&Address::new("shm", path.display()).unwrap())).is_err());
+    assert_eq!(fs::read(&path).unwrap(), b"precious");
+}
+
+#[test]
+fn only_a_wait_fd_starts_a_thread_and_it_blocks_signals() {
+    alone("only_a_wait_fd_starts_a_thread_and_it_blocks_signals", || {
+        let tasks = || {
+            fs::read_dir("/proc/self/task")
+                .unwrap()
+                .map(|task| task.unwrap().path())
+                .collect::<Vec<_>>()
+        };
+        let (before, node) = (tasks(), Node::new());
+        let own = node.endpoint.peers().insert(node.endpoint.address()).unwrap();
+        node.endpoint.recv(Receive::pooled(1)).unwrap();
+        node.endpoint.inject(Message::borrowed(b"x").to(own)).unwrap();
+        node.next();
+        assert_eq!(tasks(), before);
+
+        let (mut poll, mut events) = (mio::Poll::new().unwrap(), mio::Events::with_capacity(1));
+        let mut fd = node.queue.wait_fd().unwrap();
+        poll.registry().register(&mut fd, mio::Token(5), mio::Interest::READABLE).unwrap();
+        node.endpoint.recv(Receive::pooled(1)).unwrap();
+        node.endpoint.inject(Message::borrowed(b"y").to(own)).unwrap();
+        poll.poll(&mut events, None).unwrap();
+        assert_eq!(
+            (events.iter().next().unwrap().token(), node.next().bytes()),
+            (mio::Token(5), &b"y"[..])
+        );
+
+        node.domain.event_queue().unwrap().wait_fd().unwrap();
+        let started: Vec<_> = tasks().into_iter().filter(|task| !before.contains(task)).collect();
+        assert_eq!(started.len(), 1);
+        assert!(
+            fs::read_to_string(started[0].join("status"))
+                .unwrap()
+                .contains("SigBlk:\tfffffffe7ffbfeff")
+        );
+    });
+}
+
+#[test]
+fn running_out_of_fds_is_named_and_loses_nothing() {
+    alone("running_out_of_fds_is_named_and_loses_nothing", || {
+        let (server, client, late) = (Node::new(), Node::new(), Node::new());
+        let [peer, late_peer] = [&client, &late]
+            .map(|node| node.endpoint.peers().insert(server.endpoint.address()).unwrap());
+        client.endpoint.inject(Message::borrowed(b"kept").to(peer)).unwrap();
+        drop(client);
+        server.endpoint.recv(Receive::new(vec![0; 4])).unwrap();
+
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = Some(64);
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let mut hogs: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+        let refused = late.endpoint.send(Message::new(vec![1]).to(late_peer)).unwrap_err();
+        assert!(
+            refused.to_string().contains("RLIMIT_NOFILE is 64") && refused.buffer.is_some(),
+            "{refused}"
+        );
+        // Each fd that is freed lets the handshake take one more step.
+        let entry = loop {
+            match server.queue.next(Some(std::time::Duration::from_millis(30))).unwrap() {
+                Some(entry) => break entry,
+                None => drop(hogs.pop().expect("the message was lost")),
+            }
+        };
+        assert_eq!(entry.bytes(), b"kept");
+    });
+}
+
+fn resident_kib() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok())
+        .unwrap()
+}
+
+/// Answers clients, of both reliable types, and forgets each as it leaves.
+fn serve_clients(node: &Node, events: &Arc<dyn EventQueue>, count: usize) {
+    for _ in 0..count {
+        node.endpoint.recv(Receive::pooled(1 << 20)).unwrap();
+        let request = node.next().ok().unwrap();
+        let peer = node.endpoint.peers().insert(request.unknown_sender().unwrap()).unwrap();
+        node.endpoint.inject(Message::borrowed(b"bye").to(peer)).unwrap();
+        let (mut connection, mut departures) = (None, 0);
+        while departures < 2 {
+            match events.wait(None).unwrap().unwrap().kind {
+                EventKind::ConnectRequest(request) => {
+                    let options = EndpointOptions::new(&node.queue)
+                        .endpoint_type(EndpointType::Msg)
+                        .events(events);
+                    connection
+                        .insert(node.domain.endpoint(options).unwrap())
+                        .accept(request, &[])
+                        .unwrap();
+                }
+                EventKind::PeerLeft { .. } | EventKind::Shutdown(_) => departures += 1,
+                _ => {}
+            }
+        }
+        node.endpoint.peers().remove(peer).unwrap();
+    }
+}
+
+#[test]
+fn ten_thousand_clients_leave_memory_and_fds_flat() {
+    const TEST: &str = "ten_thousand_clients_leave_memory_and_fds_flat";
+    const CLIENTS: usize = 10_000;
+    match part().as_deref().map(|part| part.split_once(' ')) {
+        None => await_success(start(&[], TEST, "server")),
+        Some(None) => {
+            let mut node = Node::new();
+            let events = node.domain.event_queue().unwrap();
+            node.endpoint =
+                node.domain.endpoint(EndpointOptions::new(&node.queue).events(&events)).unwrap();
+            let listener = node.domain.listen(None, &events).unwrap();
+            let clients =
+                start(&[], TEST, &format!("{} {}", node.endpoint.address(), listener.address()));
+            let usage = || {
+                (
+                    count("/proc/self/fd"),
+                    fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
+                    resident_kib(),
+                )
+            };
+            serve_clients(&node, &events, CLIENTS / 10);
+            let early = usage();
+            serve_clients(&node, &events, CLIENTS - CLIENTS / 10);
+            let late = usage();
+            // The next client may already have connected when the early figures are taken.
+            assert!(
+                late.0 <= early.0 && late.1 <= early.1 && late.2 <= early.2 + 128,
+                "from {early:?} to {late:?}"
+            );
+            await_success(clients);
+        }
+        Some(Some((server, listener))) => (0..CLIENTS).for_each(|_| {
+            let node = Node::new();
+            let (peer, events) = (
+                node.endpoint.peers().insert(&server.parse().unwrap()).unwrap(),
+                node.domain.event_queue().unwrap(),
+            );
+            node.endpoint.recv(Receive::new(vec![0; 3]).from(peer)).unwrap();
+            node.endpoint
+                .send(Message::new(node.domain.alloc(20_000).unwrap()).to(peer).silent())
+                .unwrap();
+            assert_eq!(node.next().bytes(), b"bye");
+            let options =
+                EndpointOptions::new(&node.queue).endpoint_type(EndpointType::Msg).events(&events);
+            let connection = node.domain.endpoint(options).unwrap();
+            connection.connect(&listener.parse().unwrap(), &[]).unwrap();
+            assert!(matches!(
+                events.wait(None).unwrap().unwrap().kind,
+                EventKind::Connected { .. }
+            ));
+        }),
+    }
+}
