@@ -147,7 +147,7 @@ pub enum Limit {
     /// Outstanding sends, RMA and atomics to one peer.
     #[error("{0} sends wait on this peer; wait for some or raise EndpointOptions::peer_depth")]
     PeerDepth(usize),
-    /// Injected bytes that wait for one peer.
+    /// Bytes of injects and atomics that wait for one peer.
     #[error("{0} injected bytes wait on this peer; read the queue until it takes some")]
     InjectedBytes(usize),
     /// Outstanding receives on the endpoint.

@@ -239,7 +239,9 @@ impl Receive {
         Self::plain(Room::Single(buffer.into()))
     }
 
-    /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated.
+    /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated,
+    /// and one longer than the whole pool to nothing. If the pool is only full for now, the receive
+    /// fails and the message stays.
     pub fn pooled(cap: usize) -> Self {
         Self::plain(Room::Pooled(cap))
     }

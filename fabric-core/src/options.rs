@@ -169,7 +169,8 @@ impl EndpointOptions {
         Self { room_entries: true, ..self }
     }
 
-    /// Sets the most outstanding sends, RMA and atomics; 1 Mi by default.
+    /// Sets the most outstanding sends, RMA and atomics; 1 Mi by default. A peer with none
+    /// outstanding may always have one.
     pub fn send_depth(self, send_depth: usize) -> Self {
         Self { send_depth, ..self }
     }

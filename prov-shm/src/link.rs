@@ -49,6 +49,7 @@ impl From<Error> for Setback {
     }
 }
 
+const MOST_CHUNKS: usize = 1024;
 pub(crate) const ENDED: &str = "it closed or its process ended";
 
 pub(crate) struct Link {
@@ -174,6 +175,7 @@ impl Link {
                 Err(Errno::AGAIN) => return Ok(()),
                 Ok((Note::Bell, _)) => self.listening = false,
                 // Without a chunk, its messages come by a slower path.
+                Ok((Note::Chunk { .. }, _)) if self.peer_chunks.len() >= MOST_CHUNKS => {}
                 Ok((Note::Chunk { id }, Some(memfd))) => {
                     self.peer_chunks.extend(Mapping::attach(memfd, false).map(|pages| (id, pages)));
                 }

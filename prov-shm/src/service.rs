@@ -120,6 +120,17 @@ impl ShmTransport {
         match self.links[index].welcome() {
             Ok(()) => {
                 self.arriving.remove(&index);
+                // What this peer sent on an earlier link must be polled first.
+                let unread = |(other, link): (usize, &Link)| {
+                    (!link.active && other != index && link.channel.as_ref()?.has_frames())
+                        .then_some(other)
+                };
+                self.links
+                    .iter()
+                    .filter_map(unread)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|other| self.activate(other));
                 sink.accepted(LinkId(index), port);
                 self.read_notes(index);
             }

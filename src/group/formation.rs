@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use selvedge_core::{Address, CompletionLevel, Error, Message, Receive, Result, SharedBuffer};
+use selvedge_core::{
+    Address, Buffer, CompletionLevel, Error, Message, Receive, Result, SharedBuffer,
+};
 
 use super::lane::{Lane, Step};
 
@@ -16,8 +18,8 @@ pub(super) fn form(lane: &mut Lane, size: usize, first: &Address) -> Result<()> 
         return lane.send(1..size, Step::Members, &SharedBuffer::new(list.into_bytes()));
     }
     enrol(lane, vec![first.clone()])?;
-    greet(lane, size)?;
-    let list = lane.receive(0, Step::Members)?;
+    let list = greet(lane, size)?;
+    lane.forget_departures()?;
     let addresses: Vec<_> =
         String::from_utf8_lossy(&list).lines().map(str::parse).collect::<Result<_>>()?;
     if addresses.len() != size {
@@ -35,15 +37,22 @@ fn enrol(lane: &mut Lane, addresses: Vec<Address>) -> Result<()> {
     Ok(())
 }
 
-/// Tries until rank 0 has started and taken the greeting.
-fn greet(lane: &Lane, size: usize) -> Result<()> {
+/// Tries until rank 0 answers. It may not have started, or its lane may still be an earlier group's.
+fn greet(lane: &mut Lane, size: usize) -> Result<Buffer> {
     let mut pause = FIRST_PAUSE;
     loop {
         let hello = Message::new((size as u64).to_le_bytes().to_vec()).data(lane.rank as u64);
         let hello =
             hello.to(lane.peers[0]).tag(Step::Hello as u64).level(CompletionLevel::Delivery);
-        lane.endpoint.send(hello)?;
-        let Err(refused) = lane.next(|| "rank 0".to_owned())?.ok() else { return Ok(()) };
+        let delivered = lane
+            .endpoint
+            .send(hello)
+            .map_err(Error::from)
+            .and_then(|()| Ok(lane.next(|| "rank 0".to_owned())?.ok()?));
+        let refused = match delivered.and_then(|_| lane.receive(0, Step::Members)) {
+            Err(refused @ Error::PeerGone { .. }) => refused,
+            answer => return answer,
+        };
         let left = lane.time_left().unwrap_or(pause);
         if left.is_zero() {
             return Err(Error::TimedOut(

@@ -77,7 +77,12 @@ impl Lane {
                 _ => self.endpoint.address(),
             };
             let note = culprit.as_str().as_bytes();
-            for rank in super::neighbours(self.rank, self.peers.len()) {
+            // Rank 0 and each member also wait on one another, in a fan-in.
+            let direct = 0..if self.rank == 0 { self.peers.len() } else { 1 };
+            for rank in super::neighbours(self.rank, self.peers.len())
+                .chain(direct)
+                .filter(|rank| *rank != self.rank)
+            {
                 if let Some(peer) = self.peers.get(rank) {
                     let _ = self
                         .endpoint
@@ -87,6 +92,11 @@ impl Lane {
             let _ = self.endpoint.close(FAREWELL);
             self.failure = Some(error.clone());
         })
+    }
+
+    pub fn forget_departures(&self) -> Result<()> {
+        while self.events.read()?.is_some() {}
+        Ok(())
     }
 
     pub fn time_left(&self) -> Option<Duration> {

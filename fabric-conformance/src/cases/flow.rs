@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use selvedge::{Completion, CompletionKind, EndpointOptions, Error, Limit, Peek};
+use selvedge::{Completion, CompletionKind, EndpointOptions, Error, Limit, Message, Peek};
 
-use crate::node::{Node, assert_holds, room};
+use crate::node::{Node, assert_holds, next, room};
 use crate::rig::{Rig, Setup};
 use crate::watcher::Watcher;
 
@@ -12,7 +12,9 @@ cases! {
     a_full_queue_refuses_posts_and_drops_nothing: ALL;
     waiting_receives_hold_no_room: ALL;
     depths_are_named_and_followed_by_room / triggered: RELIABLE;
-    a_flood_is_bounded_and_a_wanted_message_gets_past: RELIABLE, TAGGED;
+    room_entries_leave_room_for_the_retry: RDM;
+ a_stalled_peer_does_not_use_up_the_send_depth: RDM;
+ a_flood_is_bounded_and_a_wanted_message_gets_past: RELIABLE, TAGGED;
     small_sends_complete_without_receives_under_the_cap: RELIABLE;
     a_flood_of_datagrams_is_dropped_whole: DATAGRAM;
     a_send_that_has_not_left_can_be_cancelled: RELIABLE, FENCE;
@@ -209,5 +211,32 @@ fn a_send_that_has_not_left_can_be_cancelled(rig: &Rig) {
             node.sync();
             node.expect_successes(2);
         },
+    );
+}
+
+fn room_entries_leave_room_for_the_retry(rig: &Rig) {
+    let domain = rig.open();
+    let queue = domain.completion_queue(1).unwrap();
+    let [sender, first, second] =
+        [0; 3].map(|_| domain.endpoint(EndpointOptions::new(&queue).room_entries()).unwrap());
+    let send = |peer| sender.inject(Message::borrowed(&[]).to(peer));
+    queue.push(0).unwrap();
+    for other in [&first, &second] {
+        assert!(send(sender.peers().insert(other.address()).ok()).unwrap_err().is_would_block());
+    }
+    assert_eq!(next(&queue).kind(), CompletionKind::User);
+    (0..2).for_each(|_| send(next(&queue).peer()).unwrap());
+}
+
+fn a_stalled_peer_does_not_use_up_the_send_depth(rig: &Rig) {
+    rig.pair_with(
+        Setup { endpoint: |usual| usual.send_depth(2), ..Setup::USUAL },
+        |node| {
+            (0..2).for_each(|seed| node.send(node.message(node.large(), seed)));
+            let own = node.endpoint.peers().insert(node.endpoint.address()).unwrap();
+            node.send_whole(node.message(8, 2).to(own));
+            node.endpoint.peers().remove(node.peer.unwrap()).unwrap();
+        },
+        |_| {},
     );
 }

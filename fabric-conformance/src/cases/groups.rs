@@ -15,7 +15,8 @@ cases! {
     collectives_agree_and_leave_the_program_alone: RDM, TAGGED, DIRECTED_RECV;
     a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
     members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV;
-    forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
+    a_lane_serves_one_group_after_another: RDM, TAGGED, DIRECTED_RECV;
+ forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
     a_dead_member_is_an_error_on_every_survivor: RDM, TAGGED, DIRECTED_RECV;
 }
 
@@ -195,5 +196,28 @@ fn a_dead_member_is_an_error_on_every_survivor(rig: &Rig) {
             partner.sync();
             if group.rank() == VICTIM { hang() } else { survive(group) }
         },
+    );
+}
+
+fn a_lane_serves_one_group_after_another(rig: &Rig) {
+    let member = Member::new(rig, None);
+    let play = |rank, first: &Address| {
+        for _ in 0..3 {
+            let mut group = member.join(rank, 3, first, &GroupOptions::new()).unwrap();
+            group.barrier().unwrap();
+            // Rank 1 moves on while rank 0 still waits here for rank 2.
+            std::thread::sleep(QUIET * u32::from(rank == 2));
+            group.fan_in().unwrap();
+        }
+    };
+    rig.crowd(
+        2,
+        |partners| {
+            partners
+                .iter_mut()
+                .for_each(|partner| partner.tell(member.endpoint.address().as_str().as_bytes()));
+            play(0, member.endpoint.address());
+        },
+        |rank, partner| play(rank, &parse_address(&partner.hear())),
     );
 }

@@ -18,7 +18,9 @@ cases! {
     a_blocked_sender_is_released: RELIABLE;
     a_stopped_peer_delays_no_other_and_can_be_removed: RDM, DIRECTED_RECV, TAGGED;
     an_absent_peer_is_an_error_until_it_appears: RDM;
-    datagrams_to_nobody_vanish: DATAGRAM;
+    a_restart_does_not_hide_a_death: RDM, DIRECTED_RECV, TAGGED;
+ a_refusal_is_reported: RDM;
+ datagrams_to_nobody_vanish: DATAGRAM;
     a_departure_is_an_event / triggered: RDM;
 }
 
@@ -317,5 +319,42 @@ fn a_departure_is_an_event(rig: &Rig) {
             node.send_whole(node.message(8, 0));
             hang();
         },
+    );
+}
+
+fn a_restart_does_not_hide_a_death(rig: &Rig) {
+    rig.pair(
+        |node| {
+            node.post(room(8).from(node.peer).tag(1));
+            node.expect_message(8, 0);
+            node.partner.sync();
+            node.partner.hear();
+            assert_peer_gone(&node.next());
+            node.expect_message(8, 1);
+        },
+        |node| {
+            node.send_whole(node.message(8, 0));
+            node.sync();
+            node.endpoint.close(std::time::Duration::MAX).unwrap();
+            let options = EndpointOptions::new(&node.queue).peers(node.endpoint.peers());
+            node.endpoint =
+                node.domain.endpoint(options.address(node.endpoint.address().clone())).unwrap();
+            node.send(node.message(8, 1));
+            node.partner.tell(&[]);
+            node.expect_ok();
+        },
+    );
+}
+
+fn a_refusal_is_reported(rig: &Rig) {
+    rig.pair(
+        |node| {
+            let options = EndpointOptions::new(&node.queue).peers(node.endpoint.peers());
+            let lonely = node.domain.endpoint(options.lane(&node.endpoint, 7)).unwrap();
+            let attempt = || lonely.send(node.message(8, 0)).and_then(|()| node.next().ok());
+            let refusal = std::iter::repeat_with(attempt).find_map(Result::err).unwrap();
+            assert!(refusal.to_string().contains("lane 7 is not open"), "{refusal}");
+        },
+        |_| {},
     );
 }

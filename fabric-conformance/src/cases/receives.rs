@@ -98,18 +98,29 @@ fn a_pooled_receive_fits_any_size_up_to_its_cap(rig: &Rig) {
 
 fn an_exhausted_pool_keeps_the_message(rig: &Rig) {
     rig.pair_with(
-        Setup { domain: |usual| usual.pool_cap(0), ..Setup::USUAL },
+        Setup { domain: |usual| usual.pool_cap(1024), ..Setup::USUAL },
         |node| {
+            let hog = node.domain.alloc(1024).unwrap();
             node.post(Receive::pooled(100));
             node.sync();
             assert!(matches!(node.next().error(), Some(Error::PoolExhausted { .. })));
             node.post(Receive::pooled(100));
             assert!(matches!(node.next().error(), Some(Error::PoolExhausted { .. })));
             node.expect_message(100, 1);
+            drop(hog);
+            // One that could never fit costs one receive, and holds up no other message.
+            (0..2).for_each(|_| node.post(Receive::pooled(usize::MAX)));
+            node.sync();
+            let mut entries = node.sorted(2);
+            entries.sort_by_key(|entry| entry.len());
+            assert_eq!(entries[0].error(), Some(&Error::Truncated { len: 1025, room: 0 }));
+            assert_holds(&entries[1], 100, 2);
         },
         |node| {
             node.sync();
             node.send_whole(node.message(100, 1));
+            node.sync();
+            [1025, 100].into_iter().for_each(|len| node.send_whole(node.message(len, 2)));
         },
     );
 }

@@ -5,6 +5,7 @@ use selvedge_core::provider::Span;
 
 use super::endpoint::MAX_PEER_DEPTH;
 use super::link::{Standing, cost};
+use super::posting::MAX_INJECTED_BYTES;
 use super::receive::Envelope;
 use super::stored::Body;
 use super::transfer::Announcement;
@@ -87,9 +88,9 @@ impl Protocol {
             self.links.wake(id);
         }
         let link = &mut self.links[id];
-        link.reached |= frame != Frame::Refuse;
+        link.reached = true;
         let unanswered = link.announced + link.held + link.streams.len() + link.control.len() / 2;
-        if unanswered > 2 * MAX_PEER_DEPTH {
+        if unanswered > 2 * MAX_PEER_DEPTH || link.control_bytes > 2 * MAX_INJECTED_BYTES {
             return Err("more operations than any peer may have outstanding");
         }
         let (is_open, is_reliable) = (
@@ -98,7 +99,7 @@ impl Protocol {
         );
         match frame {
             Frame::Refuse => {
-                link.reached = false;
+                (link.reached, link.refused) = (false, true);
                 self.doom(
                     id,
                     String::from_utf8_lossy(&body.take(200).to_vec()).into_owned().into(),

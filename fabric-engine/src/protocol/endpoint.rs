@@ -72,6 +72,8 @@ pub(crate) struct Endpoint {
     pub(super) routes: Vec<Option<(PeerId, LinkId)>>,
     /// Every link. A peer has two if both sides connected at once.
     pub(super) links: FxHashMap<Address, SmallVec<[LinkId; 2]>>,
+    /// Peers that turned a link away after sends on it had completed. The next post is told.
+    pub(super) refusals: FxHashMap<Address, Error>,
     pub(super) sends: usize,
     pub(super) receives: usize,
     pub(super) posted: Posted<Waiting>,
@@ -197,6 +199,7 @@ impl Protocol {
             was_connected: false,
             routes: Vec::new(),
             links: FxHashMap::default(),
+            refusals: FxHashMap::default(),
             sends: 0,
             receives: 0,
             posted: Posted::default(),

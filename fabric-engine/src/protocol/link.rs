@@ -41,9 +41,11 @@ pub(super) struct Link {
     pub standing: Standing,
     /// Whether the peer is known to have been there.
     pub reached: bool,
+    pub refused: bool,
 
     /// Frames that need no credit and keep no order with operations.
     pub control: VecDeque<(Frame, Vec<u8>)>,
+    pub control_bytes: usize,
     /// Operations that have not fully left, in the order posted.
     pub backlog: VecDeque<Id<Op>>,
     pub streams: VecDeque<Stream>,
@@ -82,7 +84,9 @@ impl Link {
             peer: None,
             standing: Standing::Open,
             reached: false,
+            refused: false,
             control: VecDeque::new(),
+            control_bytes: 0,
             backlog: VecDeque::new(),
             streams: VecDeque::new(),
             outstanding: 0,
@@ -168,6 +172,7 @@ impl Links {
 
     /// Queues a control frame.
     pub fn tell(&mut self, id: LinkId, frame: Frame, body: Vec<u8>) {
+        self[id].control_bytes += body.len();
         self[id].control.push_back((frame, body));
         self.wake(id);
     }

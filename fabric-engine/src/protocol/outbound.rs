@@ -51,6 +51,11 @@ impl Op {
         self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.span_at(at))
     }
 
+    /// Bytes that the engines hold for it, here or in a reply.
+    pub fn copied_bytes(&self) -> usize {
+        if self.injected || matches!(self.work, Work::Atomic { .. }) { self.len } else { 0 }
+    }
+
     fn expects_reply(&self) -> bool {
         matches!(self.work, Work::Read { .. } | Work::Atomic { .. }) && self.buffer.is_some()
     }
@@ -65,8 +70,8 @@ impl Protocol {
         link.outstanding -= 1;
         endpoint.sends -= 1;
         let fetched = op.buffer.is_some();
+        link.injected_bytes -= op.copied_bytes();
         if op.injected {
-            link.injected_bytes -= op.len;
             self.litter.extend(op.buffer.take());
         }
         // A fence may be waiting for this.

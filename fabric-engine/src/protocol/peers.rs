@@ -94,6 +94,7 @@ impl Protocol {
             }
             self.fail_receives(id, |filter| filter.source == Some(peer), &error);
             self.endpoints[id].rename_sender(&address, None);
+            self.endpoints[id].refusals.remove(&address);
         }
         Ok(())
     }
@@ -128,7 +129,8 @@ impl Protocol {
             (_, Some(peer), _) => peer,
         };
         let address = self.vectors[endpoint.bindings.vector].lookup(peer)?.clone();
-        let link = match endpoint.links.get(&address) {
+        self.endpoints[id].refusals.remove(&address).map_or(Ok(()), Err)?;
+        let link = match self.endpoints[id].links.get(&address) {
             Some(links) => links[0],
             None => self.dial(transport, id, address, &[])?,
         };

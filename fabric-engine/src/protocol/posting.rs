@@ -12,8 +12,8 @@ use crate::table::Id;
 use crate::wire::{Label, Reach};
 use crate::{LinkId, Transport};
 
-/// The most bytes of injects that may wait, copied, for one peer.
-const MAX_INJECTED_BYTES: usize = 16 << 20;
+/// The most bytes of injects and atomics that may wait, copied, for one peer.
+pub(super) const MAX_INJECTED_BYTES: usize = 16 << 20;
 
 #[inline]
 fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
@@ -35,10 +35,11 @@ impl Protocol {
         if let Some(size) = self.queues.full(endpoint.bindings.send_queue) {
             return Some(Limit::QueueSize(size));
         }
-        if endpoint.sends >= endpoint.settings.send_depth {
+        let link = &self.links[link?];
+        // Every peer may have one, so that stalled peers can't stop traffic with the others.
+        if endpoint.sends >= endpoint.settings.send_depth && link.outstanding > 0 {
             return Some(Limit::SendDepth(endpoint.sends));
         }
-        let link = &self.links[link?];
         if link.outstanding >= endpoint.settings.peer_depth {
             return Some(Limit::PeerDepth(link.outstanding));
         }
@@ -89,7 +90,7 @@ impl Protocol {
         let len = message.payload.len();
         check_size("an inject", len, self.endpoints[id].limits.max_inject)?;
         let link = self.admit_message(transport, id, &message, len)?;
-        self.links[link].injected_bytes += len;
+
         self.queue_message(transport, link, message.silent().map(Buffer::from), true);
         Ok(())
     }
@@ -140,6 +141,7 @@ impl Protocol {
     fn enrol(&mut self, op: Op) -> Id<Op> {
         let link = &mut self.links[op.link];
         link.outstanding += 1;
+        link.injected_bytes += op.copied_bytes();
         self.endpoints[link.endpoint].sends += 1;
         self.ops.insert(op)
     }

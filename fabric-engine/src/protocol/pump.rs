@@ -50,6 +50,7 @@ impl Protocol {
             link.control.push_front((frame, body));
             return false;
         }
+        link.control_bytes -= body.len();
         link.reached |= !self.shape.settles_later;
         self.endpoints[link.endpoint].stir_if_closing(&mut self.queues);
         true

@@ -1,13 +1,15 @@
 //! The domain's completion queues, event queues and counters.
 
 use selvedge_core::provider::{ExactQueue, Readiness, Slot};
-use selvedge_core::{Completion, Event, Result, WaitFd};
+use selvedge_core::{Completion, CompletionKind, Event, Result, WaitFd};
 
 use crate::table::{Id, Table};
 
 pub(crate) struct Completions {
     entries: ExactQueue<Completion>,
     size: usize,
+    /// Unread room entries. They take no room, or they could crowd out the retries that they invite.
+    rooms: usize,
     has_fd: bool,
 }
 
@@ -81,7 +83,12 @@ impl Queues {
     }
 
     pub fn open_completions(&mut self, size: usize) -> Id<Completions> {
-        self.completions.insert(Completions { entries: ExactQueue::default(), size, has_fd: false })
+        self.completions.insert(Completions {
+            entries: ExactQueue::default(),
+            size,
+            rooms: 0,
+            has_fd: false,
+        })
     }
 
     /// Returns the queue, whose unread entries must be dropped outside the lock.
@@ -100,10 +107,11 @@ impl Queues {
     #[inline]
     pub fn full(&self, id: Id<Completions>) -> Option<usize> {
         let queue = &self.completions[id];
-        (queue.entries.len() >= queue.size).then_some(queue.size)
+        (queue.entries.len() - queue.rooms >= queue.size).then_some(queue.size)
     }
 
     pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {
+        self.completions[id].rooms += usize::from(entry.kind() == CompletionKind::Room);
         self.slot(id).fill(entry);
     }
 
@@ -124,6 +132,14 @@ impl Queues {
             return 0;
         }
         let count = queue.entries.take(out, max);
+        if queue.rooms > 0 {
+            queue.rooms -= out
+                .iter()
+                .rev()
+                .take(count)
+                .filter(|entry| entry.kind() == CompletionKind::Room)
+                .count();
+        }
         if queue.has_fd {
             self.touched.touch(Waitable::Completions(id));
         }

@@ -87,6 +87,12 @@ impl Waiting {
             Target::Multi(mut multi) => (multi.carver.cut(len), Some(multi.turn)),
             Target::Pooled(cap) => match pool.alloc(len.min(cap)) {
                 Ok(buffer) => (buffer, None),
+                // Keeping a message that no pool buffer could ever hold would fail every later receive.
+                Err(Error::PoolExhausted { len, cap })
+                    if len.checked_next_power_of_two().is_none_or(|size| size > cap) =>
+                {
+                    (Buffer::zeroed(0), None)
+                }
                 Err(error) => return Err(Box::new((self, error))),
             },
         };
@@ -265,9 +271,8 @@ impl Protocol {
         match error {
             Some(error) => entry = entry.with_error(error),
             // Even a silent multi-receive says when its buffer is free.
-            None if silent && !(is_multi && is_last) => {
-                return self.litter.extend(entry.take_buffer());
-            }
+            None if silent && !is_last => return,
+            None if silent && !is_multi => return self.litter.extend(entry.take_buffer()),
             None => {}
         }
         self.queues.complete(endpoint.bindings.recv_queue, entry);

@@ -53,8 +53,12 @@ impl Protocol {
             (lost.endpoint, lost.address.clone(), lost.peer, lost.reached);
         tracing::debug!(%address, %cause, "link down");
         let error = Error::PeerGone { address: address.clone(), cause };
+        let lost_sends = lost.refused && lost.frames_sent > 1 && lost.outstanding == 0;
         self.cut(transport, link, &error);
         let endpoint = &mut self.endpoints[id];
+        if lost_sends && peer.is_some() && endpoint.kind == EndpointType::Rdm {
+            endpoint.refusals.insert(address.clone(), error.clone());
+        }
         if endpoint.kind == EndpointType::Msg {
             if let Connection::Linked(_) = endpoint.connection {
                 endpoint.connection = Connection::Ended(error.clone());
@@ -66,13 +70,15 @@ impl Protocol {
                 endpoint.report(&mut self.queues, event(error.clone()));
             }
             self.fail_receives(id, |_| true, &error);
-        } else if !endpoint.links.contains_key(&address) {
-            if reached {
-                endpoint.report(&mut self.queues, EventKind::PeerLeft { address, peer });
-            }
-            if peer.is_some() && endpoint.kind == EndpointType::Rdm {
-                self.fail_receives(id, |filter| filter.source == peer, &error);
-            }
+            return;
+        }
+        let was_last = !endpoint.links.contains_key(&address);
+        if reached && was_last {
+            endpoint.report(&mut self.queues, EventKind::PeerLeft { address, peer });
+        }
+        // A link that is left may be that of a new process at the same address.
+        if (reached || was_last) && peer.is_some() && endpoint.kind == EndpointType::Rdm {
+            self.fail_receives(id, |filter| filter.source == peer, &error);
         }
     }
 
