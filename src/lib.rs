@@ -28,3 +28,7 @@ pub use group::{Group, GroupOptions};
 pub use selvedge_core::*;
 #[cfg(feature = "shm")]
 pub use selvedge_shm::Shm;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
