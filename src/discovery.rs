@@ -16,6 +16,10 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
         #[cfg(feature = "shm")]
         Arc::new(selvedge_shm::Shm::new()),
+        #[cfg(feature = "verbs")]
+        Arc::new(selvedge_verbs::Verbs::new()),
+        #[cfg(feature = "verbs")]
+        Arc::new(selvedge_verbs::VerbsUd::new()),
     ]
 }
 

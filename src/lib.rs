@@ -28,6 +28,8 @@ pub use group::{Group, GroupOptions};
 pub use selvedge_core::*;
 #[cfg(feature = "shm")]
 pub use selvedge_shm::Shm;
+#[cfg(feature = "verbs")]
+pub use selvedge_verbs::{Verbs, VerbsUd};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -124,7 +124,12 @@ impl<T, S: Signal> ExactQueue<T, S> {
     pub fn take(&mut self, out: &mut Vec<T>, max: usize) -> usize {
         let count = max.min(self.len());
         if self.older.is_empty() && count == self.newer.len() {
-            out.append(&mut self.newer);
+            // Trading allocations spares a copy, provided that the caller loses no capacity.
+            if out.is_empty() && out.capacity() <= self.newer.capacity() {
+                std::mem::swap(out, &mut self.newer);
+            } else {
+                out.append(&mut self.newer);
+            }
         } else {
             self.older.extend(self.newer.drain(..));
             out.extend(self.older.drain(..count));

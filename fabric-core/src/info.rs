@@ -74,6 +74,8 @@ bitflags::bitflags! {
         const LOCAL_COMM = 1 << 9;
         /// Peers on other hosts.
         const REMOTE_COMM = 1 << 10;
+/// A peer's death is reported even while no operation waits on it. Ours alone.
+        const PEER_EVENTS = 1 << 11;
     }
 }
 
@@ -124,6 +126,8 @@ pub struct Info {
     pub fabric: String,
     /// The device or interface.
     pub domain: String,
+    /// The domain's IP address, if its endpoints are named by one.
+    pub ip: Option<std::net::IpAddr>,
     /// The type of the domain's endpoints, unless their options name another.
     pub endpoint_type: EndpointType,
     /// What those endpoints can do.
@@ -139,6 +143,7 @@ impl Info {
             provider: provider.to_owned(),
             fabric: fabric.to_owned(),
             domain: domain.to_owned(),
+            ip: None,
             endpoint_type,
             capabilities: Capabilities::empty(),
             limits: Limits::default(),

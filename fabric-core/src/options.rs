@@ -56,7 +56,8 @@ pub enum Counted {
     Reads,
     /// RMA writes and other atomics.
     Writes,
-    /// Peers' reads and fetching atomics through this endpoint.
+    /// Peers' reads and fetching atomics through this endpoint. Make the endpoint before
+    /// registering, or a device may serve the region uncounted; the same goes for writes.
     RemoteReads,
     /// Peers' writes and other atomics through this endpoint.
     RemoteWrites,

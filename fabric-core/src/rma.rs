@@ -1,6 +1,6 @@
 use std::fmt;
 
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::message::post_builders;
@@ -23,6 +23,7 @@ pub struct Token {
     key: u64,
     len: u64,
     access: Access,
+    device_key: Option<u32>,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -32,6 +33,8 @@ struct TokenBytes {
     access: u8,
     key: U64,
     len: U64,
+    has_device_key: u8,
+    device_key: U32,
 }
 
 const TOKEN_VERSION: u8 = 1;
@@ -39,7 +42,17 @@ const TOKEN_VERSION: u8 = 1;
 impl Token {
     /// The token of a region, as its provider makes it.
     pub fn new(key: u64, len: u64, access: Access) -> Self {
-        Self { key, len, access }
+        Self { key, len, access, device_key: None }
+    }
+
+    /// Adds the key by which a device serves the region without its program.
+    pub fn with_device_key(self, device_key: Option<u32>) -> Self {
+        Self { device_key, ..self }
+    }
+
+    /// That key, if there is one.
+    pub fn device_key(&self) -> Option<u32> {
+        self.device_key
     }
 
     /// The key that the target checks.
@@ -73,9 +86,18 @@ impl Token {
     /// The form to send to a peer.
     pub fn to_bytes(&self) -> Vec<u8> {
         let (key, len) = (self.key.into(), self.len.into());
-        TokenBytes { version: TOKEN_VERSION, access: self.access.bits(), key, len }
-            .as_bytes()
-            .into()
+        let (has_device_key, device_key) =
+            (self.device_key.is_some().into(), self.device_key.unwrap_or(0).into());
+        TokenBytes {
+            version: TOKEN_VERSION,
+            access: self.access.bits(),
+            key,
+            len,
+            has_device_key,
+            device_key,
+        }
+        .as_bytes()
+        .into()
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) made.
@@ -89,7 +111,9 @@ impl Token {
             let (expected, given) = (size_of::<TokenBytes>(), bytes.len());
             Error::invalid(format!("a token is {expected} bytes, not {given}"))
         })?;
-        Ok(Self::new(read.key.get(), read.len.get(), Access::from_bits_truncate(read.access)))
+        let token =
+            Self::new(read.key.get(), read.len.get(), Access::from_bits_truncate(read.access));
+        Ok(token.with_device_key((read.has_device_key != 0).then_some(read.device_key.get())))
     }
 }
 
@@ -171,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_token_survives_serialising_and_damage_is_named() {
-        let token = Token::new(0x1122_3344_5566_7788, 4096, Access::WRITE);
+        let token = Token::new(0x1122_3344_5566_7788, 4096, Access::WRITE).with_device_key(Some(0));
         let mut bytes = token.to_bytes();
         assert_eq!(Token::from_bytes(&bytes), Ok(token));
         assert!(Token::from_bytes(&bytes[..5]).unwrap_err().to_string().contains("not 5"));

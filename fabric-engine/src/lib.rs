@@ -9,6 +9,7 @@ mod handles;
 mod matching;
 mod monitor;
 mod protocol;
+pub mod reliable;
 pub mod ring;
 mod sync;
 mod table;
@@ -17,5 +18,6 @@ mod wire;
 
 pub use handles::open_domain;
 pub use transport::{
-    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+    Cause, Direction, Far, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink,
+    Ticket, Transport,
 };

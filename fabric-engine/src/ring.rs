@@ -49,11 +49,18 @@ pub enum Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 
+#[derive(Clone, Copy)]
+struct Half {
+    control: usize,
+    ring: usize,
+}
+
 /// One end of a pair of rings.
 pub struct Channel {
     pages: Mapping,
-    /// Which control block and ring this end writes.
-    side: usize,
+    /// Offsets in `pages` of what this end writes, and of what the peer does.
+    ours: Half,
+    theirs: Half,
     written: u64,
     /// How far this end may write, as of its last look at the reader's position.
     write_limit: u64,
@@ -88,9 +95,14 @@ impl Channel {
         if pages.size() != Self::SIZE || !pages.is_writable() {
             return Err(Error::invalid("the shared memory is not that of a channel"));
         }
+        let half = |side: usize| Half {
+            control: side * size_of::<Control>(),
+            ring: CONTROL + side * RING,
+        };
         Ok(Self {
             pages,
-            side: side as usize,
+            ours: half(side as usize),
+            theirs: half(side as usize ^ 1),
             written: 0,
             write_limit: RING as u64,
             read: 0,
@@ -99,29 +111,29 @@ impl Channel {
     }
 
     #[inline]
-    fn control(&self, side: usize) -> &Control {
+    fn control(&self, side: Half) -> &Control {
         // SAFETY: both blocks lie aligned in the first page, and any bits are valid atomics.
-        unsafe { &*self.pages.as_ptr().cast::<Control>().add(side) }
+        unsafe { &*self.pages.as_ptr().add(side.control).cast::<Control>() }
     }
 
     #[inline]
     fn ours(&self) -> &Control {
-        self.control(self.side)
+        self.control(self.ours)
     }
 
     #[inline]
     fn theirs(&self) -> &Control {
-        self.control(self.side ^ 1)
+        self.control(self.theirs)
     }
 
     /// The line at `position` in the ring that `side` writes.
     #[inline]
-    fn line(&self, side: usize, position: u64) -> *mut u8 {
-        self.pages.as_ptr().wrapping_add(CONTROL + side * RING + position as usize % RING)
+    fn line(&self, side: Half, position: u64) -> *mut u8 {
+        self.pages.as_ptr().wrapping_add(side.ring + position as usize % RING)
     }
 
     #[inline]
-    fn mark_at(&self, side: usize, position: u64) -> &AtomicU64 {
+    fn mark_at(&self, side: Half, position: u64) -> &AtomicU64 {
         // SAFETY: positions are multiples of a line, so this word is aligned and in the ring.
         unsafe { AtomicU64::from_ptr(self.line(side, position).cast()) }
     }
@@ -143,12 +155,12 @@ impl Channel {
         if skipped > 0 {
             self.commit(WRAP, skipped);
         }
-        let line = self.line(self.side, self.written);
+        let line = self.line(self.ours, self.written);
         // SAFETY: the frame's lines lie before the ring's end, and the sources are readable.
         unsafe {
             let payload = line.add(LEAD);
             ptr::copy_nonoverlapping(frame.prefix.as_ptr(), payload, frame.prefix.len());
-            ptr::copy(frame.body.as_ptr(), payload.add(frame.prefix.len()), frame.body.len());
+            frame.body.copy_to_raw(payload.add(frame.prefix.len()));
             for (index, word) in frame.header.0.into_iter().enumerate() {
                 line.cast::<u64>().add(1 + index).write_volatile(word);
             }
@@ -161,11 +173,11 @@ impl Channel {
     fn commit(&mut self, len: u32, size: usize) {
         let next = self.written + size as u64;
         // Old payload where the reader looks next could pass for a mark.
-        let following = self.mark_at(self.side, next);
+        let following = self.mark_at(self.ours, next);
         if is_mark_for(following.load(Relaxed), next) {
             following.store(0, Relaxed);
         }
-        self.mark_at(self.side, self.written).store(mark(self.written, len), Release);
+        self.mark_at(self.ours, self.written).store(mark(self.written, len), Release);
         self.written = next;
     }
 
@@ -182,7 +194,7 @@ impl Channel {
     /// Whether a frame waits.
     #[inline]
     pub fn has_frames(&self) -> bool {
-        is_mark_for(self.mark_at(self.side ^ 1, self.read).load(Relaxed), self.read)
+        is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
     /// Gives `take` the frames that wait, up to one ring's worth.
@@ -190,7 +202,7 @@ impl Channel {
     pub fn drain(&mut self, mut take: impl FnMut(FrameHeader, Span<'_>)) -> Result<(), Corrupt> {
         let stop = self.read + RING as u64;
         while self.read < stop {
-            let word = self.mark_at(self.side ^ 1, self.read).load(Acquire);
+            let word = self.mark_at(self.theirs, self.read).load(Acquire);
             if !is_mark_for(word, self.read) {
                 break;
             }
@@ -202,7 +214,7 @@ impl Channel {
             if len > Self::MAX_PAYLOAD || footprint(len) > to_end {
                 return Err(Corrupt);
             }
-            let line = self.line(self.side ^ 1, self.read);
+            let line = self.line(self.theirs, self.read);
             // SAFETY: the frame was just checked to lie in the ring. Its header is copied once.
             let (header, payload) = unsafe {
                 let word = |index| line.cast::<u64>().add(index).read_volatile();
@@ -319,7 +331,7 @@ mod tests {
     #[test]
     fn an_impossible_length_is_corruption() {
         let (writer, mut reader) = pair();
-        writer.mark_at(0, 0).store(mark(0, RING as u32), Release);
+        writer.mark_at(writer.ours, 0).store(mark(0, RING as u32), Release);
         assert_eq!(reader.drain(|_, _| unreachable!()), Err(Corrupt));
     }
 }

@@ -5,7 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Address, Buffer, Capabilities, EndpointType, Info, Limits, Result};
+use selvedge_core::{
+    Address, Buffer, Capabilities, EndpointType, Info, Limits, Memory, Result, Token,
+};
 
 use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
 
@@ -21,6 +23,74 @@ pub struct LinkId(pub usize);
 /// The start of every frame. A transport carries it without looking inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FrameHeader(pub [u64; 3]);
+
+impl FrameHeader {
+    /// Its length on a wire.
+    pub const LEN: usize = 24;
+
+    /// Its form on a wire.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        zerocopy::transmute!(self.0.map(u64::to_le))
+    }
+
+    /// Reads one from the front of `bytes`, and returns it with the payload.
+    pub fn split_off(bytes: Span<'_>) -> Option<(Self, Span<'_>)> {
+        bytes
+            .split_off::<[u64; 3]>()
+            .map(|(words, payload)| (Self(words.map(u64::from_le)), payload))
+    }
+}
+
+/// Names a [`Move`] when it is reported.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub(crate) Subject);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Subject {
+    Op(u64),
+    Transfer(u64),
+}
+
+/// Which way a [`Move`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer.
+    Read,
+    /// To the peer.
+    Write,
+}
+
+/// The peer's side of a [`Move`].
+#[derive(Clone, Copy, Debug)]
+pub enum Far {
+    /// A buffer that it offered.
+    Offered(Offer),
+    /// A place in a region that it [exposed](Transport::expose).
+    Region {
+        /// The token's key.
+        key: u64,
+        /// The token's device key.
+        device_key: u32,
+        /// Bytes from the region's start.
+        offset: u64,
+    },
+}
+
+/// Bytes for a device to move by itself.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Move<'a> {
+    /// What to report it by.
+    pub ticket: Ticket,
+    /// Which way it goes.
+    pub direction: Direction,
+    /// The peer's side.
+    pub far: Far,
+    /// How many bytes; never 0.
+    pub len: usize,
+    /// This side. The engine leaves its memory alone until the move is reported or the link closed.
+    pub buffer: &'a mut Buffer,
+}
 
 /// A transport's description of a buffer that the peer may copy from directly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +126,8 @@ pub struct Shape {
     pub(crate) max_eager: usize,
     pub(crate) share: usize,
     pub(crate) settles_later: bool,
+    pub(crate) probes: bool,
+    pub(crate) types: &'static [EndpointType],
 }
 
 impl Shape {
@@ -69,7 +141,15 @@ impl Shape {
     pub const fn new(max_payload: usize) -> Self {
         assert!(max_payload >= Self::MIN_PAYLOAD, "frames are too small for a greeting");
         let max_body = max_payload - MAX_EXTRA;
-        Self { max_body, max_eager: max_body, share: 0, settles_later: false }.share(128 << 10)
+        Self {
+            max_body,
+            max_eager: max_body,
+            share: 0,
+            settles_later: false,
+            probes: false,
+            types: EndpointType::ALL,
+        }
+        .share(128 << 10)
     }
 
     /// Messages longer than this wait for their receive. By default, those that fill a frame.
@@ -88,6 +168,16 @@ impl Shape {
         Self { settles_later: true, ..self }
     }
 
+    /// It learns of a death only by probing a peer that it is told to [`watch`](Transport::watch).
+    pub const fn probes(self) -> Self {
+        Self { probes: true, ..self }
+    }
+
+    /// It carries only these types of endpoint, rather than all.
+    pub const fn types(self, types: &'static [EndpointType]) -> Self {
+        Self { types, ..self }
+    }
+
     /// What the engine offers on such a transport, for each endpoint type. `reach` holds
     /// `LOCAL_COMM`, `REMOTE_COMM` or both.
     pub fn offers(
@@ -100,10 +190,11 @@ impl Shape {
         let offer = |&endpoint_type| {
             let mut info = Info::new(provider, fabric, domain, endpoint_type);
             info.capabilities = capabilities(endpoint_type) | reach;
+            info.capabilities.set(Capabilities::PEER_EVENTS, !self.probes);
             info.limits = self.limits(endpoint_type);
             info
         };
-        EndpointType::ALL.iter().map(offer).collect()
+        self.types.iter().map(offer).collect()
     }
 
     pub(crate) fn limits(self, endpoint_type: EndpointType) -> Limits {
@@ -157,6 +248,12 @@ pub trait Sink {
     /// The transport had to repeat a connection attempt or a frame.
     fn retried(&mut self, link: LinkId);
 
+    /// A [`Move`] is over. If it failed, the engine moves the bytes in frames.
+    fn moved(&mut self, ticket: Ticket, succeeded: bool);
+
+    /// Whether any operation waits on the link's peer, so that it is worth probing.
+    fn is_awaited(&mut self, link: LinkId) -> bool;
+
     /// The link is dead. Report this only after every frame that the peer got through, on this
     /// link or on one that it was still opening.
     fn down(&mut self, link: LinkId, cause: Cause);
@@ -209,6 +306,33 @@ pub trait Transport: Send + 'static {
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
         let _ = (link, buffer);
         None
+    }
+
+    /// Ends an offer on a link that is still open.
+    fn retract(&mut self, link: LinkId, offer: Offer) {
+        let _ = (link, offer);
+    }
+
+    /// Starts a move and later reports [`Sink::moved`], or returns false to decline it.
+    fn start(&mut self, link: LinkId, job: Move<'_>) -> bool {
+        let _ = (link, job);
+        false
+    }
+
+    /// Lets peers' devices reach a region, and returns the key that they need.
+    fn expose(&mut self, memory: &Memory, token: Token) -> Result<Option<u32>> {
+        let _ = (memory, token);
+        Ok(None)
+    }
+
+    /// Undoes [`expose`](Self::expose). On return no device touches the region.
+    fn conceal(&mut self, token: Token) {
+        let _ = token;
+    }
+
+    /// A receive now waits on the link's peer. Called only if the shape [probes](Shape::probes).
+    fn watch(&mut self, link: LinkId) {
+        let _ = link;
     }
 
     /// Copies up to `len` offered bytes from offset `at` to the same offset of `into`, and returns

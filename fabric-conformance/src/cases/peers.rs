@@ -21,7 +21,7 @@ cases! {
     a_restart_does_not_hide_a_death: RDM, DIRECTED_RECV, TAGGED;
  a_refusal_is_reported: RDM;
  datagrams_to_nobody_vanish: DATAGRAM;
-    a_departure_is_an_event / triggered: RDM;
+    a_departure_is_an_event / triggered: RDM, PEER_EVENTS;
 }
 
 /// A further endpoint in this process that completes on the node's queue, and its id at the node.

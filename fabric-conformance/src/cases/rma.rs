@@ -13,6 +13,7 @@ cases! {
     writes_with_data_wait_for_room: RELIABLE, RMA, REMOTE_CQ_DATA;
     a_wrong_key_range_or_right_is_named: RELIABLE, RMA, ATOMIC;
     deregistered_memory_is_never_touched: RELIABLE, RMA;
+    a_stale_key_costs_no_message_and_no_other_access: RELIABLE, RMA;
     a_fence_waits_for_what_went_before: RELIABLE, RMA, FENCE;
     death_fails_remote_accesses: RELIABLE, RMA;
 }
@@ -142,8 +143,11 @@ fn a_wrong_key_range_or_right_is_named(rig: &Rig) {
             write(node, Rma::new(pattern(64, 0), both.at(0)));
             node.expect_ok();
             // A forged token passes the initiator's check, so the target's is tested too.
-            let forged = |token: Token| Token::new(token.key(), u64::MAX, Access::all());
-            let unknown = Token::new(!both.key(), LEN, Access::all());
+            let forged = |token: Token| {
+                Token::new(token.key(), u64::MAX, Access::all()).with_device_key(token.device_key())
+            };
+            let unknown =
+                Token::new(!both.key(), LEN, Access::all()).with_device_key(both.device_key());
             let mut trials = vec![(unknown.at(0), Access::all(), AccessFault::Key)];
             for change in [|token| token, forged] {
                 trials.push((change(both).at(LEN / 2 + 8), Access::all(), AccessFault::Range));
@@ -238,6 +242,50 @@ fn death_fails_remote_accesses(rig: &Rig) {
         |node| {
             let _region = node.expose(SPAN, Access::all());
             hang();
+        },
+    );
+}
+
+/// On a device, a refused access kills the queue pair that carried it.
+fn a_stale_key_costs_no_message_and_no_other_access(rig: &Rig) {
+    const LEN: usize = 64 << 10;
+    let len = |seed: u64| if seed.is_multiple_of(4) { LEN } else { 100 };
+    rig.pair(
+        |node| {
+            let _live = node.expose(LEN, Access::all());
+            drop(node.expose(LEN, Access::all()));
+            node.sync();
+            (0..40).for_each(|seed| node.post(room(LEN).context(seed)));
+            (0..)
+                .zip(node.sorted(40))
+                .for_each(|(seed, entry)| assert_holds(&entry, len(seed), seed));
+            node.post(room(LEN));
+            node.sync();
+            node.expect_nothing();
+            node.sync();
+        },
+        |node| {
+            let [live, stale] = [0; 2].map(|_| node.token().at(0));
+            node.sync();
+            let rma = |remote, context| {
+                Rma::new(node.domain.alloc(LEN).unwrap(), remote).context(context)
+            };
+            for round in 0..4 {
+                if round % 2 == 0 {
+                    write(node, rma(stale, 100))
+                } else {
+                    read(node, rma(stale, 100))
+                }
+                read(node, rma(live, 101));
+                (10 * round..10 * round + 10)
+                    .for_each(|seed| node.send(node.message(len(seed), seed)));
+                let entries = node.sorted(12);
+                assert!(entries[..10].iter().all(|entry| entry.error().is_none()));
+                assert_eq!(entries[10].error(), Some(&Error::Access(AccessFault::Key)));
+                assert_holds(&entries[11], LEN, 0);
+            }
+            node.sync();
+            node.sync();
         },
     );
 }

@@ -174,7 +174,7 @@ impl Buffer {
                 return;
             }
             // SAFETY: `room` is this buffer's writable memory, and `bytes` is readable.
-            unsafe { ptr::copy(bytes.as_ptr(), room.cast(), len) };
+            unsafe { bytes.take(len).copy_to_raw(room.cast()) };
             (offset, bytes) = (offset + len, bytes.skip(len));
         }
     }

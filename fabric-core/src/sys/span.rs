@@ -64,6 +64,29 @@ impl<'a> Span<'a> {
         unsafe { ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len.min(out.len())) }
     }
 
+    /// Copies the bytes to `to`, which they may overlap.
+    ///
+    /// # Safety
+    /// That many bytes at `to` are writable, and no reference to them is in use.
+    #[inline(always)]
+    pub unsafe fn copy_to_raw(self, to: *mut u8) {
+        // SAFETY: each access lies within `len` bytes, and both loads come before the stores.
+        unsafe {
+            match self.len {
+                // Too short to be worth a call, and the registers that it would spill.
+                8..=16 => {
+                    let last = self.len - 8;
+                    let words =
+                        [0, last].map(|at| self.start.add(at).cast::<u64>().read_unaligned());
+                    to.cast::<u64>().write_unaligned(words[0]);
+                    to.add(last).cast::<u64>().write_unaligned(words[1]);
+                }
+                0 => {}
+                len => ptr::copy(self.start, to, len),
+            }
+        }
+    }
+
     /// Copies the bytes to the end of `out`.
     pub fn append_to(self, out: &mut Vec<u8>) {
         out.reserve(self.len);

@@ -104,7 +104,12 @@ impl<T: Transport> Domain for DomainHandle<T> {
 
     fn register(&self, memory: Memory, access: Access) -> Result<Region> {
         let token = Token::new(random_u64()?, memory.len() as u64, access);
-        self.shared.with(|engine| engine.protocol.regions.insert(token, memory.clone()))?;
+        let token = self.shared.act(|Engine { protocol, transport, .. }| {
+            let is_native = !memory.is_empty() && !protocol.counts_remote_accesses();
+            let device_key = if is_native { transport.expose(&memory, token)? } else { None };
+            protocol.regions.insert(token, memory.clone());
+            Ok(token.with_device_key(device_key))
+        })?;
         Ok(Region::new(memory, token, Registration { shared: self.shared.clone(), token }))
     }
 }
@@ -116,7 +121,10 @@ struct Registration<T: Transport> {
 
 impl<T: Transport> Drop for Registration<T> {
     fn drop(&mut self) {
-        let _ = self.shared.with(|engine| engine.protocol.regions.remove(self.token));
+        let _ = self.shared.with(|engine| {
+            engine.transport.conceal(self.token);
+            engine.protocol.regions.remove(self.token)
+        });
     }
 }
 

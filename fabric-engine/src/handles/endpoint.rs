@@ -16,7 +16,7 @@ use crate::protocol::{self, Bindings, Protocol};
 use crate::table::Id;
 
 /// How long dropping an endpoint waits for its sends.
-const DROP_TIMEOUT: Duration = Duration::from_millis(500);
+const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct EndpointHandle<T: Transport> {
     shared: Arc<Shared<T>>,

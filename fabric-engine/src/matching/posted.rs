@@ -144,6 +144,15 @@ impl<R> Posted<R> {
         entry
     }
 
+    pub fn any(&mut self, test: impl Fn(&Filter) -> bool) -> bool {
+        self.index();
+        self.exact
+            .values()
+            .filter_map(VecDeque::front)
+            .chain(&self.masked)
+            .any(|entry| test(&entry.filter))
+    }
+
     /// Removes the oldest receive that passes `test`.
     pub fn remove_first(&mut self, test: impl Fn(&R) -> bool) -> Option<(Filter, R)> {
         self.index();

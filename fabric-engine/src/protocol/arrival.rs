@@ -11,7 +11,7 @@ use super::stored::Body;
 use super::transfer::Announcement;
 use super::{Protocol, Violation};
 use crate::wire::{Frame, Label};
-use crate::{Cause, FrameHeader, LinkId, PortId, Sink};
+use crate::{Cause, FrameHeader, LinkId, PortId, Sink, Ticket};
 
 impl Sink for Protocol {
     fn accepted(&mut self, link: LinkId, port: PortId) {
@@ -37,6 +37,14 @@ impl Sink for Protocol {
         if let Some(link) = self.links.get_mut(link) {
             self.endpoints[link.endpoint].statistics.retries += 1;
         }
+    }
+
+    fn moved(&mut self, ticket: Ticket, succeeded: bool) {
+        self.on_moved(ticket, succeeded);
+    }
+
+    fn is_awaited(&mut self, link: LinkId) -> bool {
+        self.awaits(link)
     }
 
     fn down(&mut self, link: LinkId, cause: Cause) {

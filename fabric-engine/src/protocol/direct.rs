@@ -91,7 +91,7 @@ impl Protocol {
         let endpoint = &self.endpoints[id];
         let has_source = match receive.filter.source {
             None => !matches!(endpoint.connection, Connection::Ended(_)),
-            named => endpoint.route(named).is_some(),
+            named => endpoint.route(named).is_some() && !self.shape.probes,
         };
         has_source
             && matches!(&receive.room, Room::Single(buffer) if buffer.is_writable())

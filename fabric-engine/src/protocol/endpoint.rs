@@ -166,6 +166,7 @@ impl Protocol {
         options: &EndpointOptions,
         bindings: Bindings,
     ) -> Result<Id<Endpoint>> {
+        self.check_type(kind)?;
         let settings = Settings::of(options)?;
         let (port, address) = match (bindings.beside, kind, &options.address) {
             (Some((host, lane)), EndpointType::Rdm, None) => self.share_port(host, lane)?,
@@ -215,6 +216,16 @@ impl Protocol {
             self.move_in(port, self.endpoints[id].lane(), Tenant::Endpoint(id));
         }
         Ok(id)
+    }
+
+    pub(super) fn check_type(&self, kind: EndpointType) -> Result<()> {
+        if self.shape.types.contains(&kind) {
+            Ok(())
+        } else {
+            Err(Error::unsupported(format!(
+                "{kind} endpoints on this domain; open one for that type"
+            )))
+        }
     }
 
     fn share_port(&self, host: Id<Endpoint>, lane: u16) -> Result<(Option<PortId>, Address)> {

@@ -89,6 +89,7 @@ impl Protocol {
         wanted: Option<&Address>,
         events: Id<Events>,
     ) -> Result<(PortId, Address)> {
+        self.check_type(EndpointType::Msg)?;
         let (port, address) = self.bind(transport, wanted)?;
         self.move_in(port, 0, Tenant::Listener(events));
         Ok((port, address))

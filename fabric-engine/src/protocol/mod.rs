@@ -9,6 +9,7 @@ mod direct;
 mod endpoint;
 mod link;
 mod lobby;
+mod native;
 mod outbound;
 mod peers;
 mod posting;
@@ -34,7 +35,7 @@ pub(crate) use peers::Vector;
 pub(crate) use queues::{Completions, Events, Tally};
 
 use crate::table::{Id, Table};
-use crate::{Cause, LinkId, PortId, Shape, Transport};
+use crate::{Cause, LinkId, Offer, PortId, Shape, Transport};
 
 /// Buffers to drop once the lock is free, since their owners may take locks of their own.
 pub(crate) type Litter = SmallVec<[Buffer; 2]>;
@@ -59,6 +60,7 @@ pub(crate) struct Protocol {
     transfers: Table<transfer::Transfer>,
     /// Matched messages that are being copied straight from their senders.
     pulls: VecDeque<Id<transfer::Transfer>>,
+    spent_offers: Vec<(LinkId, Offer)>,
     /// Links to tear down.
     doomed: Vec<(LinkId, Cause)>,
     /// Endpoints that wait for room, or hold entries back for lack of it.
@@ -86,6 +88,7 @@ impl Protocol {
             ops: Table::default(),
             transfers: Table::default(),
             pulls: VecDeque::new(),
+            spent_offers: Vec::new(),
             doomed: Vec::new(),
             cramped: Vec::new(),
             serial: 0,
@@ -100,6 +103,7 @@ impl Protocol {
         self.links.any_ready()
             || !self.pulls.is_empty()
             || !self.doomed.is_empty()
+            || !self.spent_offers.is_empty()
             || self.lobby.has_answers()
     }
 
@@ -113,6 +117,7 @@ impl Protocol {
 
     #[inline(never)]
     fn work_now(&mut self, transport: &mut impl Transport) {
+        self.retract_offers(transport);
         self.lobby.send_answers(transport);
         self.bury_doomed(transport);
         self.run_pulls(transport);

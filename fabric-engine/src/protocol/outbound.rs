@@ -8,9 +8,9 @@ use selvedge_core::{
 
 use super::link::Stream;
 use super::{Endpoint, Protocol, Violation};
-use crate::LinkId;
 use crate::table::Id;
 use crate::wire::{Label, Reach};
+use crate::{LinkId, Offer};
 
 pub(super) enum Work {
     Send { label: Label, level: CompletionLevel },
@@ -25,6 +25,8 @@ pub(super) enum Stage {
     Queued,
     /// With the transport, which has yet to vouch for it.
     Settling,
+    /// The device is moving it.
+    Moving,
     /// The peer may fetch it, and will answer.
     Announced,
     /// The peer will answer.
@@ -43,6 +45,9 @@ pub(super) struct Op {
     /// Bytes of a write that have left, or of a reply that have come.
     pub moved: usize,
     pub stage: Stage,
+    pub offer: Option<Offer>,
+    /// Until the device has been asked, the key by which it could do the work.
+    pub device_key: Option<u32>,
 }
 
 impl Op {
@@ -67,6 +72,7 @@ impl Protocol {
         let Some(mut op) = self.ops.remove(id) else { return };
         let link = &mut self.links[op.link];
         let endpoint = &mut self.endpoints[link.endpoint];
+        self.spent_offers.extend(op.offer.map(|offer| (op.link, offer)));
         link.outstanding -= 1;
         endpoint.sends -= 1;
         let fetched = op.buffer.is_some();

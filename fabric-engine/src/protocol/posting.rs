@@ -135,6 +135,8 @@ impl Protocol {
             len,
             moved: 0,
             stage: Stage::Queued,
+            offer: None,
+            device_key: None,
         }
     }
 
@@ -178,7 +180,7 @@ impl Protocol {
         access: Access,
     ) {
         match remote.token.permits(access, remote.offset, op.len as u64) {
-            Ok(()) => self.queue(transport, op),
+            Ok(()) => self.queue(transport, Op { device_key: remote.token.device_key(), ..op }),
             Err(fault) => {
                 let op = self.enrol(op);
                 self.finish(op, Some(Error::Access(fault)));

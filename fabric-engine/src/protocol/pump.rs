@@ -62,10 +62,13 @@ impl Protocol {
         let Some(&id) = link.backlog.front().filter(|_| link.standing == Standing::Open) else {
             return false;
         };
-        let (op, word) = (&mut self.ops[id], id.word());
-        if op.post.fence && link.outstanding > link.backlog.len() {
+        if self.ops[id].post.fence && link.outstanding > link.backlog.len() {
             return false;
         }
+        if self.start_natively(transport, id) {
+            return true;
+        }
+        let (link, op, word) = (&mut self.links[link_id], &mut self.ops[id], id.word());
         let (frame, body) = match op.work {
             Work::Send { label, level } => return self.pump_message(transport, id, label, level),
             Work::Write { reach, data } => (
@@ -123,7 +126,10 @@ impl Protocol {
             // The credit is on its way back, and waiting for it keeps the message eager.
             return false;
         } else {
-            let offer = if is_small { None } else { transport.offer(link.id, buffer) };
+            if !is_small && op.offer.is_none() {
+                op.offer = transport.offer(link.id, buffer);
+            }
+            let offer = op.offer;
             if !link.emit(
                 transport,
                 Frame::Announce { label, op: id.word(), len, offer },

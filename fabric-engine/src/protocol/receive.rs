@@ -126,6 +126,9 @@ impl Protocol {
             None => !matches!(self.endpoints[id].connection, Connection::Ended(_)),
             Some(_) => self.endpoints[id].route(filter.source).is_some(),
         };
+        if let Some(link) = self.endpoints[id].route(filter.source).filter(|_| self.shape.probes) {
+            transport.watch(link);
+        }
         if is_plain { Ok(()) } else { self.admit_without_link(transport, id, filter) }
     }
 

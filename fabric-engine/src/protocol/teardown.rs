@@ -92,6 +92,7 @@ impl Protocol {
             ops.sort_by_key(|op| self.ops[*op].serial);
             ops.into_iter().for_each(|op| self.finish(op, Some(error.clone())));
         }
+        self.spent_offers.retain(|(link, _)| *link != id);
         self.fail_transfers(id, error);
         let Some(link) = self.links.remove(id) else { return };
         let endpoint = &mut self.endpoints[link.endpoint];

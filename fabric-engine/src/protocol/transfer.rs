@@ -6,8 +6,9 @@ use selvedge_core::provider::Span;
 use super::receive::{Envelope, Landing};
 use super::{Protocol, Violation};
 use crate::table::Id;
+use crate::transport::Subject;
 use crate::wire::Frame;
-use crate::{LinkId, Offer, Transport};
+use crate::{Direction, Far, LinkId, Move, Offer, Ticket, Transport};
 
 /// Bytes to copy directly before other peers and threads get their turn.
 const PULL_BURST: usize = 4 << 20;
@@ -68,6 +69,21 @@ impl Protocol {
             else {
                 continue;
             };
+            let (ticket, far) = (Ticket(Subject::Transfer(id.word())), Far::Offered(*offer));
+            if *at == 0
+                && transport.start(
+                    *link,
+                    Move {
+                        ticket,
+                        direction: Direction::Read,
+                        far,
+                        len: *len,
+                        buffer: &mut landing.buffer,
+                    },
+                )
+            {
+                continue;
+            }
             let wanted = (*len - *at).min(PULL_BURST);
             let pulled = transport.pull(*link, *offer, *at, wanted, &mut landing.buffer);
             let Some(copied) = pulled.filter(|copied| *copied > 0) else {
@@ -77,6 +93,14 @@ impl Protocol {
             *at += copied;
             budget = budget.saturating_sub(copied);
             if at < len { self.pulls.push_back(id) } else { self.end_transfer(id, None) }
+        }
+    }
+
+    pub(super) fn on_pulled(&mut self, id: Id<Transfer>, succeeded: bool) {
+        if succeeded {
+            self.end_transfer(id, None);
+        } else if self.transfers.get(id).is_some() {
+            self.fetch(id);
         }
     }
 

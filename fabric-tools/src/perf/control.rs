@@ -67,6 +67,10 @@ impl Control {
         }
     }
 
+    pub fn local_ip(&self) -> Result<IpAddr> {
+        Ok(self.stream.get_ref().local_addr()?.ip().to_canonical())
+    }
+
     pub fn send(&mut self, value: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(value)? + "\n";
         self.stream.get_mut().write_all(line.as_bytes()).context("the other side has gone")

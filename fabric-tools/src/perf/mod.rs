@@ -58,6 +58,11 @@ fn measure(
     if let Some([server, client]) = args.pin {
         pin(if control.role == Role::Server { server } else { client })?;
     }
+    // The data takes the way that the control connection came, if a domain lies on it.
+    let (arrived_at, hints) =
+        (Some(control.local_ip()?), args.selection.hints(Some(args.endpoint_type))?);
+    let found = selvedge::discover(&hints.provider(&candidate.info.provider)).candidates;
+    let candidate = found.iter().find(|found| found.info.ip == arrived_at).unwrap_or(candidate);
     let mut session = Session::open(args, candidate, control)?;
     let mut report = Report::new(args.json, stream.is_none());
     for &size in sizes {

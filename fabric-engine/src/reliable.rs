@@ -1,0 +1,247 @@
+//! Makes frames exact and ordered over datagrams that are lost, doubled and reordered.
+//!
+//! A [`Session`] is one end of a link. It does no I/O and reads no clock: the transport gives it
+//! packets and the time, and sends what it asks for.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use selvedge_core::provider::Span;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Each peer's tokens: the frames that may be unacknowledged.
+const WINDOW: usize = 64;
+const FIRST_TIMEOUT: Duration = Duration::from_millis(100);
+const LEAST_TIMEOUT: Duration = Duration::from_millis(2);
+/// In a packet that has no frame, a sequence number that asks for an answer.
+const PROBE: u64 = u64::MAX;
+
+/// Leads every packet, so acknowledgements ride on data.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    sequence: U64,
+    /// Every frame before this one has arrived.
+    expected: U64,
+    /// Bit `n` says that frame `expected + n` has too.
+    selective: U64,
+}
+
+/// The peer said nothing for too long while it was needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Silent;
+
+struct Unacknowledged {
+    frame: Vec<u8>,
+    /// `None` while it is due to be sent.
+    sent: Option<Instant>,
+    repeats: u32,
+    has_arrived: bool,
+}
+
+/// One end of a reliable link.
+pub struct Session {
+    outgoing: VecDeque<Unacknowledged>,
+    /// The sequence number of the front of `outgoing`.
+    oldest: u64,
+    /// Frames that came early, from `expected` on.
+    early: VecDeque<Option<Vec<u8>>>,
+    expected: u64,
+    owes_answer: bool,
+    /// The smoothed round trip, and its mean deviation.
+    round_trip: Option<(Duration, Duration)>,
+    /// When the latest frame that is known to have arrived was sent.
+    overtaken: Option<Instant>,
+    patience: Duration,
+    /// Whether anything may be waiting on the peer.
+    is_watched: bool,
+    /// The start of the present silence, and the time of the next look at it.
+    vigil: Option<(Instant, Instant)>,
+    owes_probe: bool,
+}
+
+impl Session {
+    /// A peer that is needed may be silent for `patience`.
+    pub fn new(patience: Duration) -> Self {
+        Self {
+            outgoing: VecDeque::new(),
+            oldest: 0,
+            early: VecDeque::new(),
+            expected: 0,
+            owes_answer: false,
+            round_trip: None,
+            overtaken: None,
+            patience,
+            is_watched: false,
+            vigil: None,
+            owes_probe: false,
+        }
+    }
+
+    /// Queues the frame made of `parts`, or returns false if no token is free.
+    pub fn push(&mut self, parts: &[Span<'_>]) -> bool {
+        if self.outgoing.len() == WINDOW {
+            return false;
+        }
+        let mut frame = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
+        parts.iter().for_each(|part| part.append_to(&mut frame));
+        self.outgoing.push_back(Unacknowledged {
+            frame,
+            sent: None,
+            repeats: 0,
+            has_arrived: false,
+        });
+        self.is_watched = true;
+        true
+    }
+
+    /// Starts to check that the peer lives. Returns whether that is new.
+    pub fn watch(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_watched, true)
+    }
+
+    /// The header of a packet that only acknowledges.
+    pub fn acknowledgement(&self) -> Header {
+        let selective =
+            self.early.iter().rev().fold(0, |bits, frame| bits << 1 | u64::from(frame.is_some()));
+        Header { sequence: U64::ZERO, expected: self.expected.into(), selective: selective.into() }
+    }
+
+    /// Offers `send` each packet that is due, until it returns false. Returns whether all went.
+    pub fn transmit(&mut self, now: Instant, mut send: impl FnMut(Header, &[u8]) -> bool) -> bool {
+        if self.is_watched && self.vigil.is_none() {
+            self.vigil = Some((now, now + self.patience / 4));
+        }
+        let header = self.acknowledgement();
+        for (sequence, packet) in (self.oldest..)
+            .zip(&mut self.outgoing)
+            .filter(|(_, packet)| packet.sent.is_none() && !packet.has_arrived)
+        {
+            if !send(Header { sequence: sequence.into(), ..header }, &packet.frame) {
+                return false;
+            }
+            (packet.sent, self.owes_answer) = (Some(now), false);
+        }
+        if self.owes_answer || self.owes_probe {
+            if !send(
+                Header { sequence: if self.owes_probe { PROBE } else { 0 }.into(), ..header },
+                &[],
+            ) {
+                return false;
+            }
+            (self.owes_answer, self.owes_probe) = (false, false);
+        }
+        true
+    }
+
+    /// Takes a packet, and gives `deliver` the frames that are now in order. Returns how many more
+    /// of this side's frames have arrived for good.
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        header: Header,
+        frame: Span<'_>,
+        mut deliver: impl FnMut(Span<'_>),
+    ) -> u64 {
+        self.vigil = self.vigil.map(|_| (now, now + self.patience / 4));
+        self.owes_answer |= !frame.is_empty() || header.sequence == PROBE;
+        let place = header.sequence.get().wrapping_sub(self.expected);
+        if !frame.is_empty() && place < WINDOW as u64 {
+            self.is_watched = true;
+            self.early.resize(self.early.len().max(place as usize + 1), None);
+            self.early[place as usize].get_or_insert_with(|| frame.to_vec());
+            while let Some(Some(frame)) = self.early.pop_front_if(|frame| frame.is_some()) {
+                self.expected += 1;
+                deliver((&frame).into());
+            }
+        }
+        self.acknowledge(now, header)
+    }
+
+    fn acknowledge(&mut self, now: Instant, header: Header) -> u64 {
+        let settled = header.expected.get().wrapping_sub(self.oldest);
+        if settled > self.outgoing.len() as u64 {
+            return 0;
+        }
+        let mut sample = None;
+        for (index, packet) in
+            (0u64..).zip(&mut self.outgoing).filter(|(_, packet)| !packet.has_arrived)
+        {
+            packet.has_arrived =
+                index.checked_sub(settled).is_none_or(|bit| header.selective.get() >> bit & 1 == 1);
+            // After a repeat, there is no telling which copy was answered.
+            if packet.has_arrived && packet.repeats == 0 {
+                sample = sample.max(packet.sent);
+            }
+        }
+        if let Some(sent) = sample {
+            self.overtaken = self.overtaken.max(sample);
+            let taken = now.saturating_duration_since(sent);
+            self.round_trip = Some(match self.round_trip {
+                None => (taken, taken / 2),
+                Some((mean, deviation)) => {
+                    ((mean * 7 + taken) / 8, (deviation * 3 + mean.abs_diff(taken)) / 4)
+                }
+            });
+        }
+        self.outgoing.drain(..settled as usize);
+        self.oldest += settled;
+        settled
+    }
+
+    /// When a packet that is still unanswered counts as lost.
+    fn expiry(&self, index: usize, packet: &Unacknowledged) -> Option<Instant> {
+        let sent = packet.sent.filter(|_| !packet.has_arrived)?;
+        let timeout = self
+            .round_trip
+            .map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation)
+            .max(LEAST_TIMEOUT);
+        let longest = (self.patience / 16).max(timeout);
+        // With no news of later packets, the peer may just be slow, so only the first is repeated soon.
+        let is_suspect = index == 0 || self.overtaken.is_some_and(|overtaken| overtaken >= sent);
+        Some(
+            sent + if is_suspect {
+                (timeout * (1 << packet.repeats.min(10))).min(longest)
+            } else {
+                2 * longest
+            },
+        )
+    }
+
+    /// When [`on_timer`](Self::on_timer) is next needed, as of the last [`transmit`](Self::transmit).
+    pub fn deadline(&self) -> Option<Instant> {
+        let expiries = self
+            .outgoing
+            .iter()
+            .enumerate()
+            .filter_map(|(index, packet)| self.expiry(index, packet));
+        expiries.chain(self.vigil.map(|(_, next)| next)).min()
+    }
+
+    /// Marks lost frames to be repeated, and returns how many. While `is_awaited`, it probes a
+    /// quiet peer; otherwise its timers stop once everything has been acknowledged.
+    pub fn on_timer(
+        &mut self,
+        now: Instant,
+        is_awaited: impl FnOnce() -> bool,
+    ) -> Result<usize, Silent> {
+        if let Some((since, _)) = self.vigil.take_if(|(_, next)| *next <= now) {
+            self.is_watched = !self.outgoing.is_empty() || is_awaited();
+            if self.is_watched && now - since >= self.patience {
+                return Err(Silent);
+            }
+            self.owes_probe = self.is_watched;
+            self.vigil = self.is_watched.then(|| (since, now + self.patience / 16));
+        }
+        let mut repeats = 0;
+        for index in 0..self.outgoing.len() {
+            if self.expiry(index, &self.outgoing[index]).is_some_and(|expiry| expiry <= now) {
+                let packet = &mut self.outgoing[index];
+                (packet.sent, packet.repeats) = (None, packet.repeats + 1);
+                repeats += 1;
+            }
+        }
+        Ok(repeats)
+    }
+}

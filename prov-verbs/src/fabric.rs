@@ -1,0 +1,159 @@
+//! What both transports need: a device's queue and events, listeners, and addresses.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll;
+use selvedge_core::provider::{OsContext, random_u64};
+use selvedge_core::{Address, Error, Result};
+use selvedge_engine::PortId;
+use slab::Slab;
+
+use crate::memory::Packets;
+use crate::ports::Outlet;
+use crate::sys::{CmChannel, CmId, Completions, Service, Upset, WorkCompletion};
+
+/// Whose connection id an event is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Label {
+    Door(usize),
+    Link(usize),
+}
+
+impl From<Label> for usize {
+    fn from(label: Label) -> Self {
+        match label {
+            Label::Door(index) => index << 1,
+            Label::Link(index) => index << 1 | 1,
+        }
+    }
+}
+
+impl From<usize> for Label {
+    fn from(word: usize) -> Self {
+        if word & 1 == 0 { Self::Door(word >> 1) } else { Self::Link(word >> 1) }
+    }
+}
+
+pub(crate) struct Fabric {
+    pub outlet: Outlet,
+    pub completions: Arc<Completions>,
+    pub channel: Arc<CmChannel>,
+    pub packets: Packets,
+    /// Each listener, with its port number.
+    pub doors: Slab<(CmId, u16)>,
+    /// Completions that have been polled but not yet handled.
+    pub polled: Vec<WorkCompletion>,
+    scheme: String,
+    service: Service,
+    epoll: OwnedFd,
+    is_notifying: bool,
+}
+
+impl Fabric {
+    pub fn new(scheme: &str, outlet: Outlet, service: Service, entries: usize) -> Result<Self> {
+        let (completions, channel) =
+            (Completions::new(&outlet.device, entries)?, CmChannel::new()?);
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?;
+        for fd in [completions.fd(), channel.fd(), outlet.device.events_fd()] {
+            epoll::add(&epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+                .os("watch an fd")?;
+        }
+        let (packets, doors, polled, scheme) =
+            (Packets::new(&outlet.device), Slab::new(), Vec::new(), scheme.to_owned());
+        Ok(Self {
+            outlet,
+            completions,
+            channel,
+            packets,
+            doors,
+            polled,
+            scheme,
+            service,
+            epoll,
+            is_notifying: false,
+        })
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    pub fn parse(&self, address: &Address) -> Result<SocketAddr> {
+        let parsed = address.location().parse().ok().filter(|_| address.scheme() == self.scheme);
+        parsed.ok_or_else(|| {
+            Error::bad_address(
+                address.as_str(),
+                format!("this domain takes {}://IP:PORT", self.scheme),
+            )
+        })
+    }
+
+    pub fn resolve(&self, address: &Address) -> Result<Address> {
+        Address::new(&self.scheme, self.parse(address)?)
+    }
+
+    pub fn anonymous(&self) -> Result<Address> {
+        Address::new(&self.scheme, format_args!("{}/{:x}", self.outlet.ip, random_u64()?))
+    }
+
+    pub fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        let ip = self.outlet.ip;
+        let wanted = address.map_or(Ok(SocketAddr::new(ip, 0)), |address| self.parse(address))?;
+        let named = |place: SocketAddr| Address::new(&self.scheme, place);
+        if wanted.ip() != ip {
+            return Err(Error::bad_address(
+                named(wanted)?.as_str(),
+                format!("domain {} is at {ip}", self.outlet.name),
+            ));
+        }
+        let id = self.channel.id(self.service, Label::Door(self.doors.vacant_key()).into())?;
+        let bound = match id
+            .allow_reuse()
+            .and_then(|()| id.bind(wanted))
+            .and_then(|bound| id.listen().map(|()| bound))
+        {
+            Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => {
+                return Err(Error::AddressInUse(named(wanted)?));
+            }
+            bound => bound.os(format_args!("listen on {wanted}"))?,
+        };
+        let address = named(bound)?;
+        Ok((PortId(self.doors.insert((id, bound.port()))), address))
+    }
+
+    /// Starts to look for the way to `to`, for the link at `index`.
+    pub fn seek(&self, index: usize, to: SocketAddr) -> Result<CmId> {
+        let id = self.channel.id(self.service, Label::Link(index).into())?;
+        id.resolve_address(SocketAddr::new(self.outlet.ip, 0), to)?;
+        Ok(id)
+    }
+
+    /// Polls until the device's queue is empty.
+    pub fn drain(&mut self) {
+        while self.completions.poll(&mut self.polled) {}
+    }
+
+    /// Makes the next completion show on the fd. Returns whether any is here already.
+    pub fn arm(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_notifying, true) {
+            self.completions.notify();
+            self.drain();
+        }
+        !self.polled.is_empty()
+    }
+
+    /// Clears the queue's fd, and returns what has broken: one queue pair, or with `None`, all.
+    pub fn take_upsets(&mut self) -> Vec<(Option<u32>, &'static str)> {
+        self.is_notifying &= !self.completions.take_notices();
+        let translate = |upset| match upset {
+            Upset::Device(cause) => Some((None, cause)),
+            Upset::PortDown(port) => {
+                (port == self.outlet.port.number).then_some((None, "the port here went down"))
+            }
+            Upset::QueuePair(number) => Some((Some(number), "its queue pair failed")),
+        };
+        std::iter::from_fn(|| self.outlet.device.next_upset()).filter_map(translate).collect()
+    }
+}

@@ -1,0 +1,149 @@
+//! The providers for InfiniBand and RoCE.
+//!
+//! [`Verbs`] gives each peer a reliable queue pair, and has native RDMA. [`VerbsUd`] reaches every
+//! peer through one datagram queue pair, for jobs too large for that. Both load libibverbs and
+//! librdmacm at run time, and name endpoints by IP address: `verbs://192.0.2.1:7000`.
+
+mod fabric;
+mod memory;
+mod ports;
+mod rc;
+mod sys;
+mod ud;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use selvedge_core::{
+    Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
+};
+use selvedge_engine::{Shape, open_domain};
+
+use crate::memory::RegisteredArena;
+use crate::ports::Outlet;
+use crate::rc::RcTransport;
+use crate::ud::UdTransport;
+
+const GID_INDEX: Setting = Setting::new(
+    "SELVEDGE_VERBS_GID_INDEX",
+    "Integer",
+    "On RoCE, use the address in this entry of the GID table (default: a routable RoCE v2 entry)",
+);
+const PATIENCE: Setting = Setting::new(
+    "SELVEDGE_VERBS_UD_TIMEOUT_MS",
+    "Integer",
+    "Over datagram queue pairs, how long an awaited peer may be silent before it is gone (default: 4000)",
+);
+
+fn number(setting: Setting) -> Result<Option<u32>> {
+    let parse = |text: String| {
+        text.parse().map_err(|_| {
+            Error::invalid(format!("{} is {text:?}, which is no whole number", setting.name))
+        })
+    };
+    std::env::var(setting.name).ok().filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+fn offers(provider: &str, shapes: impl Fn(&Outlet) -> Vec<Shape>) -> Result<Vec<Info>> {
+    let mut offers = Vec::new();
+    for outlet in Outlet::all(number(GID_INDEX)?)? {
+        let (fabric, reach) = (
+            if outlet.port.is_ethernet { "RoCE" } else { "InfiniBand" },
+            Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM,
+        );
+        for mut offer in shapes(&outlet)
+            .into_iter()
+            .flat_map(|shape| shape.offers(provider, fabric, &outlet.name, reach))
+        {
+            offer.ip = Some(outlet.ip);
+            offers.push(offer);
+        }
+    }
+    Ok(offers)
+}
+
+fn open_datagram_pair(
+    info: &Info,
+    options: &DomainOptions,
+    types: &'static [EndpointType],
+) -> Result<Arc<dyn Domain>> {
+    let outlet = Outlet::named(&info.domain, number(GID_INDEX)?)?;
+    let patience = Duration::from_millis(number(PATIENCE)?.unwrap_or(4000).into());
+    let transport = UdTransport::new(&info.provider, outlet, types, patience)?;
+    // With a thread to answer for it, a peer that is only computing does not look dead.
+    open_domain(
+        transport,
+        selvedge_core::provider::HeapArena,
+        info,
+        &options.clone().automatic_progress(),
+    )
+}
+
+macro_rules! identity {
+    ($name:literal) => {
+        fn name(&self) -> &str {
+            $name
+        }
+
+        fn version(&self) -> &str {
+            env!("CARGO_PKG_VERSION")
+        }
+
+        fn settings(&self) -> &[Setting] {
+            &[GID_INDEX, PATIENCE]
+        }
+    };
+}
+
+/// Reliable endpoints on connected queue pairs, and datagram endpoints on a datagram one.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Verbs;
+
+impl Verbs {
+    /// The provider.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Provider for Verbs {
+    identity!("verbs");
+
+    fn offers(&self) -> Result<Vec<Info>> {
+        offers(self.name(), |outlet| vec![rc::SHAPE, ud::shape(outlet, &[EndpointType::Dgram])])
+    }
+
+    fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
+        if info.endpoint_type == EndpointType::Dgram {
+            return open_datagram_pair(info, options, &[EndpointType::Dgram]);
+        }
+        let outlet = Outlet::named(&info.domain, number(GID_INDEX)?)?;
+        let arena = RegisteredArena::readable(&outlet.device);
+        open_domain(RcTransport::new(self.name(), outlet)?, arena, info, options)
+    }
+}
+
+/// Reliable connectionless endpoints on one datagram queue pair.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct VerbsUd;
+
+impl VerbsUd {
+    /// The provider.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Provider for VerbsUd {
+    identity!("verbs-ud");
+
+    fn offers(&self) -> Result<Vec<Info>> {
+        offers(self.name(), |outlet| vec![ud::shape(outlet, &[EndpointType::Rdm])])
+    }
+
+    fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
+        open_datagram_pair(info, options, &[EndpointType::Rdm])
+    }
+}

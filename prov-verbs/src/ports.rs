@@ -1,0 +1,130 @@
+//! Finds the ports that can be used, and the IP address of each.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use selvedge_core::{Error, Result};
+
+use crate::sys::{CmChannel, Device, Gid, GidKind, Port, Service, interface_addresses};
+
+/// An active port with an address: one domain.
+pub(crate) struct Outlet {
+    /// The device's name, and for any port but the first, `:` and its number.
+    pub name: String,
+    pub device: Arc<Device>,
+    pub port: Port,
+    pub ip: IpAddr,
+}
+
+fn is_routable(ip: &IpAddr) -> bool {
+    !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+        && !ip.is_loopback()
+        && !ip.is_unspecified()
+}
+
+/// On RoCE a GID is an IP address. Version 2 crosses routers, and peers most often have IPv4.
+fn choose_gid(gids: impl Iterator<Item = Gid>, wanted: Option<u32>) -> Option<IpAddr> {
+    let allowed = gids.filter(|gid| wanted.is_none_or(|index| gid.index == index));
+    let routable = allowed
+        .map(|gid| (gid, Ipv6Addr::from(gid.bytes).to_canonical()))
+        .filter(|(_, ip)| is_routable(ip));
+    routable
+        .min_by_key(|(gid, ip)| (gid.kind != GidKind::RoceV2, ip.is_ipv6(), gid.index))
+        .map(|(_, ip)| ip)
+}
+
+/// On InfiniBand the address is that of an IPoIB interface, which binding reveals.
+fn find_ipoib(device: &Device, port: Port) -> Result<Option<IpAddr>> {
+    let channel = CmChannel::new()?;
+    let is_on_port = |ip: &IpAddr| {
+        channel.id(Service::Connections, 0).is_ok_and(|id| {
+            id.bind(SocketAddr::new(*ip, 0)).is_ok()
+                && id.port() == Some((device.name.clone(), port.number))
+        })
+    };
+    Ok(interface_addresses().into_iter().filter(is_routable).filter(is_on_port).min())
+}
+
+impl Outlet {
+    fn new(device: &Arc<Device>, number: u8, gid_index: Option<u32>) -> Result<Self> {
+        let name =
+            if number == 1 { device.name.clone() } else { format!("{}:{number}", device.name) };
+        let port = device.port(number)?;
+        if !port.is_active {
+            return Err(Error::invalid(format!("the port of {name} is down")));
+        }
+        let ip = if port.is_ethernet {
+            choose_gid(device.gids(port), gid_index)
+        } else {
+            find_ipoib(device, port)?
+        };
+        let ip = ip.ok_or_else(|| match gid_index.filter(|_| port.is_ethernet) {
+            Some(index) => {
+                Error::invalid(format!("GID {index} of {name} holds no routable IP address"))
+            }
+            None => {
+                Error::invalid(format!("{name} has no routable IP address; give its interface one"))
+            }
+        })?;
+        Ok(Self { name, device: device.clone(), port, ip })
+    }
+
+    fn among(wanted: impl Fn(&str) -> bool, gid_index: Option<u32>) -> Result<Vec<Result<Self>>> {
+        let ports = |device: Result<Arc<Device>>| match device {
+            Ok(device) => (1..=device.limits.phys_port_cnt)
+                .map(|number| Self::new(&device, number, gid_index))
+                .collect(),
+            Err(error) => vec![Err(error)],
+        };
+        Ok(Device::open_all(wanted)?.into_iter().flat_map(ports).collect())
+    }
+
+    /// Every usable port. If there is none, the error says what is wrong with each.
+    pub fn all(gid_index: Option<u32>) -> Result<Vec<Self>> {
+        let found = Self::among(|_| true, gid_index)?;
+        if found.is_empty() || found.iter().any(Result::is_ok) {
+            return Ok(found.into_iter().flatten().collect());
+        }
+        let reasons: Vec<_> =
+            found.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+        Err(Error::invalid(reasons.join(", ")))
+    }
+
+    pub fn named(name: &str, gid_index: Option<u32>) -> Result<Self> {
+        let (device, port) = name.split_once(':').unwrap_or((name, "1"));
+        let missing = || Error::invalid(format!("there is no RDMA device and port {name}"));
+        let device = Device::open_all(|found| found == device)?.pop().ok_or_else(missing)??;
+        Self::new(&device, port.parse().map_err(|_| missing())?, gid_index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_routable_version_2_entry_is_chosen_from_any_order_unless_overridden() {
+        let mut table = [
+            ("fe80::1", GidKind::RoceV1),
+            ("fe80::1", GidKind::RoceV2),
+            ("::ffff:192.0.2.9", GidKind::RoceV1),
+            ("2001:db8::1", GidKind::RoceV2),
+            ("::ffff:192.0.2.1", GidKind::RoceV2),
+        ];
+        for _ in 0..table.len() {
+            table.rotate_left(1);
+            let gids = || {
+                (0..).zip(table).map(|(index, (text, kind))| Gid {
+                    index,
+                    bytes: text.parse::<Ipv6Addr>().unwrap().octets(),
+                    kind,
+                })
+            };
+            assert_eq!(choose_gid(gids(), None), "192.0.2.1".parse().ok());
+            let global =
+                table.iter().position(|(text, _)| text.starts_with("2001")).unwrap() as u32;
+            assert_eq!(choose_gid(gids(), Some(global)), "2001:db8::1".parse().ok());
+            assert_eq!(choose_gid(gids(), Some(99)), None);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! One connection's frames, and the credits that keep a receive posted for each.
+//!
+//! Each send's immediate word holds its kind and the credits that it returns.
+
+use std::collections::VecDeque;
+
+use selvedge_core::Result;
+use selvedge_core::provider::Span;
+use selvedge_engine::FrameHeader;
+
+use super::rdma::Rdma;
+use crate::memory::{Packet, Packets};
+use crate::sys::{Action, CmId, QueuePair, Request};
+
+/// A send that only returns credit spends none. It returns half a window, so at most two are unread.
+const CREDIT_RECEIVES: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Credit,
+    Frame,
+    OpenRdma,
+    RdmaOpened,
+}
+
+/// What the transports tell each other. Each names a queue pair; 0 says that there is none.
+#[derive(Clone, Copy)]
+pub(super) enum Note {
+    OpenRdma(u32),
+    RdmaOpened(u32),
+}
+
+pub(super) enum Message<'a> {
+    Credit,
+    Frame(FrameHeader, Span<'a>),
+    Note(Note),
+}
+
+struct Send {
+    kind: Kind,
+    packet: Option<Packet>,
+}
+
+pub(super) struct Link {
+    // Queue pairs are declared, and so dropped, before the memory that they use.
+    pub pair: QueuePair,
+    pub rdma: Rdma,
+    pub id: CmId,
+    /// The frames that the peer may have unread here.
+    pub window: usize,
+    /// The same at the peer, less those under way.
+    pub credit: usize,
+    pub notes: VecDeque<Note>,
+    pub blocked: bool,
+    pub unflushed: bool,
+    pub is_down: bool,
+    owed: usize,
+    /// Sends that have not completed; those from `posted` on wait for the next flush.
+    sends: VecDeque<Send>,
+    posted: usize,
+}
+
+impl Link {
+    pub fn new(id: CmId, pair: QueuePair, window: usize) -> Self {
+        let (rdma, notes, sends) = Default::default();
+        Self {
+            pair,
+            rdma,
+            id,
+            window,
+            credit: 0,
+            notes,
+            blocked: false,
+            unflushed: false,
+            is_down: false,
+            owed: 0,
+            sends,
+            posted: 0,
+        }
+    }
+
+    pub fn receives_for(window: usize) -> usize {
+        window + CREDIT_RECEIVES
+    }
+
+    pub fn promised(&self) -> usize {
+        Self::receives_for(self.window)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.credit > 0 && self.sends.len() < self.pair.depth && !self.is_down
+    }
+
+    fn stage(&mut self, kind: Kind, packet: Option<Packet>) {
+        self.credit -= usize::from(kind != Kind::Credit);
+        self.sends.push_back(Send { kind, packet });
+    }
+
+    pub fn stage_frame(&mut self, packet: Packet) {
+        self.stage(Kind::Frame, Some(packet));
+    }
+
+    /// Posts what is staged as one batch.
+    pub fn post(&mut self, packets: &Packets) -> Result<()> {
+        while self.has_room()
+            && let Some(note) = self.notes.pop_front()
+        {
+            let (kind, number) = match note {
+                Note::OpenRdma(number) => (Kind::OpenRdma, number),
+                Note::RdmaOpened(number) => (Kind::RdmaOpened, number),
+            };
+            self.stage(kind, Some(packets.of(&[Span::from(&number.to_le_bytes())])?));
+        }
+        if self.posted == self.sends.len() {
+            if self.owed < self.window.div_ceil(2) || self.sends.len() == self.pair.depth {
+                return Ok(());
+            }
+            self.stage(Kind::Credit, None);
+        }
+        let (batch, mut owed) =
+            (self.sends.range(self.posted..), std::mem::take(&mut self.owed) as u32);
+        let count = batch.len() as u64;
+        self.posted = self.sends.len();
+        let request = |send: &Send| Request {
+            action: Action::Send { immediate: std::mem::take(&mut owed) << 8 | send.kind as u32 },
+            bytes: send.packet.as_ref().map(|packet| packet.segment),
+        };
+        // SAFETY: the packets stay in `sends` until their batch completes, and outlive the pair.
+        unsafe { self.pair.post(batch.map(request), count) }
+    }
+
+    /// Ends a batch of `count` sends, and returns how many were frames.
+    pub fn on_sent(&mut self, count: u64) -> u64 {
+        let count = (count as usize).min(self.posted);
+        self.posted -= count;
+        self.sends.drain(..count).filter(|send| send.kind == Kind::Frame).count() as u64
+    }
+
+    pub fn on_received<'a>(
+        &mut self,
+        immediate: u32,
+        bytes: Span<'a>,
+    ) -> Result<Message<'a>, &'static str> {
+        const MALFORMED: &str = "it was cut off, having sent a malformed packet";
+        let kind = [Kind::Credit, Kind::Frame, Kind::OpenRdma, Kind::RdmaOpened]
+            .get(immediate as u8 as usize)
+            .ok_or(MALFORMED)?;
+        self.credit += immediate as usize >> 8;
+        self.owed += usize::from(*kind != Kind::Credit);
+        let number =
+            || bytes.split_off().map(|(number, _)| u32::from_le_bytes(number)).ok_or(MALFORMED);
+        Ok(match kind {
+            Kind::Credit => Message::Credit,
+            Kind::Frame => FrameHeader::split_off(bytes)
+                .map(|(header, payload)| Message::Frame(header, payload))
+                .ok_or(MALFORMED)?,
+            Kind::OpenRdma => Message::Note(Note::OpenRdma(number()?)),
+            Kind::RdmaOpened => Message::Note(Note::RdmaOpened(number()?)),
+        })
+    }
+}

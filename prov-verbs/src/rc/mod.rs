@@ -1,0 +1,276 @@
+//! Frames over reliable connected queue pairs.
+//!
+//! Each link has one pair for frames. RDMA uses further pairs (see [`rdma`]), so that a refused
+//! access, which kills its pair, costs no message.
+#![allow(unsafe_code)]
+
+mod connect;
+mod link;
+mod rdma;
+
+use std::mem;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use link::{Link, Message, Note};
+use rustc_hash::FxHashMap;
+use selvedge_core::provider::Span;
+use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
+use selvedge_engine::{
+    Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+};
+use slab::Slab;
+
+use crate::fabric::Fabric;
+use crate::memory::Inbox;
+use crate::ports::Outlet;
+use crate::sys::{Registration, Service, SharedReceives, WorkCompletion};
+
+const PACKET: usize = 8 << 10;
+pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
+    .share(256 << 10)
+    .settles_later()
+    .types(&[EndpointType::Rdm, EndpointType::Msg]);
+const MOST_RECEIVES: usize = 16 << 10;
+
+/// What a queue pair is to its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Duty {
+    Frames,
+    Rdma,
+}
+
+pub(crate) struct RcTransport {
+    // Queue pairs are declared, and so dropped, before the memory that they use.
+    links: Slab<Link>,
+    receives: Arc<SharedReceives>,
+    inbox: Inbox,
+    regions: FxHashMap<u64, (Registration, Memory)>,
+    fabric: Fabric,
+    duties: FxHashMap<u32, (usize, Duty)>,
+    /// Receive buffers that peers have been promised.
+    promised: usize,
+    /// Links with something to post.
+    unflushed: Vec<usize>,
+    dying: Vec<(usize, Cause)>,
+}
+
+impl RcTransport {
+    pub fn new(scheme: &str, outlet: Outlet) -> Result<Self> {
+        let fabric = Fabric::new(scheme, outlet, Service::Connections, 4 * MOST_RECEIVES)?;
+        // A link's sends and RDMA can leave no more completions than twice its receives.
+        let receives = SharedReceives::new(&fabric.outlet.device, fabric.completions.capacity / 3)?;
+        let (links, inbox, regions, duties, unflushed, dying) = Default::default();
+        Ok(Self { links, receives, inbox, regions, fabric, duties, promised: 0, unflushed, dying })
+    }
+
+    fn touch(&mut self, index: usize) {
+        if !mem::replace(&mut self.links[index].unflushed, true) {
+            self.unflushed.push(index);
+        }
+    }
+
+    fn fail(&mut self, index: usize, cause: impl ToString) {
+        self.dying.push((index, cause.to_string().into()));
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        // SAFETY: the inbox outlives the queue, and reads a buffer only once it has completed.
+        unsafe { self.receives.post(self.inbox.refills()) }
+    }
+
+    /// Makes sure that nothing more is heard of a pair that is about to be destroyed.
+    fn retire(&mut self, pair: &crate::sys::QueuePair) {
+        self.duties.remove(&pair.number);
+        pair.halt();
+        // Some drivers drop a destroyed pair's completions, and its receive buffers with them.
+        self.fabric.drain();
+        self.fabric
+            .polled
+            .iter_mut()
+            .filter(|done| done.qp_num == pair.number)
+            .for_each(|done| done.qp_num = 0);
+    }
+
+    fn handle_polled(&mut self, sink: &mut impl Sink) -> bool {
+        let any = !self.fabric.polled.is_empty();
+        while !self.fabric.polled.is_empty() {
+            for done in mem::take(&mut self.fabric.polled) {
+                self.handle(done, sink);
+            }
+        }
+        // Before any credit for these buffers is returned.
+        if let Err(error) = self.refill() {
+            self.dying
+                .extend(self.links.iter().map(|(index, _)| (index, error.to_string().into())));
+        }
+        any
+    }
+
+    fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
+        let received = self.inbox.spend(done.wr_id).map(|bytes| bytes.take(done.byte_len as usize));
+        let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
+        let link = &mut self.links[index];
+        let outcome = match (duty, done.failure(), received) {
+            (Duty::Rdma, _, None) => return self.on_rdma_done(index, done, sink),
+            (Duty::Rdma, _, Some(_)) => Err("it sent on a queue pair that is for RDMA"),
+            (_, Some(cause), _) => Err(cause),
+            (_, None, None) => {
+                sink.settled(LinkId(index), link.on_sent(done.wr_id));
+                Ok(None)
+            }
+            (_, None, Some(bytes)) => {
+                link.on_received(done.immediate(), bytes).map(|message| match message {
+                    Message::Frame(header, payload) => {
+                        sink.frame(LinkId(index), header, payload);
+                        None
+                    }
+                    Message::Note(note) => Some(note),
+                    Message::Credit => None,
+                })
+            }
+        };
+        if link.blocked && link.has_room() {
+            link.blocked = false;
+            sink.writable(LinkId(index));
+        }
+        self.touch(index);
+        match outcome {
+            Ok(Some(Note::OpenRdma(number))) => self.open_target(index, number),
+            Ok(Some(Note::RdmaOpened(number))) => self.on_rdma_opened(index, number, sink),
+            Ok(None) => {}
+            Err(cause) => self.fail(index, cause),
+        }
+    }
+
+    fn report_deaths(&mut self, sink: &mut impl Sink) {
+        let dead = mem::take(&mut self.dying);
+        self.fabric.drain();
+        self.handle_polled(sink);
+        for (index, cause) in dead {
+            if !mem::replace(&mut self.links[index].is_down, true) {
+                sink.down(LinkId(index), cause);
+            }
+        }
+    }
+}
+
+impl Transport for RcTransport {
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.fabric.fd()
+    }
+
+    fn resolve(&self, address: &Address) -> Result<Address> {
+        self.fabric.resolve(address)
+    }
+
+    fn anonymous(&mut self) -> Result<Address> {
+        self.fabric.anonymous()
+    }
+
+    fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        self.fabric.bind(address)
+    }
+
+    fn unbind(&mut self, port: PortId) {
+        self.fabric.doors.remove(port.0);
+    }
+
+    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+        let id = self.fabric.seek(self.links.vacant_key(), self.fabric.parse(address)?)?;
+        self.add_link(id).map(LinkId)
+    }
+
+    fn close(&mut self, LinkId(index): LinkId) {
+        let link = self.links.remove(index);
+        self.promised -= link.promised();
+        link.rdma.pairs().chain([&link.pair]).for_each(|pair| self.retire(pair));
+        self.unflushed.retain(|other| *other != index);
+        self.dying.retain(|(other, _)| *other != index);
+    }
+
+    fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
+        let link = &mut self.links[index];
+        link.blocked = !link.has_room();
+        if link.blocked {
+            return false;
+        }
+        let packet = self.fabric.packets.of(&[
+            Span::from(&frame.header.to_bytes()),
+            frame.prefix.into(),
+            frame.body,
+        ]);
+        let staged =
+            packet.map(|packet| link.stage_frame(packet)).map_err(|error| self.fail(index, error));
+        self.touch(index);
+        staged.is_ok()
+    }
+
+    fn flush(&mut self) {
+        while let Some(index) = self.unflushed.pop() {
+            let link = &mut self.links[index];
+            link.unflushed = false;
+            if let Err(error) = link
+                .post(&self.fabric.packets)
+                .and_then(|()| link.rdma.post(self.fabric.outlet.port.max_message))
+            {
+                self.fail(index, error);
+            }
+        }
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.fabric.completions.poll(&mut self.fabric.polled);
+        let busy = self.handle_polled(sink);
+        if !self.dying.is_empty() {
+            self.report_deaths(sink);
+        }
+        busy
+    }
+
+    fn service(&mut self, sink: &mut impl Sink) {
+        for (pair, cause) in self.fabric.take_upsets() {
+            let hit = self
+                .links
+                .iter()
+                .filter(|(_, link)| pair.is_none_or(|number| number == link.pair.number));
+            self.dying.extend(hit.map(|(index, _)| (index, cause.into())));
+        }
+        while let Some((label, event)) = self.fabric.channel.next_event() {
+            self.on_cm_event(label.into(), event, sink);
+        }
+        // A notice stands for any number of completions.
+        self.fabric.drain();
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.fabric.arm() || !self.dying.is_empty() { Rest::Busy } else { Rest::Until(None) }
+    }
+
+    fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
+        self.links[link.0].rdma.offer(&self.fabric.outlet.device, buffer)
+    }
+
+    fn retract(&mut self, link: LinkId, offer: Offer) {
+        self.links[link.0].rdma.retract(offer);
+    }
+
+    fn start(&mut self, link: LinkId, job: Move<'_>) -> bool {
+        self.start_rdma(link.0, job)
+    }
+
+    fn expose(&mut self, memory: &Memory, token: Token) -> Result<Option<u32>> {
+        let registration = rdma::expose(&self.fabric.outlet.device, memory, token)?;
+        let key = registration.remote_key;
+        self.regions.insert(token.key(), (registration, memory.clone()));
+        Ok(Some(key))
+    }
+
+    fn conceal(&mut self, token: Token) {
+        self.regions.remove(&token.key());
+    }
+}

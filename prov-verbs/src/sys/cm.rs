@@ -1,0 +1,280 @@
+//! The connection manager: IP addresses to paths, and connections along them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use selvedge_core::Result;
+use selvedge_core::provider::OsContext;
+use socket2::SockAddr;
+
+use super::abi::*;
+use super::device::name_of;
+use super::fork;
+use super::library::{Functions, done, functions, made};
+use super::pair::RETRIES;
+
+const RESOLVE_MILLISECONDS: i32 = 4000;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Service {
+    Connections,
+    /// A request only looks up the listener's datagram queue pair.
+    Datagrams,
+}
+
+pub(crate) enum CmEvent {
+    AddressResolved,
+    RouteResolved,
+    /// Comes with the label of the listener.
+    Request {
+        id: CmId,
+        data: Vec<u8>,
+    },
+    /// A connection's answer. Connect the queue pair, then call [`CmId::establish`].
+    Response {
+        data: Vec<u8>,
+    },
+    /// For a datagram lookup, `path` and `queue_pair` are the answer.
+    Established {
+        path: AhAttr,
+        queue_pair: u32,
+    },
+    Ended(&'static str),
+    Other,
+}
+
+pub(crate) struct CmChannel {
+    call: &'static Functions,
+    channel: *mut EventChannel,
+}
+
+// SAFETY: librdmacm is thread-safe, and its objects belong to no thread.
+unsafe impl Send for CmChannel {}
+// SAFETY: as above.
+unsafe impl Sync for CmChannel {}
+
+impl CmChannel {
+    pub fn new() -> Result<Arc<Self>> {
+        let (call, action) = (functions()?, "open the RDMA connection manager (module rdma_ucm)");
+        // SAFETY: the call has no requirements.
+        let channel = made(unsafe { (call.rdma_create_event_channel)() }).os(action)?;
+        let this = Self { call, channel };
+        fork::keep_from_children(this.raw_fd());
+        rustix::io::ioctl_fionbio(this.fd(), true).os(action)?;
+        Ok(Arc::new(this))
+    }
+
+    fn raw_fd(&self) -> i32 {
+        // SAFETY: the channel is alive.
+        unsafe { (*self.channel).fd }
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the fd is open as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw(self.raw_fd()) }
+    }
+
+    /// A new id, whose events come with `label`.
+    pub fn id(self: &Arc<Self>, service: Service, label: usize) -> Result<CmId> {
+        let (mut id, space) = (
+            ptr::null_mut(),
+            if let Service::Connections = service { RDMA_PS_TCP } else { RDMA_PS_UDP },
+        );
+        // SAFETY: the channel is alive, and the id keeps it so.
+        done(unsafe {
+            (self.call.rdma_create_id)(
+                self.channel,
+                &mut id,
+                ptr::without_provenance_mut(label),
+                space,
+            )
+        })
+        .os("make a connection id")?;
+        Ok(CmId { id, channel: self.clone() })
+    }
+
+    /// The next event, with the label of its id.
+    pub fn next_event(self: &Arc<Self>) -> Option<(usize, CmEvent)> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event and what it points to live until it is acknowledged, after the copies.
+        unsafe {
+            done((self.call.rdma_get_cm_event)(self.channel, &mut raw)).ok()?;
+            let event = *raw;
+            let data = || match event.private_data.is_null() {
+                true => Vec::new(),
+                false => slice::from_raw_parts(event.private_data, event.private_data_len.into())
+                    .to_vec(),
+            };
+            let translated = match event.event {
+                RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
+                RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
+                RDMA_CM_EVENT_CONNECT_REQUEST => CmEvent::Request {
+                    id: CmId { id: event.id, channel: self.clone() },
+                    data: data(),
+                },
+                RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response { data: data() },
+                RDMA_CM_EVENT_ESTABLISHED => {
+                    CmEvent::Established { path: event.ah_attr, queue_pair: event.qp_num }
+                }
+                RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => {
+                    CmEvent::Ended("no RDMA route leads there from this domain")
+                }
+                RDMA_CM_EVENT_UNREACHABLE if event.status == -libc::ETIMEDOUT => {
+                    CmEvent::Ended("it did not answer")
+                }
+                RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_REJECTED => {
+                    CmEvent::Ended("nothing listens there, or it can take no more peers")
+                }
+                RDMA_CM_EVENT_CONNECT_ERROR => CmEvent::Ended("the connection could not be set up"),
+                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended("it closed or its process ended"),
+                RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended("the device here was removed"),
+                _ => CmEvent::Other,
+            };
+            let label = (*event.id).context.addr();
+            (self.call.rdma_ack_cm_event)(raw);
+            Some((label, translated))
+        }
+    }
+}
+
+impl Drop for CmChannel {
+    fn drop(&mut self) {
+        fork::forget(self.raw_fd());
+        // SAFETY: its ids hold it alive, so none is left.
+        unsafe { (self.call.rdma_destroy_event_channel)(self.channel) };
+    }
+}
+
+/// A listener, or one end of a connection. Dropping it rejects or disconnects.
+pub(crate) struct CmId {
+    id: *mut Id,
+    channel: Arc<CmChannel>,
+}
+
+// SAFETY: as for `CmChannel`.
+unsafe impl Send for CmId {}
+
+/// Calls a function of librdmacm on an id.
+macro_rules! call {
+    ($id:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: the id is alive, and the other arguments are locals that outlive the call.
+        done(unsafe { ($id.channel.call.$function)($id.id, $($argument),*) })
+    };
+}
+
+impl CmId {
+    pub fn relabel(&mut self, label: usize) {
+        // SAFETY: the field is the program's own, and the id is alive.
+        unsafe { (*self.id).context = ptr::without_provenance_mut(label) };
+    }
+
+    /// Binds, and returns the address with its port filled in.
+    pub fn bind(&self, mut address: SocketAddr) -> io::Result<SocketAddr> {
+        let raw = SockAddr::from(address);
+        call!(self.rdma_bind_addr(raw.as_ptr().cast()))?;
+        // SAFETY: the id is alive, and both families keep the port in the same place.
+        address.set_port(u16::from_be(unsafe {
+            (*(&raw const (*self.id).source).cast::<libc::sockaddr_in>()).sin_port
+        }));
+        Ok(address)
+    }
+
+    /// The device and port that it is bound to.
+    pub fn port(&self) -> Option<(String, u8)> {
+        // SAFETY: the id is alive, and a context starts with its device.
+        unsafe {
+            (!(*self.id).verbs.is_null()).then(|| (name_of(*(*self.id).verbs), (*self.id).port_num))
+        }
+    }
+
+    /// Lets an address be bound while connections that it accepted live on.
+    pub fn allow_reuse(&self) -> io::Result<()> {
+        call!(self.rdma_set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &1, size_of::<i32>()))
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        call!(self.rdma_listen(i32::MAX))
+    }
+
+    pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr) -> Result<()> {
+        let [from, to] = [from, to].map(SockAddr::from);
+        call!(self.rdma_resolve_addr(
+            from.as_ptr().cast(),
+            to.as_ptr().cast(),
+            RESOLVE_MILLISECONDS
+        ))
+        .os("resolve an address")
+    }
+
+    pub fn resolve_route(&self) -> Result<()> {
+        call!(self.rdma_resolve_route(RESOLVE_MILLISECONDS)).os("resolve a route")
+    }
+
+    /// `reads` is how many RDMA reads may be under way in each direction.
+    fn parameters(qp_num: u32, reads: u8, data: &[u8]) -> ConnParam {
+        ConnParam {
+            private_data: if data.is_empty() { ptr::null() } else { data.as_ptr() },
+            private_data_len: data.len() as u8,
+            responder_resources: reads,
+            initiator_depth: reads,
+            retry_count: RETRIES,
+            rnr_retry_count: RETRIES,
+            srq: 1,
+            qp_num,
+            ..Default::default()
+        }
+    }
+
+    pub fn connect(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
+        call!(self.rdma_connect(&mut Self::parameters(queue_pair, reads, data))).os("connect")
+    }
+
+    pub fn accept(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
+        call!(self.rdma_accept(&mut Self::parameters(queue_pair, reads, data))).os("accept a peer")
+    }
+
+    pub fn establish(&self) -> Result<()> {
+        call!(self.rdma_establish()).os("finish connecting")
+    }
+
+    pub(super) fn pair_attributes(&self, qp_state: u32) -> Result<(QpAttr, i32)> {
+        let (mut attributes, mut mask) = (QpAttr { qp_state, ..Default::default() }, 0);
+        call!(self.rdma_init_qp_attr(&mut attributes, &mut mask)).os("get a connection's path")?;
+        Ok((attributes, mask))
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        let _ = call!(self.rdma_destroy_id());
+    }
+}
+
+/// The IP addresses of this host's interfaces.
+pub(crate) fn interface_addresses() -> Vec<IpAddr> {
+    let (mut first, mut found) = (ptr::null_mut(), Vec::new());
+    // SAFETY: the list is read, by each address's family, before it is freed.
+    unsafe {
+        if libc::getifaddrs(&mut first) != 0 {
+            return found;
+        }
+        for interface in
+            std::iter::successors(first.as_ref(), |interface| interface.ifa_next.as_ref())
+        {
+            let address = interface.ifa_addr;
+            match address.as_ref().map(|address| i32::from(address.sa_family)) {
+                Some(libc::AF_INET) => found.push(
+                    (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into(),
+                ),
+                Some(libc::AF_INET6) => {
+                    found.push((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+                }
+                _ => {}
+            }
+        }
+        libc::freeifaddrs(first);
+    }
+    found
+}

@@ -1,0 +1,18 @@
+//! A typed layer over libibverbs and librdmacm, which are loaded at run time.
+#![allow(unsafe_code)]
+
+mod abi;
+mod cm;
+mod device;
+mod fork;
+#[cfg(all(test, feature = "header-tests"))]
+mod layout;
+mod library;
+mod pair;
+mod queues;
+
+pub(crate) use abi::{AhAttr, WorkCompletion};
+pub(crate) use cm::{CmChannel, CmEvent, CmId, Service, interface_addresses};
+pub(crate) use device::{Device, Gid, GidKind, Port, Registration, Rights, Upset};
+pub(crate) use pair::{Action, AddressHandle, QueuePair, Request, Segment};
+pub(crate) use queues::{Completions, SharedReceives};

@@ -1,0 +1,321 @@
+//! Queue pairs, and the work that is posted to them.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use selvedge_core::Result;
+use selvedge_core::provider::{OsContext, Span};
+
+use super::abi::*;
+use super::library::{done, made};
+use super::{CmId, Completions, Device, SharedReceives};
+
+/// Devices give no way to ask for their inline limit, so these are tried in turn.
+const INLINE_SIZES: [u32; 3] = [220, 64, 0];
+/// 4.096 µs × 2^17 between retries: a silent peer is given up in under 4 s.
+const ACK_TIMEOUT: u8 = 17;
+/// Soft-RoCE takes 7 to mean for ever.
+pub(super) const RETRIES: u8 = 6;
+
+/// Registered bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment(Sge);
+
+impl Segment {
+    pub fn new(bytes: Span<'_>, key: u32) -> Self {
+        Self(Sge {
+            addr: bytes.as_ptr().expose_provenance() as u64,
+            length: bytes.len() as u32,
+            lkey: key,
+        })
+    }
+
+    pub fn part(self, at: usize, len: usize) -> Self {
+        Self(Sge { addr: self.0.addr + at as u64, length: len as u32, ..self.0 })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Action<'a> {
+    Send { immediate: u32 },
+    Datagram { to: &'a AddressHandle, queue_pair: u32 },
+    Read { address: u64, key: u32 },
+    Write { address: u64, key: u32 },
+}
+
+pub(crate) struct Request<'a> {
+    pub action: Action<'a>,
+    pub bytes: Option<Segment>,
+}
+
+pub(crate) struct QueuePair {
+    pub number: u32,
+    pub depth: usize,
+    max_inline: u32,
+    pair: *mut Qp,
+    completions: Arc<Completions>,
+    _receives: Option<Arc<SharedReceives>>,
+}
+
+// SAFETY: as for `Device`.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    fn new(
+        completions: &Arc<Completions>,
+        qp_type: u32,
+        depth: usize,
+        receives: Result<&Arc<SharedReceives>, usize>,
+    ) -> Result<Self> {
+        let device = &completions.device;
+        let depth = depth.min(device.limits.max_qp_wr as usize);
+        let mut failure = io::Error::from_raw_os_error(libc::EINVAL);
+        for max_inline_data in INLINE_SIZES {
+            let mut attributes = QpInitAttr {
+                send_cq: completions.queue,
+                recv_cq: completions.queue,
+                srq: receives.map_or(ptr::null_mut(), |shared| shared.queue),
+                max_send_wr: depth as u32,
+                max_recv_wr: receives.err().unwrap_or(0) as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+                qp_type,
+                ..Default::default()
+            };
+            // SAFETY: the queues are alive, and the new pair keeps them so.
+            match made(unsafe { (device.call.ibv_create_qp)(device.domain, &mut attributes) }) {
+                Ok(pair) => {
+                    // SAFETY: the pair was just made.
+                    let (number, completions) = (unsafe { (*pair).qp_num }, completions.clone());
+                    return Ok(Self {
+                        number,
+                        depth,
+                        max_inline: max_inline_data,
+                        pair,
+                        completions,
+                        _receives: receives.ok().cloned(),
+                    });
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure).os(format_args!(
+            "make a queue pair on {}, which allows {}",
+            device.name, device.limits.max_qp
+        ))
+    }
+
+    /// A reliable connected pair, not yet connected.
+    pub fn reliable(
+        completions: &Arc<Completions>,
+        receives: &Arc<SharedReceives>,
+        depth: usize,
+    ) -> Result<Self> {
+        Self::new(completions, IBV_QPT_RC, depth, Ok(receives))
+    }
+
+    /// A datagram pair, ready to use, with room for `depth` sends and `depth` receives.
+    pub fn datagram(completions: &Arc<Completions>, port_num: u8, depth: usize) -> Result<Self> {
+        let pair = Self::new(
+            completions,
+            IBV_QPT_UD,
+            depth,
+            Err(depth.min(completions.device.limits.max_qp_wr as usize)),
+        )?;
+        let entering =
+            |qp_state| QpAttr { qp_state, port_num, qkey: RDMA_UDP_QKEY, ..Default::default() };
+        pair.modify(
+            entering(IBV_QPS_INIT),
+            IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
+        )?;
+        pair.modify(entering(IBV_QPS_RTR), IBV_QP_STATE)?;
+        pair.modify(entering(IBV_QPS_RTS), IBV_QP_STATE | IBV_QP_SQ_PSN)?;
+        Ok(pair)
+    }
+
+    fn device(&self) -> &Device {
+        &self.completions.device
+    }
+
+    fn modify(&self, mut attributes: QpAttr, mask: i32) -> Result<()> {
+        // SAFETY: the pair is alive.
+        done(unsafe { (self.device().call.ibv_modify_qp)(self.pair, &mut attributes, mask) })
+            .os("change a queue pair's state")
+    }
+
+    /// Connects along the path that `id` negotiated. `other` names a further pair at that peer,
+    /// and then the peer may read and write through this one.
+    pub fn connect(&self, id: &CmId, other: Option<u32>) -> Result<()> {
+        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+            let (mut attributes, mut mask) = id.pair_attributes(state)?;
+            (attributes.timeout, attributes.retry_cnt) = (ACK_TIMEOUT, RETRIES);
+            if state == IBV_QPS_INIT {
+                attributes.qp_access_flags =
+                    other.map_or(0, |_| IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+                mask |= IBV_QP_ACCESS_FLAGS;
+            }
+            if let Some(number) = other {
+                (attributes.dest_qp_num, attributes.rq_psn, attributes.sq_psn) = (number, 0, 0);
+            }
+            self.modify(attributes, mask)?;
+        }
+        Ok(())
+    }
+
+    /// Stops all work. What was posted completes as failed.
+    pub fn halt(&self) {
+        let _ = self.modify(QpAttr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE);
+    }
+
+    /// Posts a batch in one call. Only its last request is signalled, and it completes with `id`;
+    /// any other completes only if it fails, with id 0.
+    ///
+    /// # Safety
+    /// The segments and address handles are left to the device until then, or until this pair is dropped.
+    pub unsafe fn post<'a>(
+        &self,
+        requests: impl Iterator<Item = Request<'a>>,
+        id: u64,
+    ) -> Result<()> {
+        let mut batch: Vec<_> = requests.map(|request| self.translate(request)).collect();
+        let Some((last, _)) = batch.last_mut() else { return Ok(()) };
+        (last.wr_id, last.send_flags) = (id, last.send_flags | IBV_SEND_SIGNALED);
+        let mut next = ptr::null_mut();
+        for (request, segment) in batch.iter_mut().rev() {
+            (request.next, request.sg_list) = (next, segment);
+            next = request;
+        }
+        let mut bad = ptr::null_mut();
+        // SAFETY: the chain lives through the call, and the caller vouches for what it points to.
+        done(unsafe {
+            (*self.device().context)
+                .post_send
+                .map_or(libc::ENOSYS, |post| post(self.pair, next, &mut bad))
+        })
+        .os("post a send")
+    }
+
+    fn translate(&self, Request { action, bytes }: Request<'_>) -> (SendRequest, Sge) {
+        let (opcode, imm_data, remote_addr, rkey) = match action {
+            Action::Send { immediate } => (IBV_WR_SEND_WITH_IMM, immediate.to_be(), 0, 0),
+            Action::Datagram { to, queue_pair } => {
+                (IBV_WR_SEND, 0, to.handle.expose_provenance() as u64, queue_pair)
+            }
+            Action::Read { address, key } => (IBV_WR_RDMA_READ, 0, address, key),
+            Action::Write { address, key } => (IBV_WR_RDMA_WRITE, 0, address, key),
+        };
+        let segment = bytes.map(|bytes| bytes.0).unwrap_or_default();
+        let is_inline =
+            opcode != IBV_WR_RDMA_READ && (1..=self.max_inline).contains(&segment.length);
+        let (num_sge, send_flags) =
+            (bytes.is_some().into(), if is_inline { IBV_SEND_INLINE } else { 0 });
+        let remote_qkey = RDMA_UDP_QKEY;
+        (
+            SendRequest {
+                num_sge,
+                opcode,
+                send_flags,
+                imm_data,
+                remote_addr,
+                rkey,
+                remote_qkey,
+                ..Default::default()
+            },
+            segment,
+        )
+    }
+
+    /// # Safety
+    /// Each segment is left to the device until its id completes, or this pair is dropped.
+    pub unsafe fn post_receives(
+        &self,
+        receives: impl Iterator<Item = (u64, Segment)>,
+    ) -> Result<()> {
+        post_receives(receives, |first, bad| {
+            // SAFETY: the pair is alive, and the caller vouches for the memory.
+            done(unsafe {
+                (*self.device().context)
+                    .post_recv
+                    .map_or(libc::ENOSYS, |post| post(self.pair, first, bad))
+            })
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the pair is not used again.
+        unsafe { (self.device().call.ibv_destroy_qp)(self.pair) };
+    }
+}
+
+pub(super) fn post_receives(
+    receives: impl Iterator<Item = (u64, Segment)>,
+    post: impl FnOnce(*mut RecvRequest, *mut *mut RecvRequest) -> io::Result<()>,
+) -> Result<()> {
+    let mut batch: Vec<_> = receives
+        .map(|(wr_id, bytes)| (RecvRequest { wr_id, num_sge: 1, ..Default::default() }, bytes.0))
+        .collect();
+    let mut next = ptr::null_mut();
+    for (request, segment) in batch.iter_mut().rev() {
+        (request.next, request.sg_list) = (next, segment);
+        next = request;
+    }
+    if next.is_null() { Ok(()) } else { post(next, &mut ptr::null_mut()).os("post a receive") }
+}
+
+/// The way to a port: its LID on InfiniBand, its GID on RoCE.
+pub(crate) struct AddressHandle {
+    handle: *mut c_void,
+    device: Arc<Device>,
+}
+
+// SAFETY: as for `Device`.
+unsafe impl Send for AddressHandle {}
+// SAFETY: as for `Device`.
+unsafe impl Sync for AddressHandle {}
+
+impl AddressHandle {
+    /// The routing header that leads each received datagram.
+    pub const HEADER: usize = 40;
+
+    pub fn new(device: &Arc<Device>, mut path: AhAttr) -> Result<Self> {
+        // SAFETY: the protection domain is alive.
+        let handle = made(unsafe { (device.call.ibv_create_ah)(device.domain, &mut path) })
+            .os("make an address handle")?;
+        Ok(Self { handle, device: device.clone() })
+    }
+
+    /// The path back to the sender of `datagram`.
+    pub fn return_path(
+        device: &Device,
+        port: u8,
+        mut completion: WorkCompletion,
+        datagram: Span<'_>,
+    ) -> Result<AhAttr> {
+        let routed = datagram.split_off().filter(|_| completion.wc_flags & IBV_WC_GRH != 0);
+        let (mut header, mut path) =
+            (routed.map_or([0; 5], |(header, _)| header), AhAttr::default());
+        // SAFETY: the context is open, and the other arguments are locals of the right types.
+        done(unsafe {
+            (device.call.ibv_init_ah_from_wc)(
+                device.context,
+                port,
+                &mut completion,
+                &mut header,
+                &mut path,
+            )
+        })
+        .os("find the way back to a peer")?;
+        Ok(path)
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        unsafe { (self.device.call.ibv_destroy_ah)(self.handle) };
+    }
+}

@@ -1,0 +1,191 @@
+//! The device's completion queue and shared receive queue.
+
+use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use selvedge_core::Result;
+use selvedge_core::provider::OsContext;
+
+use super::Device;
+use super::abi::*;
+use super::library::{done, made};
+use super::pair::{Segment, post_receives};
+
+const STATUSES: [&str; IBV_WC_TM_RNDV_INCOMPLETE as usize + 1] = [
+    "the work succeeded",
+    "a message was longer than the buffer or the port allows",
+    "the queue pair here met an inconsistent request",
+    "the end-to-end context here met an inconsistent request",
+    "a buffer here was not registered for the access",
+    "the queue pair had already failed",
+    "a memory window could not be bound",
+    "the peer's answer made no sense",
+    "a peer's write broke the rights of a buffer here",
+    "the peer found the request invalid",
+    "the peer refused the key, the range or the rights",
+    "the peer could not carry the request out",
+    "the peer did not answer, despite retries",
+    "the peer had no receive posted, despite retries",
+    "the reliable-datagram domain here did not match",
+    "the peer found a reliable datagram invalid",
+    "the peer aborted the operation",
+    "the end-to-end context number was invalid",
+    "the end-to-end context was in the wrong state",
+    "the device failed",
+    "the peer's answer did not come in time",
+    "the device reported an error that it did not name",
+    "the device's tag matching failed",
+    "the device left a rendezvous unfinished",
+];
+
+impl WorkCompletion {
+    /// What went wrong, in plain words.
+    pub fn failure(&self) -> Option<&'static str> {
+        (self.status != 0).then(|| {
+            STATUSES
+                .get(self.status as usize)
+                .copied()
+                .unwrap_or("the device reported an unknown status")
+        })
+    }
+
+    pub fn immediate(&self) -> u32 {
+        u32::from_be(self.imm_data)
+    }
+}
+
+/// A completion queue with its channel.
+pub(crate) struct Completions {
+    pub device: Arc<Device>,
+    pub capacity: usize,
+    pub(super) queue: *mut c_void,
+    channel: *mut CompChannel,
+}
+
+// SAFETY: as for `Device`.
+unsafe impl Send for Completions {}
+// SAFETY: as for `Device`.
+unsafe impl Sync for Completions {}
+
+impl Completions {
+    pub fn new(device: &Arc<Device>, wanted: usize) -> Result<Arc<Self>> {
+        let (action, capacity) =
+            ("make a completion queue", wanted.min(device.limits.max_cqe as usize));
+        // SAFETY: the context is open, and the channel outlives the queue.
+        unsafe {
+            let channel = made((device.call.ibv_create_comp_channel)(device.context)).os(action)?;
+            let mut this =
+                Self { device: device.clone(), capacity, queue: ptr::null_mut(), channel };
+            this.queue = made((device.call.ibv_create_cq)(
+                device.context,
+                capacity as i32,
+                ptr::null_mut(),
+                channel,
+                0,
+            ))
+            .os(action)?;
+            rustix::io::ioctl_fionbio(this.fd(), true).os(action)?;
+            Ok(Arc::new(this))
+        }
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the fd is open as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+    }
+
+    /// Appends a batch of completions, and returns whether there may be more.
+    pub fn poll(&self, out: &mut Vec<WorkCompletion>) -> bool {
+        const BATCH: usize = 64;
+        out.reserve(BATCH);
+        // SAFETY: there is room for the batch, and the driver fills as many entries as it reports.
+        unsafe {
+            let room = out.as_mut_ptr().add(out.len());
+            let count = (*self.device.context)
+                .poll_cq
+                .map_or(0, |poll| poll(self.queue, BATCH as i32, room))
+                .max(0) as usize;
+            out.set_len(out.len() + count);
+            count == BATCH
+        }
+    }
+
+    /// Asks for the fd to become readable at the next completion.
+    pub fn notify(&self) {
+        // SAFETY: the queue is alive.
+        unsafe { (*self.device.context).req_notify_cq.map(|notify| notify(self.queue, 0)) };
+    }
+
+    /// Clears the fd. Returns whether it had fired, which uses the request up.
+    pub fn take_notices(&self) -> bool {
+        let (mut queue, mut context, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: the channel serves only this queue, and each event is acknowledged once.
+        unsafe {
+            while (self.device.call.ibv_get_cq_event)(self.channel, &mut queue, &mut context) == 0 {
+                count += 1;
+            }
+            (self.device.call.ibv_ack_cq_events)(self.queue, count);
+        }
+        count > 0
+    }
+}
+
+impl Drop for Completions {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs hold it alive, so none is left.
+        unsafe {
+            if !self.queue.is_null() {
+                (self.device.call.ibv_destroy_cq)(self.queue);
+            }
+            (self.device.call.ibv_destroy_comp_channel)(self.channel);
+        }
+    }
+}
+
+pub(crate) struct SharedReceives {
+    pub capacity: usize,
+    pub(super) queue: *mut c_void,
+    device: Arc<Device>,
+}
+
+// SAFETY: as for `Device`.
+unsafe impl Send for SharedReceives {}
+// SAFETY: as for `Device`.
+unsafe impl Sync for SharedReceives {}
+
+impl SharedReceives {
+    pub fn new(device: &Arc<Device>, wanted: usize) -> Result<Arc<Self>> {
+        let capacity = wanted.min(device.limits.max_srq_wr as usize);
+        let mut attributes =
+            SrqInitAttr { max_wr: capacity as u32, max_sge: 1, ..Default::default() };
+        // SAFETY: the protection domain is alive.
+        let queue = made(unsafe { (device.call.ibv_create_srq)(device.domain, &mut attributes) });
+        Ok(Arc::new(Self {
+            capacity,
+            queue: queue.os("make a shared receive queue")?,
+            device: device.clone(),
+        }))
+    }
+
+    /// # Safety
+    /// Each segment is left to the device until its id completes, or this queue is dropped.
+    pub unsafe fn post(&self, receives: impl Iterator<Item = (u64, Segment)>) -> Result<()> {
+        post_receives(receives, |first, bad| {
+            // SAFETY: the queue is alive, and the caller vouches for the memory.
+            done(unsafe {
+                (*self.device.context)
+                    .post_srq_recv
+                    .map_or(libc::ENOSYS, |post| post(self.queue, first, bad))
+            })
+        })
+    }
+}
+
+impl Drop for SharedReceives {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs hold it alive, so none is left.
+        unsafe { (self.device.call.ibv_destroy_srq)(self.queue) };
+    }
+}

@@ -1,0 +1,454 @@
+//! Links over one datagram queue pair. The engine's [`Session`] makes each one reliable.
+//!
+//! The connection manager only looks up the queue pair behind an address. A link's first packet
+//! then opens it at the other side, under the random number that both sides know it by.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::mem;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use selvedge_core::provider::{Span, random_u64};
+use selvedge_core::{Address, EndpointType, Result};
+use selvedge_engine::reliable::{Header, Session};
+use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use slab::Slab;
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::fabric::{Fabric, Label};
+use crate::memory::{Inbox, Packet};
+use crate::ports::Outlet;
+use crate::sys::{
+    Action, AddressHandle, AhAttr, CmEvent, CmId, QueuePair, Request, Service, WorkCompletion,
+};
+
+const DEPTH: usize = 512;
+const VERSION: u8 = 1;
+/// The connection manager takes seconds to repeat a lost lookup, so a new one is made sooner.
+const LOOKUP_AGAIN: Duration = Duration::from_secs(1);
+const LOOKUPS: u32 = 15;
+/// Closed links are remembered, so that a late copy of a first packet opens nothing.
+const REMEMBERED: usize = 4096;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Lead {
+    version: u8,
+    is_reset: u8,
+    /// The listener's port, until the link's opener has been answered; otherwise 0.
+    door: U16,
+    /// The receiver's name for the link. The two sides' names differ in the lowest bit.
+    name: U64,
+    header: Header,
+}
+
+pub(crate) fn shape(outlet: &Outlet, types: &'static [EndpointType]) -> Shape {
+    let payload = outlet.port.mtu.saturating_sub(size_of::<Lead>() + FrameHeader::LEN);
+    Shape::new(payload.max(Shape::MIN_PAYLOAD))
+        .share(256 << 10)
+        .settles_later()
+        .probes()
+        .types(types)
+}
+
+#[derive(Clone, Copy)]
+struct Route {
+    path: AhAttr,
+    queue_pair: u32,
+}
+
+enum Way {
+    Seeking { id: Option<CmId>, to: SocketAddr, again: Instant, lookups: u32 },
+    Known(Route),
+}
+
+struct Link {
+    session: Session,
+    name: u64,
+    door: u16,
+    way: Way,
+    blocked: bool,
+    unflushed: bool,
+}
+
+pub(crate) struct UdTransport {
+    // The queue pair is declared, and so dropped, before what it uses.
+    pair: QueuePair,
+    inbox: Inbox,
+    /// Sends that have not completed; those from `posted` on wait for the next flush.
+    sends: VecDeque<(Route, Packet)>,
+    posted: usize,
+    handles: FxHashMap<AhAttr, AddressHandle>,
+    links: Slab<Link>,
+    fabric: Fabric,
+    names: FxHashMap<u64, usize>,
+    closed: VecDeque<u64>,
+    unflushed: VecDeque<usize>,
+    dying: Vec<(usize, Cause)>,
+    timer: Option<Instant>,
+    shape: Shape,
+    patience: Duration,
+}
+
+impl UdTransport {
+    pub fn new(
+        scheme: &str,
+        outlet: Outlet,
+        types: &'static [EndpointType],
+        patience: Duration,
+    ) -> Result<Self> {
+        let (shape, port) = (shape(&outlet, types), outlet.port);
+        if port.mtu < 512 {
+            return Err(selvedge_core::Error::unsupported(
+                "datagram queue pairs on an MTU under 512 bytes",
+            ));
+        }
+        let fabric = Fabric::new(scheme, outlet, Service::Datagrams, 2 * DEPTH)?;
+        let (pair, mut inbox) = (
+            QueuePair::datagram(&fabric.completions, port.number, fabric.completions.capacity / 2)?,
+            Inbox::default(),
+        );
+        inbox.grow_to(pair.depth, AddressHandle::HEADER + port.mtu, &fabric.packets)?;
+        let (sends, handles, links, names, closed, unflushed, dying) = Default::default();
+        let mut this = Self {
+            pair,
+            inbox,
+            sends,
+            posted: 0,
+            handles,
+            links,
+            fabric,
+            names,
+            closed,
+            unflushed,
+            dying,
+            timer: None,
+            shape,
+            patience,
+        };
+        this.refill().map(|()| this)
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        // SAFETY: the inbox outlives the pair, and reads a buffer only once it has completed.
+        unsafe { self.pair.post_receives(self.inbox.refills()) }
+    }
+
+    fn add_link(&mut self, name: u64, door: u16, way: Way) -> usize {
+        let session = Session::new(self.patience);
+        let index =
+            self.links.insert(Link { session, name, door, way, blocked: false, unflushed: false });
+        self.names.insert(name, index);
+        index
+    }
+
+    fn touch(&mut self, index: usize) {
+        if !mem::replace(&mut self.links[index].unflushed, true) {
+            self.unflushed.push_back(index);
+        }
+    }
+
+    fn wake_by(&mut self, time: Option<Instant>) {
+        self.timer = self.timer.into_iter().chain(time).min();
+    }
+
+    fn learn(&mut self, route: Route) -> Result<Route> {
+        if let Entry::Vacant(vacant) = self.handles.entry(route.path) {
+            vacant.insert(AddressHandle::new(&self.fabric.outlet.device, route.path)?);
+        }
+        Ok(route)
+    }
+
+    /// Tells the other side that a link is over. If this is lost, its next packet gets another.
+    fn reset(&mut self, route: Route, name: u64, header: Header) {
+        let lead = Lead {
+            version: VERSION,
+            is_reset: 1,
+            door: U16::ZERO,
+            name: (name ^ 1).into(),
+            header,
+        };
+        if let Ok(packet) = self.fabric.packets.of(&[lead.as_bytes().into()])
+            && self.sends.len() < self.pair.depth
+        {
+            self.sends.push_back((route, packet));
+        }
+    }
+
+    fn post(&mut self) {
+        let batch = self.sends.range(self.posted..);
+        let count = batch.len() as u64;
+        let request = |(route, packet): &(Route, Packet)| Request {
+            action: Action::Datagram {
+                to: &self.handles[&route.path],
+                queue_pair: route.queue_pair,
+            },
+            bytes: Some(packet.segment),
+        };
+        // SAFETY: the packets stay in `sends` until their batch completes; they and the handles outlive the pair.
+        let posted = unsafe { self.pair.post(batch.map(request), count) };
+        self.posted = self.sends.len();
+        posted.unwrap_or_else(|error| self.fail_all(&error.to_string()));
+    }
+
+    fn fail_all(&mut self, cause: &str) {
+        self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.to_owned().into())));
+    }
+
+    fn handle(&mut self, done: WorkCompletion, now: Instant, sink: &mut impl Sink) {
+        let Some(datagram) =
+            self.inbox.spend(done.wr_id).map(|bytes| bytes.take(done.byte_len as usize).to_vec())
+        else {
+            let count = (done.wr_id as usize).min(self.posted);
+            self.posted -= count;
+            self.sends.drain(..count);
+            return done.failure().into_iter().for_each(|cause| self.fail_all(cause));
+        };
+        let datagram = Span::from(&datagram);
+        let Some((lead, payload)) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>() else {
+            return;
+        };
+        if done.failure().is_some() || lead.version != VERSION {
+            return;
+        }
+        let known = self.names.get(&lead.name.get()).copied();
+        let Some(index) = known.or_else(|| self.greet(lead, done, datagram, sink)) else { return };
+        let link = &mut self.links[index];
+        link.door = 0;
+        let deliver = |frame: Span<'_>| {
+            FrameHeader::split_off(frame)
+                .into_iter()
+                .for_each(|(header, rest)| sink.frame(LinkId(index), header, rest))
+        };
+        if let settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
+            sink.settled(LinkId(index), settled);
+            if mem::take(&mut link.blocked) {
+                sink.writable(LinkId(index));
+            }
+        }
+        if lead.is_reset == 0 {
+            self.touch(index)
+        } else {
+            self.dying.push((index, "it closed or its process ended".into()))
+        }
+    }
+
+    /// Opens the link of a first packet, or tells its sender that there is none.
+    fn greet(
+        &mut self,
+        lead: Lead,
+        done: WorkCompletion,
+        datagram: Span<'_>,
+        sink: &mut impl Sink,
+    ) -> Option<usize> {
+        let (outlet, name) = (&self.fabric.outlet, lead.name.get());
+        let path = AddressHandle::return_path(&outlet.device, outlet.port.number, done, datagram)
+            .ok()
+            .filter(|_| lead.is_reset == 0)?;
+        let route = self.learn(Route { path, queue_pair: done.src_qp }).ok()?;
+        let door = self
+            .fabric
+            .doors
+            .iter()
+            .find(|(_, (_, port))| *port == lead.door.get())
+            .map(|(door, _)| door);
+        let Some(door) = door.filter(|_| !self.closed.contains(&name)) else {
+            self.reset(route, name, Header::default());
+            return None;
+        };
+        let index = self.add_link(name, 0, Way::Known(route));
+        sink.accepted(LinkId(index), PortId(door));
+        Some(index)
+    }
+
+    fn on_cm_event(&mut self, index: usize, event: CmEvent) -> Result<(), Cause> {
+        let Way::Seeking { id: Some(id), .. } = &self.links[index].way else { return Ok(()) };
+        let stepped = match event {
+            CmEvent::AddressResolved => id.resolve_route(),
+            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]),
+            CmEvent::Established { path, queue_pair } => {
+                self.learn(Route { path, queue_pair }).map(|route| {
+                    self.links[index].way = Way::Known(route);
+                    self.touch(index);
+                })
+            }
+            CmEvent::Ended(cause) => return Err(cause.into()),
+            _ => Ok(()),
+        };
+        stepped.map_err(|error| error.to_string().into())
+    }
+
+    fn on_timer(&mut self, index: usize, now: Instant, sink: &mut impl Sink) -> Result<(), Cause> {
+        let link = &mut self.links[index];
+        match &mut link.way {
+            Way::Known(_) => {
+                let repeats = link.session.on_timer(now, || sink.is_awaited(LinkId(index)));
+                let repeats =
+                    repeats.map_err(|_| format!("it was silent for {:?}", self.patience))?;
+                (0..repeats).for_each(|_| sink.retried(LinkId(index)));
+                self.touch(index);
+            }
+            Way::Seeking { lookups: LOOKUPS, .. } => return Err("it did not answer".into()),
+            Way::Seeking { id, to, again, lookups } => {
+                if *again <= now {
+                    sink.retried(LinkId(index));
+                    *id = None;
+                    *id = Some(self.fabric.seek(index, *to).map_err(|error| error.to_string())?);
+                    (*again, *lookups) = (now + LOOKUP_AGAIN * (1 + *lookups / 2), *lookups + 1);
+                }
+                let again = *again;
+                self.wake_by(Some(again));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Transport for UdTransport {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.fabric.fd()
+    }
+
+    fn resolve(&self, address: &Address) -> Result<Address> {
+        self.fabric.resolve(address)
+    }
+
+    fn anonymous(&mut self) -> Result<Address> {
+        self.fabric.anonymous()
+    }
+
+    fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        self.fabric.bind(address)
+    }
+
+    fn unbind(&mut self, port: PortId) {
+        self.fabric.doors.remove(port.0);
+    }
+
+    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+        let (to, again) = (self.fabric.parse(address)?, Instant::now() + LOOKUP_AGAIN);
+        let (name, id) = (random_u64()?, Some(self.fabric.seek(self.links.vacant_key(), to)?));
+        self.wake_by(Some(again));
+        Ok(LinkId(self.add_link(name, to.port(), Way::Seeking { id, to, again, lookups: 1 })))
+    }
+
+    fn close(&mut self, LinkId(index): LinkId) {
+        let link = self.links.remove(index);
+        self.names.remove(&link.name);
+        self.closed.push_front(link.name);
+        self.closed.truncate(REMEMBERED);
+        self.unflushed.retain(|other| *other != index);
+        self.dying.retain(|(other, _)| *other != index);
+        if let Way::Known(route) = link.way {
+            self.reset(route, link.name, link.session.acknowledgement());
+            self.post();
+        }
+    }
+
+    fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
+        let link = &mut self.links[index];
+        link.blocked = !link.session.push(&[
+            Span::from(&frame.header.to_bytes()),
+            frame.prefix.into(),
+            frame.body,
+        ]);
+        self.touch(index);
+        !self.links[index].blocked
+    }
+
+    fn flush(&mut self) {
+        while self.sends.len() < self.pair.depth
+            && let Some(index) = self.unflushed.pop_front()
+        {
+            let link = &mut self.links[index];
+            link.unflushed = false;
+            let Way::Known(route) = link.way else { continue };
+            let (door, name) = (link.door.into(), (link.name ^ 1).into());
+            let is_done = link.session.transmit(Instant::now(), |header, frame| {
+                let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
+                let has_room = self.sends.len() < self.pair.depth;
+                if has_room {
+                    // A packet that can't be made counts as lost, and is repeated.
+                    self.sends.extend(
+                        self.fabric
+                            .packets
+                            .of(&[lead.as_bytes().into(), frame.into()])
+                            .map(|packet| (route, packet)),
+                    );
+                }
+                has_room
+            });
+            let deadline = link.session.deadline();
+            self.wake_by(deadline);
+            if !is_done {
+                self.touch(index);
+            }
+        }
+        if self.posted < self.sends.len() {
+            self.post();
+        }
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.fabric.completions.poll(&mut self.fabric.polled);
+        let busy = !self.fabric.polled.is_empty();
+        if busy {
+            let now = Instant::now();
+            mem::take(&mut self.fabric.polled)
+                .into_iter()
+                .for_each(|done| self.handle(done, now, sink));
+            self.refill().unwrap_or_else(|error| self.fail_all(&error.to_string()));
+        }
+        self.dying.drain(..).for_each(|(index, cause)| sink.down(LinkId(index), cause));
+        busy
+    }
+
+    fn service(&mut self, sink: &mut impl Sink) {
+        self.fabric.take_upsets().into_iter().for_each(|(_, cause)| self.fail_all(cause));
+        while let Some((label, event)) = self.fabric.channel.next_event() {
+            match (label.into(), event) {
+                (Label::Door(_), CmEvent::Request { id, .. }) => {
+                    drop(id.accept(self.pair.number, 0, &[]))
+                }
+                (Label::Link(index), event) => {
+                    let failure = self.on_cm_event(index, event).err();
+                    self.dying.extend(failure.map(|cause| (index, cause)));
+                }
+                (Label::Door(_), _) => {}
+            }
+        }
+        // What has arrived is heard first, so that a delay here is not blamed on a peer.
+        let now = Instant::now();
+        self.fabric.drain();
+        self.poll(sink);
+        if self.timer.take_if(|at| *at <= now).is_some() {
+            for index in self.links.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+                let failure = self.on_timer(index, now, sink).err();
+                self.dying.extend(failure.map(|cause| (index, cause)));
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.fabric.arm() || !self.dying.is_empty() {
+            Rest::Busy
+        } else {
+            Rest::Until(self.timer)
+        }
+    }
+
+    fn watch(&mut self, LinkId(index): LinkId) {
+        if self.links[index].session.watch() {
+            self.touch(index);
+        }
+    }
+}
