@@ -120,6 +120,7 @@ fn mistakes_give_one_line() {
         (&format!("pingpong -P {vacant} 127.0.0.1"), "no server"),
         ("info -p shm -d nowhere", "no domain \"nowhere\""),
         ("info -p shm -c FI_REMOTE_COMM", "lacks REMOTE_COMM"),
+        ("info -p verbs -d nowhere", "verbs: "),
         ("info -c FI_MAGIC", "unknown capability"),
         ("conform -p shm --case nothing-like-it", "no case"),
     ] {

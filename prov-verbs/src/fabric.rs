@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
 use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
 use selvedge_core::{Address, Error, Result};
@@ -12,7 +14,10 @@ use slab::Slab;
 
 use crate::memory::Packets;
 use crate::ports::Outlet;
-use crate::sys::{CmChannel, CmId, Completions, Service, Upset, WorkCompletion};
+use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
+
+/// How long a halted pair is given to drain. Cards take microseconds.
+const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
 
 /// Whose connection id an event is for.
 #[derive(Clone, Copy)]
@@ -49,6 +54,10 @@ pub(crate) struct Fabric {
     service: Service,
     epoll: OwnedFd,
     is_notifying: bool,
+    upsets: Vec<(Option<u32>, &'static str)>,
+    drained: FxHashSet<u32>,
+    /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
+    reports_draining: Option<bool>,
 }
 
 impl Fabric {
@@ -73,6 +82,9 @@ impl Fabric {
             service,
             epoll,
             is_notifying: false,
+            upsets: Vec::new(),
+            drained: FxHashSet::default(),
+            reports_draining: None,
         })
     }
 
@@ -130,6 +142,13 @@ impl Fabric {
         Ok(id)
     }
 
+    /// An id that is bound to the domain's address, and so knows its port and partition.
+    pub fn bound_id(&self) -> Result<CmId> {
+        let id = self.channel.id(self.service, 0)?;
+        id.bind(SocketAddr::new(self.outlet.ip, 0)).os(format_args!("bind {}", self.outlet.ip))?;
+        Ok(id)
+    }
+
     /// Polls until the device's queue is empty.
     pub fn drain(&mut self) {
         while self.completions.poll(&mut self.polled) {}
@@ -141,19 +160,56 @@ impl Fabric {
             self.completions.notify();
             self.drain();
         }
-        !self.polled.is_empty()
+        !self.polled.is_empty() || !self.upsets.is_empty()
     }
 
     /// Clears the queue's fd, and returns what has broken: one queue pair, or with `None`, all.
     pub fn take_upsets(&mut self) -> Vec<(Option<u32>, &'static str)> {
         self.is_notifying &= !self.completions.take_notices();
-        let translate = |upset| match upset {
-            Upset::Device(cause) => Some((None, cause)),
-            Upset::PortDown(port) => {
-                (port == self.outlet.port.number).then_some((None, "the port here went down"))
+        self.collect_upsets();
+        std::mem::take(&mut self.upsets)
+    }
+
+    fn collect_upsets(&mut self) {
+        while let Some(upset) = self.outlet.device.next_upset() {
+            match upset {
+                Upset::Device(cause) => self.upsets.push((None, cause)),
+                Upset::PortDown(port) if port == self.outlet.port.number => {
+                    self.upsets.push((None, "the port here went down"))
+                }
+                Upset::PortDown(_) => {}
+                Upset::QueuePair(number) => {
+                    self.upsets.push((Some(number), "its queue pair failed"))
+                }
+                Upset::Drained(number) => {
+                    self.drained.insert(number);
+                    self.reports_draining = Some(true);
+                }
             }
-            Upset::QueuePair(number) => Some((Some(number), "its queue pair failed")),
-        };
-        std::iter::from_fn(|| self.outlet.device.next_upset()).filter_map(translate).collect()
+        }
+    }
+
+    /// Stops a pair that is about to be destroyed, and collects its last completions: a driver may
+    /// drop them otherwise, and shared receive buffers with them. Its own are marked as nobody's.
+    pub fn retire(&mut self, pair: &QueuePair) {
+        pair.halt();
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        while pair.is_connected.get() && self.reports_draining != Some(false) {
+            self.collect_upsets();
+            if self.drained.contains(&pair.number) {
+                break;
+            }
+            if Instant::now() > deadline {
+                self.reports_draining.get_or_insert(false);
+                break;
+            }
+            std::thread::yield_now();
+        }
+        self.drained.remove(&pair.number);
+        self.drain();
+        self.polled
+            .iter_mut()
+            .filter(|done| done.qp_num == pair.number)
+            .for_each(|done| done.qp_num = 0);
     }
 }

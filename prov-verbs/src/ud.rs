@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::{Span, random_u64};
-use selvedge_core::{Address, EndpointType, Result};
+use selvedge_core::{Address, EndpointType, Error, Result};
 use selvedge_engine::reliable::{Header, Session};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
@@ -93,6 +93,8 @@ pub(crate) struct UdTransport {
     timer: Option<Instant>,
     shape: Shape,
     patience: Duration,
+    /// Why the queue pair has stopped for good, if it has.
+    broken: Option<String>,
 }
 
 impl UdTransport {
@@ -104,13 +106,15 @@ impl UdTransport {
     ) -> Result<Self> {
         let (shape, port) = (shape(&outlet, types), outlet.port);
         if port.mtu < 512 {
-            return Err(selvedge_core::Error::unsupported(
-                "datagram queue pairs on an MTU under 512 bytes",
-            ));
+            return Err(Error::unsupported("datagram queue pairs on an MTU under 512 bytes"));
         }
         let fabric = Fabric::new(scheme, outlet, Service::Datagrams, 2 * DEPTH)?;
         let (pair, mut inbox) = (
-            QueuePair::datagram(&fabric.completions, port.number, fabric.completions.capacity / 2)?,
+            QueuePair::datagram(
+                &fabric.completions,
+                &fabric.bound_id()?,
+                fabric.completions.capacity / 2,
+            )?,
             Inbox::default(),
         );
         inbox.grow_to(pair.depth, AddressHandle::HEADER + port.mtu, &fabric.packets)?;
@@ -130,11 +134,16 @@ impl UdTransport {
             timer: None,
             shape,
             patience,
+            broken: None,
         };
         this.refill().map(|()| this)
     }
 
     fn refill(&mut self) -> Result<()> {
+        // A broken pair would only flush them again.
+        if self.broken.is_some() {
+            return Ok(());
+        }
         // SAFETY: the inbox outlives the pair, and reads a buffer only once it has completed.
         unsafe { self.pair.post_receives(self.inbox.refills()) }
     }
@@ -157,7 +166,9 @@ impl UdTransport {
         self.timer = self.timer.into_iter().chain(time).min();
     }
 
-    fn learn(&mut self, route: Route) -> Result<Route> {
+    fn learn(&mut self, mut route: Route) -> Result<Route> {
+        // Each lookup has a label of its own, which would cost a handle each.
+        route.path.flow_label = 0;
         if let Entry::Vacant(vacant) = self.handles.entry(route.path) {
             vacant.insert(AddressHandle::new(&self.fabric.outlet.device, route.path)?);
         }
@@ -181,6 +192,9 @@ impl UdTransport {
     }
 
     fn post(&mut self) {
+        if self.broken.is_some() {
+            return;
+        }
         let batch = self.sends.range(self.posted..);
         let count = batch.len() as u64;
         let request = |(route, packet): &(Route, Packet)| Request {
@@ -193,7 +207,12 @@ impl UdTransport {
         // SAFETY: the packets stay in `sends` until their batch completes; they and the handles outlive the pair.
         let posted = unsafe { self.pair.post(batch.map(request), count) };
         self.posted = self.sends.len();
-        posted.unwrap_or_else(|error| self.fail_all(&error.to_string()));
+        posted.unwrap_or_else(|error| self.break_down(&error.to_string()));
+    }
+
+    fn break_down(&mut self, cause: &str) {
+        self.broken.get_or_insert_with(|| cause.to_owned());
+        self.fail_all(cause);
     }
 
     fn fail_all(&mut self, cause: &str) {
@@ -201,19 +220,22 @@ impl UdTransport {
     }
 
     fn handle(&mut self, done: WorkCompletion, now: Instant, sink: &mut impl Sink) {
+        if let Some(cause) = done.failure() {
+            return self.break_down(cause);
+        }
         let Some(datagram) =
             self.inbox.spend(done.wr_id).map(|bytes| bytes.take(done.byte_len as usize).to_vec())
         else {
             let count = (done.wr_id as usize).min(self.posted);
             self.posted -= count;
             self.sends.drain(..count);
-            return done.failure().into_iter().for_each(|cause| self.fail_all(cause));
+            return;
         };
         let datagram = Span::from(&datagram);
         let Some((lead, payload)) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>() else {
             return;
         };
-        if done.failure().is_some() || lead.version != VERSION {
+        if lead.version != VERSION {
             return;
         }
         let known = self.names.get(&lead.name.get()).copied();
@@ -335,6 +357,11 @@ impl Transport for UdTransport {
     }
 
     fn connect(&mut self, address: &Address) -> Result<LinkId> {
+        if let Some(cause) = &self.broken {
+            return Err(Error::invalid(format!(
+                "the queue pair has failed ({cause}); open a new domain"
+            )));
+        }
         let (to, again) = (self.fabric.parse(address)?, Instant::now() + LOOKUP_AGAIN);
         let (name, id) = (random_u64()?, Some(self.fabric.seek(self.links.vacant_key(), to)?));
         self.wake_by(Some(again));
@@ -406,14 +433,16 @@ impl Transport for UdTransport {
             mem::take(&mut self.fabric.polled)
                 .into_iter()
                 .for_each(|done| self.handle(done, now, sink));
-            self.refill().unwrap_or_else(|error| self.fail_all(&error.to_string()));
+            self.refill().unwrap_or_else(|error| self.break_down(&error.to_string()));
         }
         self.dying.drain(..).for_each(|(index, cause)| sink.down(LinkId(index), cause));
         busy
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        self.fabric.take_upsets().into_iter().for_each(|(_, cause)| self.fail_all(cause));
+        for (pair, cause) in self.fabric.take_upsets() {
+            if pair.is_some() { self.break_down(cause) } else { self.fail_all(cause) }
+        }
         while let Some((label, event)) = self.fabric.channel.next_event() {
             match (label.into(), event) {
                 (Label::Door(_), CmEvent::Request { id, .. }) => {

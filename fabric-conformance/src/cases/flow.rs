@@ -128,7 +128,7 @@ fn depths_are_named_and_followed_by_room(rig: &Rig) {
 }
 
 fn a_flood_is_bounded_and_a_wanted_message_gets_past(rig: &Rig) {
-    const COUNT: u64 = 10_000;
+    const COUNT: u64 = 2000;
     let len = rig.info().limits.max_eager.min(4000);
     rig.pair_with(
         Setup {

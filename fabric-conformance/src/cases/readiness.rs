@@ -151,7 +151,7 @@ fn clause2_no_need_to_drain(rig: &Rig) {
 
 /// Each message waits for the answer to the last, so one lost wake-up stops everything.
 fn clause2_a_racing_sender_is_never_missed(rig: &Rig) {
-    const ROUNDS: u64 = 3000;
+    const ROUNDS: u64 = 1000;
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());

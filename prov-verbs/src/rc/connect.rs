@@ -24,8 +24,7 @@ fn read_greeting(data: &[u8]) -> Result<(usize, u8)> {
 
 impl RcTransport {
     fn reads(&self) -> u8 {
-        let limits = &self.fabric.outlet.device.limits;
-        limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).min(16) as u8
+        self.fabric.outlet.device.read_depth()
     }
 
     fn greeting(&self, index: usize) -> Vec<u8> {

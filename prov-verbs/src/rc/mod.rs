@@ -24,7 +24,7 @@ use slab::Slab;
 use crate::fabric::Fabric;
 use crate::memory::Inbox;
 use crate::ports::Outlet;
-use crate::sys::{Registration, Service, SharedReceives, WorkCompletion};
+use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
 
 const PACKET: usize = 8 << 10;
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
@@ -80,16 +80,9 @@ impl RcTransport {
     }
 
     /// Makes sure that nothing more is heard of a pair that is about to be destroyed.
-    fn retire(&mut self, pair: &crate::sys::QueuePair) {
+    fn retire(&mut self, pair: &QueuePair) {
         self.duties.remove(&pair.number);
-        pair.halt();
-        // Some drivers drop a destroyed pair's completions, and its receive buffers with them.
-        self.fabric.drain();
-        self.fabric
-            .polled
-            .iter_mut()
-            .filter(|done| done.qp_num == pair.number)
-            .for_each(|done| done.qp_num = 0);
+        self.fabric.retire(pair);
     }
 
     fn handle_polled(&mut self, sink: &mut impl Sink) -> bool {

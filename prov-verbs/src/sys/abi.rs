@@ -258,6 +258,7 @@ constants! {
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
+    IBV_FORK_DISABLED: c_int = 0;
     IBV_FORK_UNNEEDED: c_int = 2;
     IBV_EVENT_CQ_ERR: u32 = 0;
     IBV_EVENT_QP_FATAL: u32 = 1;
@@ -265,6 +266,7 @@ constants! {
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ERR: u32 = 10;
     IBV_EVENT_SRQ_ERR: u32 = 14;
+    IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
     IBV_WC_TM_RNDV_INCOMPLETE: u32 = 23;
     IBV_WC_GRH: u32 = 1;
     IBV_ACCESS_LOCAL_WRITE: u32 = 1;
@@ -278,8 +280,6 @@ constants! {
     IBV_QPS_ERR: u32 = 6;
     IBV_QP_STATE: c_int = 1;
     IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
-    IBV_QP_PKEY_INDEX: c_int = 1 << 4;
-    IBV_QP_PORT: c_int = 1 << 5;
     IBV_QP_QKEY: c_int = 1 << 6;
     IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_WR_RDMA_WRITE: u32 = 0;

@@ -50,11 +50,13 @@ pub(crate) struct Gid {
     pub kind: GidKind,
 }
 
-/// An asynchronous event that breaks something.
+/// An asynchronous event.
 pub(crate) enum Upset {
     Device(&'static str),
     PortDown(u8),
     QueuePair(u32),
+    /// A halted pair has given up its last shared receive.
+    Drained(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -161,6 +163,11 @@ impl Device {
             .flatten()
     }
 
+    /// How many RDMA reads may be under way in each direction of a pair.
+    pub fn read_depth(&self) -> u8 {
+        self.limits.max_qp_rd_atom.min(self.limits.max_qp_init_rd_atom).min(16) as u8
+    }
+
     /// Whether heap pages stay with the device after a fork, as they do since Linux 5.12.
     pub fn can_register_heap(&self) -> bool {
         // SAFETY: the call has no requirements.
@@ -191,6 +198,9 @@ impl Device {
                     }
                     IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR => {
                         Some(Upset::QueuePair((*event.element.cast::<Qp>()).qp_num))
+                    }
+                    IBV_EVENT_QP_LAST_WQE_REACHED => {
+                        Some(Upset::Drained((*event.element.cast::<Qp>()).qp_num))
                     }
                     _ => None,
                 };

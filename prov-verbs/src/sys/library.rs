@@ -39,6 +39,7 @@ functions! {
         ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
         ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
         _ibv_query_gid_ex(*mut Context, u32, u32, *mut GidEntry, u32, usize) -> c_int;
+        ibv_fork_init() -> c_int;
         ibv_is_fork_initialized() -> c_int;
         ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
         ibv_ack_async_event(*mut AsyncEvent);
@@ -80,8 +81,19 @@ functions! {
     }
 }
 
+/// Before Linux 5.12, a fork would part this process from the rings that its device reads.
+fn guard_against_fork(call: &Functions) {
+    // SAFETY: the calls have no requirements. The second fails only if the program has registered memory itself.
+    unsafe {
+        if (call.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
+            (call.ibv_fork_init)();
+        }
+    }
+}
+
 pub(super) fn functions() -> Result<&'static Functions> {
-    static LOADED: LazyLock<Result<Functions, String>> = LazyLock::new(load);
+    static LOADED: LazyLock<Result<Functions, String>> =
+        LazyLock::new(|| load().inspect(guard_against_fork));
     LOADED.as_ref().map_err(|reason| Error::unsupported(reason.as_str()))
 }
 

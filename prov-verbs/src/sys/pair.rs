@@ -1,5 +1,6 @@
 //! Queue pairs, and the work that is posted to them.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::{io, ptr};
@@ -52,6 +53,7 @@ pub(crate) struct Request<'a> {
 pub(crate) struct QueuePair {
     pub number: u32,
     pub depth: usize,
+    pub is_connected: Cell<bool>,
     max_inline: u32,
     pair: *mut Qp,
     completions: Arc<Completions>,
@@ -92,6 +94,7 @@ impl QueuePair {
                     return Ok(Self {
                         number,
                         depth,
+                        is_connected: Cell::new(false),
                         max_inline: max_inline_data,
                         pair,
                         completions,
@@ -117,19 +120,17 @@ impl QueuePair {
     }
 
     /// A datagram pair, ready to use, with room for `depth` sends and `depth` receives.
-    pub fn datagram(completions: &Arc<Completions>, port_num: u8, depth: usize) -> Result<Self> {
+    /// It takes its port and partition from `bound`.
+    pub fn datagram(completions: &Arc<Completions>, bound: &CmId, depth: usize) -> Result<Self> {
         let pair = Self::new(
             completions,
             IBV_QPT_UD,
             depth,
             Err(depth.min(completions.device.limits.max_qp_wr as usize)),
         )?;
-        let entering =
-            |qp_state| QpAttr { qp_state, port_num, qkey: RDMA_UDP_QKEY, ..Default::default() };
-        pair.modify(
-            entering(IBV_QPS_INIT),
-            IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
-        )?;
+        let entering = |qp_state| QpAttr { qp_state, ..Default::default() };
+        let (initial, mask) = bound.pair_attributes(IBV_QPS_INIT)?;
+        pair.modify(QpAttr { qkey: RDMA_UDP_QKEY, ..initial }, mask | IBV_QP_QKEY)?;
         pair.modify(entering(IBV_QPS_RTR), IBV_QP_STATE)?;
         pair.modify(entering(IBV_QPS_RTS), IBV_QP_STATE | IBV_QP_SQ_PSN)?;
         Ok(pair)
@@ -151,6 +152,10 @@ impl QueuePair {
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mut mask) = id.pair_attributes(state)?;
             (attributes.timeout, attributes.retry_cnt) = (ACK_TIMEOUT, RETRIES);
+            // Before an accept these are still what the peer asked for.
+            attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.device().read_depth());
+            attributes.max_dest_rd_atomic =
+                attributes.max_dest_rd_atomic.min(self.device().read_depth());
             if state == IBV_QPS_INIT {
                 attributes.qp_access_flags =
                     other.map_or(0, |_| IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
@@ -161,6 +166,7 @@ impl QueuePair {
             }
             self.modify(attributes, mask)?;
         }
+        self.is_connected.set(true);
         Ok(())
     }
 

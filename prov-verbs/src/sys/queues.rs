@@ -98,18 +98,17 @@ impl Completions {
 
     /// Appends a batch of completions, and returns whether there may be more.
     pub fn poll(&self, out: &mut Vec<WorkCompletion>) -> bool {
-        const BATCH: usize = 64;
-        out.reserve(BATCH);
-        // SAFETY: there is room for the batch, and the driver fills as many entries as it reports.
-        unsafe {
-            let room = out.as_mut_ptr().add(out.len());
-            let count = (*self.device.context)
+        const BATCH: usize = 16;
+        // Drivers fill only the fields that apply, so the rest must start as zeroes.
+        let mut batch = [WorkCompletion::default(); BATCH];
+        // SAFETY: the queue is alive, and there is room for the batch.
+        let count = unsafe {
+            (*self.device.context)
                 .poll_cq
-                .map_or(0, |poll| poll(self.queue, BATCH as i32, room))
-                .max(0) as usize;
-            out.set_len(out.len() + count);
-            count == BATCH
-        }
+                .map_or(0, |poll| poll(self.queue, BATCH as i32, batch.as_mut_ptr()))
+        };
+        out.extend(batch.iter().take(count.max(0) as usize));
+        count == BATCH as i32
     }
 
     /// Asks for the fd to become readable at the next completion.
