@@ -7,7 +7,7 @@ use super::Protocol;
 use super::outbound::{Op, Stage, Work};
 use crate::table::Id;
 use crate::transport::Subject;
-use crate::{Direction, Far, LinkId, Move, Ticket, Transport};
+use crate::{Direction, Far, Move, Ticket, Transport};
 
 impl Protocol {
     /// Hands the operation at the front of its backlog to the device, if that takes it.
@@ -59,17 +59,6 @@ impl Protocol {
         for (link, offer) in self.spent_offers.drain(..) {
             transport.retract(link, offer);
         }
-    }
-
-    /// Whether anything would fail if the link's peer died.
-    pub(super) fn awaits(&mut self, id: LinkId) -> bool {
-        let Some(link) = self.links.get_mut(id) else { return false };
-        let (endpoint, peer) = (&mut self.endpoints[link.endpoint], link.peer);
-        let names_it = |filter: &selvedge_core::Filter| peer.is_some() && filter.source == peer;
-        link.outstanding + link.transfers > 0
-            || endpoint.kind == selvedge_core::EndpointType::Rdm
-                && (endpoint.posted.any(names_it)
-                    || endpoint.watches.iter().any(|peek| names_it(&peek.filter)))
     }
 
     /// Whether peers' accesses must all pass through the engine, to be counted.

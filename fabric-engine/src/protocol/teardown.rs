@@ -1,6 +1,6 @@
 //! How links and endpoints end, and every operation on them with them.
 
-use selvedge_core::{EndpointType, Error, EventKind};
+use selvedge_core::{EndpointType, Error, EventKind, Filter};
 
 use super::endpoint::{Connection, Phase};
 use super::link::Standing;
@@ -19,6 +19,17 @@ impl Endpoint {
 }
 
 impl Protocol {
+    /// Whether anything would fail if the link's peer died.
+    pub(super) fn awaits(&mut self, id: LinkId) -> bool {
+        let Some(link) = self.links.get_mut(id) else { return false };
+        let (endpoint, peer) = (&mut self.endpoints[link.endpoint], link.peer);
+        let names_it = |filter: &Filter| peer.is_some() && filter.source == peer;
+        link.outstanding + link.transfers > 0
+            || endpoint.kind == EndpointType::Rdm
+                && (endpoint.posted.any(names_it)
+                    || endpoint.watches.iter().any(|peek| names_it(&peek.filter)))
+    }
+
     /// Marks a link for teardown, which needs the transport. The first cause stands.
     pub(super) fn doom(&mut self, id: LinkId, cause: Cause) {
         let before = self

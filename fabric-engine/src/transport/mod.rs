@@ -1,15 +1,18 @@
 //! What a provider implements.
 
+mod moves;
+mod shape;
+
 use std::borrow::Cow;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{
-    Address, Buffer, Capabilities, EndpointType, Info, Limits, Memory, Result, Token,
-};
+use selvedge_core::{Address, Buffer, Memory, Result, Token};
 
-use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
+pub(crate) use moves::Subject;
+pub use moves::{Direction, Far, Move, Offer, Ticket};
+pub use shape::Shape;
 
 /// A bound address, numbered by the transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,61 +44,6 @@ impl FrameHeader {
     }
 }
 
-/// Names a [`Move`] when it is reported.
-#[derive(Clone, Copy, Debug)]
-pub struct Ticket(pub(crate) Subject);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Subject {
-    Op(u64),
-    Transfer(u64),
-}
-
-/// Which way a [`Move`] goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// From the peer.
-    Read,
-    /// To the peer.
-    Write,
-}
-
-/// The peer's side of a [`Move`].
-#[derive(Clone, Copy, Debug)]
-pub enum Far {
-    /// A buffer that it offered.
-    Offered(Offer),
-    /// A place in a region that it [exposed](Transport::expose).
-    Region {
-        /// The token's key.
-        key: u64,
-        /// The token's device key.
-        device_key: u32,
-        /// Bytes from the region's start.
-        offset: u64,
-    },
-}
-
-/// Bytes for a device to move by itself.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Move<'a> {
-    /// What to report it by.
-    pub ticket: Ticket,
-    /// Which way it goes.
-    pub direction: Direction,
-    /// The peer's side.
-    pub far: Far,
-    /// How many bytes; never 0.
-    pub len: usize,
-    /// This side. The engine leaves its memory alone until the move is reported or the link closed.
-    pub buffer: &'a mut Buffer,
-}
-
-/// A transport's description of a buffer that the peer may copy from directly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer(pub [u64; 3]);
-
 /// Why a link went down, worded to follow "peer … is gone:".
 pub type Cause = Cow<'static, str>;
 
@@ -117,109 +65,6 @@ impl Outgoing<'_> {
     pub fn payload_len(&self) -> usize {
         self.prefix.len() + self.body.len()
     }
-}
-
-/// A transport's fixed traits. Both ends of a link must have the same.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    pub(crate) max_body: usize,
-    pub(crate) max_eager: usize,
-    pub(crate) share: usize,
-    pub(crate) settles_later: bool,
-    pub(crate) probes: bool,
-    pub(crate) types: &'static [EndpointType],
-}
-
-impl Shape {
-    /// The least payload that a frame must hold, so that a greeting fits in one.
-    pub const MIN_PAYLOAD: usize = MAX_EXTRA + Address::MAX_LEN + MAX_PRIVATE_DATA;
-
-    /// Frames hold up to `max_payload` bytes after the header.
-    ///
-    /// # Panics
-    /// If that is less than [`Self::MIN_PAYLOAD`]. In a constant, this is a compile error.
-    pub const fn new(max_payload: usize) -> Self {
-        assert!(max_payload >= Self::MIN_PAYLOAD, "frames are too small for a greeting");
-        let max_body = max_payload - MAX_EXTRA;
-        Self {
-            max_body,
-            max_eager: max_body,
-            share: 0,
-            settles_later: false,
-            probes: false,
-            types: EndpointType::ALL,
-        }
-        .share(128 << 10)
-    }
-
-    /// Messages longer than this wait for their receive. By default, those that fill a frame.
-    pub const fn max_eager(self, len: usize) -> Self {
-        Self { max_eager: if len < self.max_body { len } else { self.max_body }, ..self }
-    }
-
-    /// Each peer's sure share of credit in bytes: 128 KiB by default, and at least four frames.
-    pub const fn share(self, bytes: u32) -> Self {
-        let (share, least) = (bytes as usize, 4 * self.max_body);
-        Self { share: if share > least { share } else { least }, ..self }
-    }
-
-    /// A sent frame survives this process only once [`Sink::settled`] has counted it.
-    pub const fn settles_later(self) -> Self {
-        Self { settles_later: true, ..self }
-    }
-
-    /// It learns of a death only by probing a peer that it is told to [`watch`](Transport::watch).
-    pub const fn probes(self) -> Self {
-        Self { probes: true, ..self }
-    }
-
-    /// It carries only these types of endpoint, rather than all.
-    pub const fn types(self, types: &'static [EndpointType]) -> Self {
-        Self { types, ..self }
-    }
-
-    /// What the engine offers on such a transport, for each endpoint type. `reach` holds
-    /// `LOCAL_COMM`, `REMOTE_COMM` or both.
-    pub fn offers(
-        self,
-        provider: &str,
-        fabric: &str,
-        domain: &str,
-        reach: Capabilities,
-    ) -> Vec<Info> {
-        let offer = |&endpoint_type| {
-            let mut info = Info::new(provider, fabric, domain, endpoint_type);
-            info.capabilities = capabilities(endpoint_type) | reach;
-            info.capabilities.set(Capabilities::PEER_EVENTS, !self.probes);
-            info.limits = self.limits(endpoint_type);
-            info
-        };
-        self.types.iter().map(offer).collect()
-    }
-
-    pub(crate) fn limits(self, endpoint_type: EndpointType) -> Limits {
-        let mut limits = Limits::default();
-        (limits.max_inject, limits.max_eager) = (self.max_eager, self.max_eager);
-        if endpoint_type == EndpointType::Dgram {
-            limits.max_message = self.max_eager;
-        } else {
-            limits.max_message = isize::MAX as usize;
-            // Half a frame, since the values to compare with travel beside the operands.
-            limits.max_atomic = self.max_body / 16 * 8;
-        }
-        if endpoint_type == EndpointType::Msg {
-            limits.max_private_data = MAX_PRIVATE_DATA;
-        }
-        limits
-    }
-}
-
-fn capabilities(endpoint_type: EndpointType) -> Capabilities {
-    use Capabilities as C;
-    let mut all = C::MSG | C::TAGGED | C::MULTI_RECV | C::REMOTE_CQ_DATA;
-    all.set(C::RMA | C::ATOMIC | C::FENCE, endpoint_type != EndpointType::Dgram);
-    all.set(C::SOURCE | C::DIRECTED_RECV, endpoint_type != EndpointType::Msg);
-    all
 }
 
 /// Whether a thread may sleep.

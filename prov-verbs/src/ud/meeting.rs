@@ -1,0 +1,100 @@
+//! How links begin, and how a peer that never answers, or falls silent, is given up.
+
+use std::collections::hash_map::Entry;
+use std::time::Instant;
+
+use selvedge_core::Result;
+use selvedge_core::provider::Span;
+use selvedge_engine::reliable::Header;
+use selvedge_engine::{Cause, LinkId, PortId, Sink};
+
+use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, Way};
+use crate::sys::{AddressHandle, CmEvent, WorkCompletion};
+
+const LOOKUPS: u32 = 15;
+
+impl UdTransport {
+    fn learn(&mut self, mut route: Route) -> Result<Route> {
+        // Each lookup has a label of its own, which would cost a handle each.
+        route.path.flow_label = 0;
+        if let Entry::Vacant(vacant) = self.handles.entry(route.path) {
+            vacant.insert(AddressHandle::new(&self.fabric.outlet.device, route.path)?);
+        }
+        Ok(route)
+    }
+
+    /// Opens the link of a first packet, or tells its sender that there is none.
+    pub(super) fn greet(
+        &mut self,
+        lead: Lead,
+        done: WorkCompletion,
+        datagram: Span<'_>,
+        sink: &mut impl Sink,
+    ) -> Option<usize> {
+        let (outlet, name) = (&self.fabric.outlet, lead.name.get());
+        let path = AddressHandle::return_path(&outlet.device, outlet.port.number, done, datagram)
+            .ok()
+            .filter(|_| lead.is_reset == 0)?;
+        let route = self.learn(Route { path, queue_pair: done.src_qp }).ok()?;
+        let door = self
+            .fabric
+            .doors
+            .iter()
+            .find(|(_, (_, port))| *port == lead.door.get())
+            .map(|(door, _)| door);
+        let Some(door) = door.filter(|_| !self.closed.contains(&name)) else {
+            self.reset(route, name, Header::default());
+            return None;
+        };
+        let index = self.add_link(name, 0, Way::Known(route));
+        sink.accepted(LinkId(index), PortId(door));
+        Some(index)
+    }
+
+    pub(super) fn on_cm_event(&mut self, index: usize, event: CmEvent) -> Result<(), Cause> {
+        let Way::Seeking { id: Some(id), .. } = &self.links[index].way else { return Ok(()) };
+        let stepped = match event {
+            CmEvent::AddressResolved => id.resolve_route(),
+            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]),
+            CmEvent::Established { path, queue_pair } => {
+                self.learn(Route { path, queue_pair }).map(|route| {
+                    self.links[index].way = Way::Known(route);
+                    self.touch(index);
+                })
+            }
+            CmEvent::Ended(cause) => return Err(cause.into()),
+            _ => Ok(()),
+        };
+        stepped.map_err(|error| error.to_string().into())
+    }
+
+    pub(super) fn on_timer(
+        &mut self,
+        index: usize,
+        now: Instant,
+        sink: &mut impl Sink,
+    ) -> Result<(), Cause> {
+        let link = &mut self.links[index];
+        match &mut link.way {
+            Way::Known(_) => {
+                let repeats = link.session.on_timer(now, || sink.is_awaited(LinkId(index)));
+                let repeats =
+                    repeats.map_err(|_| format!("it was silent for {:?}", self.patience))?;
+                (0..repeats).for_each(|_| sink.retried(LinkId(index)));
+                self.touch(index);
+            }
+            Way::Seeking { lookups: LOOKUPS, .. } => return Err("it did not answer".into()),
+            Way::Seeking { id, to, again, lookups } => {
+                if *again <= now {
+                    sink.retried(LinkId(index));
+                    *id = None;
+                    *id = Some(self.fabric.seek(index, *to).map_err(|error| error.to_string())?);
+                    (*again, *lookups) = (now + LOOKUP_AGAIN * (1 + *lookups / 2), *lookups + 1);
+                }
+                let again = *again;
+                self.wake_by(Some(again));
+            }
+        }
+        Ok(())
+    }
+}
