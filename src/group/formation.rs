@@ -19,7 +19,6 @@ pub(super) fn form(lane: &mut Lane, size: usize, first: &Address) -> Result<()> 
     }
     enrol(lane, vec![first.clone()])?;
     let list = greet(lane, size)?;
-    lane.forget_departures()?;
     let addresses: Vec<_> =
         String::from_utf8_lossy(&list).lines().map(str::parse).collect::<Result<_>>()?;
     if addresses.len() != size {
@@ -41,6 +40,7 @@ fn enrol(lane: &mut Lane, addresses: Vec<Address>) -> Result<()> {
 fn greet(lane: &mut Lane, size: usize) -> Result<Buffer> {
     let mut pause = FIRST_PAUSE;
     loop {
+        lane.forget_departures()?;
         let hello = Message::new((size as u64).to_le_bytes().to_vec()).data(lane.rank as u64);
         let hello =
             hello.to(lane.peers[0]).tag(Step::Hello as u64).level(CompletionLevel::Delivery);
@@ -80,7 +80,9 @@ fn gather(lane: &Lane, size: usize) -> Result<Vec<Address>> {
                 "{address} joins a group whose size is not {size}"
             )));
         }
-        if let Some(other) = members.insert(rank as usize, address.clone()) {
+        if let Some(other) =
+            members.insert(rank as usize, address.clone()).filter(|other| other != address)
+        {
             return Err(Error::invalid(format!("both {other} and {address} join as rank {rank}")));
         }
     }

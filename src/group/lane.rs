@@ -94,9 +94,17 @@ impl Lane {
         })
     }
 
-    pub fn forget_departures(&self) -> Result<()> {
-        while self.events.read()?.is_some() {}
+    fn note_departures(&mut self) -> Result<()> {
+        while let Some(event) = self.events.read()? {
+            if let EventKind::PeerLeft { peer, .. } = event.kind {
+                self.left.extend(peer);
+            }
+        }
         Ok(())
+    }
+
+    pub fn forget_departures(&mut self) -> Result<()> {
+        self.note_departures().map(|()| self.left.clear())
     }
 
     pub fn time_left(&self) -> Option<Duration> {
@@ -117,11 +125,7 @@ impl Lane {
         step: Step,
         bytes: &SharedBuffer,
     ) -> Result<()> {
-        while let Some(event) = self.events.read()? {
-            if let EventKind::PeerLeft { peer, .. } = event.kind {
-                self.left.extend(peer);
-            }
-        }
+        self.note_departures()?;
         let mut waiting = Vec::new();
         for rank in ranks {
             if self.left.contains(&self.peers[rank]) {
@@ -144,8 +148,22 @@ impl Lane {
 
     /// The next message from `rank`, which must belong to `step`.
     pub fn receive(&mut self, rank: usize, step: Step) -> Result<Buffer> {
-        self.endpoint.recv(Receive::pooled(usize::MAX).from(self.peers[rank]).ignore(u64::MAX))?;
-        let mut entry = self.next(|| format!("rank {rank}"))?.ok()?;
+        let mut entry = loop {
+            self.endpoint
+                .recv(Receive::pooled(usize::MAX).from(self.peers[rank]).ignore(u64::MAX))?;
+            // Whoever has the lane of a member that left belongs to another group, and won't answer.
+            self.note_departures()?;
+            if self.left.contains(&self.peers[rank]) {
+                self.endpoint.cancel(0)?;
+            }
+            let entry = self.next(|| format!("rank {rank}"))?;
+            match entry.error() {
+                Some(Error::Cancelled) => return Err(self.reported(&[], rank)),
+                // A member that could not tell whether its greeting arrived has repeated it.
+                None if entry.tag() == Some(Step::Hello as u64) => {}
+                _ => break entry.ok()?,
+            }
+        };
         if entry.tag() == Some(Step::Abort as u64) {
             return Err(self.reported(entry.bytes(), rank));
         }
