@@ -46,19 +46,28 @@ impl Node {
         self.accepted
     }
 
+    /// Files a refusal as a failed entry, since it too ends the post and gives the buffer back.
+    fn post(&mut self, context: u64, posted: Result<(), Refused>) {
+        if let Err(Refused { error, buffer, .. }) = posted {
+            assert!(buffer.is_some(), "a refusal kept the buffer");
+            self.entries.insert(
+                context,
+                Completion::new(CompletionKind::User, context, 0, buffer).with_error(error),
+            );
+        }
+    }
+
     fn send(&mut self, bytes: Vec<u8>, tag: u64, level: CompletionLevel) -> u64 {
         let context = self.context();
-        self.endpoint
-            .send(Message::new(bytes).to(self.peer).tag(tag).level(level).context(context))
-            .unwrap();
+        let message = Message::new(bytes).to(self.peer).tag(tag).level(level);
+        self.post(context, self.endpoint.send(message.context(context)));
         context
     }
 
     fn recv(&mut self, room: usize, tag: u64) -> u64 {
         let context = self.context();
-        self.endpoint
-            .recv(Receive::new(vec![0; room]).from(self.peer).tag(tag).context(context))
-            .unwrap();
+        let receive = Receive::new(vec![0; room]).from(self.peer).tag(tag);
+        self.post(context, self.endpoint.recv(receive.context(context)));
         context
     }
 
@@ -150,16 +159,14 @@ impl Ledger {
             }
             Step::Remote { len } => {
                 let [write, read, add] = [0; 3].map(|_| node.context());
+                let peer = node.peer;
                 let rma = |buffer, context| {
-                    Rma::new(buffer, token.at(8)).to(node.peer).context(context).fence()
+                    Rma::new(buffer, token.at(8)).to(peer).context(context).fence()
                 };
-                node.endpoint.write(rma(bytes(len, seed), write)).unwrap();
-                node.endpoint.read(rma(vec![0; len], read)).unwrap();
-                node.endpoint
-                    .atomic(
-                        Atomic::new(AtomicOp::Sum, &[1u64], token.at(0)).to(node.peer).context(add),
-                    )
-                    .unwrap();
+                node.post(write, node.endpoint.write(rma(bytes(len, seed), write)));
+                node.post(read, node.endpoint.read(rma(vec![0; len], read)));
+                let sum = Atomic::new(AtomicOp::Sum, &[1u64], token.at(0)).fetch(vec![0; 8]);
+                node.post(add, node.endpoint.atomic(sum.to(peer).context(add)));
                 self.read_back[side].push((read, bytes(len, seed)));
             }
         }
