@@ -1,7 +1,7 @@
 //! The command, as a user runs it.
 
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
@@ -106,7 +106,10 @@ fn mismatched_options_stop_both_sides() {
 
 #[test]
 fn mistakes_give_one_line() {
-    let vacant = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // Nothing listens on a connection's own port, and no other test can take it meanwhile.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connection = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let vacant = connection.local_addr().unwrap().port();
     for (line, naming) in [
         ("pingpong --nonsense", "--nonsense"),
         ("pingpong --local -p carrier-pigeon", "unknown provider"),

@@ -1,6 +1,6 @@
 //! The TCP connection over which the two sides agree, and trade addresses and figures.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::thread;
@@ -78,10 +78,12 @@ impl Control {
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let mut line = Vec::new();
-        (&mut self.stream)
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut line)
-            .context("the other side did not answer")?;
+        match (&mut self.stream).take(MAX_LINE).read_until(b'\n', &mut line) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("the other side did not answer")
+            }
+            read => read.context("the other side has gone")?,
+        };
         ensure!(!line.is_empty(), "the other side has gone");
         serde_json::from_slice(&line).context("the other side is not this version of selvedge")
     }
@@ -93,7 +95,11 @@ impl Control {
 
     /// Whether the other side has spoken or gone.
     pub fn has_news(&self) -> Result<bool> {
-        Ok(!self.stream.buffer().is_empty() || is_readable(self.stream.get_ref(), Duration::ZERO)?)
+        self.await_news(Duration::ZERO)
+    }
+
+    pub fn await_news(&self, timeout: Duration) -> Result<bool> {
+        Ok(!self.stream.buffer().is_empty() || is_readable(self.stream.get_ref(), timeout)?)
     }
 
     /// Checks that the other side has the same options.

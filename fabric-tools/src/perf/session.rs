@@ -160,8 +160,9 @@ impl Session {
     ) -> Result<T> {
         self.control.send(own)?;
         let idle = self.domain.completion_queue(1)?;
-        while !self.control.has_news()? {
-            idle.next(Some(Duration::from_micros(100)))?;
+        // It sleeps on the control connection, so that both sides leave together and start level.
+        while !self.control.await_news(Duration::from_millis(1))? {
+            idle.next(Some(Duration::ZERO))?;
         }
         self.control.receive()
     }
