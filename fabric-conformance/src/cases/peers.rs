@@ -15,6 +15,7 @@ cases! {
     an_endpoint_can_send_to_itself: CONNECTIONLESS;
     many_peers_reach_one_endpoint: RDM;
     death_fails_only_what_names_the_peer / triggered: RDM, DIRECTED_RECV, TAGGED;
+    a_receive_posted_on_a_quiet_link_sees_death: RDM, DIRECTED_RECV;
     a_blocked_sender_is_released: RELIABLE;
     a_stopped_peer_delays_no_other_and_can_be_removed: RDM, DIRECTED_RECV, TAGGED;
     an_absent_peer_is_an_error_until_it_appears: RDM;
@@ -356,5 +357,22 @@ fn a_refusal_is_reported(rig: &Rig) {
             assert!(refusal.to_string().contains("lane 7 is not open"), "{refusal}");
         },
         |_| {},
+    );
+}
+
+fn a_receive_posted_on_a_quiet_link_sees_death(rig: &Rig) {
+    rig.pair(
+        |node| {
+            node.expect_message(8, 0);
+            // Long enough for a provider that probes its peers to have stopped.
+            assert!(node.queue.next(Some(std::time::Duration::from_secs(2))).unwrap().is_none());
+            node.post(room(8).from(node.peer));
+            node.partner.kill();
+            assert_peer_gone(&node.next());
+        },
+        |node| {
+            node.send_whole(node.message(8, 0));
+            hang();
+        },
     );
 }

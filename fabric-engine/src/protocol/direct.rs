@@ -11,7 +11,7 @@ use selvedge_core::{
     Room,
 };
 
-use super::endpoint::{Connection, Phase};
+use super::endpoint::Phase;
 use super::link::{Standing, cost};
 use super::receive::{Target, Waiting};
 use super::{Endpoint, Protocol};
@@ -89,11 +89,7 @@ impl Protocol {
     #[inline(always)]
     pub fn can_post_directly(&self, id: Id<Endpoint>, receive: &Receive) -> bool {
         let endpoint = &self.endpoints[id];
-        let has_source = match receive.filter.source {
-            None => !matches!(endpoint.connection, Connection::Ended(_)),
-            named => endpoint.route(named).is_some() && !self.shape.probes,
-        };
-        has_source
+        self.is_attended(endpoint, receive.filter.source)
             && matches!(&receive.room, Room::Single(buffer) if buffer.is_writable())
             && receive.claim.is_none()
             && endpoint.phase == Phase::Open

@@ -122,29 +122,38 @@ impl Protocol {
         if let Some(limit) = self.recv_limit(id) {
             return Err(self.would_block(id, Want::Recv, limit));
         }
-        let is_plain = match filter.source {
-            None => !matches!(self.endpoints[id].connection, Connection::Ended(_)),
-            Some(_) => self.endpoints[id].route(filter.source).is_some(),
-        };
-        if let Some(link) = self.endpoints[id].route(filter.source).filter(|_| self.shape.probes) {
-            transport.watch(link);
-        }
-        if is_plain { Ok(()) } else { self.admit_without_link(transport, id, filter) }
+        self.attend_source(transport, id, filter)
     }
 
-    #[cold]
-    fn admit_without_link(
+    /// Whether a receive from `source` can wait with nothing done to notice that peer's death.
+    #[inline(always)]
+    pub(super) fn is_attended(&self, endpoint: &Endpoint, source: Option<PeerId>) -> bool {
+        match source {
+            None => !matches!(endpoint.connection, Connection::Ended(_)),
+            named => endpoint.route(named).is_some() && !self.shape.probes,
+        }
+    }
+
+    /// Makes sure that a receive which has to wait will see its source's death.
+    fn attend_source(
         &mut self,
         transport: &mut impl Transport,
         id: Id<Endpoint>,
         filter: &Filter,
     ) -> Result<()> {
+        if self.is_attended(&self.endpoints[id], filter.source) {
+            return Ok(());
+        }
         self.check_source(id, filter)?;
         let endpoint = &mut self.endpoints[id];
         if endpoint.kind == EndpointType::Dgram || endpoint.unexpected.find(filter).is_some() {
             return Ok(());
         }
-        self.route(transport, id, filter.source).map(drop)
+        let link = self.route(transport, id, filter.source)?;
+        if self.shape.probes {
+            transport.watch(link);
+        }
+        Ok(())
     }
 
     pub(super) fn check_source(&self, id: Id<Endpoint>, filter: &Filter) -> Result<()> {
@@ -206,10 +215,7 @@ impl Protocol {
             };
         }
         // A multi-receive may have been admitted for stored messages that it has now used up.
-        let endpoint = &self.endpoints[id];
-        let needs_link =
-            filter.source.is_some() || matches!(endpoint.connection, Connection::Ended(_));
-        if needs_link && let Err(error) = self.admit_without_link(transport, id, &filter) {
+        if let Err(error) = self.attend_source(transport, id, &filter) {
             return self.fail_waiting(id, filter, waiting, error);
         }
         self.endpoints[id].posted.slot().fill(filter, waiting);
