@@ -7,7 +7,7 @@ use std::{fs, mem};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use selvedge::{Access, EndpointOptions, EndpointType, Error, Memory, Message, Peek, Receive};
 
-use crate::node::{assert_holds, assert_peer_gone, pattern, room};
+use crate::node::{Node, assert_holds, assert_peer_gone, pattern, room};
 use crate::rig::{Rig, exit_abruptly, hang};
 use crate::watcher::{QUIET, Watcher};
 
@@ -153,6 +153,14 @@ fn drop_in_order(rig: &Rig, mut order: usize) {
     assert!(!watcher.fires_now(), "a dropped queue left its fd readable");
 }
 
+fn send_large_on_another_endpoint(node: &mut Node) {
+    let (endpoint, peer) = node.another(EndpointOptions::new(&node.queue));
+    node.sync();
+    endpoint.send(node.message(node.large(), 1).to(peer)).unwrap();
+    node.expect_ok();
+    node.sync();
+}
+
 fn forgotten_handles_keep_their_memory(rig: &Rig) {
     rig.pair(
         |node| {
@@ -166,13 +174,7 @@ fn forgotten_handles_keep_their_memory(rig: &Rig) {
             node.sync();
             assert!(reused.iter().all(|byte| *byte == 0), "a receive wrote to freed memory");
         },
-        |node| {
-            let (endpoint, peer) = node.another(EndpointOptions::new(&node.queue));
-            node.sync();
-            endpoint.send(node.message(node.large(), 1).to(peer)).unwrap();
-            node.expect_ok();
-            node.sync();
-        },
+        send_large_on_another_endpoint,
     );
 }
 
@@ -226,13 +228,7 @@ fn a_forked_child_is_refused_and_harmless(rig: &Rig) {
             assert_holds(&watcher.collect(&*inherited.as_ref().unwrap().1, 1)[0], node.large(), 1);
             node.sync();
         },
-        |node| {
-            let (endpoint, peer) = node.another(EndpointOptions::new(&node.queue));
-            node.sync();
-            endpoint.send(node.message(node.large(), 1).to(peer)).unwrap();
-            node.expect_ok();
-            node.sync();
-        },
+        send_large_on_another_endpoint,
     );
 }
 

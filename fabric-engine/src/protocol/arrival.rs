@@ -72,10 +72,7 @@ impl Protocol {
         };
         match (link.standing, Frame::decode_plain_eager(header)) {
             (Standing::Open, Some((label, grant))) => {
-                link.take_grant(grant, self.shape.share)?;
-                if !link.backlog.is_empty() {
-                    self.links.wake(id);
-                }
+                self.links.take_grant(id, grant, self.shape.share)?;
                 self.on_eager(id, label, payload)
             }
             (Standing::Doomed, _) => Ok(()),
@@ -91,10 +88,7 @@ impl Protocol {
         payload: Span<'_>,
     ) -> Result<(), Violation> {
         let (frame, grant, body) = Frame::decode(header, payload).ok_or("a malformed frame")?;
-        self.links[id].take_grant(grant, self.shape.share)?;
-        if !self.links[id].backlog.is_empty() {
-            self.links.wake(id);
-        }
+        self.links.take_grant(id, grant, self.shape.share)?;
         let link = &mut self.links[id];
         link.reached = true;
         let unanswered = link.announced + link.held + link.streams.len() + link.control.len() / 2;

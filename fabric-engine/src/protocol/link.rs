@@ -126,13 +126,6 @@ impl Link {
         true
     }
 
-    #[inline(always)]
-    pub fn take_grant(&mut self, grant: Grant, share: usize) -> Result<(), super::Violation> {
-        self.credit += grant.credit as usize;
-        self.peer_congested = grant.congested;
-        if self.credit > share { Err("more credit than it was given") } else { Ok(()) }
-    }
-
     /// Whether flow control has news that can't wait for another frame to ride on.
     #[inline]
     pub fn owes_grant(&self, share: usize) -> bool {
@@ -168,6 +161,26 @@ impl Links {
         if self.get_mut(id).is_some_and(|link| !std::mem::replace(&mut link.is_ready, true)) {
             self.ready.push_back(id);
         }
+    }
+
+    /// Takes the credit that a frame brought, which the backlog may be waiting for.
+    #[inline(always)]
+    pub fn take_grant(
+        &mut self,
+        id: LinkId,
+        grant: Grant,
+        share: usize,
+    ) -> Result<(), super::Violation> {
+        let link = &mut self[id];
+        link.credit += grant.credit as usize;
+        link.peer_congested = grant.congested;
+        if link.credit > share {
+            return Err("more credit than it was given");
+        }
+        if !link.backlog.is_empty() {
+            self.wake(id);
+        }
+        Ok(())
     }
 
     /// Queues a control frame.

@@ -31,7 +31,7 @@ pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
     .settles_later()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
-const MOST_RECEIVES: usize = 16 << 10;
+const COMPLETIONS: usize = 64 << 10;
 
 /// What a queue pair is to its link.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +57,7 @@ pub(crate) struct RcTransport {
 
 impl RcTransport {
     pub fn new(scheme: &str, outlet: Outlet) -> Result<Self> {
-        let fabric = Fabric::new(scheme, outlet, Service::Connections, 4 * MOST_RECEIVES)?;
+        let fabric = Fabric::new(scheme, outlet, Service::Connections, COMPLETIONS)?;
         // A link's sends and RDMA can leave no more completions than twice its receives.
         let receives = SharedReceives::new(&fabric.outlet.device, fabric.completions.capacity / 3)?;
         let (links, inbox, regions, duties, unflushed, dying) = Default::default();
