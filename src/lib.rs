@@ -22,6 +22,8 @@
 
 mod discovery;
 mod group;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};

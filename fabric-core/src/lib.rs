@@ -18,6 +18,8 @@ mod options;
 mod peer;
 mod queue;
 mod rma;
+#[cfg(feature = "serde")]
+mod serialize;
 mod sys;
 mod wait;
 
@@ -45,5 +47,7 @@ pub mod provider {
     pub use crate::error::OsContext;
     pub use crate::event::Rejecter;
     pub use crate::exact::{ExactQueue, Readiness, Signal};
-    pub use crate::sys::{EventFd, Mapping, Origin, Slot, Span, random_u64, spawn_without_signals};
+    pub use crate::sys::{
+        EventFd, Mapping, Origin, Slot, Span, Uninherited, random_u64, spawn_without_signals,
+    };
 }

@@ -24,7 +24,15 @@ pub struct Memory {
 impl Memory {
     /// Allocates `len` bytes.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self { pages: Arc::new(Mapping::anonymous(len)?), len, origin: Origin::current() })
+        Self::over(Mapping::anonymous(len)?, len)
+    }
+
+    /// The first `len` bytes of pages that a provider mapped.
+    pub fn over(pages: Mapping, len: usize) -> Result<Self> {
+        if len > pages.size() || !pages.is_writable() {
+            return Err(Error::invalid("the pages are too few, or read-only"));
+        }
+        Ok(Self { pages: Arc::new(pages), len, origin: Origin::current() })
     }
 
     /// Its length in bytes.

@@ -40,6 +40,7 @@ enum Owner {
     Pool(pool::Lease),
     View(Arc<Buffer>),
     Chain(Box<Chain>),
+    Foreign { _owner: Arc<dyn Send + Sync> },
     Raw,
 }
 
@@ -60,6 +61,14 @@ impl Buffer {
     /// `len` zeroed bytes on the heap.
     pub fn zeroed(len: usize) -> Self {
         vec![0; len].into()
+    }
+
+    /// A read-only buffer of the bytes that `owner` holds, such as a `String` or a mapped file.
+    /// Nothing is copied, and `owner` is dropped with the buffer.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = (*owner).as_ref();
+        Self::over(bytes.as_ptr().cast_mut(), bytes.len(), false, Owner::Foreign { _owner: owner })
     }
 
     /// Memory that the caller owns.
@@ -240,6 +249,22 @@ impl From<Vec<u8>> for Buffer {
 impl From<&[u8]> for Buffer {
     fn from(bytes: &[u8]) -> Self {
         bytes.to_vec().into()
+    }
+}
+
+/// Read-only, with no copy.
+#[cfg(feature = "bytes")]
+impl From<bytes::Bytes> for Buffer {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+/// The selected range, with no copy. A pool buffer goes back when the last clone is dropped.
+#[cfg(feature = "bytes")]
+impl From<Buffer> for bytes::Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
     }
 }
 

@@ -42,7 +42,7 @@ impl Mapping {
         let fd =
             fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).os(action)?;
         fs::ftruncate(&fd, len as u64).os(action)?;
-        let mapping = Self::of_file(&fd, len, true)?;
+        let mapping = Self::of_range(&fd, 0, len, true)?;
         let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, !peers_write);
         fs::fcntl_add_seals(&fd, seals).os(action)?;
@@ -55,13 +55,14 @@ impl Mapping {
         if !fs::fcntl_get_seals(&fd).os(action)?.contains(SealFlags::SHRINK) {
             return Err(Error::invalid("a peer's shared memory is not sealed against shrinking"));
         }
-        Self::of_file(&fd, fs::fstat(&fd).os(action)?.st_size as usize, writable)
+        Self::of_range(&fd, 0, fs::fstat(&fd).os(action)?.st_size as usize, writable)
     }
 
-    fn of_file(fd: impl AsFd, len: usize, writable: bool) -> Result<Self> {
+    /// `len` bytes of a device, or of a file that can't shrink, from a page-aligned `offset`.
+    pub fn of_range(fd: impl AsFd, offset: u64, len: usize, writable: bool) -> Result<Self> {
         let rights = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel chooses an unused range.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, fd, 0) };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, fd, offset) };
         Self::adopt(start, len, writable)
     }
 

@@ -5,9 +5,11 @@ mod mapping;
 mod process;
 mod slot;
 mod span;
+mod uninherited;
 
 pub use eventfd::EventFd;
 pub use mapping::Mapping;
 pub use process::{Origin, random_u64, spawn_without_signals};
 pub use slot::Slot;
 pub use span::Span;
+pub use uninherited::Uninherited;

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use selvedge_core::Result;
-use selvedge_core::provider::OsContext;
+use selvedge_core::provider::{OsContext, Uninherited};
 use socket2::SockAddr;
 
 use super::abi::*;
 use super::device::name_of;
-use super::fork;
 use super::library::{Functions, done, functions, made};
 use super::pair::RETRIES;
 
@@ -48,6 +47,7 @@ pub(crate) enum CmEvent {
 pub(crate) struct CmChannel {
     call: &'static Functions,
     channel: *mut EventChannel,
+    uninherited: Option<Uninherited<BorrowedFd<'static>>>,
 }
 
 // SAFETY: librdmacm is thread-safe, and its objects belong to no thread.
@@ -60,8 +60,9 @@ impl CmChannel {
         let (call, action) = (functions()?, "open the RDMA connection manager (module rdma_ucm)");
         // SAFETY: the call has no requirements.
         let channel = made(unsafe { (call.rdma_create_event_channel)() }).os(action)?;
-        let this = Self { call, channel };
-        fork::keep_from_children(this.raw_fd());
+        let mut this = Self { call, channel, uninherited: None };
+        // SAFETY: the borrow is dropped before the channel is destroyed.
+        this.uninherited = Some(Uninherited::new(unsafe { BorrowedFd::borrow_raw(this.raw_fd()) }));
         rustix::io::ioctl_fionbio(this.fd(), true).os(action)?;
         Ok(Arc::new(this))
     }
@@ -141,7 +142,7 @@ impl CmChannel {
 
 impl Drop for CmChannel {
     fn drop(&mut self) {
-        fork::forget(self.raw_fd());
+        self.uninherited = None;
         // SAFETY: its ids hold it alive, so none is left.
         unsafe { (self.call.rdma_destroy_event_channel)(self.channel) };
     }

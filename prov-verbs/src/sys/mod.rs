@@ -4,7 +4,6 @@
 mod abi;
 mod cm;
 mod device;
-mod fork;
 #[cfg(all(test, feature = "header-tests"))]
 mod layout;
 mod library;

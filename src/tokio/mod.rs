@@ -1,0 +1,1 @@
+//! Operations as futures, under tokio.
