@@ -48,6 +48,7 @@ pub mod provider {
     pub use crate::event::Rejecter;
     pub use crate::exact::{ExactQueue, Readiness, Signal};
     pub use crate::sys::{
-        EventFd, Mapping, Origin, Slot, Span, Uninherited, random_u64, spawn_without_signals,
+        Credentials, EventFd, Mapping, Origin, Slot, Span, Uninherited, random_u64,
+        spawn_without_signals,
     };
 }

@@ -7,12 +7,11 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use selvedge_core::Error;
-use selvedge_core::provider::{Mapping, OsContext};
+use selvedge_core::provider::{Credentials, Mapping, OsContext};
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, PortId};
 
 use crate::note::{Note, VERSION};
-use crate::sys::peer_credentials;
 
 pub(crate) enum Phase {
     /// The connector has yet to get through to the listener.
@@ -98,14 +97,14 @@ impl Link {
 
     /// Checks the peer's user and watches its process. Returns its pid, if that can be seen.
     fn identify_peer(&mut self) -> Result<Option<Pid>, Setback> {
-        let peer = peer_credentials(&self.socket).os("identify the peer")?;
-        if peer.user != geteuid() {
-            let (theirs, ours) = (peer.user.as_raw(), geteuid().as_raw());
+        let peer = Credentials::of_peer(&self.socket).os("identify the peer")?;
+        let (theirs, ours, pid) = (peer.user, geteuid().as_raw(), Pid::from_raw(peer.pid));
+        if theirs != ours {
             return Err(Setback::Fatal(
                 format!("it runs as user {theirs}, not as user {ours}").into(),
             ));
         }
-        if let (Some(pid), None) = (peer.pid, &self.pidfd) {
+        if let (Some(pid), None) = (pid, &self.pidfd) {
             match pidfd_open(pid, PidfdFlags::empty()) {
                 Err(Errno::SRCH | Errno::INVAL) => self.exited = true,
                 // Sandboxes may forbid the call. The socket still shows most deaths.
@@ -113,7 +112,7 @@ impl Link {
                 opened => self.pidfd = Some(opened.os("watch the peer's process")?),
             }
         }
-        Ok(peer.pid.filter(|_| !self.exited))
+        Ok(pid.filter(|_| !self.exited))
     }
 
     fn come_up(&mut self, channel: Channel, pid: Option<Pid>) {

@@ -1,31 +1,10 @@
-//! The two system calls that have no safe wrapper.
+//! The system call that has no safe wrapper.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, ptr};
 
-use rustix::process::{Pid, Uid};
+use rustix::process::Pid;
 use selvedge_core::Buffer;
-
-pub(crate) struct Credentials {
-    pub user: Uid,
-    /// `None` if the process is in a PID namespace that this one can't see.
-    pub pid: Option<Pid>,
-}
-
-/// Who is at the other end. rustix's call can't return the pid 0 of a foreign namespace.
-pub(crate) fn peer_credentials(socket: &OwnedFd) -> io::Result<Credentials> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (place, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: `place` has the `len` bytes that this option fills.
-    if unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
-    } < 0
-    {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(Credentials { user: Uid::from_raw(peer.uid), pid: Pid::from_raw(peer.pid) })
-}
 
 /// Copies up to `len` bytes from `address` in another process to offset `at` of `into`.
 pub(crate) fn read_process(

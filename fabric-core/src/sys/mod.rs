@@ -1,5 +1,6 @@
 //! What the core needs from Linux.
 
+mod credentials;
 mod eventfd;
 mod mapping;
 mod process;
@@ -7,6 +8,7 @@ mod slot;
 mod span;
 mod uninherited;
 
+pub use credentials::Credentials;
 pub use eventfd::EventFd;
 pub use mapping::Mapping;
 pub use process::{Origin, random_u64, spawn_without_signals};
