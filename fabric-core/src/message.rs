@@ -23,6 +23,8 @@ pub struct Post {
     pub context: u64,
     /// Whether success goes unreported.
     pub silent: bool,
+    /// Whether failure goes unreported too.
+    pub unreported: bool,
     /// Whether it waits for earlier operations to its peer.
     pub fence: bool,
     /// Whether another post follows at once.
@@ -50,6 +52,13 @@ macro_rules! post_builders {
         pub fn silent(mut self) -> Self {
             self.post.silent = true;
             self
+        }
+
+        /// Never completes, even if it fails. Counters still count.
+        #[inline]
+        pub fn unreported(mut self) -> Self {
+            self.post.unreported = true;
+            self.silent()
         }
 
         /// Holds this and later operations to the peer until all earlier ones have completed.

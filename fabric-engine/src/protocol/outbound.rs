@@ -102,6 +102,7 @@ impl Protocol {
             endpoint.count(&mut self.queues, class, error.is_none());
         }
         let entry = match error {
+            _ if op.post.unreported => return self.litter.extend(op.buffer),
             None if op.post.silent => return self.litter.extend(op.buffer),
             None => Completion::new(kind, op.post.context, op.len, op.buffer),
             Some(error) => Completion::new(kind, op.post.context, 0, op.buffer).with_error(error),
