@@ -64,6 +64,7 @@ bitflags::bitflags! {
         const TAG = 1;
         const DATA = 1 << 1;
         const MORE = 1 << 2;
+        const PIECE = 1 << 3;
     }
 }
 
@@ -119,6 +120,12 @@ impl Completion {
     /// Whether the operation is over. Only a multi-receive has entries before its last.
     pub fn is_last(&self) -> bool {
         !self.marks.contains(Marks::MORE)
+    }
+
+    /// Whether it belongs to a multi-receive.
+    #[inline]
+    pub fn is_multi(&self) -> bool {
+        self.marks.contains(Marks::PIECE)
     }
 
     /// Why the operation failed, if it did.
@@ -213,6 +220,13 @@ impl Completion {
     #[inline]
     pub fn with_last(mut self, last: bool) -> Self {
         self.marks.set(Marks::MORE, !last);
+        self
+    }
+
+    /// Sets [`is_multi`](Self::is_multi).
+    #[inline]
+    pub fn with_multi(mut self, multi: bool) -> Self {
+        self.marks.set(Marks::PIECE, multi);
         self
     }
 

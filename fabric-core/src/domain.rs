@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use crate::{
     Access, Address, AddressVector, Buffer, CompletionQueue, Counter, Endpoint, EndpointOptions,
-    Error, EventQueue, Info, Listener, Memory, Region, Result,
+    Error, EventQueue, Info, Listener, Memory, Region, RegionOptions, Result,
 };
 
 /// An open device, and the maker of every other object.
@@ -51,6 +51,30 @@ pub trait Domain: Send + Sync {
     fn register(&self, memory: Memory, access: Access) -> Result<Region> {
         let _ = (memory, access);
         Err(Error::unsupported("memory regions"))
+    }
+
+    /// Like [`register`](Self::register), for a program with its own way of naming regions.
+    fn register_with(&self, memory: Memory, options: RegionOptions) -> Result<Region> {
+        let _ = (memory, options);
+        Err(Error::unsupported("region options"))
+    }
+
+    /// Counts peers' writes and atomic updates to one region, for as long as both it and `counter`
+    /// live. A device must not serve the region, which a [given key](crate::KeyChoice::Given) ensures.
+    fn count_writes(&self, region: &Region, counter: &Arc<dyn Counter>) -> Result<()> {
+        let _ = (region, counter);
+        Err(Error::unsupported("counters on regions"))
+    }
+
+    /// Starts the progress thread, if it is not running.
+    fn start_progress(&self) -> Result<()> {
+        Err(Error::unsupported("automatic progress"))
+    }
+
+    /// Ends the progress thread for good, as a library must before it is unloaded. From then on
+    /// only reads and waits drive the domain, and taking a wait fd fails.
+    fn stop_progress(&self) -> Result<()> {
+        Err(Error::unsupported("stopping progress"))
     }
 }
 

@@ -93,6 +93,19 @@ pub trait Endpoint: Send + Sync {
     /// Its counts so far.
     fn statistics(&self) -> Result<Statistics>;
 
+    /// Like [`inject`](Self::inject), but it completes as a send does, with no buffer.
+    fn send_copy(&self, message: Message<&[u8]>) -> Result<()> {
+        let _ = message;
+        Err(Error::unsupported("copied sends"))
+    }
+
+    /// Closes without a trace: what is outstanding ends with no entry and no count, and its
+    /// buffers are dropped. Only injects and silent posts get up to `timeout` to leave first.
+    fn abandon(&self, timeout: Duration) -> Result<()> {
+        let _ = timeout;
+        Err(Error::unsupported("abandoning an endpoint"))
+    }
+
     /// Describes the oldest matching message that no receive has taken, if there is one.
     fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
         let _ = peek;

@@ -79,6 +79,9 @@ pub enum Error {
     /// A live endpoint or listener has the address.
     #[error("address in use: {0} has a live owner; choose another")]
     AddressInUse(Address),
+    /// A region of this domain has the key.
+    #[error("key {0:#x} names another region; choose another, or deregister that one")]
+    KeyInUse(u64),
     /// Discovery found nothing; each provider gives its reason.
     #[error("no provider matches: {}", Mismatch::join(.0))]
     NoProvider(Vec<Mismatch>),

@@ -109,6 +109,16 @@ impl<T, S: Signal> ExactQueue<T, S> {
         Slot::after(&mut self.newer)
     }
 
+    /// Adds an entry ahead of all others.
+    pub fn push_front(&mut self, entry: T) {
+        self.older.push_front(entry);
+    }
+
+    /// The unread entries, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.older.iter().chain(&self.newer)
+    }
+
     /// Takes the oldest entry.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {

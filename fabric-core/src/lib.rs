@@ -35,7 +35,7 @@ pub use event::{ConnectRequest, Event, EventKind};
 pub use info::{Capabilities, EndpointType, Info, Limits};
 pub use memory::{Memory, Region};
 pub use message::{CompletionLevel, Filter, Message, Peek, Post, Receive, Room};
-pub use options::{Counted, DomainOptions, EndpointOptions};
+pub use options::{Counted, DomainOptions, EndpointOptions, KeyChoice, RegionOptions};
 pub use peer::{AddressVector, PeerId};
 pub use queue::{CompletionQueue, Counter, EventQueue};
 pub use rma::{Access, Remote, Rma, Token};

@@ -16,7 +16,10 @@ use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
 /// counter or an atomic tells when the bytes are whole.
 #[derive(Clone)]
 pub struct Memory {
-    pages: Arc<Mapping>,
+    /// Exposed, since a caller's memory may be named by address alone.
+    start: usize,
+    /// `None` if the caller owns the bytes.
+    _pages: Option<Arc<Mapping>>,
     len: usize,
     origin: Origin,
 }
@@ -32,7 +35,22 @@ impl Memory {
         if len > pages.size() || !pages.is_writable() {
             return Err(Error::invalid("the pages are too few, or read-only"));
         }
-        Ok(Self { pages: Arc::new(pages), len, origin: Origin::current() })
+        let start = pages.as_ptr().expose_provenance();
+        Ok(Self { start, _pages: Some(Arc::new(pages)), len, origin: Origin::current() })
+    }
+
+    /// Memory that the caller owns, with any alignment.
+    ///
+    /// # Safety
+    /// Until the last clone is dropped, each of the `len` bytes at `start` that this process or a
+    /// peer reaches is mapped, is writable if it is written, and has no Rust reference to it.
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self { start: start.expose_provenance(), _pages: None, len, origin: Origin::current() }
+    }
+
+    /// The address of its first byte.
+    pub fn address(&self) -> usize {
+        self.start
     }
 
     /// Its length in bytes.
@@ -54,13 +72,13 @@ impl Memory {
                 format!("{len} bytes at offset {offset} lie outside {size} bytes of memory");
             return Err(Error::invalid(reason));
         }
-        Ok(self.pages.as_ptr().wrapping_add(offset))
+        Ok(ptr::with_exposed_provenance_mut(self.start.wrapping_add(offset)))
     }
 
     /// A range, for a provider to copy from.
     pub fn span(&self, offset: usize, len: usize) -> Result<Span<'_>> {
         let start = self.locate(offset, len)?;
-        // SAFETY: the range lies in pages that `self` keeps mapped.
+        // SAFETY: the range stays mapped for as long as `self` lives.
         Ok(unsafe { Span::from_raw(start, len) })
     }
 

@@ -1,7 +1,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Address, AddressVector, CompletionQueue, Counter, Endpoint, EndpointType, EventQueue};
+use crate::{
+    Access, Address, AddressVector, CompletionQueue, Counter, Endpoint, EndpointType, EventQueue,
+};
 
 /// How to open a [`Domain`](crate::Domain).
 #[derive(Clone, Debug)]
@@ -41,6 +43,50 @@ impl DomainOptions {
     /// Sets how long a `wait` spins before it sleeps. Use zero with more processes than cores.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
+    }
+}
+
+/// Where a region's key comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyChoice {
+    /// 64 random bits.
+    #[default]
+    Secret,
+    /// 32 random bits, so that the key and the device's key fit in one word.
+    Short,
+    /// This key, which peers can know without a token. No device serves such a region, so
+    /// writes to it land before any later operation from the same peer.
+    Given(u64),
+}
+
+/// How to [register](crate::Domain::register_with) memory.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct RegionOptions {
+    /// What peers may do.
+    pub access: Access,
+    /// Where the key comes from.
+    pub key: KeyChoice,
+    /// The offset by which peers name the first byte.
+    pub first_offset: u64,
+}
+
+impl RegionOptions {
+    /// A secret key, and offsets that count from 0.
+    pub fn new(access: Access) -> Self {
+        Self { access, key: KeyChoice::Secret, first_offset: 0 }
+    }
+
+    /// Sets where the key comes from.
+    pub fn key(self, key: KeyChoice) -> Self {
+        Self { key, ..self }
+    }
+
+    /// Sets the offset of the first byte, such as its address.
+    pub fn first_offset(self, first_offset: u64) -> Self {
+        Self { first_offset, ..self }
     }
 }
 
@@ -129,7 +175,7 @@ impl EndpointOptions {
         Self { endpoint_type: Some(endpoint_type), ..self }
     }
 
-    /// Binds a known address.
+    /// Binds a known address. A connected endpoint binds nothing, and only goes by this name.
     pub fn address(self, address: Address) -> Self {
         Self { address: Some(address), ..self }
     }

@@ -20,6 +20,13 @@ impl PeerId {
         Self(NonZeroU32::MIN | (index as u32) << 9 | u32::from(generation) << 1)
     }
 
+    /// The id of the first peer to be given `index`. Until a vector has removed a peer, this
+    /// finds its ids without the lock that [`AddressVector::peer_at`] takes.
+    #[inline]
+    pub fn first_at(index: usize) -> Option<Self> {
+        (index < Self::CAPACITY).then(|| Self::new(index, 0))
+    }
+
     /// The dense index: 0 for the first peer inserted, 1 for the next.
     #[inline]
     pub fn index(self) -> usize {

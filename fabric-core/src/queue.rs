@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Completion, Event, ObjectId, Result, WaitObject};
+use crate::{Completion, Error, Event, ObjectId, Result, WaitObject};
 
 /// Where operations end. Reading it drives its whole domain.
 pub trait CompletionQueue: WaitObject {
@@ -21,6 +21,30 @@ pub trait CompletionQueue: WaitObject {
 
     /// Adds an entry of the program's own, which is how to wake a sleeper. It is never refused.
     fn push(&self, context: u64) -> Result<()>;
+
+    /// Like [`read`](Self::read), but stops before a failure, which stays pending. Returns `None`
+    /// if the oldest entry is one. Stopping there makes a new edge on the wait fd.
+    fn read_successes(&self, entries: &mut Vec<Completion>, max: usize) -> Result<Option<usize>> {
+        let _ = (entries, max);
+        Err(Error::unsupported("reading failures apart"))
+    }
+
+    /// Takes the oldest entry if it is a failure.
+    fn read_failure(&self) -> Result<Option<Completion>> {
+        Err(Error::unsupported("reading failures apart"))
+    }
+
+    /// Waits until an entry is pending, and leaves it there. Returns `false` once `timeout` has passed.
+    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let _ = timeout;
+        Err(Error::unsupported("waiting without reading"))
+    }
+
+    /// Like [`push`](Self::push), for a whole entry, such as the answer to a peek.
+    fn push_entry(&self, entry: Completion) -> Result<()> {
+        let _ = entry;
+        Err(Error::unsupported("pushing whole entries"))
+    }
 
     /// Waits for one entry. Loops that must not allocate use [`wait`](Self::wait).
     fn next(&self, timeout: Option<Duration>) -> Result<Option<Completion>> {
@@ -43,6 +67,12 @@ pub trait EventQueue: WaitObject {
 
     /// Adds an event of the program's own, which is how to wake a sleeper.
     fn push(&self, context: u64) -> Result<()>;
+
+    /// Makes an event that was read the oldest again.
+    fn put_back(&self, event: Event) -> Result<()> {
+        let _ = event;
+        Err(Error::unsupported("putting events back"))
+    }
 }
 
 /// Counts operations as they end. Its wait fd is readable while the value is at or over the
@@ -59,6 +89,12 @@ pub trait Counter: WaitObject {
 
     /// Adds to the value.
     fn add(&self, amount: u64) -> Result<()>;
+
+    /// Adds to the failures, which ends a wait.
+    fn add_errors(&self, amount: u64) -> Result<()> {
+        let _ = amount;
+        Err(Error::unsupported("adding errors"))
+    }
 
     /// Sets the value.
     fn set(&self, value: u64) -> Result<()>;

@@ -22,6 +22,7 @@ bitflags::bitflags! {
 pub struct Token {
     key: u64,
     len: u64,
+    first_offset: u64,
     access: Access,
     device_key: Option<u32>,
 }
@@ -33,6 +34,7 @@ struct TokenBytes {
     access: u8,
     key: U64,
     len: U64,
+    first_offset: U64,
     has_device_key: u8,
     device_key: U32,
 }
@@ -42,7 +44,22 @@ const TOKEN_VERSION: u8 = 1;
 impl Token {
     /// The token of a region, as its provider makes it.
     pub fn new(key: u64, len: u64, access: Access) -> Self {
-        Self { key, len, access, device_key: None }
+        Self { key, len, first_offset: 0, access, device_key: None }
+    }
+
+    /// A token made from a key alone. Only the target checks range and rights.
+    pub fn from_key(key: u64) -> Self {
+        Self::new(key, u64::MAX, Access::all())
+    }
+
+    /// Sets [`first_offset`](Self::first_offset).
+    pub fn with_first_offset(self, first_offset: u64) -> Self {
+        Self { first_offset, ..self }
+    }
+
+    /// The offset of the region's first byte: 0 unless its options said otherwise.
+    pub fn first_offset(&self) -> u64 {
+        self.first_offset
     }
 
     /// Adds the key by which a device serves the region without its program.
@@ -70,7 +87,7 @@ impl Token {
         self.access
     }
 
-    /// The place `offset` bytes from the region's start.
+    /// The place at `offset`, which counts from the region's [first](Self::first_offset).
     pub fn at(self, offset: u64) -> Remote {
         Remote { token: self, offset }
     }
@@ -80,7 +97,8 @@ impl Token {
         if !self.access.contains(access) {
             return Err(AccessFault::Rights);
         }
-        offset.checked_add(len).filter(|end| *end <= self.len).map(drop).ok_or(AccessFault::Range)
+        let end = offset.checked_sub(self.first_offset).and_then(|start| start.checked_add(len));
+        end.filter(|end| *end <= self.len).map(drop).ok_or(AccessFault::Range)
     }
 
     /// The form to send to a peer.
@@ -93,6 +111,7 @@ impl Token {
             access: self.access.bits(),
             key,
             len,
+            first_offset: self.first_offset.into(),
             has_device_key,
             device_key,
         }
@@ -112,7 +131,8 @@ impl Token {
             Error::invalid(format!("a token is {expected} bytes, not {given}"))
         })?;
         let token =
-            Self::new(read.key.get(), read.len.get(), Access::from_bits_truncate(read.access));
+            Self::new(read.key.get(), read.len.get(), Access::from_bits_truncate(read.access))
+                .with_first_offset(read.first_offset.get());
         Ok(token.with_device_key((read.has_device_key != 0).then_some(read.device_key.get())))
     }
 }
@@ -195,7 +215,9 @@ mod tests {
 
     #[test]
     fn a_token_survives_serialising_and_damage_is_named() {
-        let token = Token::new(0x1122_3344_5566_7788, 4096, Access::WRITE).with_device_key(Some(0));
+        let token = Token::new(0x1122_3344_5566_7788, 4096, Access::WRITE)
+            .with_device_key(Some(0))
+            .with_first_offset(7);
         let mut bytes = token.to_bytes();
         assert_eq!(Token::from_bytes(&bytes), Ok(token));
         assert!(Token::from_bytes(&bytes[..5]).unwrap_err().to_string().contains("not 5"));

@@ -39,6 +39,7 @@ macro_rules! cases {
     };
 }
 
+mod adapters;
 mod atomics;
 mod connections;
 mod counters;
@@ -68,6 +69,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         counters::CASES,
         threads::CASES,
         groups::CASES,
+        adapters::CASES,
     ]
     .into_iter()
     .flatten()

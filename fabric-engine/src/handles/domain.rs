@@ -2,17 +2,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use selvedge_core::provider::{Arena, Origin, Pool, Rejecter, random_u64};
+use rustix::param::page_size;
+use selvedge_core::provider::{Arena, Origin, Pool, Rejecter};
 use selvedge_core::{
     Access, Address, AddressVector, Buffer, CompletionQueue, Counter, Domain, DomainOptions,
-    Endpoint, EndpointOptions, Error, EventQueue, Info, Listener, Memory, ObjectId, Region, Result,
-    Token,
+    Endpoint, EndpointOptions, Error, EventQueue, Info, KeyChoice, Listener, Memory, ObjectId,
+    Region, RegionOptions, Result, Token,
 };
 
-use super::Shared;
 use super::endpoint::EndpointHandle;
 use super::peers::VectorHandle;
 use super::queues::{CompletionsHandle, CounterHandle, EventsHandle};
+use super::{ProgressThread, Shared};
 use crate::engine::Engine;
 use crate::monitor::Monitor;
 use crate::protocol::Protocol;
@@ -34,7 +35,13 @@ pub fn open_domain<T: Transport>(
         let rejecter = Arc::new(Doorman(shared.clone()));
         let protocol = Protocol::new(transport.shape(), serial, pool.clone(), rejecter);
         let monitor = Arc::new(Monitor::new(Engine::new(transport, protocol), bed));
-        Shared { monitor, thread: Mutex::new(None), serial, origin, spin: options.spin }
+        Shared {
+            monitor,
+            thread: Mutex::new(ProgressThread::Unstarted),
+            serial,
+            origin,
+            spin: options.spin,
+        }
     });
     if options.automatic_progress {
         shared.start_thread()?;
@@ -103,14 +110,39 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn register(&self, memory: Memory, access: Access) -> Result<Region> {
-        let token = Token::new(random_u64()?, memory.len() as u64, access);
+        self.register_with(memory, RegionOptions::new(access))
+    }
+
+    fn register_with(&self, memory: Memory, options: RegionOptions) -> Result<Region> {
         let token = self.shared.act(|Engine { protocol, transport, .. }| {
-            let is_native = !memory.is_empty() && !protocol.counts_remote_accesses();
+            let key = protocol.regions.choose_key(options.key)?;
+            let token = Token::new(key, memory.len() as u64, options.access)
+                .with_first_offset(options.first_offset);
+            // A device maps whole pages, so an offset must lie where its address does within one.
+            let skew = (memory.address() as u64).wrapping_sub(options.first_offset);
+            let is_native = !memory.is_empty()
+                && !matches!(options.key, KeyChoice::Given(_))
+                && skew.is_multiple_of(page_size() as u64)
+                && !protocol.counts_remote_accesses();
             let device_key = if is_native { transport.expose(&memory, token)? } else { None };
+            let token = token.with_device_key(device_key);
             protocol.regions.insert(token, memory.clone());
-            Ok(token.with_device_key(device_key))
+            Ok(token)
         })?;
         Ok(Region::new(memory, token, Registration { shared: self.shared.clone(), token }))
+    }
+
+    fn count_writes(&self, region: &Region, counter: &Arc<dyn Counter>) -> Result<()> {
+        let tally = self.shared.own(counter.id(), "counter")?;
+        self.shared.with(|engine| engine.protocol.regions.count_writes(region.token(), tally))?
+    }
+
+    fn start_progress(&self) -> Result<()> {
+        self.shared.start_thread()
+    }
+
+    fn stop_progress(&self) -> Result<()> {
+        self.shared.stop_thread()
     }
 }
 

@@ -110,6 +110,27 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
+    #[inline(always)]
+    fn copy_out(&self, message: Message<&[u8]>) -> Result<()> {
+        self.shared.origin.check()?;
+        let mut locked = self.shared.monitor.lock();
+        let engine = locked.state();
+        if !engine.protocol.send_directly(
+            &mut engine.transport,
+            self.id,
+            &message,
+            message.payload.into(),
+        ) {
+            return Self::finish_post(locked, message.post.more, |protocol, transport| {
+                protocol.send_copy(transport, self.id, message)
+            });
+        }
+        engine.protocol.end_copied(self.id, &message);
+        engine.flush_unless(message.post.more);
+        locked.release();
+        Ok(())
+    }
+
     fn rma(&self, rma: Rma, access: Access) -> Result<(), Refused> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, rma.buffer));
@@ -171,22 +192,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn inject(&self, message: Message<&[u8]>) -> Result<()> {
-        self.shared.origin.check()?;
-        let mut locked = self.shared.monitor.lock();
-        let engine = locked.state();
-        if !engine.protocol.send_directly(
-            &mut engine.transport,
-            self.id,
-            &message,
-            message.payload.into(),
-        ) {
-            return Self::finish_post(locked, message.post.more, |protocol, transport| {
-                protocol.inject(transport, self.id, message)
-            });
-        }
-        engine.flush_unless(message.post.more);
-        locked.release();
-        Ok(())
+        self.copy_out(message.silent())
+    }
+
+    fn send_copy(&self, message: Message<&[u8]>) -> Result<()> {
+        self.copy_out(message)
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Refused> {
@@ -286,6 +296,14 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
                 format!("closing {}; {unsent} sends were cancelled", self.address).into(),
             )),
         }
+    }
+
+    fn abandon(&self, timeout: Duration) -> Result<()> {
+        self.shared.with(|engine| engine.protocol.begin_close(self.id))?;
+        self.shared.wait(Some(timeout), |engine| {
+            engine.protocol.has_sent_silent_posts(self.id).then_some(())
+        })?;
+        self.shared.with(|engine| engine.protocol.abandon(&mut engine.transport, self.id)).map(drop)
     }
 
     fn statistics(&self) -> Result<Statistics> {

@@ -5,7 +5,7 @@ mod endpoint;
 mod peers;
 mod queues;
 
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use domain::open_domain;
 use parking_lot::Mutex;
 use selvedge_core::provider::{Origin, spawn_without_signals};
-use selvedge_core::{ObjectId, Result};
+use selvedge_core::{Error, ObjectId, Result};
 
 use crate::Transport;
 use crate::engine::Engine;
@@ -26,10 +26,16 @@ const SPINS_PER_CLOCK: usize = 32;
 /// After this long it yields as well, since the peer may be waiting for this very core.
 const SPIN_ALONE: Duration = Duration::from_micros(4);
 
+enum ProgressThread {
+    Unstarted,
+    Running(JoinHandle<()>),
+    Stopped,
+}
+
 /// What a domain's handles share. The last of them stops the progress thread.
 struct Shared<T: Transport> {
     monitor: Arc<Monitor<Engine<T>>>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<ProgressThread>,
     serial: u64,
     origin: Origin,
     spin: Duration,
@@ -100,11 +106,29 @@ impl<T: Transport> Shared<T> {
     fn start_thread(&self) -> Result<()> {
         self.origin.check()?;
         let mut thread = self.thread.lock();
-        if thread.is_none() {
-            self.monitor.with(|engine| engine.honours_more = false);
-            let monitor = self.monitor.clone();
-            *thread =
-                Some(spawn_without_signals("selvedge", move || monitor.drive_until_stopped())?);
+        match *thread {
+            ProgressThread::Unstarted => {}
+            ProgressThread::Running(_) => return Ok(()),
+            ProgressThread::Stopped => {
+                return Err(Error::invalid("this domain's progress thread was stopped for good"));
+            }
+        }
+        self.monitor.with(|engine| engine.honours_more = false);
+        let monitor = self.monitor.clone();
+        let running = spawn_without_signals("selvedge", move || monitor.drive_until_stopped())?;
+        *thread = ProgressThread::Running(running);
+        Ok(())
+    }
+
+    fn stop_thread(&self) -> Result<()> {
+        self.origin.check()?;
+        let before = mem::replace(&mut *self.thread.lock(), ProgressThread::Stopped);
+        if let ProgressThread::Running(thread) = before {
+            self.monitor.stop();
+            if thread.thread().id() != thread::current().id() {
+                // A panic there has already been printed.
+                let _ = thread.join();
+            }
         }
         Ok(())
     }
@@ -112,16 +136,10 @@ impl<T: Transport> Shared<T> {
 
 impl<T: Transport> Drop for Shared<T> {
     fn drop(&mut self) {
-        let thread = self.thread.get_mut().take();
-        if self.origin.is_inherited() {
+        if self.stop_thread().is_err() {
             // The state may have been half changed at the fork, and its fds are the parent's too.
+            let thread = mem::replace(self.thread.get_mut(), ProgressThread::Stopped);
             let _ = ManuallyDrop::new((self.monitor.clone(), thread));
-        } else if let Some(thread) = thread {
-            self.monitor.stop();
-            if thread.thread().id() != thread::current().id() {
-                // A panic there has already been printed, and a drop has nowhere to report it.
-                let _ = thread.join();
-            }
         }
     }
 }

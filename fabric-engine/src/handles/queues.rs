@@ -48,7 +48,25 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
     }
 
     fn push(&self, context: u64) -> Result<()> {
-        let entry = Completion::new(CompletionKind::User, context, 0, None);
+        self.push_entry(Completion::new(CompletionKind::User, context, 0, None))
+    }
+
+    fn read_successes(&self, entries: &mut Vec<Completion>, max: usize) -> Result<Option<usize>> {
+        self.shared.drive(|engine| engine.protocol.queues.take_successes(self.id, entries, max))
+    }
+
+    fn read_failure(&self) -> Result<Option<Completion>> {
+        self.shared.drive(|engine| engine.protocol.queues.take_failure(self.id))
+    }
+
+    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let found = self
+            .shared
+            .wait(timeout, |engine| engine.protocol.queues.is_pending(self.id).then_some(()))?;
+        Ok(found.is_some())
+    }
+
+    fn push_entry(&self, entry: Completion) -> Result<()> {
         self.shared.with(|engine| engine.protocol.queues.complete(self.id, entry))
     }
 }
@@ -87,6 +105,13 @@ impl<T: Transport> EventQueue for EventsHandle<T> {
     fn push(&self, context: u64) -> Result<()> {
         self.shared.with(|engine| {
             engine.protocol.queues.report(self.id, Event::new(context, EventKind::User))
+        })
+    }
+
+    fn put_back(&self, event: Event) -> Result<()> {
+        self.shared.with(|engine| {
+            engine.protocol.queues.stir();
+            engine.protocol.queues.events(self.id).push_front(event);
         })
     }
 }
@@ -137,6 +162,10 @@ impl<T: Transport> Counter for CounterHandle<T> {
 
     fn add(&self, amount: u64) -> Result<()> {
         self.reset(|tally| tally.value = tally.value.wrapping_add(amount))
+    }
+
+    fn add_errors(&self, amount: u64) -> Result<()> {
+        self.reset(|tally| tally.errors = tally.errors.wrapping_add(amount))
     }
 
     fn set(&self, value: u64) -> Result<()> {

@@ -176,11 +176,7 @@ impl Protocol {
                 ));
             }
             (None, EndpointType::Msg, None) => (None, transport.anonymous()?),
-            (None, EndpointType::Msg, Some(_)) => {
-                return Err(Error::invalid(
-                    "a connected endpoint binds no address; a listener does",
-                ));
-            }
+            (None, EndpointType::Msg, Some(name)) => (None, transport.resolve(name)?),
             (None, _, wanted) => {
                 let (port, address) = self.bind(transport, wanted.as_ref())?;
                 (Some(port), address)

@@ -1,8 +1,8 @@
 //! Accepts or refuses sends, RMA and atomics.
 
 use selvedge_core::{
-    Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Limit, Message, Post, Refused,
-    Remote, Result, Rma,
+    Access, Atomic, Buffer, Completion, CompletionKind, CompletionLevel, EndpointType, Error,
+    Limit, Message, Post, Refused, Remote, Result, Rma,
 };
 
 use super::outbound::{Op, Stage, Work};
@@ -81,7 +81,7 @@ impl Protocol {
         self.admit(transport, id, message.post)
     }
 
-    pub fn inject(
+    pub fn send_copy(
         &mut self,
         transport: &mut impl Transport,
         id: Id<Endpoint>,
@@ -90,9 +90,19 @@ impl Protocol {
         let len = message.payload.len();
         check_size("an inject", len, self.endpoints[id].limits.max_inject)?;
         let link = self.admit_message(transport, id, &message, len)?;
-
-        self.queue_message(transport, link, message.silent().map(Buffer::from), true);
+        self.queue_message(transport, link, message.map(Buffer::from), true);
         Ok(())
+    }
+
+    /// Ends a copied send that went directly.
+    #[inline(always)]
+    pub fn end_copied(&mut self, id: Id<Endpoint>, message: &Message<&[u8]>) {
+        let (post, queue) = (message.post, self.endpoints[id].bindings.send_queue);
+        if !post.silent {
+            let entry =
+                Completion::new(CompletionKind::Send, post.context, message.payload.len(), None);
+            self.queues.slot(queue).fill(entry.with_tag(message.tag).with_peer(post.peer));
+        }
     }
 
     /// Sends a message that was admitted to `link`.

@@ -10,6 +10,8 @@ pub(crate) struct Completions {
     size: usize,
     /// Unread room entries. They take no room, or they could crowd out the retries that they invite.
     rooms: usize,
+    /// Unread failures.
+    failures: usize,
     has_fd: bool,
 }
 
@@ -50,6 +52,8 @@ pub(crate) struct Queues {
     tallies: Table<Tally>,
     touched: Touched,
     news: bool,
+    /// While this is set, entries go here instead.
+    pub diverted: Option<Vec<Completion>>,
 }
 
 impl Queues {
@@ -87,6 +91,7 @@ impl Queues {
             entries: ExactQueue::default(),
             size,
             rooms: 0,
+            failures: 0,
             has_fd: false,
         })
     }
@@ -111,10 +116,16 @@ impl Queues {
     }
 
     pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {
-        self.completions[id].rooms += usize::from(entry.kind() == CompletionKind::Room);
+        if let Some(diverted) = &mut self.diverted {
+            return diverted.push(entry);
+        }
+        let queue = &mut self.completions[id];
+        queue.rooms += usize::from(entry.kind() == CompletionKind::Room);
+        queue.failures += usize::from(entry.error().is_some());
         self.slot(id).fill(entry);
     }
 
+    /// Room for a plain success.
     #[inline(always)]
     pub fn slot(&mut self, id: Id<Completions>) -> Slot<'_, Completion> {
         self.news = true;
@@ -132,18 +143,55 @@ impl Queues {
             return 0;
         }
         let count = queue.entries.take(out, max);
-        if queue.rooms > 0 {
-            queue.rooms -= out
-                .iter()
-                .rev()
-                .take(count)
-                .filter(|entry| entry.kind() == CompletionKind::Room)
-                .count();
+        if queue.rooms + queue.failures > 0 {
+            for entry in &out[out.len() - count..] {
+                queue.rooms -= usize::from(entry.kind() == CompletionKind::Room);
+                queue.failures -= usize::from(entry.error().is_some());
+            }
         }
         if queue.has_fd {
             self.touched.touch(Waitable::Completions(id));
         }
         count
+    }
+
+    /// Takes entries up to the first failure. `None` if that is the oldest.
+    #[inline]
+    pub fn take_successes(
+        &mut self,
+        id: Id<Completions>,
+        out: &mut Vec<Completion>,
+        max: usize,
+    ) -> Option<usize> {
+        let queue = &mut self.completions[id];
+        if queue.failures == 0 {
+            return Some(self.take(id, out, max));
+        }
+        let run = queue
+            .entries
+            .iter()
+            .take(max.max(1))
+            .take_while(|entry| entry.error().is_none())
+            .count();
+        if run == 0 {
+            return None;
+        }
+        if run < max {
+            // The reader will take a short read to mean that it may sleep.
+            queue.entries.readiness().seen_idle();
+        }
+        Some(self.take(id, out, run.min(max)))
+    }
+
+    pub fn take_failure(&mut self, id: Id<Completions>) -> Option<Completion> {
+        self.completions[id].entries.iter().next()?.error()?;
+        let mut taken = Vec::new();
+        self.take(id, &mut taken, 1);
+        taken.pop()
+    }
+
+    pub fn is_pending(&self, id: Id<Completions>) -> bool {
+        !self.completions[id].entries.is_empty()
     }
 
     pub fn open_events(&mut self) -> Id<Events> {
@@ -179,6 +227,10 @@ impl Queues {
     pub fn tally(&mut self, id: Id<Tally>) -> &mut Tally {
         self.touched.touch(Waitable::Tally(id));
         &mut self.tallies[id]
+    }
+
+    pub fn is_open(&self, id: Id<Tally>) -> bool {
+        self.tallies.get(id).is_some()
     }
 
     pub fn count(&mut self, id: Id<Tally>, succeeded: bool) {

@@ -276,7 +276,7 @@ impl Protocol {
         let is_last = turn.is_none_or(|turn| Arc::into_inner(turn).is_some());
         endpoint.receives -= usize::from(is_last);
         endpoint.count(&mut self.queues, Counted::Receives, error.is_none());
-        let mut entry = entry.with_last(is_last);
+        let mut entry = entry.with_last(is_last).with_multi(is_multi);
         match error {
             Some(error) => entry = entry.with_error(error),
             // Even a silent multi-receive says when its buffer is free.

@@ -1,38 +1,83 @@
 //! RMA and atomics at their target. Every frame's key, range and rights are checked anew.
 
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::Span;
+use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{
-    Access, AccessFault, AtomicOp, CompletionKind, Counted, ElementType, Memory, Token,
+    Access, AccessFault, AtomicOp, CompletionKind, Counted, ElementType, Error, KeyChoice, Memory,
+    Result, Token,
 };
 
 use super::link::Stream;
-use super::{Protocol, Violation};
+use super::queues::Queues;
+use super::{Protocol, Tally, Violation};
 use crate::LinkId;
+use crate::table::Id;
 use crate::wire::{Frame, Label, Reach};
 
+struct Registered {
+    token: Token,
+    memory: Memory,
+    write_counters: Vec<Id<Tally>>,
+}
+
 #[derive(Default)]
-pub(crate) struct Regions(FxHashMap<u64, (Token, Memory)>);
+pub(crate) struct Regions(FxHashMap<u64, Registered>);
 
 impl Regions {
+    pub fn choose_key(&self, choice: KeyChoice) -> Result<u64> {
+        loop {
+            let key = match choice {
+                KeyChoice::Given(key) if self.0.contains_key(&key) => {
+                    return Err(Error::KeyInUse(key));
+                }
+                KeyChoice::Given(key) => key,
+                KeyChoice::Short => random_u64()? >> u32::BITS,
+                _ => random_u64()?,
+            };
+            if !self.0.contains_key(&key) {
+                return Ok(key);
+            }
+        }
+    }
+
     pub fn insert(&mut self, token: Token, memory: Memory) {
-        self.0.insert(token.key(), (token, memory));
+        self.0.insert(token.key(), Registered { token, memory, write_counters: Vec::new() });
     }
 
     pub fn remove(&mut self, token: Token) -> Option<Memory> {
-        self.0.remove(&token.key()).map(|(_, memory)| memory)
+        self.0.remove(&token.key()).map(|region| region.memory)
     }
 
-    fn open(&self, reach: Reach, access: Access) -> Result<&Memory, AccessFault> {
-        let (token, memory) = self.0.get(&reach.key).ok_or(AccessFault::Key)?;
+    pub fn count_writes(&mut self, token: Token, tally: Id<Tally>) -> Result<()> {
+        let region = self.0.get_mut(&token.key()).filter(|region| region.token == token);
+        let region = region.ok_or(Error::invalid("the region belongs to another domain"))?;
+        if token.device_key().is_some() {
+            return Err(Error::unsupported(
+                "counting writes that a device serves; give the region a key",
+            ));
+        }
+        region.write_counters.push(tally);
+        Ok(())
+    }
+
+    fn written(&self, reach: Reach, queues: &mut Queues) {
+        for tally in self.0.get(&reach.key).into_iter().flat_map(|region| &region.write_counters) {
+            if queues.is_open(*tally) {
+                queues.count(*tally, true);
+            }
+        }
+    }
+
+    /// The memory of an access that is allowed, and where in it the access starts.
+    fn open(&self, reach: Reach, access: Access) -> Result<(&Memory, usize), AccessFault> {
+        let Registered { token, memory, .. } = self.0.get(&reach.key).ok_or(AccessFault::Key)?;
         token.permits(access, reach.offset, reach.len as u64)?;
-        Ok(memory)
+        Ok((memory, (reach.offset - token.first_offset()) as usize))
     }
 
     pub(super) fn span(&self, reach: Reach, access: Access) -> Result<Span<'_>, AccessFault> {
-        self.open(reach, access)?
-            .span(reach.offset as usize, reach.len)
-            .map_err(|_| AccessFault::Range)
+        let (memory, start) = self.open(reach, access)?;
+        memory.span(start, reach.len).map_err(|_| AccessFault::Range)
     }
 }
 
@@ -61,8 +106,8 @@ impl Protocol {
             reach.len.checked_sub(at + body.len()).ok_or("more bytes than its write holds")?;
         let link = &mut self.links[id];
         if link.write_fault.is_none() {
-            let store = |memory: &Memory| {
-                memory.copy_in(reach.offset as usize + at, body).map_err(|_| AccessFault::Range)
+            let store = |(memory, start): (&Memory, usize)| {
+                memory.copy_in(start + at, body).map_err(|_| AccessFault::Range)
             };
             link.write_fault = self.regions.open(reach, Access::WRITE).and_then(store).err();
         }
@@ -72,6 +117,7 @@ impl Protocol {
         let (fault, endpoint) = (link.write_fault.take(), &self.endpoints[link.endpoint]);
         if fault.is_none() {
             endpoint.count(&mut self.queues, Counted::RemoteWrites, true);
+            self.regions.written(reach, &mut self.queues);
         }
         if fault.is_none() && data.is_some() {
             let envelope = self.envelope(id, Label { tag: None, data }, reach.len);
@@ -111,8 +157,15 @@ impl Protocol {
         {
             return Err(MALFORMED);
         }
-        let memory = match self.regions.open(reach, action.access(fetches)) {
-            Ok(memory) => memory,
+        // A caller's memory may start anywhere, so an aligned offset can still be a misaligned address.
+        let is_aligned = |(memory, start): &(&Memory, usize)| {
+            memory.address().wrapping_add(*start).is_multiple_of(size)
+        };
+        let opened = self.regions.open(reach, action.access(fetches));
+        let (memory, start) = match opened
+            .and_then(|place| Some(place).filter(is_aligned).ok_or(AccessFault::Range))
+        {
+            Ok(place) => place,
             Err(fault) => {
                 self.links.answer(link, op, Some(fault));
                 return Ok(());
@@ -122,13 +175,15 @@ impl Protocol {
         for at in (0..reach.len).step_by(size) {
             let [operand, compare] =
                 [operands, compare].map(|all| all.get(at..at + size).map_or(0, to_bits));
-            let bits =
-                memory.atomic_bits(reach.offset as usize + at, action, element, operand, compare);
+            let bits = memory.atomic_bits(start + at, action, element, operand, compare);
             let bytes = bits.map_err(|_| MALFORMED)?.to_ne_bytes();
             old.extend_from_slice(if fetches { &bytes[low_bytes(size)] } else { &[] });
         }
         let class = if fetches { Counted::RemoteReads } else { Counted::RemoteWrites };
         self.endpoints[self.links[link].endpoint].count(&mut self.queues, class, true);
+        if action != AtomicOp::Read {
+            self.regions.written(reach, &mut self.queues);
+        }
         if fetches {
             self.links.tell(link, Frame::Reply { op, at: 0 }, old);
         }

@@ -1,6 +1,6 @@
 //! How links and endpoints end, and every operation on them with them.
 
-use selvedge_core::{EndpointType, Error, EventKind, Filter};
+use selvedge_core::{Completion, EndpointType, Error, EventKind, Filter};
 
 use super::endpoint::{Connection, Phase};
 use super::link::Standing;
@@ -133,13 +133,25 @@ impl Protocol {
 
     /// Whether closing now would lose nothing that was accepted or promised.
     pub fn is_flushed(&self, id: Id<Endpoint>) -> bool {
-        let endpoint = &self.endpoints[id];
-        let mut links = endpoint.links.values().flatten().map(|link| &self.links[*link]);
-        endpoint.sends == 0
-            && links.all(|link| {
-                link.control.is_empty()
-                    && (!self.shape.settles_later || link.frames_settled == link.frames_sent)
-            })
+        self.endpoints[id].sends == 0 && self.has_sent_silent_posts(id)
+    }
+
+    /// Whether all has left that the program has no entry to wait for.
+    pub fn has_sent_silent_posts(&self, id: Id<Endpoint>) -> bool {
+        let mut links = self.endpoints[id].links.values().flatten().map(|link| &self.links[*link]);
+        links.all(|link| {
+            link.control.is_empty()
+                && !link.backlog.iter().any(|op| self.ops[*op].post.silent)
+                && (!self.shape.settles_later || link.frames_settled == link.frames_sent)
+        })
+    }
+
+    /// Closes, and returns the entries that this would have made, to be dropped outside the lock.
+    pub fn abandon(&mut self, transport: &mut impl Transport, id: Id<Endpoint>) -> Vec<Completion> {
+        self.endpoints[id].bindings.counters.clear();
+        self.queues.diverted = Some(Vec::new());
+        self.finish_close(transport, id);
+        self.queues.diverted.take().unwrap_or_default()
     }
 
     /// Cancels all that is left. Returns how many sends, RMA and atomics were among it.

@@ -60,7 +60,7 @@ pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Res
         remote_read: access.contains(Access::READ),
         remote_write: access.contains(Access::WRITE),
     };
-    let start = region_start(token.key());
+    let start = region_start(token.key()).wrapping_add(token.first_offset());
     // SAFETY: the caller keeps the memory with the registration, and it is never lent as a slice.
     unsafe { device.register(bytes, start, rights) }
 }
