@@ -1,1 +1,50 @@
-//! Operations as futures, under tokio.
+//! Operations as futures, and queues as streams, under tokio.
+//!
+//! ```
+//! use selvedge::tokio::Endpoint;
+//! use selvedge::{Hints, Message, Receive};
+//!
+//! # #[tokio::main] async fn main() -> selvedge::Result<()> {
+//! let domain = selvedge::open(&Hints::new())?;
+//! let (client, server) = (Endpoint::open(&domain)?, Endpoint::open(&domain)?);
+//!
+//! let to_server = client.peers().insert(server.address())?;
+//! client.send(Message::new(b"ping".to_vec()).to(to_server)).await?;
+//!
+//! let request = server.recv(Receive::pooled(1024)).await?;
+//! server.send(Message::new(b"pong".to_vec()).to(server.sender(&request)?)).await?;
+//!
+//! assert_eq!(client.recv(Receive::pooled(1024)).await?.bytes(), b"pong");
+//! # Ok(()) }
+//! ```
+//!
+//! [`Endpoint`] has the operations, and says what dropping each future does. [`Receiver`] is a
+//! stream of messages, and [`Listener`] takes connections. To post with the plain API instead,
+//! read its queues as [`Completions`] and [`Events`].
+//!
+//! # Panics
+//!
+//! Like tokio's own sockets, these objects need a runtime with I/O enabled. Making one outside a
+//! runtime is an error; in a runtime without I/O, tokio panics.
+
+mod builder;
+mod driver;
+mod endpoint;
+mod inbox;
+mod label;
+mod ledger;
+mod listener;
+mod receiver;
+mod request;
+mod streams;
+mod watched;
+
+pub use builder::{Builder, ConnectError};
+pub use endpoint::Endpoint;
+pub use listener::Listener;
+pub use receiver::Receiver;
+pub use streams::{Completions, Events};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tokio.md")]
+struct Page;

@@ -1,0 +1,140 @@
+//! The state that an endpoint's handles share, and the task that feeds it from the wait fd.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::coop;
+
+use super::Events;
+use super::ledger::{Ledger, OpId};
+use super::request::Request;
+use super::watched::Watched;
+use crate::{Buffer, Completion, CompletionQueue, Endpoint, Error, EventKind, Result};
+
+/// How long a close that the program did not ask for waits for sends.
+pub(super) const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) struct Shared {
+    pub endpoint: Arc<dyn Endpoint>,
+    ledger: Mutex<Ledger>,
+    /// Why the endpoint or its connection ended.
+    pub ending: watch::Sender<Option<Error>>,
+}
+
+impl Shared {
+    pub fn new(endpoint: Arc<dyn Endpoint>, queue: Arc<dyn CompletionQueue>, size: usize) -> Self {
+        let ledger = Mutex::new(Ledger::new(endpoint.clone(), queue, size));
+        Self { endpoint, ledger, ending: watch::Sender::new(None) }
+    }
+
+    pub fn with<R>(&self, body: impl FnOnce(&mut Ledger) -> R) -> R {
+        let mut ledger = self.ledger.lock();
+        let result = body(&mut ledger);
+        let deferred = std::mem::take(&mut ledger.deferred);
+        drop(ledger);
+        deferred.wakers.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Starts operations with `body`. Many end at once, and need not wait for the driver.
+    pub fn start<R>(&self, body: impl FnOnce(&mut Ledger) -> R) -> R {
+        self.with(|ledger| {
+            let started = body(ledger);
+            // The driver meets the same error, and closes the endpoint.
+            let _ = ledger.read_queue();
+            started
+        })
+    }
+
+    /// Yields now and then even if results are ready, so that a busy loop starves no other task.
+    pub fn poll(&self, id: OpId, cx: &mut Context<'_>) -> Poll<(Completion, Option<Buffer>)> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let result = ready!(self.with(|ledger| ledger.poll(id, cx.waker())));
+        budget.made_progress();
+        Poll::Ready(result)
+    }
+
+    /// Carries out one operation, and abandons it if the future is dropped.
+    pub async fn perform(&self, request: Request) -> (Completion, Option<Buffer>) {
+        let id = self.start(|ledger| ledger.start(request));
+        let guard = Abandon(self, id);
+        let result = poll_fn(|cx| self.poll(id, cx)).await;
+        std::mem::forget(guard);
+        result
+    }
+
+    /// Blocks for up to `timeout`.
+    pub fn close(&self, timeout: Duration) -> Result<()> {
+        if self.with(|ledger| ledger.closed) {
+            return Ok(());
+        }
+        let flushed = self.endpoint.close(timeout);
+        self.with(Ledger::wind_up);
+        self.end(Error::Closed);
+        flushed
+    }
+
+    fn end(&self, cause: Error) {
+        self.ending.send_modify(|ending| {
+            ending.get_or_insert(cause);
+        });
+    }
+}
+
+struct Abandon<'a>(&'a Shared, OpId);
+
+impl Drop for Abandon<'_> {
+    fn drop(&mut self) {
+        self.0.with(|ledger| ledger.abandon(&[self.1]));
+    }
+}
+
+/// Runs until the endpoint closes.
+pub(super) struct Driver {
+    pub shared: Arc<Shared>,
+    pub completions: Watched,
+    /// Those of a connection.
+    pub events: Option<Events>,
+}
+
+impl Driver {
+    pub async fn run(mut self) {
+        if let Err(error) = poll_fn(|cx| self.poll(cx)).await {
+            self.shared.end(error);
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        while let Some(Poll::Ready(Some(event))) = self.events.as_mut().map(|all| all.poll(cx)) {
+            if let EventKind::Shutdown(cause) = event?.kind {
+                self.shared.end(cause);
+            }
+        }
+        loop {
+            let (closed, held_back) = self.shared.with(|ledger| {
+                ledger.driver = (!ledger.closed).then(|| cx.waker().clone());
+                (ledger.closed, ledger.inbox.holds_back())
+            });
+            if closed {
+                return Poll::Ready(Ok(()));
+            }
+            if held_back {
+                return Poll::Pending;
+            }
+            let read = || Ok(self.shared.with(Ledger::read_queue)?.then_some(()));
+            ready!(self.completions.poll_read(cx, read))?;
+        }
+    }
+}
+
+/// If the runtime shuts down first, futures that other runtimes poll must not wait for ever.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // Sends that did not make it are reported by their own results.
+        let _ = self.shared.close(LINGER);
+    }
+}

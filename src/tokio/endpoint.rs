@@ -1,0 +1,257 @@
+//! The handle whose operations are futures.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+use super::driver::{LINGER, Shared};
+use super::label::Terms;
+use super::request::Request;
+use super::{Builder, Completions, Receiver};
+use crate::{
+    Address, AddressVector, Atomic, Buffer, Completion, Domain, Error, Message, PeerId, Receive,
+    Refused, Result, Rma, Statistics,
+};
+
+/// An [endpoint](crate::Endpoint) whose operations are futures. Clones share it.
+///
+/// An operation starts when its future is first polled. If a limit is reached it waits for room,
+/// behind earlier posts to the same peer, and never fails with *would block*. A failure is a
+/// [`Refused`], which gives the buffer back. `silent` has no effect.
+///
+/// # Dropping a future
+///
+/// A **receive** that has not matched is cancelled. One that has leaves its message with the
+/// endpoint, for the oldest receive or [`Receiver`] that wants it, waiting or yet to come. So no
+/// message is lost, and a loop that repeats one receive keeps their order too. A message that was
+/// too long for the dropped receive stays truncated.
+///
+/// A **send, RMA or atomic** that still waits for room never happens. One that was posted goes on,
+/// and if it fails, that shows in [`completions`](Self::completions).
+///
+/// # Closing
+///
+/// One task serves the endpoint, in the runtime where it was made. Both end on
+/// [`close`](Self::close), when that runtime shuts down, or when the last clone and stream are
+/// dropped. In the last two cases, posts in flight get a second to finish; a drop waits for them on
+/// tokio's blocking pool, and the address stays in use until then.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Owner>);
+
+struct Owner {
+    shared: Arc<Shared>,
+    runtime: Handle,
+    /// If it is connected, the other end's private data.
+    connection: Option<Vec<u8>>,
+}
+
+impl Endpoint {
+    /// Opens a connectionless endpoint at a fresh address.
+    pub fn open(domain: &Arc<dyn Domain>) -> Result<Self> {
+        Self::builder(domain).open()
+    }
+
+    /// Opens a connectionless endpoint at `address`.
+    pub fn bind(domain: &Arc<dyn Domain>, address: &Address) -> Result<Self> {
+        Self::builder(domain).options(|options| options.address(address.clone())).open()
+    }
+
+    /// Connects to the [`Listener`](super::Listener) at `address`.
+    pub async fn connect(domain: &Arc<dyn Domain>, address: &Address) -> Result<Self> {
+        Ok(Self::builder(domain).connect(address).await?)
+    }
+
+    /// Starts on an endpoint with other than the defaults.
+    pub fn builder(domain: &Arc<dyn Domain>) -> Builder<'_> {
+        Builder::new(domain)
+    }
+
+    /// Where peers reach it.
+    pub fn address(&self) -> &Address {
+        self.shared().endpoint.address()
+    }
+
+    /// The address vector that names its peers.
+    pub fn peers(&self) -> &Arc<dyn AddressVector> {
+        self.shared().endpoint.peers()
+    }
+
+    /// What the other end of a connection sent with its request or its answer.
+    pub fn private_data(&self) -> &[u8] {
+        self.0.connection.as_deref().unwrap_or_default()
+    }
+
+    /// Its counts so far.
+    pub fn statistics(&self) -> Result<Statistics> {
+        self.shared().endpoint.statistics()
+    }
+
+    /// Whom to answer, in the form that `.to()` takes: `None` on a connection. An unknown sender is
+    /// added to [`peers`](Self::peers), and stays there until removed.
+    pub fn sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
+        match entry.unknown_sender() {
+            Some(address) if !self.is_connection() => self.peers().insert(address).map(Some),
+            _ => Ok(entry.peer()),
+        }
+    }
+
+    /// Sends a message, and gives its buffer back. One longer than
+    /// [`max_eager`](crate::Limits::max_eager) ends only after the peer has received it.
+    pub async fn send(&self, message: Message) -> Result<Buffer, Refused> {
+        self.transfer(Request::Send(message)).await
+    }
+
+    /// Receives one message, into the receive's buffer or a pooled one. This is
+    /// [cancel safe](Self#dropping-a-future).
+    pub async fn recv(&self, receive: Receive) -> Result<Completion, Refused> {
+        let terms = match Terms::of(&receive) {
+            Ok(terms) => terms,
+            Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
+        };
+        let (entry, own_buffer) = self.shared().perform(Request::Recv(receive)).await;
+        terms.apply(entry, own_buffer)
+    }
+
+    /// A stream of messages, which from now on keeps up to `depth` receives like this one posted
+    /// or finished. The receive must be [pooled](Receive::pooled).
+    pub fn receiver(&self, like: Receive, depth: usize) -> Result<Receiver> {
+        Receiver::new(self, like, depth)
+    }
+
+    /// Fills the buffer from a peer's region, and gives it back.
+    ///
+    /// ```
+    /// # use selvedge::tokio::Endpoint;
+    /// # use selvedge::{Access, Hints, Memory, Rma};
+    /// # #[tokio::main] async fn main() -> selvedge::Result<()> {
+    /// # let domain = selvedge::open(&Hints::new())?;
+    /// # let (alice, bob) = (Endpoint::open(&domain)?, Endpoint::open(&domain)?);
+    /// # let to_bob = alice.peers().insert(bob.address())?;
+    /// let region = domain.register(Memory::new(4096)?, Access::READ | Access::WRITE)?;
+    /// alice.write(Rma::new(b"hello".to_vec(), region.token().at(0)).to(to_bob)).await?;
+    /// let read = alice.read(Rma::new(vec![0; 4], region.token().at(1)).to(to_bob)).await?;
+    /// assert_eq!(&read[..], b"ello");
+    /// # Ok(()) }
+    /// ```
+    pub async fn read(&self, rma: Rma) -> Result<Buffer, Refused> {
+        self.transfer(Request::Read(rma)).await
+    }
+
+    /// Writes the buffer to a peer's region, and gives it back once the bytes are there.
+    pub async fn write(&self, rma: Rma) -> Result<Buffer, Refused> {
+        self.transfer(Request::Write(rma)).await
+    }
+
+    /// Updates elements of a peer's region. Returns the old values, or an empty buffer if it does
+    /// not [fetch](Atomic::fetch).
+    ///
+    /// ```
+    /// # use selvedge::tokio::Endpoint;
+    /// # use selvedge::{Access, Atomic, AtomicOp, Hints, Memory};
+    /// # #[tokio::main] async fn main() -> selvedge::Result<()> {
+    /// # let domain = selvedge::open(&Hints::new())?;
+    /// # let (alice, bob) = (Endpoint::open(&domain)?, Endpoint::open(&domain)?);
+    /// # let to_bob = alice.peers().insert(bob.address())?;
+    /// let region = domain.register(Memory::new(8)?, Access::READ | Access::WRITE)?;
+    /// let add = || Atomic::new(AtomicOp::Sum, &[5u64], region.token().at(0)).to(to_bob);
+    /// alice.atomic(add()).await?;
+    /// assert_eq!(alice.atomic(add().fetch(vec![0; 8])).await?[..], 5u64.to_ne_bytes());
+    /// # Ok(()) }
+    /// ```
+    pub async fn atomic(&self, atomic: Atomic) -> Result<Buffer, Refused> {
+        self.transfer(Request::Atomic(atomic)).await
+    }
+
+    /// The entries that no future waits for: peers' writes with [data](Rma::data), and failures of
+    /// sends, RMA and atomics whose futures were dropped. It ends when the endpoint is closed.
+    ///
+    /// While such a stream exists none is lost: with [`queue_size`](Builder::queue_size) of them
+    /// unread, the whole endpoint waits. While none exists, only that many of the newest are kept.
+    /// Several streams share the entries between them.
+    ///
+    /// ```
+    /// # use selvedge::tokio::Endpoint;
+    /// # use selvedge::{Access, Hints, Memory, Rma};
+    /// # #[tokio::main] async fn main() -> selvedge::Result<()> {
+    /// # let domain = selvedge::open(&Hints::new())?;
+    /// # let (alice, bob) = (Endpoint::open(&domain)?, Endpoint::open(&domain)?);
+    /// # let to_bob = alice.peers().insert(bob.address())?;
+    /// let region = domain.register(Memory::new(4096)?, Access::WRITE)?;
+    /// let mut writes = bob.completions();
+    /// alice.write(Rma::new(vec![1; 100], region.token().at(0)).to(to_bob).data(42)).await?;
+    /// assert_eq!(writes.next().await.unwrap()?.data(), Some(42));
+    /// # Ok(()) }
+    /// ```
+    pub fn completions(&self) -> Completions {
+        Completions::of(self)
+    }
+
+    /// Waits up to `timeout` for posts in flight, and ends all other operations, on every clone.
+    /// Returns [`Error::TimedOut`] if a post was cut short. Once polled, it goes on if dropped.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use selvedge::tokio::{Endpoint, Listener};
+    /// # use selvedge::{EndpointType, Error, Hints};
+    /// # #[tokio::main] async fn main() -> selvedge::Result<()> {
+    /// # let domain = selvedge::open(&Hints::new().endpoint_type(EndpointType::Msg))?;
+    /// # let listener = Listener::bind(&domain, None)?;
+    /// # let connecting = Endpoint::connect(&domain, listener.address());
+    /// # let (client, server) = tokio::try_join!(connecting, listener.accept())?;
+    /// client.close(Duration::from_secs(5)).await?;
+    /// assert_eq!(client.closed().await, Error::Closed);
+    /// assert!(matches!(server.closed().await, Error::PeerGone { .. }));
+    /// # Ok(()) }
+    /// ```
+    pub async fn close(&self, timeout: Duration) -> Result<()> {
+        let shared = self.0.shared.clone();
+        let closing = self.0.runtime.spawn_blocking(move || shared.close(timeout));
+        closing.await.unwrap_or(Err(Error::Closed))
+    }
+
+    /// Waits until it is closed or its connection ends, and says why. Messages that came before a
+    /// connection's end can still be received.
+    pub async fn closed(&self) -> Error {
+        let mut ending = self.shared().ending.subscribe();
+        let cause = ending.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        cause.unwrap_or(Error::Closed)
+    }
+
+    async fn transfer(&self, request: Request) -> Result<Buffer, Refused> {
+        let (entry, _) = self.shared().perform(request).await;
+        Ok(entry.ok()?.take_buffer().unwrap_or_else(|| Buffer::zeroed(0)))
+    }
+
+    pub(super) fn new(shared: Arc<Shared>, runtime: Handle, connection: Option<Vec<u8>>) -> Self {
+        Self(Arc::new(Owner { shared, runtime, connection }))
+    }
+
+    pub(super) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    pub(super) fn is_connection(&self) -> bool {
+        self.0.connection.is_some()
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let shared = self.shared.clone();
+        let close = move || drop(shared.close(LINGER));
+        // The peer that those posts wait for may be a task on this very thread.
+        if self.shared.with(|ledger| ledger.has_posts_in_flight()) {
+            self.runtime.spawn_blocking(close);
+        } else {
+            close();
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(self.address()).finish()
+    }
+}

@@ -1,0 +1,76 @@
+//! Turns the ledger's entries into the ones that the program asked for.
+
+use crate::{Buffer, Completion, Error, PeerId, Receive, Refused, Room};
+
+/// A copy of `entry` with these parts changed.
+pub(super) fn relabel(
+    entry: &Completion,
+    context: u64,
+    len: usize,
+    buffer: Option<Buffer>,
+) -> Completion {
+    let copy = Completion::new(entry.kind(), context, len, buffer)
+        .with_tag(entry.tag())
+        .with_data(entry.data())
+        .with_peer(entry.peer())
+        .with_unknown_sender(entry.unknown_sender().cloned());
+    match entry.error() {
+        Some(error) => copy.with_error(error.clone()),
+        None => copy,
+    }
+}
+
+/// What a receive asked for. It must hold even if the message first matched another receive.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    room: usize,
+    pooled: bool,
+    context: u64,
+    source: Option<PeerId>,
+}
+
+impl Terms {
+    pub fn of(receive: &Receive) -> Result<Self, Error> {
+        let room = match &receive.room {
+            Room::Single(buffer) if !buffer.is_writable() => {
+                return Err(Error::invalid("a shared view can be sent, but not filled"));
+            }
+            Room::Single(buffer) if receive.claim.is_none() => buffer.len(),
+            Room::Pooled(cap) if receive.claim.is_none() => *cap,
+            _ => return Err(Error::unsupported("multi-receives and claims as futures")),
+        };
+        let pooled = matches!(receive.room, Room::Pooled(_));
+        Ok(Self { room, pooled, context: receive.context, source: receive.filter.source })
+    }
+
+    /// The receive's result. With `own_buffer`, the message moves there.
+    pub fn apply(
+        self,
+        mut entry: Completion,
+        own_buffer: Option<Buffer>,
+    ) -> Result<Completion, Refused> {
+        let len = entry.len().min(self.room);
+        let buffer = match own_buffer {
+            Some(mut own) => {
+                own.write_at(0, entry.bytes().into());
+                Some(own)
+            }
+            None => entry.take_buffer().map(|mut buffer| {
+                buffer.truncate(if self.pooled { len } else { self.room });
+                buffer
+            }),
+        };
+        let mut result = relabel(&entry, self.context, len, buffer);
+        if self.source.is_some() {
+            result = result.with_peer(self.source).with_unknown_sender(None);
+        }
+        let sent = match entry.error() {
+            Some(Error::Truncated { len, .. }) => *len,
+            _ => entry.len(),
+        };
+        if sent > len {
+            result = result.with_error(Error::Truncated { len: sent, room: len });
+        }
+        result.ok()
+    }
+}

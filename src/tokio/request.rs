@@ -1,0 +1,130 @@
+//! A post of any kind, in a form that can be tried again.
+
+use std::collections::VecDeque;
+
+use crate::{
+    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Message, PeerId, Post, Receive,
+    Refused, Result, Rma,
+};
+
+pub(super) enum Request {
+    Send(Message),
+    Recv(Receive),
+    Read(Rma),
+    Write(Rma),
+    Atomic(Atomic),
+}
+
+/// Posts that wait for the same room entry.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Line {
+    Receives,
+    To(Option<PeerId>),
+}
+
+pub(super) enum Attempt {
+    Accepted,
+    NoRoom(Request),
+    Failed(Completion),
+}
+
+impl Request {
+    pub fn line(&self) -> Line {
+        match self {
+            Self::Recv(_) => Line::Receives,
+            Self::Send(Message { post, .. })
+            | Self::Read(Rma { post, .. })
+            | Self::Write(Rma { post, .. })
+            | Self::Atomic(Atomic { post, .. }) => Line::To(post.peer),
+        }
+    }
+
+    /// Makes it complete, even on success, with `id` as its context. Returns the one that it had.
+    pub fn label(&mut self, id: u64) -> u64 {
+        let (context, silent) = match self {
+            Self::Recv(Receive { context, silent, .. }) => (context, silent),
+            Self::Send(Message { post, .. })
+            | Self::Read(Rma { post, .. })
+            | Self::Write(Rma { post, .. })
+            | Self::Atomic(Atomic { post, .. }) => {
+                let Post { context, silent, .. } = post;
+                (context, silent)
+            }
+        };
+        *silent = false;
+        std::mem::replace(context, id)
+    }
+
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Send(message) => Some(message.payload),
+            Self::Recv(receive) => receive.room.into_buffer(),
+            Self::Read(rma) | Self::Write(rma) => Some(rma.buffer),
+            Self::Atomic(atomic) => atomic.result,
+        }
+    }
+
+    pub fn attempt(self, endpoint: &dyn Endpoint) -> Attempt {
+        let (error, returned) = match self.post(endpoint) {
+            Ok(()) => return Attempt::Accepted,
+            Err(refusal) => *refusal,
+        };
+        match returned {
+            Some(request) if error.is_would_block() => Attempt::NoRoom(request),
+            _ => Attempt::Failed(failure(error, returned.and_then(Self::into_buffer))),
+        }
+    }
+
+    fn post(self, endpoint: &dyn Endpoint) -> Result<(), Refusal> {
+        match self {
+            Self::Send(message) => post_alone(message, |one| endpoint.send_batch(one), Self::Send),
+            Self::Recv(receive) => post_alone(receive, |one| endpoint.recv_batch(one), Self::Recv),
+            Self::Read(rma) => post_rma(rma, |rma| endpoint.read(rma), Self::Read),
+            Self::Write(rma) => post_rma(rma, |rma| endpoint.write(rma), Self::Write),
+            Self::Atomic(atomic) => post_atomic(atomic, endpoint),
+        }
+    }
+}
+
+type Refusal = Box<(Error, Option<Request>)>;
+
+/// The result of a post that the endpoint never took. Only its error and buffer are ever shown.
+pub(super) fn failure(error: Error, buffer: Option<Buffer>) -> Completion {
+    Completion::new(CompletionKind::User, 0, 0, buffer).with_error(error)
+}
+
+/// A batch gives back the whole of a refused post, where a single post gives only its buffer.
+fn post_alone<P>(
+    post: P,
+    batch: impl FnOnce(&mut VecDeque<P>) -> Result<()>,
+    wrap: fn(P) -> Request,
+) -> Result<(), Refusal> {
+    let mut one = VecDeque::from([post]);
+    batch(&mut one).map_err(|error| Box::new((error, one.pop_front().map(wrap))))
+}
+
+fn post_rma(
+    rma: Rma,
+    start: impl FnOnce(Rma) -> Result<(), Refused>,
+    wrap: fn(Rma) -> Request,
+) -> Result<(), Refusal> {
+    let Rma { remote, data, post, .. } = rma;
+    start(rma).map_err(|Refused { error, buffer, .. }| {
+        let again = buffer.map(|buffer| {
+            let mut again = Rma::new(buffer, remote);
+            (again.data, again.post) = (data, post);
+            wrap(again)
+        });
+        Box::new((error, again))
+    })
+}
+
+fn post_atomic(mut atomic: Atomic, endpoint: &dyn Endpoint) -> Result<(), Refusal> {
+    let mut copy = Atomic::new(atomic.op, &atomic.operands, atomic.remote);
+    (copy.element, copy.post) = (atomic.element, atomic.post);
+    (copy.compare, copy.result) = (atomic.compare.clone(), atomic.result.take());
+    endpoint.atomic(copy).map_err(|refused| {
+        atomic.result = refused.buffer;
+        Box::new((refused.error, Some(Request::Atomic(atomic))))
+    })
+}
