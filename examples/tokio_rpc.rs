@@ -1,0 +1,149 @@
+//! A store of blobs, as an RPC service under tokio, and its client.
+//!
+//! Calls and replies are small JSON messages. The blobs move by RMA: a call carries the token of
+//! the client's memory, which the service reads or writes. `SELVEDGE_PROVIDER` picks the provider.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use selvedge::tokio::Endpoint;
+use selvedge::{
+    Access, Address, Completion, Domain, Hints, Memory, Message, PeerId, Receive, Rma,
+    SharedBuffer, Token,
+};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const BLOBS: u64 = 16;
+const BLOB_LEN: usize = 1 << 20;
+const MAX_BLOB_LEN: u64 = 16 << 20;
+const MAX_MESSAGE_LEN: usize = 1024;
+
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Put { name: String, from: Token },
+    Get { name: String, into: Token },
+}
+
+/// The bytes moved, or why the call failed.
+type Reply = std::result::Result<usize, String>;
+
+struct Service {
+    domain: Arc<dyn Domain>,
+    endpoint: Endpoint,
+    blobs: Mutex<HashMap<String, SharedBuffer>>,
+}
+
+impl Service {
+    async fn run(self: Arc<Self>) -> Result<()> {
+        // A call's tag is its number, so every tag is wanted.
+        let mut calls = self.endpoint.receiver(Receive::pooled(MAX_MESSAGE_LEN).ignore(!0), 32)?;
+        while let Some(call) = calls.next().await {
+            let service = self.clone();
+            tokio::spawn(async move {
+                // One client's bad call or death is no reason to stop serving the others.
+                if let Err(error) = async { service.answer(call?).await }.await {
+                    eprintln!("a call went unanswered: {error}");
+                }
+            });
+        }
+        Ok(())
+    }
+
+    async fn answer(&self, call: Completion) -> Result<()> {
+        let client = self.endpoint.sender(&call)?;
+        let reply: Reply = self.carry_out(call.bytes(), client).await.map_err(|e| e.to_string());
+        let reply = Message::new(serde_json::to_vec(&reply)?);
+        self.endpoint.send(reply.to(client).tag(call.tag())).await?;
+        Ok(())
+    }
+
+    async fn carry_out(&self, call: &[u8], client: Option<PeerId>) -> Result<usize> {
+        match serde_json::from_slice(call)? {
+            Call::Put { from, .. } if from.size() > MAX_BLOB_LEN => Err("too large".into()),
+            Call::Put { name, from } => {
+                let room = self.domain.alloc(from.size() as usize)?;
+                let blob = self.endpoint.read(Rma::new(room, from.at(0)).to(client)).await?;
+                let len = blob.len();
+                self.blobs.lock().unwrap().insert(name, SharedBuffer::new(blob));
+                Ok(len)
+            }
+            Call::Get { name, into } => {
+                let blob = self.blobs.lock().unwrap().get(&name).ok_or("no such blob")?.view();
+                Ok(self.endpoint.write(Rma::new(blob, into.at(0)).to(client)).await?.len())
+            }
+        }
+    }
+}
+
+struct Client {
+    domain: Arc<dyn Domain>,
+    endpoint: Endpoint,
+    service: PeerId,
+    calls_made: AtomicU64,
+}
+
+impl Client {
+    fn new(service: &Address) -> Result<Self> {
+        let domain = selvedge::open(&Hints::new())?;
+        let endpoint = Endpoint::open(&domain)?;
+        let service = endpoint.peers().insert(service)?;
+        Ok(Self { domain, endpoint, service, calls_made: 0.into() })
+    }
+
+    async fn call(&self, call: Call) -> Result<usize> {
+        let number = self.calls_made.fetch_add(1, Ordering::Relaxed);
+        let call = Message::new(serde_json::to_vec(&call)?);
+        self.endpoint.send(call.to(self.service).tag(number)).await?;
+        // Naming the service makes this fail, not hang, if it dies.
+        let reply = Receive::pooled(MAX_MESSAGE_LEN).from(self.service).tag(number);
+        Ok(serde_json::from_slice::<Reply>(self.endpoint.recv(reply).await?.bytes())??)
+    }
+
+    async fn put(&self, name: &str, blob: &[u8]) -> Result<usize> {
+        let region = self.domain.register(Memory::new(blob.len())?, Access::READ)?;
+        region.copy_in(0, blob)?;
+        self.call(Call::Put { name: name.into(), from: region.token() }).await
+    }
+
+    async fn get(&self, name: &str, max_len: usize) -> Result<Vec<u8>> {
+        let region = self.domain.register(Memory::new(max_len)?, Access::WRITE)?;
+        let len = self.call(Call::Get { name: name.into(), into: region.token() }).await?;
+        let mut blob = vec![0; len.min(max_len)];
+        region.copy_out(0, &mut blob)?;
+        Ok(blob)
+    }
+}
+
+/// Stores a blob, fetches it and compares. Returns the bytes moved.
+async fn round_trip(client: Arc<Client>, number: u64) -> Result<usize> {
+    let name = format!("blob-{number}");
+    let blob: Vec<u8> = (number..).map(|place| (place % 251) as u8).take(BLOB_LEN).collect();
+    let stored = client.put(&name, &blob).await?;
+    if client.get(&name, BLOB_LEN).await? != blob {
+        return Err(format!("{name} came back changed").into());
+    }
+    Ok(stored + blob.len())
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let domain = selvedge::open(&Hints::new())?;
+    let endpoint = Endpoint::open(&domain)?;
+    // The client knows only this address, so it could as well be another process.
+    let address = endpoint.address().clone();
+    tokio::spawn(Arc::new(Service { domain, endpoint, blobs: Mutex::default() }).run());
+
+    let client = Arc::new(Client::new(&address)?);
+    let trips: JoinSet<_> = (0..BLOBS).map(|number| round_trip(client.clone(), number)).collect();
+    let moved: usize = trips.join_all().await.into_iter().sum::<Result<_>>()?;
+    if client.get("missing", 1).await.is_ok() {
+        return Err("a blob that was never stored was found".into());
+    }
+    let (mib, provider) = (moved >> 20, address.scheme());
+    println!("{BLOBS} blobs stored, fetched and checked: {mib} MiB by RMA over {provider}");
+    Ok(())
+}
