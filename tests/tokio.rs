@@ -126,7 +126,7 @@ fn is_peer_gone(error: impl Into<Error>) -> bool {
 fn a_reply_reaches_an_unknown_sender_and_buffers_come_back() {
     everywhere(|fabric| async move {
         let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
-        let sent = alice.send(numbered(1, 20).to(to_bob).tag(5).data(6).silent()).await?;
+        let sent = alice.send(numbered(1, 20).to(to_bob).tag(5).data(6).unreported()).await?;
         assert_eq!(number_in(&sent), 1);
 
         let mut request = bob.recv(Receive::new(vec![0; 64]).ignore(7).context(9)).await?;

@@ -19,7 +19,7 @@ use crate::{
 ///
 /// An operation starts when its future is first polled. If a limit is reached it waits for room,
 /// behind earlier posts to the same peer, and never fails with *would block*. A failure is a
-/// [`Refused`], which gives the buffer back. `silent` has no effect.
+/// [`Refused`], which gives the buffer back. `silent` and `unreported` have no effect.
 ///
 /// # Dropping a future
 ///

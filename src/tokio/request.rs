@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::{
-    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Message, PeerId, Post, Receive,
-    Refused, Result, Rma,
+    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Message, PeerId, Receive, Refused,
+    Result, Rma,
 };
 
 pub(super) enum Request {
@@ -39,7 +39,7 @@ impl Request {
         }
     }
 
-    /// Makes it complete, even on success, with `id` as its context. Returns the one that it had.
+    /// Makes it complete, whatever its flags, with `id` as its context. Returns the one that it had.
     pub fn label(&mut self, id: u64) -> u64 {
         let (context, silent) = match self {
             Self::Recv(Receive { context, silent, .. }) => (context, silent),
@@ -47,8 +47,8 @@ impl Request {
             | Self::Read(Rma { post, .. })
             | Self::Write(Rma { post, .. })
             | Self::Atomic(Atomic { post, .. }) => {
-                let Post { context, silent, .. } = post;
-                (context, silent)
+                post.unreported = false;
+                (&mut post.context, &mut post.silent)
             }
         };
         *silent = false;
