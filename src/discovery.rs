@@ -20,6 +20,8 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
         Arc::new(selvedge_verbs::Verbs::new()),
         #[cfg(feature = "verbs")]
         Arc::new(selvedge_verbs::VerbsUd::new()),
+        #[cfg(feature = "scif")]
+        Arc::new(selvedge_scif::Scif::new()),
     ]
 }
 

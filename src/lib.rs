@@ -28,6 +28,8 @@ pub mod tokio;
 pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};
 pub use selvedge_core::*;
+#[cfg(feature = "scif")]
+pub use selvedge_scif::{self as scif, Scif};
 #[cfg(feature = "shm")]
 pub use selvedge_shm::Shm;
 #[cfg(feature = "verbs")]

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use selvedge::Shm;
+use selvedge::scif::SoftwareNode;
+use selvedge::{Scif, Shm};
 use selvedge_conformance::conformance;
 
 conformance!(shm, Arc::new(Shm::new()));
 conformance!(shm_through_the_ring, Arc::new(Shm::new().cross_memory(false)));
+// Landing late, so that the provider would fail for want of a fence.
+conformance!(scif, Arc::new(Scif::new().software(SoftwareNode::new().land_late(true))));

@@ -63,16 +63,12 @@ impl Link {
         into: &mut Buffer,
     ) -> Option<usize> {
         let Offer([address, chunk, offset]) = offer;
-        let copied = match self.peer_chunks.get(&chunk) {
-            Some(pages) => {
-                let bytes = pages.span().skip(offset as usize).skip(at).take(len);
-                into.write_at(at, bytes);
-                bytes.len()
-            }
-            None => self.read_heap(address.wrapping_add(at as u64), len, into, at)?,
+        let Some(pages) = self.peer_chunks.get(&chunk) else {
+            return self.read_heap(address.wrapping_add(at as u64), len, into, at);
         };
-        // A sender that closed has its buffer back, and may have changed it under the copy.
-        (!self.channel.as_ref()?.is_peer_closed()).then_some(copied)
+        let bytes = pages.span().skip(offset as usize).skip(at).take(len);
+        into.write_at(at, bytes);
+        Some(bytes.len())
     }
 
     fn read_heap(

@@ -52,16 +52,6 @@ const MOST_CHUNKS: usize = 1024;
 pub(crate) const ENDED: &str = "it closed or its process ended";
 
 pub(crate) struct Link {
-    pub channel: Option<Channel>,
-    /// Whether it is in the list that is polled.
-    pub active: bool,
-    /// Whether the peer has been asked to ring for its next frame.
-    pub listening: bool,
-    /// Whether a frame was refused, and space is awaited.
-    pub blocked: bool,
-    pub unflushed: bool,
-    /// Whether it has carried anything since the last sweep.
-    pub used: bool,
     pub phase: Phase,
     pub socket: OwnedFd,
     /// A forked child can keep the socket open, so death is also watched here.
@@ -78,12 +68,6 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(socket: OwnedFd, phase: Phase) -> Self {
         Self {
-            channel: None,
-            active: false,
-            listening: false,
-            blocked: false,
-            unflushed: false,
-            used: true,
             phase,
             socket,
             pidfd: None,
@@ -115,16 +99,16 @@ impl Link {
         Ok(pid.filter(|_| !self.exited))
     }
 
-    fn come_up(&mut self, channel: Channel, pid: Option<Pid>) {
+    fn come_up(&mut self, pid: Option<Pid>) {
         if pid.is_none() {
             let _ = Note::WantPidfd.send(&self.socket, None);
         }
-        (self.channel, self.readable_pid) = (Some(channel), pid);
+        self.readable_pid = pid;
     }
 
     /// Connects and hands the channel over. Frames may follow before the peer has accepted.
-    pub fn dial(&mut self) -> Result<(), Setback> {
-        let Phase::Dialing { place, .. } = &self.phase else { return Ok(()) };
+    pub fn dial(&mut self) -> Result<Channel, Setback> {
+        let Phase::Dialing { place, .. } = &self.phase else { return Err(Setback::Wait) };
         match net::connect(&self.socket, &**place) {
             Err(Errno::ISCONN) => {}
             Err(Errno::CONNREFUSED | Errno::NOENT) => {
@@ -136,18 +120,19 @@ impl Link {
         if self.exited {
             return Err(Setback::Fatal(ENDED.into()));
         }
-        let Phase::Dialing { memfd, .. } = &self.phase else { return Ok(()) };
+        let Phase::Dialing { memfd, .. } = &self.phase else { return Err(Setback::Wait) };
         Note::Channel { version: VERSION }
             .send(&self.socket, Some(memfd.as_fd()))
             .os("pass it a channel")?;
-        if let Phase::Dialing { channel, .. } = std::mem::replace(&mut self.phase, Phase::Up) {
-            self.come_up(channel, pid);
+        self.come_up(pid);
+        match std::mem::replace(&mut self.phase, Phase::Up) {
+            Phase::Dialing { channel, .. } => Ok(channel),
+            _ => Err(Setback::Wait),
         }
-        Ok(())
     }
 
     /// Takes the connector's channel.
-    pub fn welcome(&mut self) -> Result<(), Setback> {
+    pub fn welcome(&mut self) -> Result<Channel, Setback> {
         let pid = self.identify_peer()?;
         // Peeking leaves the memfd queued if there is no fd for it now. Frames may be in it already.
         let memfd = match Note::receive(&self.socket, RecvFlags::PEEK) {
@@ -163,8 +148,8 @@ impl Link {
         let channel = Channel::new(Mapping::attach(memfd, true)?, Side::Acceptor)?;
         net::recv(&self.socket, &mut [0; 1], RecvFlags::empty()).os("take a peer's channel")?;
         self.phase = Phase::Up;
-        self.come_up(channel, pid);
-        Ok(())
+        self.come_up(pid);
+        Ok(channel)
     }
 
     /// Acts on the notes that wait. The error says why the link is over.
@@ -172,7 +157,7 @@ impl Link {
         loop {
             match Note::receive(&self.socket, RecvFlags::empty()) {
                 Err(Errno::AGAIN) => return Ok(()),
-                Ok((Note::Bell, _)) => self.listening = false,
+                Ok((Note::Bell, _)) => {}
                 // Without a chunk, its messages come by a slower path.
                 Ok((Note::Chunk { .. }, _)) if self.peer_chunks.len() >= MOST_CHUNKS => {}
                 Ok((Note::Chunk { id }, Some(memfd))) => {
@@ -200,17 +185,5 @@ impl Link {
     pub fn ring_bell(&self) {
         // If the socket is full the peer has notes to wake it, and if it is closed we'll hear.
         let _ = Note::Bell.send(&self.socket, None);
-    }
-
-    /// Asks the peer to ring for any news. Returns whether there is news already.
-    pub fn listen(&mut self) -> bool {
-        let Some(channel) = &mut self.channel else { return false };
-        if !std::mem::replace(&mut self.listening, true) {
-            channel.listen_for_frames();
-        }
-        if self.blocked {
-            channel.listen_for_space();
-        }
-        channel.has_frames() || (self.blocked && channel.has_space())
     }
 }

@@ -15,8 +15,6 @@ use crate::link::{ENDED, Link, Phase, Setback};
 use crate::transport::ShmTransport;
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
-/// So few links are polled even when idle, which is cheaper than their first bell.
-const ALWAYS_POLLED: usize = 4;
 
 /// An fd in the epoll set, with the index of its door or link.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,9 +87,16 @@ impl ShmTransport {
 
     pub fn dial(&mut self, index: usize) {
         let link = &mut self.links[index];
-        match link.dial().and_then(|()| Ok(Source::Socket(index).watch(&self.epoll, &link.socket)?))
-        {
-            Ok(()) => self.follow(index),
+        let dialed = link.dial();
+        let watch = |channel| {
+            Source::Socket(index).watch(&self.epoll, &link.socket)?;
+            Ok(channel)
+        };
+        match dialed.and_then(watch) {
+            Ok(channel) => {
+                self.rings.open(LinkId(index), channel);
+                self.follow(index);
+            }
             Err(Setback::Wait) => {}
             Err(Setback::Retry(error)) => self.retry_later(Source::Socket(index), &error),
             Err(Setback::Fatal(cause)) => self.dying.push((index, cause)),
@@ -107,7 +112,7 @@ impl ShmTransport {
             let source = Source::Socket(self.links.vacant_key());
             match accepted.and_then(|socket| source.watch(&self.epoll, &socket).map(|()| socket)) {
                 Ok(socket) => {
-                    let index = self.links.insert(Link::new(socket, Phase::Arriving(PortId(door))));
+                    let index = self.add(Link::new(socket, Phase::Arriving(PortId(door))));
                     self.arriving.insert(index);
                     self.welcome(index, PortId(door), sink);
                 }
@@ -118,19 +123,9 @@ impl ShmTransport {
 
     fn welcome(&mut self, index: usize, port: PortId, sink: &mut impl Sink) {
         match self.links[index].welcome() {
-            Ok(()) => {
+            Ok(channel) => {
                 self.arriving.remove(&index);
-                // What this peer sent on an earlier link must be polled first.
-                let unread = |(other, link): (usize, &Link)| {
-                    (!link.active && other != index && link.channel.as_ref()?.has_frames())
-                        .then_some(other)
-                };
-                self.links
-                    .iter()
-                    .filter_map(unread)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|other| self.activate(other));
+                self.rings.open(LinkId(index), channel);
                 sink.accepted(LinkId(index), port);
                 self.read_notes(index);
             }
@@ -152,7 +147,7 @@ impl ShmTransport {
 
     /// Polls a link that is up, and watches its peer's process.
     fn follow(&mut self, index: usize) {
-        self.activate(index);
+        self.rings.hear_bell(LinkId(index));
         let link = &mut self.links[index];
         if let (Some(pidfd), false) = (&link.pidfd, link.watching_pidfd) {
             link.watching_pidfd = Source::Process(index).watch(&self.epoll, pidfd).is_ok();
@@ -170,24 +165,12 @@ impl ShmTransport {
         let sources: Vec<_> =
             self.arriving.iter().copied().map(Source::Socket).chain(doors).collect();
         sources.into_iter().for_each(|source| self.serve(source, sink));
-        for index in self.active.clone().into_iter().chain(dead.iter().map(|(index, _)| *index)) {
-            self.poll_link(index, sink);
-        }
+        dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
+        self.poll_rings(sink);
         for (index, cause) in dead {
             if !matches!(mem::replace(&mut self.links[index].phase, Phase::Down), Phase::Down) {
                 sink.down(LinkId(index), cause);
             }
-        }
-    }
-
-    /// Stops polling links that have been quiet since the last call.
-    pub fn park_idle(&mut self) {
-        if self.active.len() > ALWAYS_POLLED {
-            self.active.retain(|index| {
-                let link = &mut self.links[*index];
-                link.active = mem::take(&mut link.used) || link.listen();
-                link.active
-            });
         }
     }
 }

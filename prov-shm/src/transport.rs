@@ -5,10 +5,12 @@ use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
-use selvedge_core::provider::{Mapping, OsContext};
+use selvedge_core::provider::{Mapping, OsContext, Span};
 use selvedge_core::{Address, Buffer, Result};
-use selvedge_engine::ring::{Channel, Side};
-use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::ring::{Channel, Reader, Rings, Side};
+use selvedge_engine::{
+    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+};
 use slab::Slab;
 
 use crate::Shm;
@@ -20,9 +22,7 @@ pub(crate) const SHAPE: Shape = Shape::new(Channel::MAX_PAYLOAD).max_eager(8 << 
 
 pub(crate) struct ShmTransport {
     pub links: Slab<Link>,
-    /// The links that are polled. The others have asked their peers to ring.
-    pub active: Vec<usize>,
-    unflushed: Vec<usize>,
+    pub rings: Rings,
     /// Dead links, to report once all that their peers sent has been delivered.
     pub dying: Vec<(usize, Cause)>,
     pub arriving: FxHashSet<usize>,
@@ -37,8 +37,7 @@ impl ShmTransport {
     pub fn new(settings: Shm) -> Result<Self> {
         Ok(Self {
             links: Slab::new(),
-            active: Vec::new(),
-            unflushed: Vec::new(),
+            rings: Rings::default(),
             dying: Vec::new(),
             arriving: FxHashSet::default(),
             doors: Slab::new(),
@@ -49,40 +48,40 @@ impl ShmTransport {
         })
     }
 
-    #[inline]
-    pub fn activate(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        link.used = true;
-        if !std::mem::replace(&mut link.active, true) {
-            self.active.push(index);
-        }
+    pub fn add(&mut self, link: Link) -> usize {
+        let index = self.links.insert(link);
+        self.rings.insert(LinkId(index));
+        index
     }
 
-    /// Delivers a link's frames and its news of space. Returns whether there was any.
     #[inline]
-    pub fn poll_link(&mut self, index: usize, sink: &mut impl Sink) -> bool {
-        let link = &mut self.links[index];
-        let Some(channel) = &mut link.channel else { return false };
-        let unblocked = link.blocked && channel.has_space();
-        if unblocked {
-            link.blocked = false;
-            sink.writable(LinkId(index));
-        }
-        if !channel.has_frames() {
-            return unblocked;
-        }
-        link.used = true;
-        if std::mem::take(&mut link.listening) {
-            channel.stop_listening();
-        }
-        let drained = channel.drain(|header, payload| sink.frame(LinkId(index), header, payload));
-        if channel.give_back() {
-            link.ring_bell();
-        }
-        if drained.is_err() {
-            self.dying.push((index, "it was cut off, having corrupted its ring".into()));
-        }
-        true
+    pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
+        self.rings.poll(&mut Delivery { sink, links: &self.links, dying: &mut self.dying })
+    }
+}
+
+struct Delivery<'a, S> {
+    sink: &'a mut S,
+    links: &'a Slab<Link>,
+    dying: &'a mut Vec<(usize, Cause)>,
+}
+
+impl<S: Sink> Reader for Delivery<'_, S> {
+    #[inline(always)]
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        self.sink.frame(link, header, payload);
+    }
+
+    fn writable(&mut self, link: LinkId) {
+        self.sink.writable(link);
+    }
+
+    fn ring_bell(&mut self, link: LinkId) {
+        self.links[link.0].ring_bell();
+    }
+
+    fn corrupt(&mut self, link: LinkId) {
+        self.dying.push((link.0, "it was cut off, having corrupted its ring".into()));
     }
 }
 
@@ -126,56 +125,38 @@ impl Transport for ShmTransport {
         let (place, socket) = (Box::new(socket_address(address)?), new_socket()?);
         let (pages, memfd) = Mapping::share("selvedge-channel", Channel::SIZE, true)?;
         let channel = Channel::new(pages, Side::Connector)?;
-        let index = self.links.insert(Link::new(socket, Phase::Dialing { place, channel, memfd }));
+        let index = self.add(Link::new(socket, Phase::Dialing { place, channel, memfd }));
         self.dial(index);
         Ok(LinkId(index))
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
         let link = self.links.remove(index);
-        link.channel.iter().for_each(Channel::close);
+        self.rings.remove(LinkId(index));
         // A forked child may hold copies of these fds, so closing them would not be enough.
         let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Both);
         for fd in link.pidfd.iter().chain([&link.socket]) {
             let _ = epoll::delete(&self.epoll, fd);
         }
-        self.active.retain(|other| *other != index);
-        self.unflushed.retain(|other| *other != index);
+
         self.dying.retain(|(other, _)| *other != index);
         self.retries.retain(|source| *source != Source::Socket(index));
         self.arriving.remove(&index);
     }
 
     #[inline(always)]
-    fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
-        let link = &mut self.links[index];
-        let sent = link.channel.as_mut().is_some_and(|channel| channel.push(frame));
-        if !sent {
-            link.blocked = true;
-            self.activate(index);
-        } else if !std::mem::replace(&mut link.unflushed, true) {
-            self.unflushed.push(index);
-        }
-        sent
+    fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
+        self.rings.send(link, frame)
     }
 
     #[inline]
     fn flush(&mut self) {
-        while let Some(index) = self.unflushed.pop() {
-            let link = &mut self.links[index];
-            link.unflushed = false;
-            if link.channel.as_ref().is_some_and(Channel::must_wake_reader) {
-                link.ring_bell();
-            }
-        }
+        self.rings.flush(|link| self.links[link.0].ring_bell());
     }
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut busy = false;
-        for position in 0..self.active.len() {
-            busy |= self.poll_link(self.active[position], sink);
-        }
+        let busy = self.poll_rings(sink);
         if !self.dying.is_empty() {
             self.report_deaths(sink);
         }
@@ -184,12 +165,11 @@ impl Transport for ShmTransport {
 
     fn service(&mut self, sink: &mut impl Sink) {
         self.serve_sources(sink);
-        self.park_idle();
+        self.rings.park_idle();
     }
 
     fn arm(&mut self) -> Rest {
-        let has_news =
-            !self.dying.is_empty() || self.active.iter().any(|index| self.links[*index].listen());
+        let has_news = !self.dying.is_empty() || self.rings.listen();
         if has_news { Rest::Busy } else { Rest::Until(self.retry_at) }
     }
 
@@ -210,6 +190,8 @@ impl Transport for ShmTransport {
         }
         let link = &mut self.links[index];
         link.readable_pid.take_if(|_| !self.settings.cross_memory);
-        link.pull(offer, at, len, into)
+        let copied = link.pull(offer, at, len, into)?;
+        // A sender that closed has its buffer back, and may have changed it under the copy.
+        (!self.rings.channel(LinkId(index))?.is_peer_closed()).then_some(copied)
     }
 }

@@ -1,9 +1,12 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::ptr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, ptr};
 
 use zerocopy::{FromBytes, IntoBytes};
+
+use crate::provider::OsContext;
 
 /// Borrowed bytes that someone else may be changing, so they can only be copied.
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +98,14 @@ impl<'a> Span<'a> {
             ptr::copy_nonoverlapping(self.start, out.as_mut_ptr().add(out.len()), self.len);
             out.set_len(out.len() + self.len);
         }
+    }
+
+    /// One `pwrite` of the bytes to `offset` of `file`. Returns the bytes written.
+    pub fn write_at(self, file: impl AsFd, offset: u64) -> crate::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        // SAFETY: the span is readable.
+        let count = unsafe { libc::pwrite(fd, self.start.cast(), self.len, offset as libc::off_t) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error()).os("write a file")
     }
 
     /// A private copy.

@@ -31,6 +31,17 @@ impl FrameHeader {
     /// Its length on a wire.
     pub const LEN: usize = 24;
 
+    /// A header for a transport's own use, which the engine never makes.
+    pub fn private(words: [u64; 2]) -> Self {
+        Self([0, words[0], words[1]])
+    }
+
+    /// The words of a [private](Self::private) header.
+    #[inline]
+    pub fn as_private(self) -> Option<[u64; 2]> {
+        (self.0[0] == 0).then_some([self.0[1], self.0[2]])
+    }
+
     /// Its form on a wire.
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         zerocopy::transmute!(self.0.map(u64::to_le))
@@ -59,7 +70,12 @@ pub struct Outgoing<'a> {
     pub body: Span<'a>,
 }
 
-impl Outgoing<'_> {
+impl<'a> Outgoing<'a> {
+    /// A frame that a transport makes itself.
+    pub fn new(header: FrameHeader, prefix: &'a [u8], body: Span<'a>) -> Self {
+        Self { header, prefix, body }
+    }
+
     /// The bytes in the payload.
     #[inline]
     pub fn payload_len(&self) -> usize {

@@ -4,6 +4,8 @@ use selvedge_core::{Address, Capabilities, EndpointType, Info, Limits};
 
 use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
 
+const USUAL_SHARE: u32 = 128 << 10;
+
 /// A transport's fixed traits. Both ends of a link must have the same.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -34,17 +36,19 @@ impl Shape {
             probes: false,
             types: EndpointType::ALL,
         }
-        .share(128 << 10)
+        .share(USUAL_SHARE)
     }
 
     /// Messages longer than this wait for their receive. By default, those that fill a frame.
     pub const fn max_eager(self, len: usize) -> Self {
         Self { max_eager: if len < self.max_body { len } else { self.max_body }, ..self }
+            .share(USUAL_SHARE)
     }
 
-    /// Each peer's sure share of credit in bytes: 128 KiB by default, and at least four frames.
+    /// Each peer's sure share of credit in bytes: 128 KiB by default, and at least four eager
+    /// messages. Set it after [`max_eager`](Self::max_eager).
     pub const fn share(self, bytes: u32) -> Self {
-        let (share, least) = (bytes as usize, 4 * self.max_body);
+        let (share, least) = (bytes as usize, 4 * self.max_eager);
         Self { share: if share > least { share } else { least }, ..self }
     }
 
@@ -90,7 +94,7 @@ impl Shape {
         } else {
             limits.max_message = isize::MAX as usize;
             // Half a frame, since the values to compare with travel beside the operands.
-            limits.max_atomic = self.max_body / 16 * 8;
+            limits.max_atomic = (self.max_body / 2).min(self.max_eager) / 8 * 8;
         }
         if endpoint_type == EndpointType::Msg {
             limits.max_private_data = MAX_PRIVATE_DATA;

@@ -1,4 +1,4 @@
-//! Frames through memory that two processes share: one single-producer ring in each direction.
+//! One single-producer ring in each direction.
 //!
 //! A frame starts on a cache line with a mark (its position and length) and its header, so a
 //! small one crosses in that one line. The reader watches the next mark, and the writer looks at
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use selvedge_core::provider::{Mapping, Span};
-use selvedge_core::{Error, Result};
+use selvedge_core::{Error, Memory, Result};
 
 use crate::doorbell::Doorbell;
 use crate::{FrameHeader, Outgoing};
@@ -47,26 +47,31 @@ pub enum Side {
 
 /// The peer wrote something that is no frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Corrupt;
+pub(super) struct Corrupt;
 
 #[derive(Clone, Copy)]
 struct Half {
-    control: usize,
-    ring: usize,
+    control: *const Control,
+    ring: *mut u8,
 }
 
 /// One end of a pair of rings.
 pub struct Channel {
-    pages: Mapping,
-    /// Offsets in `pages` of what this end writes, and of what the peer does.
+    /// What this end writes, and what the peer does.
     ours: Half,
     theirs: Half,
+    /// Whether stores to the peer may be combined, and so arrive out of order.
+    is_across_bus: bool,
+    _pages: Box<dyn Send>,
     written: u64,
     /// How far this end may write, as of its last look at the reader's position.
     write_limit: u64,
     read: u64,
     published: u64,
 }
+
+// SAFETY: the pointers lead into `_pages`, which any thread may use.
+unsafe impl Send for Channel {}
 
 #[inline]
 fn mark(position: u64, len: u32) -> u64 {
@@ -87,6 +92,8 @@ fn footprint(payload_len: usize) -> usize {
 impl Channel {
     /// The bytes of zeroed shared memory that a channel needs.
     pub const SIZE: usize = CONTROL + 2 * RING;
+    /// The bytes of zeroed memory that each end needs, [where each has its own](Self::between).
+    pub const END_SIZE: usize = CONTROL + RING;
     /// The most payload in a frame: a quarter of the ring.
     pub const MAX_PAYLOAD: usize = RING / 4 - LEAD;
 
@@ -96,24 +103,39 @@ impl Channel {
             return Err(Error::invalid("the shared memory is not that of a channel"));
         }
         let half = |side: usize| Half {
-            control: side * size_of::<Control>(),
-            ring: CONTROL + side * RING,
+            control: pages.as_ptr().wrapping_add(side * size_of::<Control>()).cast(),
+            ring: pages.as_ptr().wrapping_add(CONTROL + side * RING),
         };
-        Ok(Self {
-            pages,
-            ours: half(side as usize),
-            theirs: half(side as usize ^ 1),
-            written: 0,
-            write_limit: RING as u64,
-            read: 0,
-            published: 0,
-        })
+        Ok(Self::over(half(side as usize), half(side as usize ^ 1), false, Box::new(pages)))
+    }
+
+    /// Takes one end of a channel across a bus: `near` is this end's memory, and `far` the peer's.
+    ///
+    /// Each end polls its own memory, and keeps its flags there. The look at the peer's flag that
+    /// follows a frame is then a read across the bus, which can't overtake the frame.
+    pub fn between(near: Memory, far: Memory) -> Result<Self> {
+        let start = |memory: &Memory| Ok(memory.span(0, Self::END_SIZE)?.as_ptr().cast_mut());
+        let (here, there): (Result<_>, Result<_>) = (start(&near), start(&far));
+        let (here, there) = (here?, there?);
+        if !(here.addr() | there.addr()).is_multiple_of(align_of::<Control>()) {
+            return Err(Error::invalid("a channel's memory must start on a page"));
+        }
+        let half = |writer: *mut u8, reader: *mut u8| Half {
+            control: writer.cast(),
+            ring: reader.wrapping_add(CONTROL),
+        };
+        Ok(Self::over(half(here, there), half(there, here), true, Box::new((near, far))))
+    }
+
+    fn over(ours: Half, theirs: Half, is_across_bus: bool, _pages: Box<dyn Send>) -> Self {
+        let write_limit = RING as u64;
+        Self { ours, theirs, is_across_bus, _pages, written: 0, write_limit, read: 0, published: 0 }
     }
 
     #[inline]
     fn control(&self, side: Half) -> &Control {
-        // SAFETY: both blocks lie aligned in the first page, and any bits are valid atomics.
-        unsafe { &*self.pages.as_ptr().add(side.control).cast::<Control>() }
+        // SAFETY: both blocks lie aligned in mapped pages, and any bits are valid atomics.
+        unsafe { &*side.control }
     }
 
     #[inline]
@@ -129,7 +151,7 @@ impl Channel {
     /// The line at `position` in the ring that `side` writes.
     #[inline]
     fn line(&self, side: Half, position: u64) -> *mut u8 {
-        self.pages.as_ptr().wrapping_add(side.ring + position as usize % RING)
+        side.ring.wrapping_add(position as usize % RING)
     }
 
     #[inline]
@@ -143,7 +165,7 @@ impl Channel {
     /// # Panics
     /// If the payload is longer than [`Self::MAX_PAYLOAD`].
     #[inline(always)]
-    pub fn push(&mut self, frame: Outgoing<'_>) -> bool {
+    pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
         let len = frame.payload_len();
         assert!(len <= Self::MAX_PAYLOAD, "the frame is larger than the transport's shape");
         let (size, to_end) = (footprint(len), RING - self.written as usize % RING);
@@ -177,6 +199,9 @@ impl Channel {
         if is_mark_for(following.load(Relaxed), next) {
             following.store(0, Relaxed);
         }
+        if self.is_across_bus {
+            fence(SeqCst);
+        }
         self.mark_at(self.ours, self.written).store(mark(self.written, len), Release);
         self.written = next;
     }
@@ -187,19 +212,22 @@ impl Channel {
     }
 
     /// Whether any frame would now fit.
-    pub fn has_space(&mut self) -> bool {
+    pub(super) fn has_space(&mut self) -> bool {
         self.written + RING as u64 / 2 <= self.refresh_limit() && !self.seems_closed()
     }
 
     /// Whether a frame waits.
     #[inline]
-    pub fn has_frames(&self) -> bool {
+    pub(super) fn has_frames(&self) -> bool {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
     /// Gives `take` the frames that wait, up to one ring's worth.
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(FrameHeader, Span<'_>)) -> Result<(), Corrupt> {
+    pub(super) fn drain(
+        &mut self,
+        mut take: impl FnMut(FrameHeader, Span<'_>),
+    ) -> Result<(), Corrupt> {
         let stop = self.read + RING as u64;
         while self.read < stop {
             let word = self.mark_at(self.theirs, self.read).load(Acquire);
@@ -231,7 +259,7 @@ impl Channel {
     /// Gives drained space back, a quarter of the ring at a time. A writer is stuck only with
     /// over half in use, so it always gets some. Returns whether the peer must be woken.
     #[inline]
-    pub fn give_back(&mut self) -> bool {
+    pub(super) fn give_back(&mut self) -> bool {
         if self.read - self.published < RING as u64 / 4 {
             return false;
         }
@@ -242,27 +270,27 @@ impl Channel {
 
     /// Whether the peer must be woken for the frames pushed so far.
     #[inline]
-    pub fn must_wake_reader(&self) -> bool {
+    pub(super) fn must_wake_reader(&self) -> bool {
         self.theirs().wants_frames.0.must_ring()
     }
 
     /// Asks to be woken by the next frame. Check [`has_frames`](Self::has_frames) afterwards.
-    pub fn listen_for_frames(&self) {
+    pub(super) fn listen_for_frames(&self) {
         self.ours().wants_frames.0.listen();
     }
 
     /// Withdraws that request.
-    pub fn stop_listening(&self) {
+    pub(super) fn stop_listening(&self) {
         self.ours().wants_frames.0.ignore();
     }
 
     /// Asks to be woken when space comes back. Check [`has_space`](Self::has_space) afterwards.
-    pub fn listen_for_space(&self) {
+    pub(super) fn listen_for_space(&self) {
         self.ours().wants_space.0.listen();
     }
 
     /// Tells the peer that buffers offered to it may change from now on.
-    pub fn close(&self) {
+    pub(super) fn close(&self) {
         self.ours().closed.0.store(1, Relaxed);
         fence(SeqCst);
     }

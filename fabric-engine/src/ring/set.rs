@@ -1,0 +1,194 @@
+//! A transport's channels: which are polled, and which have asked their peers to ring.
+
+use std::mem;
+
+use selvedge_core::provider::Span;
+
+use super::Channel;
+use crate::{FrameHeader, LinkId, Outgoing};
+
+/// So few channels are polled even when idle, which is cheaper than their first bell.
+const ALWAYS_POLLED: usize = 4;
+
+/// Takes what polling [`Rings`] finds.
+pub trait Reader {
+    /// A frame arrived.
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+    /// A channel that refused a frame has space.
+    fn writable(&mut self, link: LinkId);
+    /// The peer sleeps until it gets space back, and must be woken.
+    fn ring_bell(&mut self, link: LinkId);
+    /// The peer wrote something that is no frame.
+    fn corrupt(&mut self, link: LinkId);
+}
+
+#[derive(Default)]
+struct Ring {
+    channel: Option<Channel>,
+    /// Whether it is in the list that is polled.
+    active: bool,
+    /// Whether the peer has been asked to ring for its next frame.
+    listening: bool,
+    /// Whether a frame was refused, and space is awaited.
+    blocked: bool,
+    unflushed: bool,
+    /// Whether it has carried anything since the last sweep.
+    used: bool,
+}
+
+impl Ring {
+    /// Asks the peer to ring for any news. Returns whether there is news already.
+    fn listen(&mut self) -> bool {
+        let Some(channel) = &mut self.channel else { return false };
+        if !mem::replace(&mut self.listening, true) {
+            channel.listen_for_frames();
+        }
+        if self.blocked {
+            channel.listen_for_space();
+        }
+        channel.has_frames() || (self.blocked && channel.has_space())
+    }
+}
+
+/// The channels of a transport's links. Idle ones cost nothing to poll: their peers ring a bell,
+/// which the transport carries some other way.
+#[derive(Default)]
+pub struct Rings {
+    rings: Vec<Ring>,
+    active: Vec<usize>,
+    unflushed: Vec<usize>,
+}
+
+impl Rings {
+    /// Adds a link, which refuses frames until it is [opened](Self::open).
+    pub fn insert(&mut self, LinkId(index): LinkId) {
+        self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
+    }
+
+    /// Gives a link its channel.
+    pub fn open(&mut self, link: LinkId, channel: Channel) {
+        // What its peer sent on an earlier link must be polled first.
+        for index in 0..self.rings.len() {
+            if self.rings[index].channel.as_ref().is_some_and(Channel::has_frames) {
+                self.activate(LinkId(index));
+            }
+        }
+        self.rings[link.0].channel = Some(channel);
+        self.activate(link);
+    }
+
+    /// Forgets a link, and tells its peer that buffers offered to it may change from now on.
+    pub fn remove(&mut self, LinkId(index): LinkId) {
+        mem::take(&mut self.rings[index]).channel.iter().for_each(Channel::close);
+        self.active.retain(|other| *other != index);
+        self.unflushed.retain(|other| *other != index);
+    }
+
+    /// A link's channel, if it is open.
+    pub fn channel(&self, link: LinkId) -> Option<&Channel> {
+        self.rings[link.0].channel.as_ref()
+    }
+
+    /// Notes that the link's bell may have rung.
+    pub fn hear_bell(&mut self, link: LinkId) {
+        self.rings[link.0].listening = false;
+        self.activate(link);
+    }
+
+    #[inline]
+    fn activate(&mut self, LinkId(index): LinkId) {
+        let ring = &mut self.rings[index];
+        ring.used = true;
+        if !mem::replace(&mut ring.active, true) {
+            self.active.push(index);
+        }
+    }
+
+    /// Whether any frame would now fit. If not, [`Reader::writable`] follows.
+    pub fn has_space(&mut self, link: LinkId) -> bool {
+        self.rings[link.0].channel.as_mut().is_some_and(Channel::has_space) || self.block(link)
+    }
+
+    #[cold]
+    fn block(&mut self, link: LinkId) -> bool {
+        self.rings[link.0].blocked = true;
+        self.activate(link);
+        false
+    }
+
+    /// Copies a frame in, or returns false and later reports [`Reader::writable`].
+    #[inline(always)]
+    pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
+        let ring = &mut self.rings[link.0];
+        if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
+            return self.block(link);
+        }
+        if !mem::replace(&mut ring.unflushed, true) {
+            self.unflushed.push(link.0);
+        }
+        true
+    }
+
+    /// Calls `ring_bell` for each peer that would not otherwise notice the frames sent to it.
+    #[inline]
+    pub fn flush(&mut self, mut ring_bell: impl FnMut(LinkId)) {
+        while let Some(index) = self.unflushed.pop() {
+            let ring = &mut self.rings[index];
+            ring.unflushed = false;
+            if ring.channel.as_ref().is_some_and(Channel::must_wake_reader) {
+                ring_bell(LinkId(index));
+            }
+        }
+    }
+
+    /// Reports the news of the channels that are not parked. Returns whether there was any.
+    #[inline]
+    pub fn poll(&mut self, reader: &mut impl Reader) -> bool {
+        let mut busy = false;
+        for &index in &self.active {
+            busy |= Self::poll_one(&mut self.rings[index], LinkId(index), reader);
+        }
+        busy
+    }
+
+    #[inline]
+    fn poll_one(ring: &mut Ring, link: LinkId, reader: &mut impl Reader) -> bool {
+        let Some(channel) = &mut ring.channel else { return false };
+        let unblocked = ring.blocked && channel.has_space();
+        if unblocked {
+            ring.blocked = false;
+            reader.writable(link);
+        }
+        if !channel.has_frames() {
+            return unblocked;
+        }
+        ring.used = true;
+        if mem::take(&mut ring.listening) {
+            channel.stop_listening();
+        }
+        let drained = channel.drain(|header, payload| reader.frame(link, header, payload));
+        if channel.give_back() {
+            reader.ring_bell(link);
+        }
+        if drained.is_err() {
+            reader.corrupt(link);
+        }
+        true
+    }
+
+    /// Stops polling channels that have been quiet since the last call.
+    pub fn park_idle(&mut self) {
+        if self.active.len() > ALWAYS_POLLED {
+            self.active.retain(|index| {
+                let ring = &mut self.rings[*index];
+                ring.active = mem::take(&mut ring.used) || ring.listen();
+                ring.active
+            });
+        }
+    }
+
+    /// Asks every peer to ring for any news. Returns whether there is news already.
+    pub fn listen(&mut self) -> bool {
+        self.active.iter().any(|index| self.rings[*index].listen())
+    }
+}

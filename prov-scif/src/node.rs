@@ -1,0 +1,230 @@
+//! Nodes, and the steps to a connection. Each step is a type, so a call can't come out of turn.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use crate::backend::{Patience, Unconnected, poll};
+use crate::device::Device;
+use crate::{Connection, Driver, Error, NodeId, Port, PortAddress, Result, SoftwareNode};
+
+#[derive(Clone, Debug)]
+enum Backend {
+    Device(Device),
+    Software(SoftwareNode),
+}
+
+/// This machine's way into a SCIF network.
+#[derive(Clone, Debug)]
+pub struct Node(Backend);
+
+impl From<SoftwareNode> for Node {
+    fn from(node: SoftwareNode) -> Self {
+        Self(Backend::Software(node))
+    }
+}
+
+impl Node {
+    /// The device, or the software node if this machine has no SCIF device at all. A device that
+    /// is there but can't be used is an error.
+    pub fn open() -> Result<Self> {
+        if Device::path().is_some() { Self::device() } else { Ok(SoftwareNode::new().into()) }
+    }
+
+    /// The driver's device: `/dev/mic/scif` or `/dev/scif`.
+    pub fn device() -> Result<Self> {
+        Device::open().map(|device| Self(Backend::Device(device)))
+    }
+
+    /// The driver behind it; `None` for a software node.
+    pub fn driver(&self) -> Option<Driver> {
+        match &self.0 {
+            Backend::Device(device) => Some(device.driver),
+            Backend::Software(_) => None,
+        }
+    }
+
+    /// Its own id.
+    pub fn id(&self) -> NodeId {
+        match &self.0 {
+            Backend::Device(device) => device.id,
+            Backend::Software(_) => NodeId::HOST,
+        }
+    }
+
+    /// The nodes that are online, this one among them.
+    pub fn online(&self) -> Result<Vec<NodeId>> {
+        match &self.0 {
+            Backend::Device(device) => device.online(),
+            Backend::Software(_) => Ok(vec![NodeId::HOST]),
+        }
+    }
+
+    /// Makes an endpoint at `port`.
+    pub fn bind(&self, port: Port) -> Result<Bound> {
+        let endpoint = match &self.0 {
+            Backend::Device(device) => device.endpoint(),
+            Backend::Software(node) => node.endpoint(),
+        };
+        let endpoint = endpoint.map_err(|errno| Error::plain(errno, "open a SCIF endpoint"))?;
+        let action = format_args!("bind port {}", port.0);
+        let port = endpoint.bind(port).map_err(|errno| match errno {
+            Errno::INVAL => Error::new(errno, action, "another endpoint holds it"),
+            Errno::ACCESS => Error::new(errno, action, "ports below 1024 need root"),
+            Errno::NOSPC => Error::new(errno, action, "every port is taken"),
+            _ => Error::plain(errno, action),
+        })?;
+        Ok(Bound { endpoint, address: PortAddress { node: self.id(), port } })
+    }
+
+    /// [Connects](Bound::connect) from any free port.
+    pub fn connect(&self, to: PortAddress) -> Result<Connection> {
+        self.bind(Port::ANY)?.connect(to)
+    }
+}
+
+/// An endpoint that holds a port, and can go on to listen or to connect.
+pub struct Bound {
+    endpoint: Box<dyn Unconnected>,
+    address: PortAddress,
+}
+
+fn connect_error(errno: Errno, to: PortAddress) -> Error {
+    let reason = match errno {
+        Errno::CONNREFUSED => "nothing listens there, its backlog is full, or it never accepted",
+        Errno::NODEV => "the node is not online, or the listener did not accept in time",
+        Errno::INVAL => "no endpoint can have that port",
+        Errno::ACCESS => "another user's process holds the port",
+        Errno::PROTO => "the listener runs another version of the software node",
+        _ => return Error::plain(errno, format_args!("connect to {to}")),
+    };
+    Error::new(errno, format_args!("connect to {to}"), reason)
+}
+
+impl Bound {
+    /// Its node and port.
+    pub fn address(&self) -> PortAddress {
+        self.address
+    }
+
+    /// Takes connections. While `backlog` of them wait to be accepted, more are refused.
+    pub fn listen(self, backlog: u16) -> Result<Listener> {
+        let action = format_args!("listen on {}", self.address);
+        if backlog == 0 {
+            return Err(Error::new(Errno::INVAL, action, "a backlog of 0 would refuse everyone"));
+        }
+        self.endpoint.listen(backlog).map_err(|errno| Error::plain(errno, action))?;
+        Ok(Listener(self))
+    }
+
+    /// Blocks until the listener at `to` accepts.
+    pub fn connect(self, to: PortAddress) -> Result<Connection> {
+        let endpoint = self.endpoint.connect(to).map_err(|errno| connect_error(errno, to))?;
+        Connection::new(endpoint, self.address, to)
+    }
+
+    /// Asks the listener at `to`, without blocking.
+    pub fn start_connect(mut self, to: PortAddress) -> Result<Connecting> {
+        let answer = self.endpoint.start_connect(to).map_err(|errno| connect_error(errno, to))?;
+        Ok(Connecting { bound: self, to, answer })
+    }
+
+    fn shows(&self, event: PollFlags, timeout: Option<Duration>) -> Result<bool> {
+        let shown = poll(self.endpoint.as_fd(), event, timeout);
+        Ok(!shown.map_err(|errno| Error::plain(errno, "poll an endpoint"))?.is_empty())
+    }
+}
+
+/// A request that the listener may not have answered yet.
+///
+/// Its fd shows the answer as input or output. Add the fd to an epoll set anew once it is connected.
+///
+/// The drivers serve such requests from one queue for the whole machine, and finishing or dropping
+/// one blocks until that queue is empty, for up to 30 s each. A blocking connect avoids the queue.
+pub struct Connecting {
+    bound: Bound,
+    to: PortAddress,
+    answer: PollFlags,
+}
+
+impl Connecting {
+    /// Waits up to `timeout` for an answer, yes or no. Returns whether there is one.
+    pub fn poll(&self, timeout: Option<Duration>) -> Result<bool> {
+        self.bound.shows(self.answer, timeout)
+    }
+
+    /// Takes the answer, blocking until there is one.
+    pub fn finish(self) -> Result<Connection> {
+        self.bound.connect(self.to)
+    }
+}
+
+/// Takes connections until it is dropped. Its fd is readable while a request waits.
+///
+/// With a driver, it ends for every process as soon as one that has accepted on it closes it.
+pub struct Listener(Bound);
+
+impl Listener {
+    /// Where peers connect.
+    pub fn address(&self) -> PortAddress {
+        self.0.address
+    }
+
+    /// Takes the oldest request, blocking until there is one.
+    pub fn accept(&self) -> Result<Connection> {
+        self.take(Patience::Block)
+    }
+
+    /// Takes the oldest request, if there is one.
+    pub fn try_accept(&self) -> Result<Option<Connection>> {
+        match self.take(Patience::Try) {
+            Err(error) if error.is(Errno::AGAIN) => Ok(None),
+            taken => taken.map(Some),
+        }
+    }
+
+    /// Waits up to `timeout` for a request. Returns whether one waits.
+    pub fn poll(&self, timeout: Option<Duration>) -> Result<bool> {
+        self.0.shows(PollFlags::IN, timeout)
+    }
+
+    fn take(&self, patience: Patience) -> Result<Connection> {
+        let Bound { endpoint, address } = &self.0;
+        let failed = |errno| Error::plain(errno, format_args!("accept on {address}"));
+        let (endpoint, peer) = endpoint.accept(patience).map_err(failed)?;
+        Connection::new(endpoint, *address, peer)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.endpoint.as_fd()
+    }
+}
+
+impl AsFd for Connecting {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bound.endpoint.as_fd()
+    }
+}
+
+impl fmt::Debug for Bound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bound({})", self.address)
+    }
+}
+
+impl fmt::Debug for Connecting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connecting({} to {})", self.bound.address, self.to)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.0.address)
+    }
+}

@@ -1,0 +1,61 @@
+//! What goes over a link's stream: tokens and wake-ups. Frames never do.
+
+use selvedge_engine::Cause;
+
+use crate::Token;
+
+/// The version of these notes and of the windows' layout. A greeting's first bytes never change.
+const VERSION: u8 = 1;
+const GREETING: &[u8] = b"selvedge";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Note {
+    /// The first note each way, with the window of the sender's ring.
+    Greeting(Token),
+    /// The ring has frames or space.
+    Bell,
+    /// The sender has a frame that is too large for the ring.
+    WantBulk,
+    /// The answer: the window for such frames.
+    Bulk(Token),
+    /// The oldest slot of that window is free again.
+    Freed,
+}
+
+impl Note {
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Greeting(token) => out.extend([GREETING, &[VERSION], &token.to_bytes()].concat()),
+            Self::Bell => out.push(1),
+            Self::WantBulk => out.push(2),
+            Self::Bulk(token) => out.extend([3].into_iter().chain(token.to_bytes())),
+            Self::Freed => out.push(4),
+        }
+    }
+
+    /// The note at the front of `bytes` and its length, once it is whole.
+    pub fn read(bytes: &[u8]) -> Result<Option<(Self, usize)>, Cause> {
+        let malformed = || Cause::from("it was cut off, having sent a malformed note");
+        let with_token = |at: usize, note: fn(Token) -> Self| {
+            let token = bytes.get(at..at + Token::LEN).map(Token::from_bytes).transpose();
+            Ok(token.map_err(|_| malformed())?.map(|token| (note(token), at + Token::LEN)))
+        };
+        match (bytes, bytes.strip_prefix(GREETING)) {
+            ([1, ..], _) => Ok(Some((Self::Bell, 1))),
+            ([2, ..], _) => Ok(Some((Self::WantBulk, 1))),
+            ([3, ..], _) => with_token(1, Self::Bulk),
+            ([4, ..], _) => Ok(Some((Self::Freed, 1))),
+            (_, Some([VERSION, ..])) => with_token(GREETING.len() + 1, Self::Greeting),
+            (_, Some([version, ..])) => {
+                Err(format!("it speaks scif version {version}, not {VERSION}").into())
+            }
+            _ if GREETING.starts_with(bytes) => Ok(None),
+            _ => Err(malformed()),
+        }
+    }
+
+    /// Enough of a greeting for a peer of another version to name ours.
+    pub fn append_refusal_to(out: &mut Vec<u8>) {
+        out.extend([GREETING, &[VERSION]].concat());
+    }
+}

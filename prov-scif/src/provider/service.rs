@@ -1,0 +1,170 @@
+//! What needs system calls: connections, notes and deaths.
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_core::Result;
+use selvedge_core::provider::{OsContext, Signal};
+use selvedge_engine::{LinkId, PortId, Sink, Transport};
+
+use super::link::{Line, Link, News, cause};
+use super::transport::ScifTransport;
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+/// An fd in the epoll set.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Dials,
+    Listener(usize),
+    Link(usize),
+}
+
+impl Source {
+    /// Watches for edges, so that an fd which can't be served now does not keep a sleeper awake.
+    pub fn watch(self, epoll: &OwnedFd, fd: impl AsFd) -> Result<()> {
+        let word = match self {
+            Self::Dials => 0,
+            Self::Listener(index) => index << 2 | 1,
+            Self::Link(index) => index << 2 | 2,
+        };
+        let data = EventData::new_u64(word as u64);
+        epoll::add(epoll, fd, data, EventFlags::IN | EventFlags::ET).os("watch an fd")
+    }
+
+    fn of(data: EventData) -> Self {
+        let index = data.u64() as usize >> 2;
+        match data.u64() & 3 {
+            0 => Self::Dials,
+            1 => Self::Listener(index),
+            _ => Self::Link(index),
+        }
+    }
+}
+
+impl ScifTransport {
+    pub fn serve_sources(&mut self, sink: &mut impl Sink) {
+        let mut space = [MaybeUninit::uninit(); 256];
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
+            for event in events {
+                match Source::of(event.data) {
+                    Source::Dials => self.finish_dials(sink),
+                    Source::Listener(index) => self.accept_all(index, sink),
+                    Source::Link(index) => self.read_notes(index, sink),
+                }
+            }
+        }
+        if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+            self.retry(sink);
+        }
+    }
+
+    pub fn retry_later(&mut self) {
+        self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_DELAY);
+    }
+
+    fn retry(&mut self, sink: &mut impl Sink) {
+        for index in self.listeners.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+            self.accept_all(index, sink);
+        }
+        let mut is_stuck = false;
+        for (_, link) in &mut self.links {
+            is_stuck |= matches!(link, Link::Connected(line) if line.has_unsent_notes())
+                && link.line().is_some_and(Line::send_notes);
+        }
+        if is_stuck {
+            self.retry_later();
+        }
+    }
+
+    fn finish_dials(&mut self, sink: &mut impl Sink) {
+        self.dialed.lower();
+        for index in mem::take(&mut self.dialing) {
+            let Link::Dialing(dial) = &mut self.links[index] else { continue };
+            let Some(connected) = dial.take_outcome() else {
+                self.dialing.push(index);
+                continue;
+            };
+            self.links[index] = Link::Refused;
+            match connected.map_err(|error| error.reason().to_owned().into()).and_then(Line::dialed)
+            {
+                Ok(line) => self.follow(index, line, sink),
+                Err(cause) => self.dying.push((index, cause)),
+            }
+        }
+    }
+
+    fn accept_all(&mut self, listener: usize, sink: &mut impl Sink) {
+        loop {
+            match self.listeners[listener].try_accept() {
+                Ok(None) => return,
+                Ok(Some(connection)) => {
+                    let index = self.add(Link::Refused);
+                    self.follow(index, Line::accepted(connection, PortId(listener)), sink);
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "will retry");
+                    return self.retry_later();
+                }
+            }
+        }
+    }
+
+    fn follow(&mut self, index: usize, line: Box<Line>, sink: &mut impl Sink) {
+        let watched = Source::Link(index).watch(&self.epoll, &line.connection);
+        self.links[index] = Link::Connected(line);
+        match watched {
+            Ok(()) => self.read_notes(index, sink),
+            Err(error) => self.end(index, error.to_string().into()),
+        }
+    }
+
+    pub fn read_notes(&mut self, index: usize, sink: &mut impl Sink) {
+        let (id, Some(line)) = (LinkId(index), self.links.get_mut(index).and_then(Link::line))
+        else {
+            return;
+        };
+        let outcome = line.read_notes(|news| match news {
+            News::Opened(channel, port) => {
+                self.rings.open(id, channel);
+                port.into_iter().for_each(|port| sink.accepted(id, port));
+            }
+            News::BulkRoom => {
+                self.awaiting_bulk.retain(|other| *other != index);
+                sink.writable(id);
+            }
+        });
+        self.rings.hear_bell(id);
+        if line.has_unsent_notes() {
+            self.retry_later();
+        }
+        outcome.unwrap_or_else(|cause| self.end(index, cause));
+    }
+
+    fn end(&mut self, index: usize, cause: selvedge_engine::Cause) {
+        if self.links[index].line().is_some_and(|line| line.arriving_at().is_some()) {
+            tracing::debug!(%cause, "a connection failed");
+            self.close(LinkId(index));
+        } else {
+            self.dying.push((index, cause));
+        }
+    }
+
+    /// Reports dead links, after all that their peers sent, on any link.
+    #[cold]
+    pub fn report_deaths(&mut self, sink: &mut impl Sink) {
+        let dead = mem::take(&mut self.dying);
+        self.serve_sources(sink);
+        dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
+        self.poll_rings(sink);
+        dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
+    }
+
+    pub fn fail(&mut self, LinkId(index): LinkId, error: crate::Error) -> bool {
+        self.dying.push((index, cause(error)));
+        false
+    }
+}

@@ -1,0 +1,192 @@
+//! One end's offset space: a sparse file in which a window's offset is its place.
+//!
+//! Only registering takes a lock, and only on its own side, so a stopped peer blocks nothing.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, Result};
+use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
+use selvedge_core::provider::Mapping;
+
+use super::ledger::{Ledger, Slot};
+use crate::Protection;
+use crate::error::errno_of;
+
+/// As with MPSS 3, fixed offsets lie below these.
+const AUTOMATIC: Range<u64> = 1 << 62..(1 << 62) + (1 << 48);
+const LEDGER_OFFSET: u64 = AUTOMATIC.end;
+/// Where late writes from ordinary memory wait.
+pub(super) const SCRATCH: Range<u64> = LEDGER_OFFSET + (1 << 30)..LEDGER_OFFSET + (1 << 58);
+
+// A slot's state is one of these phases, plus `HOLD` for each hold on the window.
+const FREE: u32 = 0;
+const OPEN: u32 = 1;
+/// Unregistered. Whoever finds it so with no hold left frees it.
+const RETIRED: u32 = 2;
+const HOLD: u32 = 4;
+
+impl Slot {
+    fn range(&self) -> Range<u64> {
+        self.start.load(SeqCst)..self.end.load(SeqCst)
+    }
+}
+
+pub(super) struct Space {
+    file: OwnedFd,
+    pub ledger: Ledger,
+}
+
+impl AsFd for Space {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Space {
+    pub fn new() -> Result<Self> {
+        check_file_size_limit()?;
+        let file =
+            fs::memfd_create("selvedge-scif", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, SCRATCH.end)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Self::attach(file)
+    }
+
+    pub fn attach(file: OwnedFd) -> Result<Self> {
+        check_file_size_limit()?;
+        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !is_sealed || fs::fstat(&file)?.st_size as u64 != SCRATCH.end {
+            return Err(Errno::PROTO);
+        }
+        Ok(Self { ledger: Ledger::map(file.as_fd(), LEDGER_OFFSET)?, file })
+    }
+
+    fn taken_slots(&self) -> impl Iterator<Item = &Slot> {
+        let used = self.ledger.slots.iter().take(self.ledger.slots_used.load(SeqCst));
+        used.filter(|slot| slot.state.load(SeqCst) != FREE)
+    }
+
+    fn slot_at(&self, offset: u64) -> Option<&Slot> {
+        self.taken_slots().find(|slot| slot.range().contains(&offset))
+    }
+
+    pub fn map(&self, offset: u64, len: usize, writable: bool) -> Result<Mapping> {
+        Mapping::of_range(self, offset, len, writable).map_err(|error| errno_of(&error))
+    }
+
+    pub fn register(
+        &self,
+        len: usize,
+        at: Option<u64>,
+        rights: Protection,
+    ) -> Result<(Mapping, u64)> {
+        self.ledger.registering.with(|| {
+            let start = at
+                .map_or_else(|| self.lowest_gap(len as u64), |at| self.check_gap(at, len as u64))?;
+            let is_free = |slot: &Slot| slot.state.load(SeqCst) == FREE;
+            let index = self.ledger.slots.iter().position(is_free).ok_or(Errno::NOSPC)?;
+            let (slot, pages) = (&self.ledger.slots[index], self.map(start, len, true)?);
+            slot.start.store(start, SeqCst);
+            slot.end.store(start + len as u64, SeqCst);
+            slot.protection.store(rights.bits().into(), SeqCst);
+            self.ledger.slots_used.fetch_max(index + 1, SeqCst);
+            slot.state.store(OPEN, SeqCst);
+            Ok((pages, start))
+        })
+    }
+
+    fn lowest_gap(&self, len: u64) -> Result<u64> {
+        let mut taken: Vec<_> = self.taken_slots().map(Slot::range).collect();
+        taken.sort_unstable_by_key(|range| range.start);
+        let start = taken.into_iter().fold(AUTOMATIC.start, |start, range| {
+            if range.start < start.saturating_add(len) { start.max(range.end) } else { start }
+        });
+        if start.saturating_add(len) <= AUTOMATIC.end { Ok(start) } else { Err(Errno::NOMEM) }
+    }
+
+    fn check_gap(&self, start: u64, len: u64) -> Result<u64> {
+        if !start.is_multiple_of(page_size() as u64) || i64::try_from(start).is_err() {
+            return Err(Errno::INVAL);
+        }
+        let end = start + len;
+        let overlaps = |slot: &Slot| slot.range().start < end && start < slot.range().end;
+        if end > AUTOMATIC.start || self.taken_slots().any(overlaps) {
+            return Err(Errno::ADDRINUSE);
+        }
+        Ok(start)
+    }
+
+    pub fn unregister(&self, offset: u64) -> Result<()> {
+        let slot = self.slot_at(offset).ok_or(Errno::NXIO)?;
+        if slot.state.fetch_add(RETIRED - OPEN, SeqCst) == OPEN {
+            self.free(slot);
+        }
+        Ok(())
+    }
+
+    fn free(&self, slot: &Slot) {
+        self.discard(slot.range());
+        slot.state.store(FREE, SeqCst);
+    }
+
+    /// Gives the range's memory back, and leaves zeroes.
+    pub fn discard(&self, Range { start, end }: Range<u64>) {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // A memfd refuses only an empty range.
+        let _ = fs::fallocate(self, punch, start, end.saturating_sub(start));
+    }
+
+    /// Keeps the windows of `range` alive until it is [released](Self::release).
+    pub fn hold(&self, range: Range<u64>, needs: Protection) -> Result<()> {
+        let mut reached = range.start;
+        while reached < range.end {
+            let held = self.hold_one(reached, needs);
+            reached = held.inspect_err(|_| self.release(range.start..reached))?;
+        }
+        Ok(())
+    }
+
+    /// Holds the window at `offset`, and returns its end.
+    fn hold_one(&self, offset: u64, needs: Protection) -> Result<u64> {
+        let slot = self.slot_at(offset).ok_or(Errno::NXIO)?;
+        let add_hold =
+            |state: u32| state.checked_add(HOLD).filter(|_| state != FREE && state != RETIRED);
+        slot.state.try_update(SeqCst, SeqCst, add_hold).map_err(|_| Errno::NXIO)?;
+        // The slot may have gone to another window since it was found.
+        let (range, rights) = (slot.range(), slot.protection.load(SeqCst) as u8);
+        let fault = if !range.contains(&offset) || range.end > AUTOMATIC.end {
+            Errno::NXIO
+        } else if !Protection::from_bits_truncate(rights).contains(needs) {
+            Errno::PERM
+        } else {
+            return Ok(range.end);
+        };
+        self.release_one(slot);
+        Err(fault)
+    }
+
+    pub fn release(&self, mut range: Range<u64>) {
+        while !range.is_empty()
+            && let Some(slot) = self.slot_at(range.start)
+        {
+            range.start = slot.range().end;
+            self.release_one(slot);
+        }
+    }
+
+    fn release_one(&self, slot: &Slot) {
+        if slot.state.fetch_sub(HOLD, SeqCst) == RETIRED + HOLD {
+            self.free(slot);
+        }
+    }
+}
+
+/// Past that limit the kernel would send a fatal signal rather than an error.
+fn check_file_size_limit() -> Result<()> {
+    let is_too_low = getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < SCRATCH.end);
+    if is_too_low { Err(Errno::FBIG) } else { Ok(()) }
+}

@@ -1,0 +1,121 @@
+//! A connection's bytes. They go through the socket, and are counted so as to fill up where a
+//! driver's queue does: a program that relies on more room should stall here too.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFlags, Timespec};
+use rustix::io::{Errno, Result, ioctl_fionread};
+use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::thread::futex;
+
+use super::endpoint::Endpoint;
+use crate::Ready;
+use crate::backend::{Patience, poll};
+
+const CAPACITY: u32 = 4095;
+/// Room shows on no fd, so a wait for it looks at the socket this often.
+const LOOK_AGAIN: Duration = Duration::from_millis(2);
+
+/// Repeats `step` until `len` bytes have moved, or once if it may not block. Like a driver, it
+/// reports an error only if none have.
+fn move_bytes(
+    len: usize,
+    patience: Patience,
+    mut step: impl FnMut(usize) -> Result<usize>,
+    wait: impl Fn() -> Result<()>,
+) -> Result<usize> {
+    let mut done = 0;
+    while done < len {
+        let outcome = match step(done) {
+            Ok(0) if patience == Patience::Try => break,
+            Ok(0) => wait(),
+            moved => moved.map(|moved| done += moved),
+        };
+        match outcome {
+            Err(errno) if done == 0 => return Err(errno),
+            Err(_) => break,
+            Ok(()) => {}
+        }
+    }
+    Ok(done)
+}
+
+impl Endpoint {
+    pub fn send_bytes(&self, bytes: &[u8], patience: Patience) -> Result<usize> {
+        let step = |done| self.send_some(&bytes[done..]);
+        move_bytes(bytes.len(), patience, step, || self.await_room())
+    }
+
+    fn send_some(&self, bytes: &[u8]) -> Result<usize> {
+        let queued = &self.ours.ledger.queued;
+        let share = |before: u32| bytes.len().min(CAPACITY.saturating_sub(before) as usize);
+        let reserved = share(queued.update(SeqCst, SeqCst, |before| before + share(before) as u32));
+        let sent = match net::send(&self.socket, &bytes[..reserved], SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN) => Ok(0),
+            Err(Errno::PIPE) => Err(Errno::CONNRESET),
+            sent => sent,
+        };
+        queued.fetch_sub((reserved - sent.unwrap_or(0)) as u32, SeqCst);
+        sent
+    }
+
+    fn await_room(&self) -> Result<()> {
+        let (queued, timeout) = (&self.ours.ledger.queued, Timespec::try_from(LOOK_AGAIN).ok());
+        if queued.load(SeqCst) < CAPACITY {
+            // The socket is full of tiny sends, or room has just come.
+            return poll(self.as_fd(), PollFlags::OUT, Some(LOOK_AGAIN)).map(drop);
+        }
+        match futex::wait(queued, futex::Flags::empty(), CAPACITY, timeout.as_ref()) {
+            Err(Errno::AGAIN | Errno::TIMEDOUT) => Ok(()),
+            woken => woken,
+        }
+    }
+
+    pub fn recv_bytes(&self, room: &mut [u8], patience: Patience) -> Result<usize> {
+        let wait = || poll(self.as_fd(), PollFlags::IN, None).map(drop);
+        move_bytes(room.len(), patience, |done| self.recv_some(&mut room[done..]), wait)
+    }
+
+    fn recv_some(&self, room: &mut [u8]) -> Result<usize> {
+        let count = match net::recv(&self.socket, room, RecvFlags::empty()) {
+            Err(Errno::AGAIN) => return Ok(0),
+            Ok((0, _)) => return Err(Errno::CONNRESET),
+            received => received?.0,
+        };
+        let queued = &self.theirs.ledger.queued;
+        if queued.fetch_sub(count as u32, SeqCst) == CAPACITY {
+            futex::wake(queued, futex::Flags::empty(), i32::MAX as u32)?;
+        }
+        Ok(count)
+    }
+
+    pub fn poll_stream(&self, wanted: Ready, timeout: Option<Duration>) -> Result<Ready> {
+        let start = Instant::now();
+        loop {
+            let is_full =
+                wanted.contains(Ready::SEND) && self.ours.ledger.queued.load(SeqCst) >= CAPACITY;
+            let mut events = PollFlags::empty();
+            events.set(PollFlags::IN, wanted.contains(Ready::RECV));
+            events.set(PollFlags::OUT, wanted.contains(Ready::SEND) && !is_full);
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let nap = left.into_iter().chain(is_full.then_some(LOOK_AGAIN)).min();
+            let (shown, mut ready) = (poll(self.as_fd(), events, nap)?, Ready::empty());
+            let has_hung_up = shown.contains(PollFlags::HUP);
+            ready.set(Ready::HUNG_UP, has_hung_up);
+            ready.set(Ready::SEND, shown.contains(PollFlags::OUT) && !has_hung_up);
+            // A socket shows its end as input.
+            ready.set(Ready::RECV, shown.contains(PollFlags::IN) && ioctl_fionread(self)? > 0);
+            if !ready.is_empty() || nap == left && shown.is_empty() {
+                return Ok(ready);
+            }
+        }
+    }
+
+    pub fn check_connected(&self) -> Result<()> {
+        let look = || poll(self.as_fd(), PollFlags::empty(), Some(Duration::ZERO));
+        let has_hung_up = rustix::io::retry_on_intr(look)?.contains(PollFlags::HUP);
+        if has_hung_up { Err(Errno::CONNRESET) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,56 @@
+//! Runs the examples as their users would.
+
+mod file_daemon;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+/// The command that starts an example. `cargo test` builds them only when it runs every target.
+fn example(name: &str) -> Command {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    let folder = FOLDER.get_or_init(|| {
+        let arguments = ["build", "--quiet", "--workspace", "--examples", "--message-format=json"];
+        let built = Command::new(env!("CARGO")).args(arguments).output().unwrap();
+        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        let mut notes = serde_json::Deserializer::from_slice(&built.stdout).into_iter();
+        let program = |note: serde_json::Result<serde_json::Value>| {
+            Some(PathBuf::from(note.ok()?["executable"].as_str()?))
+        };
+        notes.find_map(program).unwrap().parent().unwrap().to_owned()
+    });
+    Command::new(folder.join(name))
+}
+
+#[track_caller]
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_runs_everywhere(name: &str, expected: &str) {
+    for provider in ["shm", "scif"] {
+        let output = output_of(example(name).env("SELVEDGE_PROVIDER", provider));
+        assert!(output.contains(expected), "on {provider}: {output}");
+    }
+}
+
+#[test]
+fn collectives() {
+    assert_runs_everywhere("collectives", "16 processes passed 1000 barriers and broadcasts");
+}
+
+#[test]
+fn scif_rma() {
+    for late in ["0", "1"] {
+        let output = output_of(example("scif_rma").env("SELVEDGE_SCIF_LATE", late));
+        assert!(output.starts_with("1048576 bytes written and verified"));
+    }
+}
+
+#[test]
+fn tokio_rpc() {
+    assert_runs_everywhere("tokio_rpc", "16 blobs stored, fetched and checked");
+}
