@@ -1,0 +1,14 @@
+//! selvedge as an external libfabric provider, `libselvedge_fi.so`.
+//!
+//! `abi` declares libfabric's types. `calls` holds the functions that C calls and every `unsafe`
+//! block; it turns pointers into Rust values for `discovery` and `objects`, which translate them
+//! onto the public API of the `selvedge` crate.
+
+mod abi;
+#[allow(unsafe_code)]
+mod calls;
+mod code;
+mod discovery;
+mod naming;
+mod objects;
+mod settings;

@@ -1,0 +1,318 @@
+//! libfabric's addresses, and the selvedge address that each stands for.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+
+use selvedge::provider::random_u64;
+use selvedge::{Address, Error, Info};
+
+use crate::abi::AddressFormat;
+use crate::code::{Code, Result};
+use crate::settings;
+
+const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
+const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
+/// Text is padded to a multiple of this, since MPI libraries want all ranks' names equally long.
+const TEXT_UNIT: usize = 64;
+const FIRST_EPHEMERAL_PORT: u16 = 1 << 15;
+const BIND_ATTEMPTS: usize = 256;
+
+/// An address as a C program holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Name {
+    Socket(SocketAddr),
+    Text(String),
+}
+
+impl Name {
+    /// Reads a socket address or, failing that, a C string.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let family = i32::from(u16::from_ne_bytes(*bytes.first_chunk()?));
+        let port = || Some(u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?));
+        Some(match family {
+            libc::AF_INET => Self::Socket((*bytes.get(4..)?.first_chunk::<4>()?, port()?).into()),
+            libc::AF_INET6 => {
+                let ip = Ipv6Addr::from(*bytes.get(8..)?.first_chunk::<16>()?);
+                let scope = u32::from_ne_bytes(*bytes.get(24..)?.first_chunk()?);
+                Self::Socket(SocketAddrV6::new(ip, port()?, 0, scope).into())
+            }
+            _ => Self::from_text(str::from_utf8(bytes.split(|byte| *byte == 0).next()?).ok()?)?,
+        })
+    }
+
+    /// Reads `scheme://location`, in selvedge's spelling or libfabric's.
+    pub fn from_text(text: &str) -> Option<Self> {
+        let (scheme, location) = text.split_once("://")?;
+        if scheme.starts_with("fi_sockaddr") {
+            return location.parse().ok().map(Self::Socket);
+        }
+        Some(Self::Text(text.strip_prefix("fi_").unwrap_or(text).to_owned()))
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let start =
+            |family: i32, port: u16| [(family as u16).to_ne_bytes(), port.to_be_bytes()].concat();
+        match self {
+            Self::Socket(SocketAddr::V4(socket)) => {
+                [&start(libc::AF_INET, socket.port())[..], &socket.ip().octets(), &[0; 8]].concat()
+            }
+            Self::Socket(SocketAddr::V6(socket)) => {
+                let (ip, scope) = (socket.ip().octets(), socket.scope_id().to_ne_bytes());
+                [&start(libc::AF_INET6, socket.port())[..], &[0; 4], &ip, &scope].concat()
+            }
+            Self::Text(text) => {
+                let mut bytes = text.clone().into_bytes();
+                bytes.resize(Self::padded_len(text.len()), 0);
+                bytes
+            }
+        }
+    }
+
+    /// The room that a text of `len` bytes takes.
+    pub fn padded_len(len: usize) -> usize {
+        (len + 1).next_multiple_of(TEXT_UNIT)
+    }
+
+    /// The length of a socket address of this family.
+    pub fn socket_len(family: u16) -> Option<usize> {
+        match family.into() {
+            libc::AF_INET => Some(IPV4_LEN),
+            libc::AF_INET6 => Some(IPV6_LEN),
+            _ => None,
+        }
+    }
+}
+
+/// What socket addresses mean to a domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sockets {
+    /// Its endpoints are at this IP address.
+    Real(IpAddr),
+    /// Any text names an endpoint, so a loopback address can. Most programs know no other kind.
+    Pretended,
+    Meaningless,
+}
+
+/// How one domain's addresses are written in C.
+#[derive(Clone, Debug)]
+pub struct Naming {
+    scheme: String,
+    sockets: Sockets,
+    format: AddressFormat,
+}
+
+fn socket_of(address: &Address) -> Option<SocketAddr> {
+    address.location().parse().ok()
+}
+
+fn is_on_this_host(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// The local IP address that the kernel would use to reach `peer`. Nothing is sent.
+fn route_to(peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+}
+
+impl Naming {
+    /// The naming of an offer in the format that is wanted, if it has one.
+    pub fn new(offer: &Info, wanted: AddressFormat) -> Option<Self> {
+        use AddressFormat as F;
+        let (sockets, natural) = match offer.ip {
+            Some(ip) => {
+                (Sockets::Real(ip), if ip.is_ipv4() { F::SOCKADDR_IN } else { F::SOCKADDR_IN6 })
+            }
+            None if offer.provider == "shm" && !settings::shm_uses_paths() => {
+                (Sockets::Pretended, F::SOCKADDR_IN)
+            }
+            None => (Sockets::Meaningless, F::ADDR_STR),
+        };
+        let format = match wanted {
+            F::FORMAT_UNSPEC => natural,
+            F::SOCKADDR | F::SOCKADDR_IP if natural != F::ADDR_STR => natural,
+            _ if wanted == natural || wanted == F::ADDR_STR => wanted,
+            _ => return None,
+        };
+        Some(Self { scheme: offer.provider.clone(), sockets, format })
+    }
+
+    pub fn format(&self) -> AddressFormat {
+        self.format
+    }
+
+    /// The length of each name, unless they are text.
+    pub fn fixed_len(&self) -> Option<usize> {
+        match self.format {
+            AddressFormat::SOCKADDR_IN => Some(IPV4_LEN),
+            AddressFormat::SOCKADDR_IN6 => Some(IPV6_LEN),
+            _ => None,
+        }
+    }
+
+    /// What every name starts with, if they are text.
+    pub fn prefix(&self) -> String {
+        format!("{}://", self.scheme)
+    }
+
+    pub fn name(&self, address: &Address) -> Name {
+        if self.format == AddressFormat::ADDR_STR {
+            return Name::Text(address.to_string());
+        }
+        // A connected endpoint is bound to no port, and its name starts with its IP address, if any.
+        let unbound = || {
+            let ip = address.location().split('/').next().and_then(|ip| ip.parse().ok());
+            SocketAddr::new(ip.or(self.home()).unwrap_or(Ipv4Addr::LOCALHOST.into()), 0)
+        };
+        Name::Socket(socket_of(address).unwrap_or_else(unbound))
+    }
+
+    fn home(&self) -> Option<IpAddr> {
+        match self.sockets {
+            Sockets::Real(ip) => Some(ip),
+            Sockets::Pretended => Some(Ipv4Addr::LOCALHOST.into()),
+            Sockets::Meaningless => None,
+        }
+    }
+
+    /// The address of an endpoint here that has yet to be given a port.
+    pub fn unbound(&self) -> Option<Address> {
+        Address::new(&self.scheme, SocketAddr::new(self.home()?, 0)).ok()
+    }
+
+    fn translate(&self, name: &Name) -> Option<Address> {
+        let mut socket = match name {
+            Name::Socket(socket) => *socket,
+            Name::Text(text) => {
+                let address = text
+                    .parse::<Address>()
+                    .ok()
+                    .filter(|address| address.scheme() == self.scheme)?;
+                match socket_of(&address).filter(|_| self.home().is_some()) {
+                    Some(socket) => socket,
+                    None => return (self.format == AddressFormat::ADDR_STR).then_some(address),
+                }
+            }
+        };
+        let (home, ip) =
+            (self.home().filter(|home| home.is_ipv4() == socket.is_ipv4())?, socket.ip());
+        if ip.is_unspecified() {
+            socket.set_ip(home);
+        } else if self.sockets == Sockets::Pretended && !ip.is_loopback() {
+            // Unless shm was asked for, whoever names a network address expects to be on the network.
+            (settings::is_chosen() && is_on_this_host(ip)).then(|| socket.set_ip(home))?;
+        }
+        Address::new(&self.scheme, socket).ok()
+    }
+
+    /// The address that `name` stands for.
+    pub fn address(&self, name: &Name) -> Result<Address> {
+        self.translate(name).ok_or_else(|| {
+            Code::EINVAL.because(format_args!("{name:?} is no {} address", self.scheme))
+        })
+    }
+
+    /// The same, provided that an endpoint of this domain could have it.
+    pub fn source(&self, name: &Name) -> Option<Address> {
+        self.translate(name).filter(|address| match (self.sockets, socket_of(address)) {
+            (Sockets::Real(ip), Some(socket)) => socket.ip() == ip,
+            _ => true,
+        })
+    }
+
+    /// The same, provided that this domain might reach it.
+    pub fn destination(&self, name: &Name) -> Option<Address> {
+        self.translate(name).filter(|address| match (self.sockets, socket_of(address)) {
+            (Sockets::Real(ip), Some(socket)) => socket.ip().is_loopback() == ip.is_loopback(),
+            _ => true,
+        })
+    }
+
+    /// Whether the kernel would reach `destination` from this domain's IP address.
+    pub fn is_on_route(&self, destination: &Address) -> bool {
+        socket_of(destination)
+            .and_then(route_to)
+            .is_some_and(|ip| self.sockets == Sockets::Real(ip))
+    }
+
+    /// The address that `name` asks for; `None` if it leaves the port open.
+    pub fn wanted(&self, name: Option<&Name>) -> Result<Option<Address>> {
+        let address = name.map(|name| self.address(name)).transpose()?;
+        Ok(address.filter(|address| socket_of(address).is_none_or(|socket| socket.port() != 0)))
+    }
+
+    /// Makes an object at the `wanted` address, or at a fresh one that this format can hold.
+    pub fn bind<T>(
+        &self,
+        wanted: Option<Address>,
+        open: impl Fn(Option<Address>) -> selvedge::Result<T>,
+    ) -> Result<T> {
+        if wanted.is_some() || self.sockets != Sockets::Pretended {
+            return Ok(open(wanted)?);
+        }
+        for _ in 0..BIND_ATTEMPTS {
+            let socket = SocketAddr::from((
+                Ipv4Addr::LOCALHOST,
+                random_u64()? as u16 | FIRST_EPHEMERAL_PORT,
+            ));
+            match open(Some(Address::new(&self.scheme, socket)?)) {
+                Err(Error::AddressInUse(_)) => {}
+                opened => return Ok(opened?),
+            }
+        }
+        Err(Code::EADDRINUSE.because("no ephemeral port is free"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use selvedge::EndpointType;
+
+    use super::*;
+
+    fn naming(provider: &str, ip: Option<&str>, format: AddressFormat) -> Option<Naming> {
+        let mut offer = Info::new(provider, "", "", EndpointType::Rdm);
+        offer.ip = ip.map(|ip| ip.parse().unwrap());
+        Naming::new(&offer, format)
+    }
+
+    fn socket(text: &str) -> Name {
+        Name::Socket(text.parse().unwrap())
+    }
+
+    #[test]
+    fn names_survive_their_c_form_and_short_ones_are_refused() {
+        for (name, len) in [
+            (socket("192.0.2.1:7"), 16),
+            (socket("[fe80::1%3]:7"), 28),
+            (Name::Text("shm://a".into()), 64),
+        ] {
+            let bytes = name.to_bytes();
+            assert_eq!((Name::parse(&bytes), bytes.len()), (Some(name), len));
+            assert_eq!(Name::parse(&bytes[..5]), None);
+        }
+        assert_eq!(Name::from_text("fi_sockaddr_in://192.0.2.1:7"), Some(socket("192.0.2.1:7")));
+    }
+
+    #[test]
+    fn a_domain_takes_only_addresses_that_it_could_have_or_reach() {
+        let tcp = naming("tcp", Some("192.0.2.1"), AddressFormat::SOCKADDR).unwrap();
+        assert_eq!(tcp.source(&socket("0.0.0.0:7")).unwrap().as_str(), "tcp://192.0.2.1:7");
+        assert_eq!(tcp.source(&socket("192.0.2.2:7")), None);
+        assert!(tcp.destination(&socket("192.0.2.2:7")).is_some());
+        for foreign in
+            [socket("127.0.0.1:7"), socket("[2001:db8::1]:7"), Name::Text("shm://a".into())]
+        {
+            assert_eq!(tcp.destination(&foreign), None);
+        }
+    }
+
+    #[test]
+    fn a_provider_with_no_ip_address_offers_only_text() {
+        assert!(naming("scif", None, AddressFormat::SOCKADDR).is_none());
+        let scif = naming("scif", None, AddressFormat::FORMAT_UNSPEC).unwrap();
+        assert_eq!(scif.format(), AddressFormat::ADDR_STR);
+        assert_eq!(scif.address(&socket("127.0.0.1:7")), Err(Code::EINVAL));
+    }
+}

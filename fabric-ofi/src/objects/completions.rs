@@ -1,0 +1,198 @@
+//! A completion queue. Entries stay in selvedge's queue until C has them, so the fd stays exact.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use selvedge::{Completion, CompletionKind, Error};
+
+use super::waiting::read_within;
+use super::{Domain, Shared, Wait};
+use crate::abi::{CqAttr, CqEntry, CqError, CqFormat, Flags, LongCqError, PeerIndex};
+use crate::code::{Code, Result, require};
+
+/// libfabric's size is a minimum, and programs overrun it. selvedge's is where posts are refused.
+const LEAST_SIZE: usize = 1 << 20;
+
+thread_local! {
+    /// Kept between reads, so that they neither allocate nor take a second lock.
+    static BATCH: Cell<Vec<Completion>> = const { Cell::new(Vec::new()) };
+}
+
+pub struct CompletionQueue {
+    pub inner: Arc<dyn selvedge::CompletionQueue>,
+    pub wait: Wait,
+    pub entry_size: usize,
+    /// A signal that has yet to end a blocking read.
+    is_signalled: AtomicBool,
+    sleepers: AtomicUsize,
+    last_error: Mutex<Option<(Code, Error)>>,
+    pub domain: Shared<Domain>,
+}
+
+#[inline(always)]
+fn translate(entry: &mut Completion) -> CqEntry {
+    let class = if entry.tag().is_some() { Flags::TAGGED } else { Flags::MSG };
+    let (mut op_context, mut buf) = (entry.context() as usize, 0);
+    let mut flags = match entry.kind() {
+        CompletionKind::Send => Flags::SEND | class,
+        CompletionKind::Read => Flags::RMA | Flags::READ,
+        CompletionKind::Write => Flags::RMA | Flags::WRITE,
+        CompletionKind::Atomic if entry.take_buffer().is_some() => Flags::ATOMIC | Flags::READ,
+        CompletionKind::Atomic => Flags::ATOMIC | Flags::WRITE,
+        CompletionKind::RemoteWrite => {
+            op_context = 0;
+            Flags::RMA | Flags::REMOTE_WRITE
+        }
+        _ => Flags::RECV | class,
+    };
+    flags.set(Flags::REMOTE_CQ_DATA, entry.data().is_some());
+    if entry.is_multi() {
+        flags.set(Flags::MULTI_RECV, entry.is_last());
+        buf = entry.bytes().as_ptr().expose_provenance();
+    }
+    let (data, tag) = (entry.data().unwrap_or(0), entry.tag().unwrap_or(0));
+    CqEntry { op_context, flags, len: entry.len(), buf, data, tag }
+}
+
+fn code_of(entry: &Completion, error: &Error) -> Code {
+    match (error, entry.peer(), entry.kind()) {
+        // When a connection ends, programs expect its receives to be flushed, as verbs does.
+        (Error::PeerGone { .. }, None, CompletionKind::Recv) => Code::ECANCELED,
+        (Error::PeerGone { .. }, None, _) => Code::ENOTCONN,
+        _ => Code::of(error),
+    }
+}
+
+impl CompletionQueue {
+    pub fn open(domain: Shared<Domain>, attr: &mut CqAttr) -> Result<Self> {
+        require(
+            (attr.flags - Flags::AFFINITY).is_empty(),
+            Code::EBADFLAGS,
+            "the only flag of a CQ is FI_AFFINITY",
+        )?;
+        if attr.format == CqFormat::CQ_FORMAT_UNSPEC {
+            attr.format = CqFormat::CQ_FORMAT_CONTEXT;
+        }
+        Ok(Self {
+            entry_size: attr
+                .format
+                .entry_size()
+                .ok_or_else(|| Code::ENOSYS.because("no such CQ format"))?,
+            wait: Wait::new(attr.wait_obj)?,
+            inner: domain.inner.completion_queue(attr.size.max(LEAST_SIZE))?,
+            is_signalled: AtomicBool::new(false),
+            sleepers: AtomicUsize::new(0),
+            last_error: Mutex::default(),
+            domain,
+        })
+    }
+
+    /// Gives `store` up to `max` successes, each with its number and source. Returns how many.
+    #[inline(always)]
+    pub fn read(
+        &self,
+        max: usize,
+        mut store: impl FnMut(usize, CqEntry, PeerIndex),
+    ) -> Result<usize> {
+        self.read_as(0, max, &mut store)
+    }
+
+    /// `own_sleepers` is 1 if the caller is counted among the sleepers.
+    #[inline(always)]
+    fn read_as(
+        &self,
+        own_sleepers: usize,
+        max: usize,
+        store: &mut impl FnMut(usize, CqEntry, PeerIndex),
+    ) -> Result<usize> {
+        // A thread's storage is gone by the time its exit handlers run.
+        let mut batch = BATCH.try_with(Cell::take).unwrap_or_default();
+        let (mut stored, mut signals) = (0, 0);
+        let last_run = loop {
+            let (run, signals_before) =
+                (self.inner.read_successes(&mut batch, max - stored), signals);
+            for entry in &mut batch {
+                if entry.kind() == CompletionKind::User {
+                    signals += 1;
+                } else {
+                    store(stored, translate(entry), PeerIndex::of(entry.peer()));
+                    stored += 1;
+                }
+            }
+            batch.clear();
+            // A signal must not make the read come back short.
+            if signals == signals_before {
+                break run;
+            }
+        };
+        let _ = BATCH.try_with(|kept| kept.set(batch));
+        // The entry was meant to wake another thread.
+        if signals > 0
+            && self.sleepers.load(SeqCst) > own_sleepers
+            && self.is_signalled.load(SeqCst)
+        {
+            self.inner.push(0)?;
+        }
+        match (stored, last_run?) {
+            (0, None) => Err(Code::EAVAIL),
+            (0, Some(_)) => Err(Code::EAGAIN),
+            _ => Ok(stored),
+        }
+    }
+
+    pub fn read_within(
+        &self,
+        timeout: Option<Duration>,
+        max: usize,
+        mut store: impl FnMut(usize, CqEntry, PeerIndex),
+    ) -> Result<usize> {
+        require(max > 0, Code::EINVAL, "a blocking read must take at least one entry")?;
+        self.sleepers.fetch_add(1, SeqCst);
+        let wait =
+            |left| Ok(!self.is_signalled.swap(false, SeqCst) && self.inner.await_pending(left)?);
+        let outcome = read_within(timeout, || self.read_as(1, max, &mut store), wait);
+        self.sleepers.fetch_sub(1, SeqCst);
+        outcome
+    }
+
+    pub fn signal(&self) -> Result<()> {
+        self.is_signalled.store(true, SeqCst);
+        Ok(self.inner.push(0)?)
+    }
+
+    /// It has no error data, because many programs leave the room for that uninitialised.
+    pub fn read_error(&self) -> Result<LongCqError> {
+        let mut entry = self.inner.read_failure()?.ok_or(Code::EAGAIN)?;
+        let error = entry.error().cloned().ok_or(Code::EOTHER)?;
+        let (err, src_addr) = (code_of(&entry, &error), PeerIndex::of(entry.peer()));
+        let olen = if let Error::Truncated { len, room } = error { len - room } else { 0 };
+        *self.last_error.lock() = Some((err, error));
+        let CqEntry { op_context, flags, len, buf, data, tag } = translate(&mut entry);
+        let start = CqError {
+            op_context,
+            flags,
+            len,
+            buf,
+            data,
+            tag,
+            olen,
+            err,
+            prov_errno: err,
+            ..Default::default()
+        };
+        Ok(LongCqError { start, src_addr })
+    }
+
+    /// selvedge's words for the last error, if it had this code.
+    pub fn explain(&self, code: Code) -> Option<String> {
+        self.last_error
+            .lock()
+            .as_ref()
+            .filter(|(last, _)| *last == code)
+            .map(|(_, error)| error.to_string())
+    }
+}

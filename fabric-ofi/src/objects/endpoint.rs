@@ -1,0 +1,323 @@
+//! An endpoint's set-up, connection and end. selvedge's is made when it is enabled.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Limits, Statistics};
+
+use super::listener::check_private_data;
+use super::{CompletionQueue, Counter, Domain, EventQueue, Request, Shared, Vector};
+use crate::abi::{Flags, Opaque, OptionName};
+use crate::calls::Object;
+use crate::code::{Code, Result, require};
+use crate::discovery::{Description, is_served_by_device};
+use crate::naming::Name;
+use crate::settings;
+
+/// How long closing waits for injects to leave.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+const COUNTED: [(Flags, Counted); 6] = [
+    (Flags::SEND, Counted::Sends),
+    (Flags::RECV, Counted::Receives),
+    (Flags::READ, Counted::Reads),
+    (Flags::WRITE, Counted::Writes),
+    (Flags::REMOTE_READ, Counted::RemoteReads),
+    (Flags::REMOTE_WRITE, Counted::RemoteWrites),
+];
+
+/// Where one direction's operations complete.
+#[derive(Clone)]
+pub(super) struct Outlet {
+    pub queue: Shared<CompletionQueue>,
+    pub is_selective: bool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Bindings {
+    pub sends: Option<Outlet>,
+    pub receives: Option<Outlet>,
+    pub vector: Option<Shared<Vector>>,
+    events: Option<Shared<EventQueue>>,
+    counters: Vec<(Counted, Shared<Counter>)>,
+    address: Option<Address>,
+}
+
+pub(super) struct Active {
+    pub inner: Arc<dyn selvedge::Endpoint>,
+    /// It has a vector exactly if it is connectionless, and an event queue exactly if not.
+    pub bindings: Bindings,
+}
+
+pub struct Endpoint {
+    pub(super) active: OnceLock<Active>,
+    pub(super) limits: Limits,
+    pub(super) is_directed: bool,
+    pub(super) has_device_keys: bool,
+    pub(super) send_flags: AtomicU64,
+    pub(super) recv_flags: AtomicU64,
+    pub(super) min_multi_recv: AtomicUsize,
+    /// Messages that a peek claimed, by its context.
+    pub(super) claims: Mutex<HashMap<Opaque, Claim>>,
+    kind: EndpointType,
+    bindings: Mutex<Bindings>,
+    request: Option<Shared<Request>>,
+    peer: OnceLock<Address>,
+    pub domain: Shared<Domain>,
+}
+
+fn fill<T>(slot: &mut Option<T>, value: T) -> Result<()> {
+    require(slot.is_none(), Code::EINVAL, "the endpoint has one of those bound already")?;
+    *slot = Some(value);
+    Ok(())
+}
+
+impl Endpoint {
+    pub fn open(domain: Shared<Domain>, info: &Description) -> Result<Self> {
+        let offer = &domain.fabric.offer(info)?.0.info;
+        let (kind, limits) = (offer.endpoint_type, offer.limits);
+        let is_home = domain.inner.info().endpoint_type == EndpointType::Msg;
+        require(
+            kind != EndpointType::Msg || is_home,
+            Code::EDOMAIN,
+            "FI_EP_MSG needs a domain opened for that type",
+        )?;
+        let request = domain.fabric.request(info.handle);
+        let address = match &request {
+            Some(request) => Some(request.listener.clone()),
+            None => domain.naming.wanted(info.source.as_ref())?,
+        };
+        Ok(Self {
+            active: OnceLock::new(),
+            limits,
+            is_directed: info.caps.contains(Flags::DIRECTED_RECV),
+            has_device_keys: is_served_by_device(offer),
+            send_flags: info.tx.op_flags.bits().into(),
+            recv_flags: info.rx.op_flags.bits().into(),
+            min_multi_recv: limits.max_inject.into(),
+            claims: Mutex::default(),
+            kind,
+            bindings: Mutex::new(Bindings { address, ..Bindings::default() }),
+            request,
+            peer: OnceLock::new(),
+            domain,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn active(&self) -> Result<&Active> {
+        self.active.get().ok_or_else(|| Code::EOPBADSTATE.because("the endpoint is not enabled"))
+    }
+
+    /// Changes what it will be enabled with. `owner` is the domain of the object being bound.
+    fn set_up(
+        &self,
+        owner: &Shared<Domain>,
+        change: impl FnOnce(&mut Bindings) -> Result<()>,
+    ) -> Result<()> {
+        require(
+            Arc::ptr_eq(owner, &self.domain),
+            Code::EDOMAIN,
+            "the object belongs to another domain",
+        )?;
+        let mut bindings = self.bindings.lock();
+        require(self.active.get().is_none(), Code::EOPBADSTATE, "the endpoint is enabled already")?;
+        change(&mut bindings)
+    }
+
+    pub fn bind_queue(&self, queue: Shared<CompletionQueue>, flags: Flags) -> Result<()> {
+        let sides = flags - Flags::SELECTIVE_COMPLETION;
+        let is_valid = !sides.is_empty() && (Flags::SEND | Flags::RECV).contains(sides);
+        require(is_valid, Code::EBADFLAGS, "a CQ is bound for FI_TRANSMIT, FI_RECV or both")?;
+        let outlet = Outlet { queue, is_selective: flags.contains(Flags::SELECTIVE_COMPLETION) };
+        self.set_up(&outlet.queue.domain, |Bindings { sends, receives, .. }| {
+            let chosen = [(Flags::SEND, sends), (Flags::RECV, receives)]
+                .into_iter()
+                .filter(|(side, _)| sides.contains(*side));
+            chosen.map(|(_, slot)| slot).try_for_each(|slot| fill(slot, outlet.clone()))
+        })
+    }
+
+    pub fn bind_counter(&self, counter: Shared<Counter>, flags: Flags) -> Result<()> {
+        let known: Flags = COUNTED.into_iter().map(|(flag, _)| flag).collect();
+        require(known.contains(flags), Code::EBADFLAGS, "a counter can't count that")?;
+        let classes = COUNTED.into_iter().filter(|(flag, _)| flags.contains(*flag));
+        self.set_up(&counter.domain, |bindings| {
+            bindings.counters.extend(classes.map(|(_, class)| (class, counter.clone())));
+            Ok(())
+        })
+    }
+
+    pub fn bind_vector(&self, vector: Shared<Vector>) -> Result<()> {
+        self.set_up(&vector.domain, |bindings| fill(&mut bindings.vector, vector.clone()))
+    }
+
+    pub fn bind_events(&self, events: Shared<EventQueue>) -> Result<()> {
+        require(
+            Arc::ptr_eq(&events.fabric, &self.domain.fabric),
+            Code::EINVAL,
+            "the EQ belongs to another fabric",
+        )?;
+        self.set_up(&self.domain, |bindings| fill(&mut bindings.events, events))
+    }
+
+    pub fn set_name(&self, name: &Name) -> Result<()> {
+        self.set_up(&self.domain, |bindings| {
+            bindings.address = self.domain.naming.wanted(Some(name))?;
+            Ok(())
+        })
+    }
+
+    pub fn name(&self) -> Result<Name> {
+        let wanted = self.bindings.lock().address.clone().filter(|_| self.active.get().is_none());
+        let address = wanted
+            .map_or_else(|| self.active().map(|active| active.inner.address().clone()), Ok)?;
+        Ok(self.domain.naming.name(&address))
+    }
+
+    pub fn peer_name(&self) -> Result<Name> {
+        Ok(self.domain.naming.name(self.peer.get().ok_or(Code::ENOTCONN)?))
+    }
+
+    /// The default flags of the one direction that `flags` name.
+    fn defaults(&self, flags: Flags) -> Result<&AtomicU64> {
+        match flags & (Flags::SEND | Flags::RECV) {
+            Flags::SEND => Ok(&self.send_flags),
+            Flags::RECV => Ok(&self.recv_flags),
+            _ => Err(Code::EINVAL.because("name either FI_TRANSMIT or FI_RECV")),
+        }
+    }
+
+    pub fn default_flags(&self, side: Flags) -> Result<Flags> {
+        Ok(Flags::from_bits_retain(self.defaults(side)?.load(Relaxed)))
+    }
+
+    pub fn set_default_flags(&self, flags: Flags) -> Result<()> {
+        self.defaults(flags)?.store((flags - Flags::SEND - Flags::RECV).bits(), Relaxed);
+        Ok(())
+    }
+
+    pub fn option(&self, name: OptionName) -> Result<usize> {
+        use OptionName as O;
+        Ok(match name {
+            O::OPT_MIN_MULTI_RECV => self.min_multi_recv.load(Relaxed),
+            O::OPT_CM_DATA_SIZE => self.limits.max_private_data,
+            O::OPT_MAX_MSG_SIZE | O::OPT_MAX_TAGGED_SIZE | O::OPT_MAX_RMA_SIZE => {
+                self.limits.max_message
+            }
+            O::OPT_INJECT_MSG_SIZE | O::OPT_INJECT_TAGGED_SIZE | O::OPT_INJECT_RMA_SIZE => {
+                self.limits.max_inject
+            }
+            O::OPT_MAX_ATOMIC_SIZE | O::OPT_INJECT_ATOMIC_SIZE => self.limits.max_atomic,
+            _ => return Err(Code::ENOPROTOOPT),
+        })
+    }
+
+    /// A program may promise to keep under a lower limit, which changes nothing here.
+    pub fn set_option(&self, name: OptionName, value: usize) -> Result<()> {
+        match name {
+            OptionName::OPT_MIN_MULTI_RECV => self.min_multi_recv.store(value, Relaxed),
+            OptionName::OPT_CM_DATA_SIZE => return Err(Code::ENOPROTOOPT),
+            _ => require(value <= self.option(name)?, Code::EINVAL, "a limit can't be raised")?,
+        }
+        Ok(())
+    }
+
+    pub fn cancel(&self, context: Opaque) -> Result<()> {
+        self.active()?.inner.cancel(context as u64)?;
+        Ok(())
+    }
+}
+
+impl Object<Endpoint> {
+    fn options(&self, bindings: &Bindings) -> Result<EndpointOptions> {
+        // A direction with no queue refuses its posts, so it may as well borrow the other's.
+        let (sends, receives) = (bindings.sends.as_ref(), bindings.receives.as_ref());
+        let (sends, receives) = sends.or(receives).zip(receives.or(sends)).ok_or(Code::ENOCQ)?;
+        let mut options = EndpointOptions::new(&sends.queue.inner)
+            .recv_queue(&receives.queue.inner)
+            .endpoint_type(self.kind)
+            .context(self.fid() as u64);
+        options.counters.extend(
+            bindings.counters.iter().map(|(class, counter)| (*class, counter.inner.clone())),
+        );
+        Ok(match self.kind {
+            EndpointType::Msg => {
+                options.events(bindings.events.as_ref().ok_or(Code::ENOEQ)?.inner()?)
+            }
+            _ => options.peers(&bindings.vector.as_ref().ok_or(Code::ENOAV)?.inner),
+        })
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        let locked = self.bindings.lock();
+        if self.active.get().is_some() {
+            return Ok(());
+        }
+        let (mut bindings, is_connected) = (locked.clone(), self.kind == EndpointType::Msg);
+        bindings.vector.take_if(|_| is_connected);
+        bindings.events =
+            bindings.events.or(self.domain.events.get().cloned()).filter(|_| is_connected);
+        let options = self.options(&bindings)?;
+        let open = |address| {
+            let mut options = options.clone();
+            options.address = address;
+            self.domain.inner.endpoint(options)
+        };
+        let address = bindings.address.clone();
+        let inner =
+            if is_connected { open(address)? } else { self.domain.naming.bind(address, open)? };
+        bindings.events.iter().for_each(|events| events.add_connection(self.fid(), self.context()));
+        self.active.get_or_init(|| Active { inner, bindings });
+        Ok(())
+    }
+
+    fn prepare_connection(&self, data: &[u8]) -> Result<&dyn selvedge::Endpoint> {
+        require(self.kind == EndpointType::Msg, Code::ENOSYS, "only FI_EP_MSG has connections")?;
+        check_private_data(data, &self.limits)?;
+        self.enable()?;
+        Ok(&*self.active()?.inner)
+    }
+
+    pub fn connect(&self, name: &Name, data: &[u8]) -> Result<()> {
+        let address = self.domain.naming.address(name)?;
+        self.prepare_connection(data)?.connect(&address, data)?;
+        self.peer.get_or_init(|| address);
+        Ok(())
+    }
+
+    pub fn accept(&self, data: &[u8]) -> Result<()> {
+        let request = self
+            .request
+            .as_ref()
+            .ok_or_else(|| Code::EINVAL.because("the endpoint was not made for a request"))?;
+        self.prepare_connection(data)?.accept(request.take()?, data)?;
+        self.peer.get_or_init(|| request.peer.clone());
+        Ok(())
+    }
+
+    pub fn shutdown(&self) -> Result<()> {
+        let Active { inner, bindings } = self.active()?;
+        let events = bindings.events.as_ref().ok_or(Code::ENOSYS)?;
+        inner.shutdown()?;
+        events.report_shutdown(self.fid())
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let Some(Active { inner, bindings }) = self.active.get() else { return Ok(()) };
+        inner.abandon(FLUSH_TIMEOUT)?;
+        if settings::prints_statistics() {
+            let Statistics { messages_sent, bytes_sent, messages_received, bytes_received, .. } =
+                inner.statistics()?;
+            settings::print(format_args!(
+                "{} sent {messages_sent} messages ({bytes_sent} bytes), received {messages_received} ({bytes_received} bytes)",
+                inner.address()
+            ));
+        }
+        bindings.events.as_ref().map_or(Ok(()), |events| events.forget(self.fid()))
+    }
+}

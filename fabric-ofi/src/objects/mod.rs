@@ -1,0 +1,30 @@
+//! libfabric's objects, each in terms of selvedge's.
+
+mod atomics;
+mod completions;
+mod counter;
+mod domain;
+mod endpoint;
+mod events;
+mod fabric;
+mod listener;
+mod posts;
+mod region;
+mod vector;
+mod waiting;
+
+pub use atomics::{AtomicKind, Update};
+pub use completions::CompletionQueue;
+pub use counter::Counter;
+pub use domain::Domain;
+pub use endpoint::Endpoint;
+pub use events::{EventQueue, Failure, Notice};
+pub use fabric::{Fabric, stop_all_threads};
+pub use listener::{PassiveEndpoint, Request};
+pub use posts::{Call, Envelope, Target};
+pub use region::Region;
+pub use vector::Vector;
+pub use waiting::{Wait, timeout_of};
+
+/// Keeps an object open: closing it meanwhile fails with `FI_EBUSY`.
+pub type Shared<T> = std::sync::Arc<crate::calls::Object<T>>;

@@ -1,0 +1,275 @@
+//! Sends, receives, peeks, reads and writes.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use selvedge::{
+    Buffer, Completion, CompletionKind, CompletionLevel, Error, Filter, Message, Peek, Post,
+    Receive, Remote, Rma,
+};
+
+use super::endpoint::{Active, Outlet};
+use super::{Endpoint, region};
+use crate::abi::{Flags, Opaque, PeerIndex};
+use crate::calls::Parts;
+use crate::code::{Code, Result, require};
+
+/// A send this short is treated as an inject that completes, which needs no buffer.
+const SHORT: usize = 256;
+
+const UNSUPPORTED: Flags = Flags::TRIGGER
+    .union(Flags::MULTICAST)
+    .union(Flags::COMMIT_COMPLETE)
+    .union(Flags::MATCH_COMPLETE);
+
+/// Which form of an operation was called.
+#[derive(Clone, Copy)]
+pub enum Call {
+    /// One that takes a context, and the endpoint's default flags.
+    Plain(Opaque),
+    /// One that takes a context and flags.
+    Flagged(Opaque, Flags),
+    Inject,
+}
+
+/// What a message carries besides its bytes, or what a receive looks for.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub peer: PeerIndex,
+    pub tag: Option<u64>,
+    pub ignore: u64,
+    pub data: Option<u64>,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn new(peer: PeerIndex, tag: Option<u64>) -> Self {
+        Self { peer, tag, ignore: 0, data: None }
+    }
+
+    #[inline(always)]
+    pub fn ignoring(self, ignore: u64) -> Self {
+        Self { ignore, ..self }
+    }
+
+    #[inline(always)]
+    pub fn with(self, data: Option<u64>) -> Self {
+        Self { data, ..self }
+    }
+}
+
+/// A place in a peer's region.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub peer: PeerIndex,
+    pub address: u64,
+    pub key: u64,
+}
+
+#[inline(always)]
+fn outlet(bound: &Option<Outlet>) -> Result<&Outlet> {
+    bound.as_ref().ok_or_else(|| Code::ENOCQ.because("no CQ is bound for this direction"))
+}
+
+#[inline(always)]
+fn level(flags: Flags) -> CompletionLevel {
+    if flags.contains(Flags::DELIVERY_COMPLETE) {
+        CompletionLevel::Delivery
+    } else if flags & (Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE) == Flags::INJECT_COMPLETE
+    {
+        CompletionLevel::Inject
+    } else {
+        CompletionLevel::Transmit
+    }
+}
+
+impl Endpoint {
+    /// What every outgoing operation starts from.
+    #[inline(always)]
+    pub(super) fn outgoing(
+        &self,
+        peer: PeerIndex,
+        call: Call,
+    ) -> Result<(&dyn selvedge::Endpoint, Post, Flags)> {
+        let Active { inner, bindings } = self.active()?;
+        let (context, flags) = match call {
+            Call::Plain(context) => {
+                (context, Flags::from_bits_retain(self.send_flags.load(Relaxed)))
+            }
+            Call::Flagged(context, flags) => (context, flags),
+            Call::Inject => (0, Flags::INJECT | Flags::INJECT_COMPLETE),
+        };
+        require(
+            !flags.intersects(UNSUPPORTED),
+            Code::EBADFLAGS,
+            "the operation has an unsupported flag",
+        )?;
+        let mut post = Post::default();
+        let is_selective = outlet(&bindings.sends)?.is_selective;
+        post.silent =
+            matches!(call, Call::Inject) || is_selective && !flags.contains(Flags::COMPLETION);
+        // Open MPI asserts that every error entry has a context.
+        post.unreported = post.silent && context == 0;
+        post.peer = bindings.vector.as_ref().map(|vector| vector.peer(peer)).transpose()?;
+        (post.context, post.fence, post.more) =
+            (context as u64, flags.contains(Flags::FENCE), flags.contains(Flags::MORE));
+        Ok((&**inner, post, flags))
+    }
+
+    #[inline(always)]
+    pub fn send(&self, parts: Parts<'_>, to: Envelope, call: Call) -> Result<()> {
+        let (inner, post, flags) = self.outgoing(to.peer, call)?;
+        let mut message = Message::borrowed(&[]).tag(to.tag).level(level(flags));
+        (message.data, message.post) = (to.data, post);
+        let must_copy = flags.contains(Flags::INJECT);
+        match parts.contiguous() {
+            Some(bytes) if must_copy || bytes.len() <= SHORT.min(self.limits.max_inject) => {
+                Ok(inner.send_copy(message.map(|_| bytes))?)
+            }
+            None if must_copy => {
+                let gathered = parts.buffer().into_vec();
+                Ok(inner.send_copy(message.map(|_| &gathered[..]))?)
+            }
+            _ => Ok(inner.send(message.map(|_| parts.buffer()))?),
+        }
+    }
+
+    #[inline(always)]
+    pub fn recv(&self, parts: Parts<'_>, from: Envelope, call: Call) -> Result<()> {
+        let Active { inner, bindings } = self.active()?;
+        let outlet = outlet(&bindings.receives)?;
+        let (context, flags) = match call {
+            Call::Flagged(context, flags) => (context, flags),
+            Call::Plain(context) => {
+                (context, Flags::from_bits_retain(self.recv_flags.load(Relaxed)))
+            }
+            Call::Inject => return Err(Code::EINVAL),
+        };
+        let mut filter = Filter::default();
+        (filter.tag, filter.ignore) = (from.tag, from.ignore);
+        if let Some(vector) =
+            bindings.vector.as_ref().filter(|_| self.is_directed && from.peer != PeerIndex::NONE)
+        {
+            filter.source = Some(vector.peer(from.peer)?);
+        }
+        if flags.intersects(Flags::PEEK | Flags::DISCARD | Flags::TRIGGER) {
+            return self.look(&**inner, outlet, filter, context, flags);
+        }
+        // As a default, the flag applies only to untagged receives.
+        let is_multi = flags.contains(Flags::MULTI_RECV)
+            && (from.tag.is_none() || matches!(call, Call::Flagged(..)));
+        let mut receive = if is_multi {
+            Receive::multi(parts.buffer(), self.min_multi_recv.load(Relaxed))
+        } else {
+            Receive::new(parts.buffer())
+        };
+        (receive.filter, receive.context) = (filter, context as u64);
+        receive.silent = outlet.is_selective && !flags.contains(Flags::COMPLETION);
+        if flags.contains(Flags::CLAIM) {
+            return self.use_claim(context, |claim| Ok(inner.recv(receive.claimed(claim))?));
+        }
+        inner
+            .recv(receive)
+            .or_else(|refused| flush_receive(outlet, refused.error, filter, context, is_multi))
+    }
+
+    fn use_claim(
+        &self,
+        context: Opaque,
+        spend: impl FnOnce(selvedge::Claim) -> Result<()>,
+    ) -> Result<()> {
+        let mut claims = self.claims.lock();
+        spend(
+            *claims
+                .get(&context)
+                .ok_or_else(|| Code::EINVAL.because("no peek with this context made a claim"))?,
+        )?;
+        claims.remove(&context);
+        Ok(())
+    }
+
+    /// Peeks or discards. The answer is known at once, but libfabric gives it as an entry.
+    #[inline(never)]
+    fn look(
+        &self,
+        inner: &dyn selvedge::Endpoint,
+        outlet: &Outlet,
+        filter: Filter,
+        context: Opaque,
+        flags: Flags,
+    ) -> Result<()> {
+        require(
+            !flags.contains(Flags::TRIGGER),
+            Code::EBADFLAGS,
+            "there are no triggered operations",
+        )?;
+        let blank =
+            || Completion::new(CompletionKind::Peek, context as u64, 0, None).with_tag(filter.tag);
+        let entry = if flags.contains(Flags::PEEK) {
+            let mut peek = Peek::new().context(context as u64);
+            (peek.filter, peek.claim) = (filter, flags.intersects(Flags::CLAIM | Flags::DISCARD));
+            let nothing =
+                Error::Os { action: "find a matching message".into(), errno: Code::ENOMSG.0 };
+            inner.peek(peek)?.unwrap_or_else(|| blank().with_error(nothing))
+        } else {
+            require(
+                flags.contains(Flags::CLAIM),
+                Code::EBADFLAGS,
+                "FI_DISCARD needs FI_PEEK or FI_CLAIM",
+            )?;
+            self.use_claim(context, |claim| Ok(inner.discard(claim)?))?;
+            blank()
+        };
+        match entry.claim() {
+            Some(claim) if flags.contains(Flags::DISCARD) => inner.discard(claim)?,
+            Some(claim) => drop(self.claims.lock().insert(context, claim)),
+            None => {}
+        }
+        Ok(outlet.queue.inner.push_entry(entry)?)
+    }
+
+    pub(super) fn remote(&self, target: Target) -> Remote {
+        region::remote(self.has_device_keys, target.key, target.address)
+    }
+
+    pub fn read(&self, parts: Parts<'_>, from: Target, call: Call) -> Result<()> {
+        let (inner, post, _) = self.outgoing(from.peer, call)?;
+        let mut rma = Rma::new(parts.buffer(), self.remote(from));
+        rma.post = post;
+        Ok(inner.read(rma)?)
+    }
+
+    pub fn write(&self, parts: Parts<'_>, to: Target, data: Option<u64>, call: Call) -> Result<()> {
+        let ((inner, post, flags), mut buffer) = (self.outgoing(to.peer, call)?, parts.buffer());
+        if flags.contains(Flags::INJECT) {
+            require(
+                buffer.len() <= self.limits.max_inject,
+                Code::EMSGSIZE,
+                "the write is over inject_size",
+            )?;
+            buffer = Buffer::from(buffer.into_vec());
+        }
+        let mut rma = Rma::new(buffer, self.remote(to));
+        (rma.data, rma.post) = (data, post);
+        Ok(inner.write(rma)?)
+    }
+}
+
+/// Programs post a receive again before they can know that the connection has ended, and take a
+/// refusal as fatal. So that receive is accepted, and fails as those before it did.
+#[cold]
+fn flush_receive(
+    outlet: &Outlet,
+    error: Error,
+    filter: Filter,
+    context: Opaque,
+    is_multi: bool,
+) -> Result<()> {
+    if !matches!(error, Error::PeerGone { .. }) {
+        return Err(error.into());
+    }
+    let entry = Completion::new(CompletionKind::Recv, context as u64, 0, None).with_multi(is_multi);
+    Ok(outlet
+        .queue
+        .inner
+        .push_entry(entry.with_tag(filter.tag).with_peer(filter.source).with_error(error))?)
+}

@@ -1,0 +1,42 @@
+//! The plug-in's environment variables, and its log.
+
+use std::io::Write;
+use std::sync::LazyLock;
+use std::{env, fmt, io};
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The only domain to offer.
+pub fn chosen_domain() -> Option<String> {
+    variable("SELVEDGE_FI_DOMAIN")
+}
+
+/// Whether the user said what is to lie beneath, and so vouches that it reaches every peer.
+pub fn is_chosen() -> bool {
+    variable(selvedge::PROVIDER_SETTING.name).or_else(chosen_domain).is_some()
+}
+
+/// Whether shm addresses are paths, which no socket address can hold.
+pub fn shm_uses_paths() -> bool {
+    variable("SELVEDGE_SHM_DIR").is_some()
+}
+
+pub fn prints_statistics() -> bool {
+    variable("SELVEDGE_FI_STATS").is_some_and(|value| value != "0")
+}
+
+/// One write, so that the lines of an MPI job's ranks stay whole.
+pub fn print(line: impl fmt::Display) {
+    let _ = io::stderr().write_all(format!("selvedge: {line}\n").as_bytes());
+}
+
+/// Gives the reason that an error code can't. libfabric's own log is out of a plug-in's reach
+/// when the library was loaded `RTLD_LOCAL`.
+pub fn log(line: impl fmt::Display) {
+    static IS_ON: LazyLock<bool> = LazyLock::new(|| variable("FI_LOG_LEVEL").is_some());
+    if *IS_ON {
+        print(line);
+    }
+}
