@@ -22,6 +22,8 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
         Arc::new(selvedge_verbs::VerbsUd::new()),
         #[cfg(feature = "scif")]
         Arc::new(selvedge_scif::Scif::new()),
+        #[cfg(feature = "tcp")]
+        Arc::new(selvedge_tcp::Tcp::new()),
     ]
 }
 

@@ -32,6 +32,8 @@ pub use selvedge_core::*;
 pub use selvedge_scif::{self as scif, Scif};
 #[cfg(feature = "shm")]
 pub use selvedge_shm::Shm;
+#[cfg(feature = "tcp")]
+pub use selvedge_tcp::Tcp;
 #[cfg(feature = "verbs")]
 pub use selvedge_verbs::{Verbs, VerbsUd};
 

@@ -18,6 +18,6 @@ mod wire;
 
 pub use handles::open_domain;
 pub use transport::{
-    Cause, Direction, Far, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink,
-    Ticket, Transport,
+    Blank, Cause, Direction, Far, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Remainder,
+    Rest, Shape, Sink, Ticket, Transport,
 };

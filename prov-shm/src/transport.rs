@@ -121,7 +121,7 @@ impl Transport for ShmTransport {
         }
     }
 
-    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let (place, socket) = (Box::new(socket_address(address)?), new_socket()?);
         let (pages, memfd) = Mapping::share("selvedge-channel", Channel::SIZE, true)?;
         let channel = Channel::new(pages, Side::Connector)?;

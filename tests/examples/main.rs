@@ -31,7 +31,7 @@ fn output_of(command: &mut Command) -> String {
 
 #[track_caller]
 fn assert_runs_everywhere(name: &str, expected: &str) {
-    for provider in ["shm", "scif"] {
+    for provider in ["shm", "scif", "tcp"] {
         let output = output_of(example(name).env("SELVEDGE_PROVIDER", provider));
         assert!(output.contains(expected), "on {provider}: {output}");
     }

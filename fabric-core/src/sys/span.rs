@@ -85,6 +85,7 @@ impl<'a> Span<'a> {
                     to.add(last).cast::<u64>().write_unaligned(words[1]);
                 }
                 0 => {}
+                _ if ptr::eq(self.start, to) => {}
                 len => ptr::copy(self.start, to, len),
             }
         }

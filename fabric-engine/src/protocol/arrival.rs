@@ -1,17 +1,18 @@
 //! Takes the transport's news, and sorts its frames.
 
-use selvedge_core::EndpointType;
 use selvedge_core::provider::Span;
+use selvedge_core::{Address, EndpointType};
 
 use super::endpoint::MAX_PEER_DEPTH;
 use super::link::{Standing, cost};
+use super::lobby::Tenant;
 use super::posting::MAX_INJECTED_BYTES;
 use super::receive::Envelope;
 use super::stored::Body;
 use super::transfer::Announcement;
 use super::{Protocol, Violation};
 use crate::wire::{Frame, Label};
-use crate::{Cause, FrameHeader, LinkId, PortId, Sink, Ticket};
+use crate::{Blank, Cause, FrameHeader, LinkId, PortId, Remainder, Sink, Ticket};
 
 impl Sink for Protocol {
     fn accepted(&mut self, link: LinkId, port: PortId) {
@@ -23,6 +24,26 @@ impl Sink for Protocol {
         if let Err(violation) = self.take_frame(id, header, payload) {
             self.cut_off(id, violation);
         }
+    }
+
+    fn met(&mut self, link: LinkId, port: PortId, address: Address) {
+        if let Some(Tenant::Endpoint(id)) = self.tenant(port, 0) {
+            self.attach(link, id, address);
+        }
+    }
+
+    fn begin_frame(
+        &mut self,
+        link: LinkId,
+        header: FrameHeader,
+        start: Span<'_>,
+        len: usize,
+    ) -> Option<Remainder> {
+        self.begin_parts(link, header, start, len)
+    }
+
+    fn resume_frame(&mut self, link: LinkId, rest: &mut Remainder, fill: impl FnOnce(&mut Blank)) {
+        self.take_part(link, rest, fill);
     }
 
     fn writable(&mut self, link: LinkId) {
@@ -54,7 +75,7 @@ impl Sink for Protocol {
 
 impl Protocol {
     #[cold]
-    fn cut_off(&mut self, id: LinkId, violation: Violation) {
+    pub(super) fn cut_off(&mut self, id: LinkId, violation: Violation) {
         tracing::warn!(address = %self.links[id].address, violation, "cutting off a faulty peer");
         self.doom(id, format!("it was cut off, having sent {violation}").into());
     }
@@ -95,10 +116,8 @@ impl Protocol {
         if unanswered > 2 * MAX_PEER_DEPTH || link.control_bytes > 2 * MAX_INJECTED_BYTES {
             return Err("more operations than any peer may have outstanding");
         }
-        let (is_open, is_reliable) = (
-            link.standing == Standing::Open,
-            self.endpoints[link.endpoint].kind != EndpointType::Dgram,
-        );
+        let kind = self.endpoints[link.endpoint].kind;
+        let (is_open, is_reliable) = (link.standing == Standing::Open, kind != EndpointType::Dgram);
         match frame {
             Frame::Refuse => {
                 (link.reached, link.refused) = (false, true);
@@ -108,6 +127,8 @@ impl Protocol {
                 );
                 Ok(())
             }
+            Frame::Accept if kind == EndpointType::Rdm => self.on_confirmed(id),
+            Frame::Reject if kind == EndpointType::Rdm => Err("an answer to no request"),
             Frame::Accept | Frame::Reject => self.on_answer(id, frame, body),
             Frame::Hello { .. } => Err("a second greeting"),
             _ if !is_open => Err("traffic before its answer"),

@@ -7,10 +7,11 @@ use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, PeerId};
 
 use super::Endpoint;
+use super::lobby::Guest;
 use super::outbound::Op;
 use crate::table::Id;
 use crate::wire::{Frame, Grant, Reach};
-use crate::{LinkId, Transport};
+use crate::{LinkId, Shape, Transport};
 
 /// The credit that an eager message of `len` bytes takes: what it costs to store unmatched.
 #[inline]
@@ -26,7 +27,7 @@ pub(super) enum Stream {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
-    /// A connected endpoint awaits its answer.
+    /// Its greeting awaits an answer.
     Requested,
     Open,
     /// It is about to be torn down, and its frames are ignored.
@@ -42,6 +43,10 @@ pub(super) struct Link {
     /// Whether the peer is known to have been there.
     pub reached: bool,
     pub refused: bool,
+    /// The name in this side's greeting.
+    pub known_as: Option<Address>,
+    /// Links from the same peer, which wait until this one is answered or lost.
+    pub rivals: Vec<Id<Guest>>,
 
     /// Frames that need no credit and keep no order with operations.
     pub control: VecDeque<(Frame, Vec<u8>)>,
@@ -76,7 +81,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(id: LinkId, endpoint: Id<Endpoint>, address: Address, share: usize) -> Self {
+    pub fn new(id: LinkId, endpoint: Id<Endpoint>, address: Address, shape: Shape) -> Self {
         Self {
             id,
             endpoint,
@@ -85,6 +90,8 @@ impl Link {
             standing: Standing::Open,
             reached: false,
             refused: false,
+            known_as: None,
+            rivals: Vec::new(),
             control: VecDeque::new(),
             control_bytes: 0,
             backlog: VecDeque::new(),
@@ -94,7 +101,7 @@ impl Link {
             frames_sent: 0,
             frames_settled: 0,
             settling: VecDeque::new(),
-            credit: share,
+            credit: shape.first_credit(),
             peer_congested: false,
             lent: 0,
             owed: 0,
@@ -139,6 +146,7 @@ pub(super) struct Links {
     slots: Vec<Option<Box<Link>>>,
     /// Those that may have something to send.
     ready: VecDeque<LinkId>,
+    pub released_rivals: Vec<Id<Guest>>,
 }
 
 impl Links {
@@ -149,7 +157,13 @@ impl Links {
     }
 
     pub fn remove(&mut self, id: LinkId) -> Option<Box<Link>> {
+        self.release_rivals(id);
         self.slots.get_mut(id.0)?.take()
+    }
+
+    pub fn release_rivals(&mut self, id: LinkId) {
+        let rivals = self.get_mut(id).map(|link| std::mem::take(&mut link.rivals));
+        self.released_rivals.extend(rivals.into_iter().flatten());
     }
 
     #[inline]

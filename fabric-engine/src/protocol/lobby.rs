@@ -22,7 +22,7 @@ pub(super) struct Port {
 
 pub(super) struct Guest {
     pub link: LinkId,
-    port: PortId,
+    port: Option<PortId>,
     pub visit: Visit,
 }
 
@@ -30,6 +30,8 @@ pub(super) enum Visit {
     Arrived,
     /// A connection request that the program has yet to answer.
     Asking,
+    /// It crossed a link of this endpoint to this address, and waits for that one's fate.
+    Crossed(Id<Endpoint>, Address),
     /// It was told no, and closes the link once it has heard.
     TurnedAway,
 }
@@ -43,7 +45,16 @@ pub(super) struct Lobby {
 
 impl Lobby {
     pub fn enter(&mut self, link: LinkId, port: PortId) {
-        self.by_link.insert(link, self.guests.insert(Guest { link, port, visit: Visit::Arrived }));
+        self.insert(Guest { link, port: Some(port), visit: Visit::Arrived });
+    }
+
+    /// Takes a link that an endpoint has no more use for, until it is closed.
+    pub fn discard(&mut self, link: LinkId) {
+        self.insert(Guest { link, port: None, visit: Visit::TurnedAway });
+    }
+
+    fn insert(&mut self, guest: Guest) {
+        self.by_link.insert(guest.link, self.guests.insert(guest));
     }
 
     pub fn leave(&mut self, link: LinkId) -> Option<Guest> {
@@ -113,7 +124,8 @@ impl Protocol {
         }
         self.ports.remove(&id);
         transport.unbind(id);
-        let unheard = |guest: &Guest| guest.port == id && matches!(guest.visit, Visit::Arrived);
+        let unheard =
+            |guest: &Guest| guest.port == Some(id) && matches!(guest.visit, Visit::Arrived);
         for guest in self.lobby.guests.select(unheard) {
             let link = self.lobby.guests[guest].link;
             self.lobby.leave(link);
@@ -152,12 +164,16 @@ impl Protocol {
         let address = str::from_utf8(address).ok().and_then(|text| text.parse::<Address>().ok());
         let address =
             address.filter(|_| private_data.len() <= MAX_PRIVATE_DATA).ok_or_else(garbled)?;
-        let Guest { link, port, .. } = self.lobby.guests[guest];
+        let Guest { link, port: Some(port), .. } = self.lobby.guests[guest] else { return Ok(()) };
         match self.tenant(port, lane).ok_or_else(|| format!("its lane {lane} is not open"))? {
             Tenant::Endpoint(id) if self.endpoints[id].kind == endpoint_type => {
                 tracing::debug!(%address, "peer connected");
-                self.lobby.leave(link);
-                self.attach(link, id, address).reached = true;
+                if self.confirms(id) {
+                    self.confirm(guest, id, address);
+                } else {
+                    self.lobby.leave(link);
+                    self.attach(link, id, address).reached = true;
+                }
             }
             Tenant::Listener(events) if endpoint_type == EndpointType::Msg => {
                 self.lobby.guests[guest].visit = Visit::Asking;

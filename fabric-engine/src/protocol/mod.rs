@@ -5,12 +5,14 @@
 
 mod arrival;
 mod connection;
+mod crossing;
 mod direct;
 mod endpoint;
 mod link;
 mod lobby;
 mod native;
 mod outbound;
+mod parts;
 mod peers;
 mod posting;
 mod pump;
@@ -105,6 +107,7 @@ impl Protocol {
             || !self.doomed.is_empty()
             || !self.spent_offers.is_empty()
             || self.lobby.has_answers()
+            || !self.links.released_rivals.is_empty()
     }
 
     /// Does a bounded share of what is waiting.
@@ -118,8 +121,9 @@ impl Protocol {
     #[inline(never)]
     fn work_now(&mut self, transport: &mut impl Transport) {
         self.retract_offers(transport);
-        self.lobby.send_answers(transport);
         self.bury_doomed(transport);
+        self.review_rivals();
+        self.lobby.send_answers(transport);
         self.run_pulls(transport);
         self.pump_ready(transport);
     }

@@ -153,6 +153,11 @@ impl Protocol {
         Ok(())
     }
 
+    pub(super) fn room_for_reply(&mut self, link: LinkId, op: u64, at: usize) -> Option<*mut [u8]> {
+        let op = self.awaiting(link, op).ok().filter(|op| op.expects_reply() && op.moved == at)?;
+        Some(op.buffer.as_mut()?.room_at(at))
+    }
+
     pub(super) fn on_reply(
         &mut self,
         link: LinkId,
@@ -194,7 +199,7 @@ impl Protocol {
     pub(super) fn on_settled(&mut self, id: LinkId, frames: u64) {
         let Some(link) = self.links.get_mut(id) else { return };
         link.frames_settled += frames;
-        link.reached = true;
+        link.reached |= !self.shape.confirms;
         let settled = link.frames_settled;
         while let Some((_, op)) =
             self.links[id].settling.pop_front_if(|(frame, _)| *frame <= settled)

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use selvedge_core::{Address, EndpointType, Error, PeerId, Result};
 
 use super::endpoint::Connection;
-use super::link::Link;
+use super::link::{Link, Standing};
 use super::{Endpoint, Protocol};
 use crate::table::Id;
 use crate::wire::{Frame, VERSION};
@@ -148,14 +148,22 @@ impl Protocol {
         address: Address,
         private_data: &[u8],
     ) -> Result<LinkId> {
-        let link = transport.connect(&address)?;
+        let link = transport.connect(self.endpoints[id].port, &address)?;
         tracing::debug!(%address, "connecting");
         self.attach(link, id, address);
+        if self.shape.is_lossy {
+            return Ok(link);
+        }
         let endpoint = &self.endpoints[id];
-        let own = endpoint.address.as_str().as_bytes();
+        let known_as = transport.introduce(link, &endpoint.address);
+        let own = known_as.as_str().as_bytes();
         let (endpoint_type, lane, address_len) = (endpoint.kind, endpoint.lane(), own.len() as u16);
         let hello = Frame::Hello { version: VERSION, endpoint_type, lane, address_len };
         self.links.tell(link, hello, [own, private_data].concat());
+        if self.confirms(id) {
+            (self.links[link].standing, self.links[link].known_as) =
+                (Standing::Requested, Some(known_as));
+        }
         Ok(link)
     }
 
@@ -164,7 +172,7 @@ impl Protocol {
         let endpoint = &mut self.endpoints[id];
         endpoint.links.entry(address.clone()).or_default().push(link);
         let known = self.vectors[endpoint.bindings.vector].ids.get(&address).copied();
-        self.links.insert(Link::new(link, id, address, self.shape.share));
+        self.links.insert(Link::new(link, id, address, self.shape));
         self.links[link].peer = known.filter(|_| endpoint.kind != EndpointType::Msg);
         &mut self.links[link]
     }

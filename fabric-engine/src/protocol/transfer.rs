@@ -104,6 +104,14 @@ impl Protocol {
         }
     }
 
+    pub(super) fn room_for_chunk(&mut self, link: LinkId, id: u64, at: usize) -> Option<*mut [u8]> {
+        let is_next =
+            |transfer: &&mut Transfer| transfer.announcement.link == link && transfer.at == at;
+        let transfer = self.transfers.get_mut(Id::from_word(id)).filter(is_next)?;
+        let room = transfer.landing.buffer.room_at(at);
+        Some(std::ptr::slice_from_raw_parts_mut(room.cast(), room.len().min(transfer.len - at)))
+    }
+
     pub(super) fn on_chunk(
         &mut self,
         link: LinkId,

@@ -1,6 +1,7 @@
 //! What a provider implements.
 
 mod moves;
+mod parts;
 mod shape;
 
 use std::borrow::Cow;
@@ -8,10 +9,11 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Address, Buffer, Memory, Result, Token};
+use selvedge_core::{Address, Buffer, Error, Memory, Result, Token};
 
 pub(crate) use moves::Subject;
 pub use moves::{Direction, Far, Move, Offer, Ticket};
+pub use parts::{Blank, Remainder};
 pub use shape::Shape;
 
 /// A bound address, numbered by the transport.
@@ -97,8 +99,25 @@ pub trait Sink {
     /// A peer connected to `port`. The link has room for a frame.
     fn accepted(&mut self, link: LinkId, port: PortId);
 
+    /// A datagram came to `port` from a new address, for which `link` now stands. Only for a shape
+    /// of [datagrams](Shape::datagrams).
+    fn met(&mut self, link: LinkId, port: PortId, address: Address);
+
     /// A frame arrived.
     fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+
+    /// The `start` of a payload of `len` bytes arrived. On `None` nothing was taken, and the frame
+    /// must be given whole.
+    fn begin_frame(
+        &mut self,
+        link: LinkId,
+        header: FrameHeader,
+        start: Span<'_>,
+        len: usize,
+    ) -> Option<Remainder>;
+
+    /// Lets `fill` put the next bytes of a begun frame where they belong.
+    fn resume_frame(&mut self, link: LinkId, rest: &mut Remainder, fill: impl FnOnce(&mut Blank));
 
     /// A link that refused a frame is worth trying again.
     fn writable(&mut self, link: LinkId);
@@ -134,7 +153,9 @@ pub trait Transport: Send + 'static {
     fn resolve(&self, address: &Address) -> Result<Address>;
 
     /// A name for a connected endpoint, which takes no links.
-    fn anonymous(&mut self) -> Result<Address>;
+    fn anonymous(&mut self) -> Result<Address> {
+        Err(Error::unsupported("connected endpoints"))
+    }
 
     /// Starts to take links at `address`, or at a fresh one.
     fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)>;
@@ -143,7 +164,14 @@ pub trait Transport: Send + 'static {
     fn unbind(&mut self, port: PortId);
 
     /// Starts a link. The error is for faults here; an absent peer is reported by [`Sink::down`].
-    fn connect(&mut self, address: &Address) -> Result<LinkId>;
+    /// `from` is the caller's own port, which a connected endpoint lacks.
+    fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId>;
+
+    /// The name by which the peer of a new link should know the endpoint at `own`.
+    fn introduce(&self, link: LinkId, own: &Address) -> Address {
+        let _ = link;
+        own.clone()
+    }
 
     /// Ends a link. On return the peer can make no more use of any [`Offer`].
     fn close(&mut self, link: LinkId);
@@ -152,13 +180,16 @@ pub trait Transport: Send + 'static {
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
 
     /// Makes sure that peers will notice the frames sent so far.
-    fn flush(&mut self);
+    fn flush(&mut self) {}
 
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// Reports what its fd and timers have to tell. Called after a sleep, and now and then.
-    fn service(&mut self, sink: &mut impl Sink);
+    /// [`poll`](Self::poll) always follows.
+    fn service(&mut self, sink: &mut impl Sink) {
+        let _ = sink;
+    }
 
     /// Makes sure that any later news makes its fd readable, and then looks for earlier news.
     fn arm(&mut self) -> Rest;

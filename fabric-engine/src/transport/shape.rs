@@ -14,6 +14,8 @@ pub struct Shape {
     pub(crate) share: usize,
     pub(crate) settles_later: bool,
     pub(crate) probes: bool,
+    pub(crate) confirms: bool,
+    pub(crate) is_lossy: bool,
     pub(crate) types: &'static [EndpointType],
 }
 
@@ -34,6 +36,8 @@ impl Shape {
             share: 0,
             settles_later: false,
             probes: false,
+            confirms: false,
+            is_lossy: false,
             types: EndpointType::ALL,
         }
         .share(USUAL_SHARE)
@@ -62,6 +66,24 @@ impl Shape {
         Self { probes: true, ..self }
     }
 
+    /// Connectionless endpoints send nothing on a link until the peer has answered. That costs a
+    /// round trip, and two that dial each other at once end with one link.
+    pub const fn confirms(self) -> Self {
+        Self { confirms: true, ..self }
+    }
+
+    /// Its frames may be lost, and its links are only names for addresses: they have no greeting
+    /// and no credit, and carry datagram endpoints alone. Set this last.
+    pub const fn datagrams(self) -> Self {
+        // Credit that can't run out needs no test on the path of each message.
+        Self { is_lossy: true, share: usize::MAX / 4, ..self.types(&[EndpointType::Dgram]) }
+    }
+
+    /// The credit that a link starts with. A lossy link's leaves room for any stray grant.
+    pub(crate) fn first_credit(self) -> usize {
+        if self.is_lossy { self.share / 2 } else { self.share }
+    }
+
     /// It carries only these types of endpoint, rather than all.
     pub const fn types(self, types: &'static [EndpointType]) -> Self {
         Self { types, ..self }
@@ -79,7 +101,7 @@ impl Shape {
         let offer = |&endpoint_type| {
             let mut info = Info::new(provider, fabric, domain, endpoint_type);
             info.capabilities = capabilities(endpoint_type) | reach;
-            info.capabilities.set(Capabilities::PEER_EVENTS, !self.probes);
+            info.capabilities.set(Capabilities::PEER_EVENTS, !self.probes && !self.is_lossy);
             info.limits = self.limits(endpoint_type);
             info
         };

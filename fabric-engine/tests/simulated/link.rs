@@ -107,7 +107,7 @@ impl Transport for Host {
             .for_each(|end| end.host = None);
     }
 
-    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let mut state = self.network.0.lock();
         let port = state
             .ports

@@ -195,7 +195,7 @@ impl Transport for ScifTransport {
         }
     }
 
-    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let dial = Dial::start(self.node.clone(), parse(address)?, self.dialed.clone())?;
         let index = self.add(Link::Dialing(dial));
         self.dialing.push(index);

@@ -173,7 +173,7 @@ impl Transport for RcTransport {
         self.fabric.doors.remove(port.0);
     }
 
-    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let id = self.fabric.seek(self.links.vacant_key(), self.fabric.parse(address)?)?;
         self.add_link(id).map(LinkId)
     }

@@ -277,7 +277,7 @@ impl Transport for UdTransport {
         self.fabric.doors.remove(port.0);
     }
 
-    fn connect(&mut self, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         if let Some(cause) = &self.broken {
             return Err(Error::invalid(format!(
                 "the queue pair has failed ({cause}); open a new domain"

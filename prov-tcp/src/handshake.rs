@@ -1,0 +1,111 @@
+//! What a connection says before its first frame. It does no I/O.
+//!
+//! Both sides greet at once, each with a fresh challenge. The dialer proves the key over both
+//! greetings, and only then does the acceptor give its verdict and its own proof, so a stranger
+//! that dials learns nothing to guess the key from. With no key, the empty one is used.
+
+use selvedge_core::Result;
+use selvedge_core::provider::random_u64;
+use selvedge_engine::Cause;
+
+use crate::key::{Key, PROOF_LEN, Purpose};
+
+/// Every version starts with these and its number, so that a mismatch can be named.
+const MAGIC: &[u8] = b"selvedge";
+pub(crate) const VERSION: u8 = 1;
+/// Then come whether a key is set, and the challenge.
+const GREETING_LEN: usize = MAGIC.len() + 2 + 16;
+
+const ADMITTED: u8 = 0;
+const WRONG_KEY: u8 = 1;
+/// The acceptor's deadline has passed. A dialer that was only busy starts again.
+pub(crate) const TOO_SLOW: u8 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Dialer,
+    Acceptor,
+}
+
+pub(crate) enum Progress {
+    Waiting,
+    Done,
+    StartAgain,
+}
+
+pub(crate) struct Handshake {
+    role: Role,
+    key: Key,
+    greeting: Vec<u8>,
+    heard: Vec<u8>,
+    has_proved: bool,
+}
+
+impl Handshake {
+    /// Appends the greeting to `say`.
+    pub fn start(role: Role, key: Option<&Key>, say: &mut Vec<u8>) -> Result<Self> {
+        let challenge = [random_u64()?, random_u64()?].map(u64::to_le_bytes);
+        let greeting = [MAGIC, &[VERSION, key.is_some().into()], challenge.as_flattened()].concat();
+        say.extend(&greeting);
+        let key = key.cloned().unwrap_or_else(|| Key::new(&[]));
+        Ok(Self { role, key, greeting, heard: Vec::new(), has_proved: false })
+    }
+
+    /// The most bytes that it takes now. Those after them are frames.
+    pub fn wanted(&self) -> usize {
+        GREETING_LEN + usize::from(self.role == Role::Dialer) + PROOF_LEN - self.heard.len()
+    }
+
+    /// Takes the peer's bytes, and appends any reply to `say`.
+    pub fn hear(&mut self, bytes: &[u8], say: &mut Vec<u8>) -> Result<Progress, Cause> {
+        self.heard.extend(bytes);
+        self.check_greeting()?;
+        let Some((theirs, rest)) = self.heard.split_at_checked(GREETING_LEN) else {
+            return Ok(Progress::Waiting);
+        };
+        let greetings = match self.role {
+            Role::Dialer => [&self.greeting, theirs].concat(),
+            Role::Acceptor => [theirs, &self.greeting].concat(),
+        };
+        if self.role == Role::Dialer && !std::mem::replace(&mut self.has_proved, true) {
+            say.extend(self.key.prove(Purpose::Dialer, &greetings));
+        }
+        match (self.role, rest) {
+            (Role::Dialer, [TOO_SLOW, ..]) => Ok(Progress::StartAgain),
+            (Role::Dialer, [WRONG_KEY, ..]) => Err("it holds a different key".into()),
+            _ if self.wanted() > 0 => Ok(Progress::Waiting),
+            (Role::Dialer, [ADMITTED, proof @ ..])
+                if self.key.is_proof(Purpose::Acceptor, &greetings, proof) =>
+            {
+                Ok(Progress::Done)
+            }
+            (Role::Dialer, _) => Err("it could not prove that it holds the key".into()),
+            (Role::Acceptor, proof) if self.key.is_proof(Purpose::Dialer, &greetings, proof) => {
+                say.push(ADMITTED);
+                say.extend(self.key.prove(Purpose::Acceptor, &greetings));
+                Ok(Progress::Done)
+            }
+            (Role::Acceptor, _) => {
+                say.push(WRONG_KEY);
+                Err("it holds a different key".into())
+            }
+        }
+    }
+
+    /// Checks as much of the greeting as has come, so that a stranger is turned away at once.
+    fn check_greeting(&self) -> Result<(), Cause> {
+        let has_key = self.greeting[MAGIC.len() + 1];
+        match self.heard.strip_prefix(MAGIC) {
+            None if MAGIC.starts_with(&self.heard) => Ok(()),
+            None => Err("it is not a selvedge endpoint".into()),
+            Some([version, ..]) if *version != VERSION => {
+                Err(format!("it speaks tcp version {version}, not {VERSION}").into())
+            }
+            Some([_, 0, ..]) if has_key != 0 => Err("it has no key, and this side has one".into()),
+            Some([_, 1..=u8::MAX, ..]) if has_key == 0 => {
+                Err("it asks for a key; set SELVEDGE_TCP_KEY".into())
+            }
+            Some(_) => Ok(()),
+        }
+    }
+}

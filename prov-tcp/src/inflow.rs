@@ -1,0 +1,97 @@
+//! Frames out of a stream: many short ones in one read, and a long one straight to its buffer.
+
+use std::io::{self, ErrorKind, Read};
+
+use selvedge_core::provider::Span;
+use selvedge_engine::{FrameHeader, LinkId, Remainder, Sink};
+use socket2::Socket;
+
+pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
+const LEAD: usize = size_of::<u32>() + FrameHeader::LEN;
+const READ: usize = 64 << 10;
+/// After a long frame only this much is read, since another is likely to follow.
+const READ_AHEAD: usize = 256;
+/// Room for an unfinished frame and one more read. All of a domain's links share it.
+pub(crate) const SCRATCH: usize = LEAD + MAX_PAYLOAD + READ;
+/// Reads of one link before the others get their turn.
+const BURST: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Inflow {
+    /// The start of a frame that must be given whole.
+    unfinished: Vec<u8>,
+    /// A frame that is being taken in parts.
+    long: Option<Remainder>,
+}
+
+impl Inflow {
+    /// Delivers what the socket holds. Returns whether there was anything.
+    pub fn drain(
+        &mut self,
+        link: LinkId,
+        socket: &Socket,
+        scratch: &mut [u8],
+        sink: &mut impl Sink,
+    ) -> io::Result<bool> {
+        for round in 0..BURST {
+            match self.read(link, socket, scratch, sink) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(round > 0),
+                Ok(true) => {}
+                ended => return ended.map(|_| true),
+            }
+        }
+        Ok(true)
+    }
+
+    /// One read. Returns whether more is likely to wait.
+    fn read(
+        &mut self,
+        link: LinkId,
+        mut socket: &Socket,
+        scratch: &mut [u8],
+        sink: &mut impl Sink,
+    ) -> io::Result<bool> {
+        let kept = self.unfinished.len();
+        let (read, fresh, room) = match &mut self.long {
+            Some(rest) => {
+                let mut outcome = Ok((0, 0));
+                sink.resume_frame(link, rest, |blank| {
+                    outcome = blank.read(socket, &mut scratch[..READ_AHEAD])
+                });
+                self.long.take_if(|rest| rest.is_empty());
+                outcome.map(|(read, beyond)| (read, beyond, READ_AHEAD))?
+            }
+            None => socket.read(&mut scratch[kept..kept + READ]).map(|read| (read, read, READ))?,
+        };
+        if read == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        scratch[..kept].copy_from_slice(&self.unfinished);
+        self.unfinished = self.deliver(link, &scratch[..kept + fresh], sink)?.to_vec();
+        Ok(fresh == room)
+    }
+
+    /// Returns the bytes that must wait for more.
+    fn deliver<'a>(
+        &mut self,
+        link: LinkId,
+        mut bytes: &'a [u8],
+        sink: &mut impl Sink,
+    ) -> io::Result<&'a [u8]> {
+        while let Some((len, rest)) = bytes.split_first_chunk()
+            && let Some((header, payload)) = FrameHeader::split_off(Span::from(rest))
+        {
+            let len = u32::from_le_bytes(*len) as usize;
+            if len > MAX_PAYLOAD {
+                return Err(ErrorKind::InvalidData.into());
+            }
+            if payload.len() < len {
+                self.long = sink.begin_frame(link, header, payload, len);
+                return Ok(if self.long.is_some() { &[] } else { bytes });
+            }
+            sink.frame(link, header, payload.take(len));
+            bytes = &bytes[LEAD + len..];
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,152 @@
+//! The `tcp` provider: reliable endpoints over TCP, and datagram endpoints over UDP.
+//!
+//! Addresses are `tcp://127.0.0.1:7000` or `tcp://[::1]:7000`. Traffic is not encrypted.
+
+mod datagram;
+mod handshake;
+mod inflow;
+mod key;
+mod link;
+mod outflow;
+mod place;
+mod stream;
+mod sys;
+
+use std::env;
+use std::net::Ipv4Addr;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use selvedge_core::provider::{HeapArena, OsContext};
+use selvedge_core::{
+    Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
+};
+use selvedge_engine::open_domain;
+
+use crate::datagram::UdpTransport;
+use crate::key::Key;
+use crate::stream::TcpTransport;
+
+const NAME: &str = "tcp";
+const KEY: Setting = Setting::new(
+    "SELVEDGE_TCP_KEY",
+    "String",
+    "Admit only peers that prove they hold this key (default: admit any)",
+);
+const TIMEOUT: Setting = Setting::new(
+    "SELVEDGE_TCP_TIMEOUT_MS",
+    "Integer",
+    "How long a peer's host may be silent, and a caller may take over its handshake (default: 20000)",
+);
+const ANSWER_TIMEOUT: Setting = Setting::new(
+    "SELVEDGE_TCP_ANSWER_TIMEOUT_MS",
+    "Integer",
+    "How long a new link waits for a peer whose host is up but which makes no progress (default: 600000)",
+);
+
+/// The TCP provider. It has a domain for each local IP address, and loopback comes first.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Tcp {
+    key: Option<Key>,
+    timeout: Option<Duration>,
+    answer_timeout: Option<Duration>,
+}
+
+/// What a domain was opened with.
+#[derive(Clone)]
+struct Settings {
+    /// Where fresh addresses are made.
+    ip: std::net::IpAddr,
+    key: Option<Key>,
+    timeout: Duration,
+    answer_timeout: Duration,
+}
+
+/// What the program chose, or else the environment. Linux's timers end at about nine hours.
+fn duration(chosen: Option<Duration>, setting: Setting, default: u64) -> Result<Duration> {
+    let text = env::var(setting.name).ok().filter(|text| !text.is_empty());
+    let from_text =
+        || text.map_or(Some(default), |text| text.parse().ok()).map(Duration::from_millis);
+    let range = Duration::from_millis(1)..=Duration::from_secs(8 * 3600);
+    chosen.or_else(from_text).filter(|duration| range.contains(duration)).ok_or_else(|| {
+        Error::invalid(format!("{} must be a whole number, from 1 ms to 8 hours", setting.name))
+    })
+}
+
+impl Tcp {
+    /// The provider. What no method sets comes from the environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Admits only peers that prove they hold `key`, which should be long and random.
+    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
+        Self { key: Some(Key::new(key.as_ref())), ..self }
+    }
+
+    /// Sets how long a peer's host may be silent before the operations that wait on it fail, and
+    /// how long a caller may take over its handshake. 20 s by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Sets how long a new link waits for a peer whose host is up, but which makes no progress.
+    /// 10 minutes by default, since such a peer may only be computing.
+    pub fn answer_timeout(self, timeout: Duration) -> Self {
+        Self { answer_timeout: Some(timeout), ..self }
+    }
+}
+
+impl Provider for Tcp {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn version(&self) -> &str {
+        env!("CARGO_PKG_VERSION")
+    }
+
+    fn offers(&self) -> Result<Vec<Info>> {
+        let mut interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
+        interfaces.sort_by_key(|interface| (!interface.is_loopback(), interface.ip().is_ipv6()));
+        let mut offers = Vec::<Info>::new();
+        for interface in interfaces {
+            let (name, ip) = (&interface.name, interface.ip());
+            let is_first = !offers.iter().any(|offer| offer.domain == *name);
+            let domain = if is_first { name.clone() } else { format!("{name}/{ip}") };
+            let mut reach = Capabilities::LOCAL_COMM;
+            reach.set(Capabilities::REMOTE_COMM, !interface.is_loopback());
+            for shape in [stream::SHAPE, datagram::SHAPE] {
+                offers.extend(shape.offers(NAME, "ip", &domain, reach).into_iter().map(
+                    |mut offer| {
+                        offer.ip = Some(ip);
+                        offer
+                    },
+                ));
+            }
+        }
+        Ok(offers)
+    }
+
+    fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
+        let text = env::var_os(KEY.name).filter(|key| !key.is_empty());
+        let settings = Settings {
+            ip: info.ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            key: self.key.clone().or(text.map(|text| Key::new(&text.into_vec()))),
+            timeout: duration(self.timeout, TIMEOUT, 20_000)?,
+            answer_timeout: duration(self.answer_timeout, ANSWER_TIMEOUT, 600_000)?,
+        };
+        match info.endpoint_type {
+            EndpointType::Dgram => {
+                open_domain(UdpTransport::new(settings)?, HeapArena, info, options)
+            }
+            _ => open_domain(TcpTransport::new(settings)?, HeapArena, info, options),
+        }
+    }
+
+    fn settings(&self) -> &[Setting] {
+        &[KEY, TIMEOUT, ANSWER_TIMEOUT]
+    }
+}

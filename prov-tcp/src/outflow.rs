@@ -1,0 +1,93 @@
+//! Frames into a stream. Each is its payload's length, its header and its payload.
+//!
+//! A frame settles once it has left this host. One that is still in the socket would not survive
+//! an exit: a socket that is closed with bytes unread is reset.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+
+use selvedge_core::provider::Span;
+use selvedge_engine::Outgoing;
+use socket2::Socket;
+
+use crate::sys;
+
+/// A body this long is written from where it lies. Shorter ones are gathered.
+const LARGE: usize = 16 << 10;
+/// Gathered frames are written once they reach this.
+const BATCH: usize = 64 << 10;
+
+/// What keeps the frames that have not settled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Holdup {
+    #[default]
+    None,
+    /// The socket has no room for them.
+    FullSocket,
+    /// The socket has them, and the network has no room.
+    FullPath,
+}
+
+#[derive(Default)]
+pub(crate) struct Outflow {
+    gathered: Vec<u8>,
+    is_socket_full: bool,
+    /// Bytes that the socket has taken.
+    written: u64,
+    /// Where each unsettled frame ends in the stream.
+    ends: VecDeque<u64>,
+}
+
+impl Outflow {
+    /// Takes a frame, or returns false if the socket is full.
+    #[inline]
+    pub fn push(&mut self, socket: &Socket, frame: Outgoing<'_>) -> io::Result<bool> {
+        let is_large = frame.body.len() >= LARGE;
+        if self.is_socket_full && (is_large || self.gathered.len() >= BATCH) {
+            return Ok(false);
+        }
+        self.gathered.extend_from_slice(&(frame.payload_len() as u32).to_le_bytes());
+        self.gathered.extend_from_slice(&frame.header.to_bytes());
+        self.gathered.extend_from_slice(frame.prefix);
+        self.ends.push_back(self.written + (self.gathered.len() + frame.body.len()) as u64);
+        if is_large || self.gathered.len() >= BATCH {
+            self.write(socket, frame.body)?;
+        } else {
+            frame.body.append_to(&mut self.gathered);
+        }
+        Ok(true)
+    }
+
+    /// Writes what is gathered and then `body`, and keeps what the socket has no room for.
+    fn write(&mut self, socket: &Socket, body: Span<'_>) -> io::Result<()> {
+        let sent = match sys::send(socket, [(&self.gathered).into(), body]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            sent => sent?,
+        };
+        let gathered = self.gathered.len();
+        self.gathered.drain(..sent.min(gathered));
+        body.skip(sent.saturating_sub(gathered)).append_to(&mut self.gathered);
+        self.written += sent as u64;
+        self.is_socket_full = !self.gathered.is_empty();
+        Ok(())
+    }
+
+    /// Writes what is gathered. Returns how many more frames have settled, and what keeps the rest.
+    pub fn flush(&mut self, socket: &Socket) -> io::Result<(u64, Holdup)> {
+        if !self.gathered.is_empty() {
+            self.write(socket, Span::EMPTY)?;
+        }
+        let left = self.written.saturating_sub(sys::unsent_bytes(socket)?);
+        let settled = self.ends.partition_point(|end| *end <= left);
+        self.ends.drain(..settled);
+        let holdup = match (self.is_socket_full, self.ends.is_empty()) {
+            (true, _) => Holdup::FullSocket,
+            (false, false) => Holdup::FullPath,
+            (false, true) => {
+                self.gathered.shrink_to(BATCH);
+                Holdup::None
+            }
+        };
+        Ok((settled as u64, holdup))
+    }
+}

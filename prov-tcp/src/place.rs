@@ -1,0 +1,62 @@
+//! Addresses, and the sockets that are bound to them.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_core::{Address, Error, Result};
+use socket2::{Domain, Socket, Type};
+
+use crate::{NAME, Settings};
+
+/// Looks a host name up, and prefers its IPv4 address, so that both sides choose alike.
+pub(crate) fn parse(address: &Address) -> Result<SocketAddr> {
+    let bad = |reason: String| Error::bad_address(address.as_str(), reason);
+    if address.scheme() != NAME {
+        return Err(bad("this domain takes only tcp:// addresses".into()));
+    }
+    let found = address.location().to_socket_addrs().map_err(|error| {
+        bad(format!(
+            "{error}; write it as tcp://127.0.0.1:7000, tcp://[::1]:7000 or tcp://host:7000"
+        ))
+    })?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| bad("the host has no address".into()))
+}
+
+pub(crate) fn print(mut place: SocketAddr) -> Result<Address> {
+    place.set_ip(place.ip().to_canonical());
+    Address::new(NAME, place)
+}
+
+pub(crate) fn new_socket(place: SocketAddr, kind: Type) -> Result<Uninherited<Socket>> {
+    let socket = Socket::new(Domain::for_address(place), kind.nonblocking(), None);
+    socket.map(Uninherited::new).os("make a socket")
+}
+
+pub(crate) fn local_place(socket: &Socket) -> Option<SocketAddr> {
+    socket.local_addr().ok()?.as_socket()
+}
+
+/// Binds `address`, or a fresh port of the domain's IP address. Port 0 is a fresh one too.
+pub(crate) fn bind(
+    address: Option<&Address>,
+    kind: Type,
+    settings: &Settings,
+) -> Result<(Uninherited<Socket>, Address)> {
+    let place = address.map_or(Ok((settings.ip, 0).into()), parse)?;
+    let (socket, address) = (new_socket(place, kind)?, print(place)?);
+    let is_stream = kind == Type::STREAM;
+    // A restarted process must get its port back while old connections linger.
+    let bound = socket.set_reuse_address(is_stream).and_then(|()| socket.bind(&place.into()));
+    match bound.and_then(|()| if is_stream { socket.listen(i32::MAX) } else { Ok(()) }) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(Error::AddressInUse(address)),
+        Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {
+            Err(Error::bad_address(address.as_str(), "no interface here has that IP address"))
+        }
+        bound => {
+            bound.os(format_args!("bind {address}"))?;
+            let address = print(local_place(&socket).unwrap_or(place))?;
+            Ok((socket, address))
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The transport of reliable endpoints: a TCP connection for each link.
+
+mod service;
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use rustix::event::epoll::{self, EventFlags};
+use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_core::{Address, EndpointType, Result};
+use selvedge_engine::{LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use slab::Slab;
+use socket2::{Socket, Type};
+
+use self::service::Source;
+use crate::link::{Link, Origin, Phase};
+use crate::outflow::Holdup;
+use crate::{Settings, inflow, place};
+
+pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
+    .max_eager(32 << 10)
+    .share(512 << 10)
+    .settles_later()
+    .confirms()
+    .types(&[EndpointType::Rdm, EndpointType::Msg]);
+
+pub(crate) struct TcpTransport {
+    settings: Settings,
+    epoll: OwnedFd,
+    listeners: Slab<Uninherited<Socket>>,
+    links: Slab<Link>,
+    unflushed: Vec<usize>,
+    /// Frames that a flush found to have settled, for the next poll to report.
+    settled: Vec<(usize, u64)>,
+    timers: BTreeSet<(Instant, Source)>,
+    scratch: Box<[u8]>,
+    /// The link that was read last.
+    latest: usize,
+}
+
+impl TcpTransport {
+    pub fn new(settings: Settings) -> Result<Self> {
+        Ok(Self {
+            settings,
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
+            listeners: Slab::new(),
+            links: Slab::new(),
+            unflushed: Vec::new(),
+            settled: Vec::new(),
+            timers: BTreeSet::new(),
+            scratch: vec![0; inflow::SCRATCH].into(),
+            latest: 0,
+        })
+    }
+
+    /// Closing would not be enough while a process that is being spawned holds a copy of the fd.
+    fn forget(&self, socket: &Socket) {
+        let _ = epoll::delete(&self.epoll, socket);
+        let _ = socket.shutdown(Shutdown::Both);
+    }
+
+    /// Whether a read of the latest link would find all that asking epoll could, listeners apart.
+    fn has_one_plain_link(&self) -> bool {
+        let is_plain = |link: &Link| matches!(link.phase, Phase::Up) && link.holdup == Holdup::None;
+        self.links.len() == 1 && self.links.get(self.latest).is_some_and(is_plain)
+    }
+}
+
+impl Transport for TcpTransport {
+    #[inline]
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn resolve(&self, address: &Address) -> Result<Address> {
+        place::print(place::parse(address)?)
+    }
+
+    fn anonymous(&mut self) -> Result<Address> {
+        place::print((self.settings.ip, 0).into())
+    }
+
+    fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        let (socket, address) = place::bind(address, Type::STREAM, &self.settings)?;
+        // By edges, so that a listener which can't be served now does not keep a sleeper awake.
+        let source = Source::Listener(self.listeners.vacant_key());
+        source.watch(&self.epoll, &socket, EventFlags::IN | EventFlags::ET)?;
+        Ok((PortId(self.listeners.insert(socket)), address))
+    }
+
+    fn unbind(&mut self, port: PortId) {
+        self.forget(&self.listeners[port.0]);
+        self.listeners.remove(port.0);
+        self.timers.retain(|(_, source)| *source != Source::Listener(port.0));
+        let arrives = |link: &Link| {
+            link.origin == Origin::Accepted(port) && matches!(link.phase, Phase::Greeting(..))
+        };
+        let arriving =
+            self.links.iter().filter(|(_, link)| arrives(link)).map(|(index, _)| LinkId(index));
+        arriving.collect::<Vec<_>>().into_iter().for_each(|link| self.close(link));
+    }
+
+    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
+        let link = Link::dial(place::parse(address)?, &self.settings)?;
+        self.add(link, self.settings.answer_timeout).map(LinkId)
+    }
+
+    /// A wildcard, or loopback to a peer elsewhere, would be the same name from every host.
+    fn introduce(&self, link: LinkId, own: &Address) -> Address {
+        let rename = || {
+            let (own, seen) =
+                (place::parse(own).ok()?, place::local_place(&self.links[link.0].socket)?);
+            let is_vague =
+                own.ip().is_unspecified() || own.ip().is_loopback() && !seen.ip().is_loopback();
+            match own.port() {
+                0 => place::print(seen).ok(),
+                port => place::print(SocketAddr::new(seen.ip(), port)).ok().filter(|_| is_vague),
+            }
+        };
+        rename().unwrap_or_else(|| own.clone())
+    }
+
+    fn close(&mut self, LinkId(index): LinkId) {
+        self.set_timer(index, None);
+        let mut link = self.links.remove(index);
+        // Sends at the inject level have completed, and may be all that is gathered.
+        let _ = link.outflow.flush(&link.socket);
+        self.forget(&link.socket);
+        self.unflushed.retain(|other| *other != index);
+        self.settled.retain(|(other, _)| *other != index);
+    }
+
+    #[inline]
+    fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
+        let link = &mut self.links[index];
+        let is_up = matches!(link.phase, Phase::Up) && link.broken.is_none();
+        match if is_up { link.outflow.push(&link.socket, frame) } else { Ok(false) } {
+            Ok(true) => {
+                if !mem::replace(&mut link.is_unflushed, true) {
+                    self.unflushed.push(index);
+                }
+                return true;
+            }
+            Ok(false) => link.is_blocked = true,
+            Err(error) => link.break_off(error),
+        }
+        false
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Some(index) = self.unflushed.pop() {
+            self.links[index].is_unflushed = false;
+            self.write(index);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let busy = match self.has_one_plain_link() {
+            true => self.read(self.latest, sink),
+            false => self.serve_events(sink),
+        };
+        self.report_settled(sink) || busy
+    }
+
+    fn service(&mut self, sink: &mut impl Sink) {
+        self.serve_events(sink);
+        self.serve_timers(sink);
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.settled.is_empty() {
+            Rest::Until(self.timers.first().map(|(at, _)| *at))
+        } else {
+            Rest::Busy
+        }
+    }
+}

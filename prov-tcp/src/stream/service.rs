@@ -1,0 +1,253 @@
+//! Acts on the sockets' events, and on the timers.
+
+use std::io::ErrorKind;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_core::Result;
+use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_engine::{Cause, LinkId, PortId, Sink, Transport};
+
+use super::TcpTransport;
+use crate::handshake::Progress;
+use crate::link::{Link, Origin, Phase, cause, probe_period};
+use crate::outflow::Holdup;
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Source {
+    Listener(usize),
+    Link(usize),
+}
+
+impl Source {
+    fn data(self) -> EventData {
+        EventData::new_u64(match self {
+            Self::Listener(index) => index << 1,
+            Self::Link(index) => index << 1 | 1,
+        } as u64)
+    }
+
+    fn of(data: EventData) -> Self {
+        let index = data.u64() as usize >> 1;
+        if data.u64() & 1 == 0 { Self::Listener(index) } else { Self::Link(index) }
+    }
+
+    pub fn watch(self, epoll: &OwnedFd, fd: impl AsFd, events: EventFlags) -> Result<()> {
+        epoll::add(epoll, fd, self.data(), events).os("watch a socket")
+    }
+}
+
+impl TcpTransport {
+    /// Adds a link whose handshake may take `patience`.
+    pub(super) fn add(&mut self, link: Link, patience: Duration) -> Result<usize> {
+        Source::Link(self.links.vacant_key()).watch(&self.epoll, &link.socket, link.watched)?;
+        let index = self.links.insert(link);
+        self.set_timer(index, Some(patience));
+        Ok(index)
+    }
+
+    pub(super) fn set_timer(&mut self, index: usize, delay: Option<Duration>) {
+        let (at, source) = (delay.map(|delay| Instant::now() + delay), Source::Link(index));
+        if let Some(before) = mem::replace(&mut self.links[index].timer, at) {
+            self.timers.remove(&(before, source));
+        }
+        self.timers.extend(at.map(|at| (at, source)));
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn serve_events(&mut self, sink: &mut impl Sink) -> bool {
+        let mut space = [MaybeUninit::uninit(); 256];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
+        else {
+            return false;
+        };
+        for event in &*events {
+            match Source::of(event.data) {
+                Source::Listener(index) => self.accept_all(index, sink),
+                Source::Link(index) => self.serve_link(index, event.flags, sink),
+            }
+        }
+        !events.is_empty()
+    }
+
+    fn serve_link(&mut self, index: usize, events: EventFlags, sink: &mut impl Sink) {
+        match self.links.get(index).map(|link| &link.phase) {
+            Some(Phase::Greeting(..)) => self.greet(index, sink),
+            Some(Phase::Up) => {
+                if events.contains(EventFlags::OUT) {
+                    self.write(index);
+                }
+                if events != EventFlags::OUT {
+                    self.read(index, sink);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn accept_all(&mut self, listener: usize, sink: &mut impl Sink) {
+        loop {
+            let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+            let accepted = match self.listeners[listener].accept4(flags) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                accepted => accepted.os("accept a peer"),
+            };
+            let origin = Origin::Accepted(PortId(listener));
+            let link = accepted.and_then(|(socket, _)| {
+                Link::new(Uninherited::new(socket), origin, &self.settings)
+            });
+            match link.and_then(|link| self.add(link, self.settings.timeout)) {
+                Ok(index) => self.greet(index, sink),
+                Err(error) => {
+                    tracing::warn!(%error, "will retry");
+                    let source = Source::Listener(listener);
+                    self.timers.retain(|(_, other)| *other != source);
+                    self.timers.insert((Instant::now() + RETRY_DELAY, source));
+                    return;
+                }
+            }
+        }
+    }
+
+    fn greet(&mut self, index: usize, sink: &mut impl Sink) {
+        let link = &mut self.links[index];
+        match (link.greet(&self.settings), link.origin) {
+            (Err(cause), _) => return self.end(index, cause, sink),
+            (Ok(Progress::StartAgain), Origin::Dialed(to)) => {
+                sink.retried(LinkId(index));
+                let source = Source::Link(index);
+                let watch = |link: Link| {
+                    source.watch(&self.epoll, &link.socket, link.watched).map(|()| link)
+                };
+                match Link::dial(to, &self.settings).and_then(watch) {
+                    Ok(fresh) => {
+                        self.set_timer(index, None);
+                        let old = mem::replace(&mut self.links[index], fresh);
+                        self.forget(&old.socket);
+                        self.set_timer(index, Some(self.settings.answer_timeout));
+                    }
+                    Err(error) => return self.end(index, error.to_string().into(), sink),
+                }
+            }
+            (Ok(Progress::Done), origin) => {
+                (link.phase, self.latest) = (Phase::Up, index);
+                self.set_timer(index, None);
+                match origin {
+                    Origin::Accepted(port) => sink.accepted(LinkId(index), port),
+                    Origin::Dialed(_) => sink.writable(LinkId(index)),
+                }
+            }
+            _ => {}
+        }
+        self.rewatch(index);
+    }
+
+    fn rewatch(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        let wanted = link.wanted_events();
+        if mem::replace(&mut link.watched, wanted) != wanted
+            && let Err(errno) =
+                epoll::modify(&self.epoll, &link.socket, Source::Link(index).data(), wanted)
+        {
+            link.break_off(errno.into());
+        }
+    }
+
+    /// Returns whether there was anything.
+    pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        self.latest = index;
+        let link = &mut self.links[index];
+        link.inflow.drain(LinkId(index), &link.socket, &mut self.scratch, sink).unwrap_or_else(
+            |error| {
+                let error = self.links[index].broken.take().unwrap_or(error);
+                self.end(index, cause(&error, &self.settings), sink);
+                true
+            },
+        )
+    }
+
+    pub(super) fn write(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        let was_held_up = link.holdup != Holdup::None;
+        let flushed = link
+            .outflow
+            .flush(&link.socket)
+            .and_then(|(settled, holdup)| link.hold_up(holdup, &self.settings).map(|()| settled));
+        match flushed {
+            Ok(0) if !link.is_blocked || link.holdup == Holdup::FullSocket => {}
+            Ok(settled) => self.settled.push((index, settled)),
+            Err(error) => link.break_off(error),
+        }
+        if was_held_up != (link.holdup != Holdup::None) {
+            self.set_timer(index, (!was_held_up).then(|| probe_period(&self.settings)));
+            self.rewatch(index);
+        }
+    }
+
+    /// Returns whether there was anything.
+    pub(super) fn report_settled(&mut self, sink: &mut impl Sink) -> bool {
+        let is_news = !self.settled.is_empty();
+        for (index, frames) in self.settled.drain(..) {
+            sink.settled(LinkId(index), frames);
+            let link = &mut self.links[index];
+            if link.holdup != Holdup::FullSocket && mem::take(&mut link.is_blocked) {
+                sink.writable(LinkId(index));
+            }
+        }
+        is_news
+    }
+
+    pub(super) fn serve_timers(&mut self, sink: &mut impl Sink) {
+        while let Some(&(at, source)) = self.timers.first()
+            && at <= Instant::now()
+        {
+            self.timers.pop_first();
+            match source {
+                Source::Listener(index) => self.accept_all(index, sink),
+                Source::Link(index) => self.time_out(index, at, sink),
+            }
+        }
+    }
+
+    fn time_out(&mut self, index: usize, at: Instant, sink: &mut impl Sink) {
+        // It may be this side that was busy, and the peer's bytes may have come long ago.
+        self.serve_link(index, EventFlags::IN, sink);
+        let Some(link) = self.links.get_mut(index).filter(|link| link.timer == Some(at)) else {
+            return;
+        };
+        let is_silent = link.has_gone_silent(&self.settings);
+        let cause = match (&link.phase, link.origin) {
+            (Phase::Greeting(..), Origin::Accepted(_)) => {
+                link.dismiss();
+                "its handshake took too long".into()
+            }
+            (Phase::Greeting(..), Origin::Dialed(_)) => {
+                let limit = self.settings.answer_timeout;
+                format!("it did not answer within {limit:?} (SELVEDGE_TCP_ANSWER_TIMEOUT_MS)")
+                    .into()
+            }
+            _ if is_silent => cause(&ErrorKind::TimedOut.into(), &self.settings),
+            _ => return self.set_timer(index, Some(probe_period(&self.settings))),
+        };
+        self.end(index, cause, sink);
+    }
+
+    fn end(&mut self, index: usize, cause: Cause, sink: &mut impl Sink) {
+        let link = &mut self.links[index];
+        if let (Phase::Greeting(..), Origin::Accepted(_)) =
+            (mem::replace(&mut link.phase, Phase::Down), link.origin)
+        {
+            let caller = link.socket.peer_addr().ok().and_then(|caller| caller.as_socket());
+            tracing::warn!(?caller, %cause, "turned a caller away");
+            return self.close(LinkId(index));
+        }
+        self.set_timer(index, None);
+        self.report_settled(sink);
+        sink.down(LinkId(index), cause);
+    }
+}
