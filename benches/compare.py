@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from statistics import median
 
 OUT = "target/benches"
-PEER_ENV = {**os.environ, "LD_LIBRARY_PATH": f"{OUT}/peers/lib", "UCX_TLS": "sm,self"}
+PEER_ENV = {**os.environ, "LD_LIBRARY_PATH": f"{OUT}/peers/lib", "FI_TCP_IFACE": "lo"}
+UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp"}
 UNITS = {"lat": "µs", "rate": "M/s", "bw": "GB/s"}
 # A bare cache line crosses at distinct speeds, depending on where the host has put the two cores.
 MODES = [("under 45 ns", 0.045), ("45 to 110 ns", 0.110), ("over 110 ns", float("inf"))]
@@ -23,6 +24,7 @@ class Work:
     size: int
     count: int
     flags: tuple = ()
+    provider: str = "shm"
 
 
 WORKS = [
@@ -33,6 +35,10 @@ WORKS = [
     Work("rate, 8 B, batches of 16", "rate", 8, 1_000_000, ("--batch", "16")),
     Work("bandwidth, 1 MiB", "bw", 1 << 20, 1280),
     Work("bandwidth, 1 MiB, heap", "bw", 1 << 20, 1280, ("--buffers", "heap")),
+    Work("tcp latency, 8 B", "lat", 8, 20_000, provider="tcp"),
+    Work("tcp rate, 8 B", "rate", 8, 64_000, provider="tcp"),
+    Work("tcp rate, 8 B, batches of 64", "rate", 8, 64_000, ("--batch", "64"), "tcp"),
+    Work("tcp bandwidth, 1 MiB", "bw", 1 << 20, 1280, provider="tcp"),
 ]
 
 
@@ -43,24 +49,25 @@ def output(*command, env=None):
 
 def selvedge(program, work):
     tool = "pingpong" if work.kind == "lat" else "bw"
-    common = "-p shm --local --pin 0,1 --wait spin -m tagged --json".split()
+    common = f"-p {work.provider} --local --pin 0,1 --wait spin -m tagged --json".split()
     row = json.loads(output(program, tool, *common, "-S", work.size, "-I", work.count, *work.flags))
     return {"lat": row["usec_per_xfer"], "rate": row["msgs_per_sec"] / 1e6, "bw": row["mb_per_sec"] / 1e3}[work.kind]
 
 
 def libfabric(work):
-    figure = float(output(f"{OUT}/probe", "shm", work.kind, work.size, work.count, env=PEER_ENV).split()[-2])
+    figure = float(output(f"{OUT}/probe", work.provider, work.kind, work.size, work.count, env=PEER_ENV).split()[-2])
     return figure / 1e3 if work.kind == "bw" else figure
 
 
 def ucx(work):
     program, test = f"{OUT}/peers/bin/ucx_perftest", "tag_lat" if work.kind == "lat" else "tag_bw"
-    with subprocess.Popen([program, "-c", "0"], env=PEER_ENV, stdout=subprocess.DEVNULL) as server:
+    env = {**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS[work.provider]}
+    with subprocess.Popen([program, "-c", "0"], env=env, stdout=subprocess.DEVNULL) as server:
         try:
             while not output("ss", "-Hltn") and server.poll() is None:
                 time.sleep(0.005)
             flags = ["-c", 1, "-t", test, "-s", work.size, "-n", work.count, "-w", work.count // 10, "-f", "-v"]
-            row = output(program, "127.0.0.1", *flags, env=PEER_ENV).splitlines()[-1].split(",")
+            row = output(program, "127.0.0.1", *flags, env=env).splitlines()[-1].split(",")
         finally:
             server.kill()
     # Its "MB/s" is MiB/s.

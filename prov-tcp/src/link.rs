@@ -40,8 +40,6 @@ pub(crate) struct Link {
     /// The events that epoll has been asked for.
     pub watched: EventFlags,
     pub timer: Option<Instant>,
-    /// Whether its host seemed silent at the last look.
-    pub is_suspect: bool,
     pub is_blocked: bool,
     pub is_unflushed: bool,
     /// Why a write failed. The link ends once all that came in has been read.
@@ -91,7 +89,7 @@ impl Link {
             holdup: Holdup::None,
             watched: EventFlags::IN | EventFlags::OUT,
             timer: None,
-            is_suspect: false,
+
             is_blocked: false,
             is_unflushed: false,
             broken: None,
@@ -154,11 +152,8 @@ impl Link {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    /// Whether its host has been silent too long, at this look and the one before.
-    pub fn has_gone_silent(&mut self, settings: &Settings) -> bool {
-        let limit = settings.timeout - probe_period(settings);
-        let is_silent = sys::unanswered_for(&self.socket).is_some_and(|silence| silence >= limit);
-        std::mem::replace(&mut self.is_suspect, is_silent) && is_silent
+    pub fn has_gone_silent(&self, settings: &Settings) -> bool {
+        sys::unanswered_for(&self.socket).is_some_and(|silence| silence >= settings.timeout)
     }
 
     pub fn wanted_events(&self) -> EventFlags {

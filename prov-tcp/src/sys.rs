@@ -34,7 +34,8 @@ pub(crate) fn unsent_bytes(socket: &Socket) -> io::Result<u64> {
     Ok(count as u64)
 }
 
-/// How long the peer's host has been silent, if a segment or a probe awaits its answer.
+/// How long the peer's host has been silent, if three tries in a row have gone unanswered.
+/// One or two prove nothing: they may be lost, and hosts limit their answers to probes.
 pub(crate) fn unanswered_for(socket: &Socket) -> Option<Duration> {
     let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: zeroes are a valid `tcp_info`, and the call fills at most `len` bytes of it.
@@ -45,7 +46,7 @@ pub(crate) fn unanswered_for(socket: &Socket) -> Option<Duration> {
         info
     };
     let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
-    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0).then_some(silence)
+    (info.tcpi_retransmits.max(info.tcpi_probes) >= 3).then_some(silence)
 }
 
 /// Asks for a full window to be probed this often. Older kernels back off to two minutes.

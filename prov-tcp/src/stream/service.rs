@@ -217,10 +217,10 @@ impl TcpTransport {
     fn time_out(&mut self, index: usize, at: Instant, sink: &mut impl Sink) {
         // It may be this side that was busy, and the peer's bytes may have come long ago.
         self.serve_link(index, EventFlags::IN, sink);
-        let Some(link) = self.links.get_mut(index).filter(|link| link.timer == Some(at)) else {
+        let Some(link) = self.links.get(index).filter(|link| link.timer == Some(at)) else {
             return;
         };
-        let is_silent = link.has_gone_silent(&self.settings);
+
         let cause = match (&link.phase, link.origin) {
             (Phase::Greeting(..), Origin::Accepted(_)) => {
                 link.dismiss();
@@ -231,7 +231,9 @@ impl TcpTransport {
                 format!("it did not answer within {limit:?} (SELVEDGE_TCP_ANSWER_TIMEOUT_MS)")
                     .into()
             }
-            _ if is_silent => cause(&ErrorKind::TimedOut.into(), &self.settings),
+            _ if link.has_gone_silent(&self.settings) => {
+                cause(&ErrorKind::TimedOut.into(), &self.settings)
+            }
             _ => return self.set_timer(index, Some(probe_period(&self.settings))),
         };
         self.end(index, cause, sink);

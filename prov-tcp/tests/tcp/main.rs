@@ -1,0 +1,7 @@
+//! What the provider adds to the conformance suite's promises.
+
+mod links;
+#[cfg(feature = "root-tests")]
+mod namespaces;
+mod node;
+mod strangers;

@@ -1,0 +1,143 @@
+//! Two hosts, each a thread in a network namespace of its own, with a cable between them.
+#![allow(unsafe_code)]
+
+use std::process::Command;
+use std::sync::{Barrier, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
+use selvedge_core::*;
+use selvedge_tcp::Tcp;
+
+use crate::node::*;
+
+const SERVER: &str = "tcp://192.0.2.1:7000";
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+type Part<'a> = Box<dyn FnOnce(&dyn Fn()) + 'a>;
+
+fn ip(line: &str) {
+    assert!(Command::new("ip").args(line.split(' ')).status().unwrap().success(), "ip {line}");
+}
+
+/// Each host gets a call that waits for the other's.
+fn two_hosts(server: impl FnOnce(&dyn Fn()) + Send, client: impl FnOnce(&dyn Fn()) + Send) {
+    let (barrier, client_thread) = (Barrier::new(2), OnceLock::new());
+    let sync = || _ = barrier.wait();
+    let host = |number: u8, body: Part<'_>| {
+        // SAFETY: a network namespace of its own leaves the thread's fds shared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.unwrap();
+        match number {
+            1 => ip(&format!(
+                "link add cable type veth peer name cable netns {}",
+                client_thread.wait()
+            )),
+            _ => client_thread.set(gettid()).unwrap(),
+        }
+        sync();
+        for line in [
+            "link set lo up",
+            &format!("address add 192.0.2.{number}/24 dev cable"),
+            "link set cable up",
+        ] {
+            ip(line);
+        }
+        sync();
+        // A failure would leave the other host waiting.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&sync)))
+            .unwrap_or_else(|_| std::process::exit(1));
+        sync();
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| host(1, Box::new(server)));
+        scope.spawn(|| host(2, Box::new(client)));
+    });
+}
+
+#[test]
+fn a_client_on_loopback_is_known_by_its_hosts_address() {
+    two_hosts(
+        |sync| {
+            let server =
+                Node::open(Tcp::new(), EndpointType::Rdm, Some("tcp://0.0.0.0:7000")).unwrap();
+            sync();
+            let client = server.receive().unknown_sender().unwrap().clone();
+            assert!(client.as_str().starts_with("tcp://192.0.2.2:"), "{client}");
+            server.send(client, b"answer").unwrap();
+            sync();
+        },
+        |sync| {
+            let client = Node::manual(Tcp::new());
+            sync();
+            client.send(SERVER, b"question").unwrap();
+            assert_eq!(client.receive().peer(), Some(client.know(SERVER)));
+            sync();
+        },
+    );
+}
+
+/// The server falls silent between `before` and `after`, and the one operation they post must fail.
+fn assert_silence_fails(before: fn(&Node, PeerId), after: fn(&Node, PeerId)) {
+    two_hosts(
+        |sync| {
+            let server = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap();
+            sync();
+            server.receive();
+            sync();
+            ip("address flush dev cable");
+            sync();
+            sync();
+        },
+        |sync| {
+            let client = Node::new(Tcp::new().timeout(TIMEOUT));
+            sync();
+            client.send(SERVER, b"hello").unwrap();
+            before(&client, client.know(SERVER));
+            assert!(
+                client.queue.next(Some(2 * TIMEOUT)).unwrap().is_none(),
+                "a live host was given up"
+            );
+            sync();
+            sync();
+            after(&client, client.know(SERVER));
+            let mut entry = client.next();
+            assert_gone(entry.error().unwrap(), "its host was silent for 2s");
+            assert!(entry.take_buffer().is_some());
+            sync();
+        },
+    );
+}
+
+fn write_much(node: &Node, peer: PeerId) {
+    let token = Token::new(1, 64 << 20, Access::WRITE);
+    node.endpoint.write(Rma::new(vec![0; 64 << 20], token.at(0)).to(peer)).unwrap();
+}
+
+#[test]
+fn silence_fails_a_waiting_receive() {
+    assert_silence_fails(
+        |node, peer| node.endpoint.recv(Receive::new(vec![0]).from(peer)).unwrap(),
+        |_, _| {},
+    );
+}
+
+#[test]
+fn silence_fails_a_send_in_flight() {
+    let send = |node: &Node, peer| {
+        node.endpoint
+            .send(Message::new(vec![0]).to(peer).level(CompletionLevel::Delivery))
+            .unwrap();
+    };
+    assert_silence_fails(|_, _| {}, send);
+}
+
+#[test]
+fn silence_fails_a_write_that_fills_the_path() {
+    assert_silence_fails(|_, _| {}, write_much);
+}
+
+#[test]
+fn silence_fails_a_write_behind_a_full_window() {
+    assert_silence_fails(write_much, |_, _| {});
+}
