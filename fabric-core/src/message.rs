@@ -290,6 +290,8 @@ pub struct Peek {
     pub filter: Filter,
     /// Whether it sets the message aside.
     pub claim: bool,
+    /// Whether it leaves the domain undriven.
+    pub passive: bool,
     /// Comes back in the completion.
     pub context: u64,
 }
@@ -303,6 +305,11 @@ impl Peek {
     /// Sets the message aside, so that no other receive or peek sees it.
     pub fn claim(self) -> Self {
         Self { claim: true, ..self }
+    }
+
+    /// Does not drive the domain first, and so sees only what has been taken in already.
+    pub fn passive(self) -> Self {
+        Self { passive: true, ..self }
     }
 
     filter_builders!();

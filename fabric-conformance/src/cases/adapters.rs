@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use selvedge::{
     Access, AccessFault, Atomic, AtomicOp, Completion, CompletionKind, Counted, EndpointOptions,
-    Error, EventKind, KeyChoice, Memory, Message, PeerId, Receive, RegionOptions, Rma, Token,
+    Error, EventKind, KeyChoice, Memory, Message, Peek, PeerId, Receive, RegionOptions, Rma, Token,
 };
 
 use crate::node::{Node, assert_holds, contents, next_event, pattern, room};
@@ -20,6 +20,7 @@ cases! {
     a_stopped_progress_thread_is_gone: ALL;
     first_ids_are_known_by_index: CONNECTIONLESS;
     a_copied_send_completes: ALL;
+    a_passive_peek_sees_what_has_been_taken_in: ALL;
     entries_of_a_multi_receive_are_marked: ALL, MULTI_RECV;
     an_unreported_failure_is_only_counted: RELIABLE, RMA;
     abandoning_flushes_injects_and_leaves_no_trace: RELIABLE;
@@ -115,6 +116,23 @@ fn a_copied_send_completes(rig: &Rig) {
             node.expect_nothing();
         },
         |node| (1..=2).for_each(|seed| drop(node.expect_message(24, seed))),
+    );
+}
+
+fn a_passive_peek_sees_what_has_been_taken_in(rig: &Rig) {
+    rig.pair(
+        |node| {
+            node.domain.stop_progress().unwrap();
+            node.partner.sync();
+            std::thread::sleep(QUIET);
+            let peek = || node.endpoint.peek(Peek::new().passive()).unwrap();
+            assert!(peek().is_none(), "it drove the domain");
+            node.drive_until(|| peek().is_some_and(|entry| entry.len() == 8));
+        },
+        |node| {
+            node.partner.sync();
+            node.send_whole(node.message(8, 0));
+        },
     );
 }
 

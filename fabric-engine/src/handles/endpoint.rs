@@ -236,7 +236,8 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
-        self.shared.drive(|engine| engine.protocol.peek(self.id, peek))?
+        let look = |engine: &mut Engine<T>| engine.protocol.peek(self.id, peek);
+        if peek.passive { self.shared.with(look)? } else { self.shared.drive(look)? }
     }
 
     fn watch(&self, peek: Peek) -> Result<()> {

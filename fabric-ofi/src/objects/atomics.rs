@@ -128,6 +128,6 @@ impl Endpoint {
         atomic.operands = operands.map_or_else(|| vec![0; len], Buffer::into_vec);
         atomic.compare = compare.map(|values| (update.element, values.into_vec()));
         (atomic.element, atomic.result, atomic.post) = (update.element, result, post);
-        Ok(inner.atomic(atomic)?)
+        self.posted(inner.atomic(atomic))
     }
 }

@@ -63,7 +63,7 @@ pub struct Endpoint {
     pub(super) min_multi_recv: AtomicUsize,
     /// Messages that a peek claimed, by its context.
     pub(super) claims: Mutex<HashMap<Opaque, Claim>>,
-    kind: EndpointType,
+    pub(super) kind: EndpointType,
     bindings: Mutex<Bindings>,
     request: Option<Shared<Request>>,
     peer: OnceLock<Address>,

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge::{
-    Buffer, Completion, CompletionKind, CompletionLevel, Error, Filter, Message, Peek, Post,
-    Receive, Remote, Rma,
+    Buffer, Completion, CompletionKind, CompletionLevel, EndpointType, Error, Filter, Message,
+    Peek, Post, Receive, Remote, Rma,
 };
 
 use super::endpoint::{Active, Outlet};
@@ -115,6 +115,15 @@ impl Endpoint {
         Ok((&**inner, post, flags))
     }
 
+    /// The code for an outgoing post's outcome.
+    #[inline(always)]
+    pub(super) fn posted(&self, outcome: Result<(), impl Into<Code>>) -> Result<()> {
+        outcome.map_err(|error| match error.into() {
+            Code::EHOSTUNREACH if self.kind == EndpointType::Msg => Code::ENOTCONN,
+            code => code,
+        })
+    }
+
     #[inline(always)]
     pub fn send(&self, parts: Parts<'_>, to: Envelope, call: Call) -> Result<()> {
         let (inner, post, flags) = self.outgoing(to.peer, call)?;
@@ -123,13 +132,13 @@ impl Endpoint {
         let must_copy = flags.contains(Flags::INJECT);
         match parts.contiguous() {
             Some(bytes) if must_copy || bytes.len() <= SHORT.min(self.limits.max_inject) => {
-                Ok(inner.send_copy(message.map(|_| bytes))?)
+                self.posted(inner.send_copy(message.map(|_| bytes)))
             }
             None if must_copy => {
                 let gathered = parts.buffer().into_vec();
-                Ok(inner.send_copy(message.map(|_| &gathered[..]))?)
+                self.posted(inner.send_copy(message.map(|_| &gathered[..])))
             }
-            _ => Ok(inner.send(message.map(|_| parts.buffer()))?),
+            _ => self.posted(inner.send(message.map(|_| parts.buffer()))),
         }
     }
 
@@ -205,7 +214,9 @@ impl Endpoint {
         let blank =
             || Completion::new(CompletionKind::Peek, context as u64, 0, None).with_tag(filter.tag);
         let entry = if flags.contains(Flags::PEEK) {
-            let mut peek = Peek::new().context(context as u64);
+            // The read that fetches the answer drives the domain. Doing so here too would find
+            // messages ahead of MPICH's own shared memory, and its probe and receive would disagree.
+            let mut peek = Peek::new().passive().context(context as u64);
             (peek.filter, peek.claim) = (filter, flags.intersects(Flags::CLAIM | Flags::DISCARD));
             let nothing =
                 Error::Os { action: "find a matching message".into(), errno: Code::ENOMSG.0 };
@@ -235,7 +246,7 @@ impl Endpoint {
         let (inner, post, _) = self.outgoing(from.peer, call)?;
         let mut rma = Rma::new(parts.buffer(), self.remote(from));
         rma.post = post;
-        Ok(inner.read(rma)?)
+        self.posted(inner.read(rma))
     }
 
     pub fn write(&self, parts: Parts<'_>, to: Target, data: Option<u64>, call: Call) -> Result<()> {
@@ -250,7 +261,7 @@ impl Endpoint {
         }
         let mut rma = Rma::new(buffer, self.remote(to));
         (rma.data, rma.post) = (data, post);
-        Ok(inner.write(rma)?)
+        self.posted(inner.write(rma))
     }
 }
 
