@@ -1,5 +1,6 @@
 //! libfabric's addresses, and the selvedge address that each stands for.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use selvedge::provider::random_u64;
@@ -82,6 +83,17 @@ impl Name {
     }
 }
 
+/// The form that [`Name::from_text`] reads, and that `fi_getinfo` takes as a node.
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Socket(SocketAddr::V4(socket)) => write!(f, "fi_sockaddr_in://{socket}"),
+            Self::Socket(SocketAddr::V6(socket)) => write!(f, "fi_sockaddr_in6://{socket}"),
+            Self::Text(text) => f.write_str(text),
+        }
+    }
+}
+
 /// What socket addresses mean to a domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Sockets {
@@ -102,6 +114,10 @@ pub struct Naming {
 
 fn socket_of(address: &Address) -> Option<SocketAddr> {
     address.location().parse().ok()
+}
+
+fn has_port(address: &Address) -> bool {
+    socket_of(address).is_none_or(|socket| socket.port() != 0)
 }
 
 fn is_on_this_host(ip: IpAddr) -> bool {
@@ -206,22 +222,29 @@ impl Naming {
         Address::new(&self.scheme, socket).ok()
     }
 
-    /// The address that `name` stands for.
+    /// The address of the peer that `name` stands for.
     pub fn address(&self, name: &Name) -> Result<Address> {
-        self.translate(name).ok_or_else(|| {
-            Code::EINVAL.because(format_args!("{name:?} is no {} address", self.scheme))
+        self.translate(name).filter(has_port).ok_or_else(|| {
+            Code::EINVAL.because(format_args!("{name} is no {} peer's address", self.scheme))
         })
     }
 
-    /// The same, provided that an endpoint of this domain could have it.
+    /// The address, provided that an endpoint of this domain could have it. On tcp, a known port
+    /// with no IP address is that port on every interface.
     pub fn source(&self, name: &Name) -> Option<Address> {
-        self.translate(name).filter(|address| match (self.sockets, socket_of(address)) {
-            (Sockets::Real(ip), Some(socket)) => socket.ip() == ip,
-            _ => true,
-        })
+        let address = self.translate(name)?;
+        match (self.sockets, socket_of(&address), name) {
+            (_, _, Name::Socket(any))
+                if self.scheme == "tcp" && any.ip().is_unspecified() && any.port() != 0 =>
+            {
+                Address::new(&self.scheme, any).ok()
+            }
+            (Sockets::Real(ip), Some(socket), _) if socket.ip() != ip => None,
+            _ => Some(address),
+        }
     }
 
-    /// The same, provided that this domain might reach it.
+    /// The address, provided that this domain might reach it.
     pub fn destination(&self, name: &Name) -> Option<Address> {
         self.translate(name).filter(|address| match (self.sockets, socket_of(address)) {
             (Sockets::Real(ip), Some(socket)) => socket.ip().is_loopback() == ip.is_loopback(),
@@ -236,10 +259,11 @@ impl Naming {
             .is_some_and(|ip| self.sockets == Sockets::Real(ip))
     }
 
-    /// The address that `name` asks for; `None` if it leaves the port open.
+    /// The address that `name` asks this domain to bind; `None` if it leaves the port open.
     pub fn wanted(&self, name: Option<&Name>) -> Result<Option<Address>> {
-        let address = name.map(|name| self.address(name)).transpose()?;
-        Ok(address.filter(|address| socket_of(address).is_none_or(|socket| socket.port() != 0)))
+        let Some(name) = name else { return Ok(None) };
+        let foreign = || Code::EINVAL.because(format_args!("this domain can't be at {name}"));
+        Ok(Some(self.source(name).ok_or_else(foreign)?).filter(has_port))
     }
 
     /// Makes an object at the `wanted` address, or at a fresh one that this format can hold.
@@ -289,6 +313,7 @@ mod tests {
             (Name::Text("shm://a".into()), 64),
         ] {
             let bytes = name.to_bytes();
+            assert_eq!(Name::from_text(&name.to_string()).as_ref(), Some(&name));
             assert_eq!((Name::parse(&bytes), bytes.len()), (Some(name), len));
             assert_eq!(Name::parse(&bytes[..5]), None);
         }
@@ -298,7 +323,10 @@ mod tests {
     #[test]
     fn a_domain_takes_only_addresses_that_it_could_have_or_reach() {
         let tcp = naming("tcp", Some("192.0.2.1"), AddressFormat::SOCKADDR).unwrap();
-        assert_eq!(tcp.source(&socket("0.0.0.0:7")).unwrap().as_str(), "tcp://192.0.2.1:7");
+        assert_eq!(tcp.source(&socket("0.0.0.0:7")).unwrap().as_str(), "tcp://0.0.0.0:7");
+        assert_eq!(tcp.source(&socket("0.0.0.0:0")).unwrap().as_str(), "tcp://192.0.2.1:0");
+        let verbs = naming("verbs", Some("192.0.2.1"), AddressFormat::SOCKADDR).unwrap();
+        assert_eq!(verbs.source(&socket("0.0.0.0:7")).unwrap().as_str(), "verbs://192.0.2.1:7");
         assert_eq!(tcp.source(&socket("192.0.2.2:7")), None);
         assert!(tcp.destination(&socket("192.0.2.2:7")).is_some());
         for foreign in

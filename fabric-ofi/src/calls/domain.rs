@@ -185,9 +185,7 @@ table! { fi_ops_av {
     fn straddr(
         vector: Handle<Vector>, name: *const u8, to: *mut c_char, room: Option<&mut usize>,
     ) -> *const c_char {
-        let naming = &vector.domain.naming;
-        let address = naming.address(&read_name(name, naming)?)?;
-        let room = std::mem::replace(given(room)?, address.as_str().len() + 1);
-        write_text(address.as_str(), to, room)
+        let text = read_name(name, &vector.domain.naming)?.to_string();
+        write_text(&text, to, std::mem::replace(given(room)?, text.len() + 1))
     }
 }}

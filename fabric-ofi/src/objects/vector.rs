@@ -44,9 +44,7 @@ impl Vector {
     }
 
     pub fn insert(&self, name: &Name) -> Result<PeerIndex> {
-        let address = self.domain.naming.wanted(Some(name))?;
-        let address =
-            address.ok_or_else(|| Code::EINVAL.because("a peer's address needs a port"))?;
+        let address = self.domain.naming.address(name)?;
         let mut insertions = self.insertions.lock();
         let peer = self.inner.insert(&address)?;
         *insertions.entry(peer).or_default() += 1;
