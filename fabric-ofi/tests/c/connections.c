@@ -1,0 +1,158 @@
+// What libfabric's own suite leaves out, on listeners, event queues and connected endpoints.
+#include "common.h"
+#include <signal.h>
+
+static struct fi_info *info;
+static struct fid_fabric *fabric;
+static struct fid_domain *domain;
+static struct fid_cq *cq;
+static struct fid_eq *near, *far;
+static struct fid_pep *pep;
+static struct fi_eq_cm_entry entry;
+static char name[128], byte;
+
+static void start(void) {
+    info = best(hints_for(FI_EP_MSG, FI_MSG));
+    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &near, NULL));
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &far, NULL));
+    OK(fi_domain(fabric, info, &domain, NULL));
+    OK(fi_cq_open(domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_UNSPEC}, &cq, NULL));
+}
+
+static void start_listening(void) {
+    start();
+    OK(fi_passive_ep(fabric, info, &pep, NULL));
+    GIVES(fi_listen(pep), -FI_ENOEQ);
+    OK(fi_pep_bind(pep, &far->fid, 0));
+    OK(fi_listen(pep));
+    OK(fi_getname(&pep->fid, name, &(size_t){sizeof name}));
+}
+
+static struct fid_ep *endpoint(struct fi_info *from, struct fid_eq *eq) {
+    struct fid_ep *ep;
+    OK(fi_endpoint(domain, from, &ep, &byte));
+    OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_ep_bind(ep, &eq->fid, 0));
+    return ep;
+}
+
+static struct fid_ep *dial(void) {
+    struct fid_ep *ep = endpoint(info, near);
+    OK(fi_connect(ep, name, NULL, 0));
+    return ep;
+}
+
+static void expect(struct fid_eq *eq, uint32_t expected, struct fid *about) {
+    uint32_t kind;
+    GIVES(fi_eq_sread(eq, &kind, &entry, sizeof entry, -1, 0), sizeof entry);
+    WANT(kind == expected && entry.fid == about);
+}
+
+static struct fid_ep *answer(void) {
+    expect(far, FI_CONNREQ, &pep->fid);
+    struct fid_ep *ep = endpoint(entry.info, far);
+    OK(fi_accept(ep, NULL, 0));
+    GIVES(fi_reject(pep, entry.info->handle, NULL, 0), -FI_EINVAL);
+    expect(far, FI_CONNECTED, &ep->fid);
+    return ep;
+}
+
+static void expect_refusal(struct fid_ep *ep, const char *data) {
+    char room[16];
+    struct fi_eq_err_entry error = {.err_data = room, .err_data_size = sizeof room};
+    int fd = fd_of(&near->fid);
+    WANT(readable(fd, -1));
+    GIVES(fi_eq_read(near, &(uint32_t){0}, &entry, sizeof entry, 0), -FI_EAVAIL);
+    WANT(readable(fd, 0));
+    GIVES(fi_eq_readerr(near, &error, 0), sizeof error);
+    WANT(error.fid == &ep->fid && error.context == &byte && error.err == FI_ECONNREFUSED);
+    WANT(error.err_data_size == strlen(data) && !memcmp(room, data, strlen(data)) && !readable(fd, QUIET_MS));
+}
+
+static void a_request_can_be_rejected_after_its_endpoint_is_made(void) {
+    start_listening();
+    struct fid_ep *client = dial();
+    GIVES(fi_eq_sread(far, &(uint32_t){0}, &entry, 1, -1, 0), -FI_ETOOSMALL);
+    expect(far, FI_CONNREQ, &pep->fid);
+    struct fid_ep *server = endpoint(entry.info, far);
+    OK(fi_reject(pep, entry.info->handle, "busy", 4));
+    GIVES(fi_accept(server, NULL, 0), -FI_EINVAL);
+    expect_refusal(client, "busy");
+}
+
+static void closing_a_listener_drops_its_unread_requests(void) {
+    start_listening();
+    struct fid_ep *client = dial();
+    WANT(readable(fd_of(&far->fid), -1));
+    OK(fi_close(&pep->fid));
+    WANT(!readable(fd_of(&far->fid), 0));
+    expect_refusal(client, "");
+    expect_refusal(dial(), "");
+}
+
+static void closing_an_endpoint_drops_its_events_and_no_others(void) {
+    start_listening();
+    struct fid_ep *first = dial(), *server = answer();
+    WANT(readable(fd_of(&near->fid), -1));
+    struct fid_ep *second = dial();
+    answer();
+    OK(fi_close(&first->fid));
+    expect(near, FI_CONNECTED, &second->fid);
+    WANT(!readable(fd_of(&near->fid), QUIET_MS));
+    expect(far, FI_SHUTDOWN, &server->fid);
+}
+
+static void each_side_hears_of_a_shutdown_once(void) {
+    char peer[128] = {0};
+    start_listening();
+    struct fid_ep *client = dial(), *server = answer();
+    expect(near, FI_CONNECTED, &client->fid);
+    OK(fi_getpeer(client, peer, &(size_t){sizeof peer}));
+    WANT(!memcmp(peer, name, sizeof name));
+    OK(fi_shutdown(client, 0));
+    WANT(readable(fd_of(&far->fid), -1));
+    OK(fi_shutdown(server, 0) | fi_shutdown(client, 0));
+    expect(near, FI_SHUTDOWN, &client->fid), expect(far, FI_SHUTDOWN, &server->fid);
+    WANT(!readable(fd_of(&near->fid), QUIET_MS) && !readable(fd_of(&far->fid), 0));
+}
+
+static void a_killed_peer_flushes_receives_even_those_posted_later(void) {
+    int line[2];
+    OK(pipe(line));
+    pid_t child = fork();
+    if (!child) {
+        alarm(WATCHDOG_SECONDS);
+        start();
+        GIVES(read(line[0], name, sizeof name), sizeof name);
+        expect(near, FI_CONNECTED, &dial()->fid);
+        GIVES(write(line[1], &byte, 1), 1);
+        for (;;) fi_cq_sread(cq, &(struct fi_cq_entry){0}, 1, NULL, -1);
+    }
+    start_listening();
+    GIVES(write(line[1], name, sizeof name), sizeof name);
+    struct fid_ep *server = answer();
+    OK(fi_recv(server, &byte, 1, NULL, 0, &byte));
+    fd_of(&cq->fid);
+    GIVES(read(line[0], &byte, 1), 1);
+    OK(kill(child, SIGKILL));
+    expect(far, FI_SHUTDOWN, &server->fid);
+    OK(fi_recv(server, &byte, 1, NULL, 0, &byte));
+    for (int i = 0; i < 2; i++) {
+        struct fi_cq_err_entry error = {0};
+        GIVES(fi_cq_readerr(cq, &error, 0), 1);
+        WANT(error.op_context == &byte && error.err == FI_ECANCELED);
+    }
+    GIVES(fi_send(server, &byte, 1, NULL, 0, &byte), -FI_ENOTCONN);
+}
+
+int main(void) {
+    const struct test tests[] = {
+        TEST(a_request_can_be_rejected_after_its_endpoint_is_made),
+        TEST(closing_a_listener_drops_its_unread_requests),
+        TEST(closing_an_endpoint_drops_its_events_and_no_others),
+        TEST(each_side_hears_of_a_shutdown_once),
+        TEST(a_killed_peer_flushes_receives_even_those_posted_later),
+    };
+    return run_all(tests, sizeof tests / sizeof *tests);
+}
