@@ -39,4 +39,7 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-struct Readme;
+#[doc = include_str!("../docs/providers.md")]
+#[doc = include_str!("../docs/scif.md")]
+#[doc = include_str!("../docs/tcp.md")]
+struct Manual;

@@ -66,6 +66,14 @@ fn no_wake_up_of_the_fd_is_empty() {
 }
 
 #[test]
+fn every_size_crosses_tcp_and_scif_with_no_empty_wake_up() {
+    for provider in ["tcp", "tcp -6", "scif -d software"] {
+        let rows = rows(&format!("pingpong --local -c -S all --wait fd -p {provider}"));
+        assert!(rows.len() == 46 && rows.iter().all(|row| row["empty_wakeups"] == 0));
+    }
+}
+
+#[test]
 fn both_tools_run_on_every_endpoint_type_and_mode() {
     for (endpoint, sizes) in [("rdm", 6), ("msg", 6), ("dgram", 4)] {
         for tool in [

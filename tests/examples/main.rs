@@ -43,6 +43,25 @@ fn collectives() {
 }
 
 #[test]
+fn first_message() {
+    assert_runs_everywhere("first_message", "Bob got \"hello\"");
+}
+
+#[test]
+fn mio_server() {
+    assert_runs_everywhere(
+        "mio_server",
+        "100 lines relayed, and no wake-up of the queue was empty",
+    );
+}
+
+#[test]
+fn own_provider() {
+    let output = output_of(&mut example("own_provider"));
+    assert!(output.contains("cases passed, 0 failed, 0 skipped"), "{output}");
+}
+
+#[test]
 fn scif_rma() {
     for late in ["0", "1"] {
         let output = output_of(example("scif_rma").env("SELVEDGE_SCIF_LATE", late));

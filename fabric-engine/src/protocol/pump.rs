@@ -51,7 +51,7 @@ impl Protocol {
             return false;
         }
         link.control_bytes -= body.len();
-        link.reached |= !self.shape.settles_later;
+        link.reached |= !self.shape.settles_later && !self.shape.confirms;
         self.endpoints[link.endpoint].stir_if_closing(&mut self.queues);
         true
     }
