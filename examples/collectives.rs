@@ -8,7 +8,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use selvedge::{
-    DomainOptions, EndpointOptions, EndpointType, Group, GroupOptions, Hints, SharedBuffer,
+    Capabilities, DomainOptions, EndpointOptions, EndpointType, Group, GroupOptions, Hints,
+    SharedBuffer,
 };
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -17,10 +18,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         |index: usize, usual| arguments.get(index).map_or(Ok(usual), |text| text.parse::<usize>());
     let (size, rounds, rank) = (number(0, 16)?, number(1, 1000)?, number(2, 0)?);
 
-    // The members take the best provider's domains in turn.
+    // The members take the best provider's devices in turn, or stay on this host if it starts there.
     let mut found = selvedge::discover(&Hints::new().endpoint_type(EndpointType::Rdm));
-    let provider = found.clone().best()?.info.provider;
-    found.candidates.retain(|candidate| candidate.info.provider == provider);
+    let best = found.clone().best()?.info;
+    found.candidates.retain(|other| other.info.provider == best.provider);
+    if !best.capabilities.contains(Capabilities::REMOTE_COMM) {
+        found.candidates.truncate(1);
+    }
     // With more processes than cores, a spinning wait would only keep its peer from running.
     let domain = found.candidates[rank % found.candidates.len()]
         .open_with(&DomainOptions::new().spin(Duration::ZERO))?;

@@ -30,7 +30,8 @@ impl Subscriber {
             match self.stream.write(&self.unsent) {
                 Ok(count) => drop(self.unsent.drain(..count)),
                 Err(error) => {
-                    return error.kind() == ErrorKind::WouldBlock && self.unsent.len() < MOST_UNSENT;
+                    return error.kind() == ErrorKind::WouldBlock
+                        && self.unsent.len() < MOST_UNSENT;
                 }
             }
         }

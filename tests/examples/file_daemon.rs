@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::{example, output_of};
+use crate::output_of;
 
 struct Daemon {
     process: Child,
@@ -16,7 +16,7 @@ struct Daemon {
 }
 
 fn program() -> Command {
-    let mut command = example("scif_file_daemon");
+    let mut command = Command::new(crate::program("scif_file_daemon"));
     command.env("SELVEDGE_SCIF_LATE", "1");
     command
 }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-/// The command that starts an example. `cargo test` builds them only when it runs every target.
-fn example(name: &str) -> Command {
+/// Builds the examples, which `cargo test` does only when it runs every target.
+fn program(name: &str) -> PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     let folder = FOLDER.get_or_init(|| {
         let arguments = ["build", "--quiet", "--workspace", "--examples", "--message-format=json"];
@@ -19,7 +19,14 @@ fn example(name: &str) -> Command {
         };
         notes.find_map(program).unwrap().parent().unwrap().to_owned()
     });
-    Command::new(folder.join(name))
+    folder.join(name)
+}
+
+/// The command that runs an example under a watchdog.
+fn example(name: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command.arg("300").arg(program(name));
+    command
 }
 
 #[track_caller]

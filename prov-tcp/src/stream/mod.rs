@@ -112,16 +112,17 @@ impl Transport for TcpTransport {
         self.add(link, self.settings.answer_timeout).map(LinkId)
     }
 
-    /// A wildcard, or loopback to a peer elsewhere, would be the same name from every host.
+    /// A wildcard, or loopback to a peer on another host, would be the same name from every host.
     fn introduce(&self, link: LinkId, own: &Address) -> Address {
+        let link = &self.links[link.0];
         let rename = || {
-            let (own, seen) =
-                (place::parse(own).ok()?, place::local_place(&self.links[link.0].socket)?);
-            let is_vague =
-                own.ip().is_unspecified() || own.ip().is_loopback() && !seen.ip().is_loopback();
+            let (own, from) = (place::parse(own).ok()?, place::local_place(&link.socket)?);
+            // A call to one of this host's addresses comes from that same address, or from loopback.
+            let leaves_host = matches!(link.origin, Origin::Dialed(to) if to.ip() != from.ip() && !from.ip().is_loopback());
+            let is_vague = own.ip().is_unspecified() || own.ip().is_loopback() && leaves_host;
             match own.port() {
-                0 => place::print(seen).ok(),
-                port => place::print(SocketAddr::new(seen.ip(), port)).ok().filter(|_| is_vague),
+                0 => place::print(from).ok(),
+                port => place::print(SocketAddr::new(from.ip(), port)).ok().filter(|_| is_vague),
             }
         };
         rename().unwrap_or_else(|| own.clone())

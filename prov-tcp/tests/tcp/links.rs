@@ -90,7 +90,7 @@ fn addresses_may_be_ipv6_names_or_wildcards() {
         assert_eq!(near.know(&by_name), near.know(far.endpoint.address()));
         near.assert_reaches(&far);
 
-        for bad in ["tcp://127.0.0.1", "tcp://127.0.0.1:70000", "tcp://192.0.2.1:1", "shm://x"] {
+        for bad in ["tcp://127.0.0.1", "tcp://127.0.0.1:70000", "tcp://203.0.113.77:1", "shm://x"] {
             assert!(matches!(open(bad), Err(Error::BadAddress { .. })), "{bad}");
         }
     }

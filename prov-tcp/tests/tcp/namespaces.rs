@@ -77,6 +77,17 @@ fn a_client_on_loopback_is_known_by_its_hosts_address() {
     );
 }
 
+#[test]
+fn a_client_on_loopback_keeps_its_name_on_its_own_host() {
+    let on_one_host = |_: &dyn Fn()| {
+        let server = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap().driven();
+        let client = Node::new(Tcp::new());
+        client.send(SERVER, b"question").unwrap();
+        assert_eq!(server.receive().unknown_sender(), Some(client.endpoint.address()));
+    };
+    two_hosts(on_one_host, |_| {});
+}
+
 /// The server falls silent between `before` and `after`, and the one operation they post must fail.
 fn assert_silence_fails(before: fn(&Node, PeerId), after: fn(&Node, PeerId)) {
     two_hosts(
