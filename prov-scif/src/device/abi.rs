@@ -5,7 +5,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, ptr};
 
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, Result, retry_on_intr};
 use selvedge_core::provider::Mapping;
 
 use super::Driver;
@@ -241,6 +241,7 @@ impl File {
     }
 
     pub fn transfer(&self, near: Near<'_>, remote: u64, mut how: Transfer) -> Result<()> {
+        let fills_memory = matches!(near, Near::ReadToMemory(_));
         let (request, local, memory, len) = match near {
             Near::ReadToWindow { offset, len } => (Request::ReadFrom, offset, ptr::null(), len),
             Near::WriteFromWindow { offset, len } => (Request::WriteTo, offset, ptr::null(), len),
@@ -251,9 +252,15 @@ impl File {
             }
         };
         let mut copy = Copy { local, len: len as u64, remote, memory, flags: how.bits().into() };
-        // SAFETY: the memory is borrowed for the call. A read into it is over by then, and a write
-        // that goes on only reads pages that the driver has pinned.
-        unsafe { self.call(request, &raw mut copy) }
+        // SAFETY: the memory is borrowed for the call. A read into it is over on return, by `SYNC`
+        // or by the fence below, and a write that goes on only reads pages that the driver has pinned.
+        let outcome = unsafe { self.call(request, &raw mut copy) };
+        if fills_memory && outcome.is_err() {
+            // The drivers apply `SYNC` only to the last piece, so earlier ones may be in flight.
+            // The fence fails once the connection is over, but its windows' end drains the DMA.
+            let _ = retry_on_intr(|| self.wait(self.mark(Initiator::This)?));
+        }
+        outcome
     }
 
     pub fn mark(&self, initiator: Initiator) -> Result<i32> {

@@ -2,6 +2,7 @@
 
 mod abi;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ use crate::error::errno_of;
 use crate::{Error, Initiator, NodeId, Port, PortAddress, Protection, Ready, Transfer};
 
 const PATHS: [&str; 2] = ["/dev/mic/scif", "/dev/scif"];
+/// The drivers split a longer send or receive, and forget the count if a later piece fails.
+const LONGEST_PIECE: usize = 4 << 20;
 
 /// A family of SCIF drivers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -133,13 +136,31 @@ impl File {
     }
 }
 
+/// Moves `len` bytes until a piece comes short. It reports an error only if none have moved.
+fn in_pieces(len: usize, mut step: impl FnMut(Range<usize>) -> Result<usize>) -> Result<usize> {
+    let mut done = 0;
+    while done < len {
+        let end = len.min(done + LONGEST_PIECE);
+        match step(done..end) {
+            Err(_) if done > 0 => break,
+            moved => done += moved?,
+        }
+        if done < end {
+            break;
+        }
+    }
+    Ok(done)
+}
+
 impl Connected for File {
     fn send(&self, bytes: &[u8], patience: Patience) -> Result<usize> {
-        File::send(self, bytes, patience).map_err(|errno| self.blame_peer(errno))
+        in_pieces(bytes.len(), |piece| File::send(self, &bytes[piece], patience))
+            .map_err(|errno| self.blame_peer(errno))
     }
 
     fn recv(&self, room: &mut [u8], patience: Patience) -> Result<usize> {
-        File::recv(self, room, patience).map_err(|errno| self.blame_peer(errno))
+        in_pieces(room.len(), |piece| File::recv(self, &mut room[piece], patience))
+            .map_err(|errno| self.blame_peer(errno))
     }
 
     fn poll(&self, wanted: Ready, timeout: Option<Duration>) -> Result<Ready> {

@@ -82,6 +82,25 @@ fn one_call_moves_megabytes() {
     assert!(room == pattern(5 * MIB, 0));
 }
 
+/// The drivers work in pieces of 4 MiB.
+#[test]
+fn a_close_between_two_pieces_of_a_long_call_keeps_the_count() {
+    let (rig, (left, right)) = paired();
+    let reader = thread::spawn(move || right.recv(&mut vec![0; 5 * MIB]));
+    left.send_all(&vec![0; 4 * MIB]).unwrap();
+    drop(left);
+    assert_eq!(reader.join().unwrap(), Ok(4 * MIB));
+
+    let (left, right) = rig.pair();
+    thread::scope(|scope| {
+        let sender = scope.spawn(|| right.send(&vec![0; 5 * MIB]));
+        take(&left, 4 * MIB - CAPACITY);
+        await_full(&right);
+        drop(left);
+        assert_eq!(sender.join().unwrap(), Ok(4 * MIB));
+    });
+}
+
 #[test]
 fn a_signal_gives_the_short_count_or_an_error() {
     let (_rig, (left, right)) = paired();

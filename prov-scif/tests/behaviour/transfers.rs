@@ -81,10 +81,21 @@ fn a_range_may_cross_adjacent_windows_but_no_gap() {
 #[test]
 fn a_driver_copies_part_of_a_long_misaligned_transfer_that_fails() {
     let (rig, (left, right)) = paired();
-    let (ours, theirs) = (filled(open_window(&left, 8 * MIB + 1), 1), open_window(&right, 4 * MIB));
+    let (ours, mut memory) = (filled(open_window(&left, 8 * MIB + 1), 1), vec![1; 9 * MIB]);
+    let line = memory.as_ptr().align_offset(64);
     for from in [0, 1] {
-        fails(left.write_to(ours.at(from), theirs.token().at(0), 8 * MIB, SYNC), ENXIO);
-        assert_eq!(is_blank(&theirs), from == 0 || rig.is_software());
+        let [written, vwritten] = [0, 16 * MIB].map(|at| window_at(&right, at, 4 * MIB));
+        let memory = &mut memory[line + from..][..8 * MIB];
+        fails(left.write_to(ours.at(from), written.token().at(0), 8 * MIB, SYNC), ENXIO);
+        fails(left.vwrite_to(&*memory, vwritten.token().at(0), SYNC), ENXIO);
+        let is_untouched = from == 0 || rig.is_software();
+        assert_eq!([is_blank(&written), is_blank(&vwritten)], [is_untouched; 2]);
+
+        // What a failed read does copy is there on return, with no fence.
+        let blank = window_at(&right, 32 * MIB, 4 * MIB);
+        fails(left.vread_from(memory, blank.token().at(0), Transfer::empty()), ENXIO);
+        let copied = memory.iter().take_while(|byte| **byte == 0).count();
+        assert_eq!(copied, if is_untouched { 0 } else { 4 * MIB });
     }
 }
 
