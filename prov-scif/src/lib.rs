@@ -50,6 +50,7 @@ mod provider;
 mod software;
 mod transfer;
 mod window;
+mod word;
 
 pub use address::{NodeId, Port, PortAddress};
 pub use connection::{Connection, Ready};

@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 
 use rustix::io::Errno;
 use rustix::param::page_size;
+use selvedge_core::Memory;
 use selvedge_core::provider::{Mapping, Origin};
-use selvedge_core::{AtomicOp, Memory};
 
 use crate::backend::Hold;
 use crate::error::errno_of;
 use crate::offset::Access;
-use crate::{Connection, Error, Protection, RemoteOffset, Result};
+use crate::{Connection, Error, Protection, RemoteOffset, Result, word};
 
 /// Memory that the peer may change at any time, and so is never lent out as a slice.
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Pages {
 
     /// Writes the word at `within`, a multiple of 8, in one piece and after earlier stores.
     pub fn store(&self, within: usize, value: u64) -> Result<()> {
-        self.0.atomic(within, AtomicOp::Write, value, 0).map(drop).map_err(failed)
+        word::store(&self.0, within, value).map_err(failed)
     }
 
     /// One `read` from `fd` into up to `len` bytes at `within`. Returns the bytes read.
@@ -73,6 +73,8 @@ impl Pages {
 }
 
 /// The peer's [`Pages`], mapped here. They keep the connection open, and the peer's window alive.
+///
+/// If the peer's node is lost, MPSS 4 takes the pages away, and the next access raises `SIGBUS`.
 pub struct PeerPages {
     pages: Pages,
     _hold: Hold,

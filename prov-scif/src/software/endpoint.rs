@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use rustix::io::{Result, pread, retry_on_intr};
 use rustix::param::page_size;
+use selvedge_core::Memory;
 use selvedge_core::provider::{Mapping, Origin, Span};
-use selvedge_core::{AtomicOp, Memory};
 
 use super::late::{Direction, Job, Route};
 use super::space::Space;
 use crate::backend::{Connected, Hold, Near, Patience, Store};
 use crate::error::errno_of;
-use crate::{Initiator, Protection, Ready, Transfer};
+use crate::{Initiator, Protection, Ready, Transfer, word};
 
 pub(super) struct Endpoint {
     pub socket: OwnedFd,
@@ -69,8 +69,7 @@ fn store(space: &Space, Store { offset, value }: Store) -> Result<()> {
         let within = offset as usize % page_size();
         let page = space.map(offset - within as u64, page_size(), true)?;
         Memory::over(page, page_size())
-            .and_then(|page| page.atomic(within, AtomicOp::Write, value, 0))
-            .map(drop)
+            .and_then(|page| word::store(&page, within, value))
             .map_err(|error| errno_of(&error))
     })
 }

@@ -11,6 +11,8 @@ fn stores_are_seen_both_ways() {
     part.store(8, 1).unwrap();
     chosen.store(PAGE, 2).unwrap();
     assert_eq!((chosen.load(PAGE + 8), part.load(0), part.len()), (Ok(1), Ok(2), 100));
+    assert!(fails(part.store(4, 1), EINVAL).contains("multiple of 8"));
+    assert!(fails(part.store(96, 1), EINVAL).contains("outside"));
 
     let adjacent = [0, 1].map(|page| filled(window_at(&right, page * PAGE, PAGE), page as u8));
     let both = left.map(adjacent[0].token().at(0), 2 * PAGE).unwrap();
