@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::backend::{Connected, Near};
 use crate::error::errno_of;
-use crate::window::register_error;
+use crate::window::{register_error, whole_pages};
 use crate::{Connection, Error, Protection, Result, Transfer, Window};
 
 /// A place in a window of this side, made by [`Window::at`].
@@ -59,9 +59,21 @@ impl RemoteOffset {
     pub fn from_raw(offset: u64) -> Self {
         Self { token: None, offset }
     }
+
+    /// Whether `len` bytes from here touch the unused rest of the window's last page, which the
+    /// drivers take for a part of the window.
+    fn touches_padding(self, len: usize) -> bool {
+        self.token.is_some_and(|token| {
+            let within = self.offset - token.offset;
+            let padded = whole_pages(token.len as usize).map_or(u64::MAX, |len| len as u64);
+            within.max(token.len) < within.saturating_add(len as u64).min(padded)
+        })
+    }
 }
 
 /// Describes a window to the peer. It is refused on any connection but the window's own.
+///
+/// Offsets are used again, so a token that outlives its window reaches the next one at its offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token {
     pub(crate) owner: Identity,
@@ -161,7 +173,9 @@ impl Identities {
             }
             Ok(Self { own: Identity(own), peer: AtomicU64::new(0) })
         };
-        publish().map_err(|errno| register_error(errno, page_size(), Some(IDENTITY_OFFSET)))
+        publish().map_err(|errno| {
+            register_error(errno, page_size(), Some(IDENTITY_OFFSET), Protection::READ)
+        })
     }
 
     fn is_peer(&self, endpoint: &dyn Connected, claimed: Identity) -> Result<bool, Errno> {
@@ -217,8 +231,11 @@ impl Access<'_> {
             }
             _ => {}
         }
-        let [local, remote] =
-            [local, self.remote.map(|(at, _)| at)].map(|at| at.map_or(0, |at| at.offset));
+        let places = [local, self.remote.map(|(at, _)| at)];
+        if places.iter().flatten().any(|at| at.touches_padding(self.len)) {
+            return Err(self.explain(Errno::NXIO));
+        }
+        let [local, remote] = places.map(|at| at.map_or(0, |at| at.offset));
         // The drivers add these up as signed numbers.
         if local.max(remote).saturating_add(self.len as u64) > i64::MAX as u64 {
             return Err(self.explain(Errno::NXIO));

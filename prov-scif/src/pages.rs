@@ -91,6 +91,7 @@ impl Deref for PeerPages {
 /// Like [`PeerPages`], for a window that may only be read.
 pub struct ReadOnlyPages {
     mapping: Mapping,
+    len: usize,
     origin: Origin,
     _hold: Hold,
 }
@@ -99,7 +100,7 @@ impl ReadOnlyPages {
     /// Fills `out` from `within`.
     pub fn copy_out(&self, within: usize, out: &mut [u8]) -> Result<()> {
         self.origin.check().map_err(failed)?;
-        let (bytes, size) = (self.mapping.span().skip(within), self.mapping.size());
+        let (bytes, size) = (self.mapping.span().take(self.len).skip(within), self.len);
         if bytes.len() < out.len() {
             let reason = format!("{} bytes at {within} lie outside its {size} bytes", out.len());
             return Err(Error::new(Errno::INVAL, "read a mapping", reason));
@@ -119,7 +120,7 @@ impl Connection {
     /// Like [`map`](Self::map), only to read.
     pub fn map_read_only(&self, at: RemoteOffset, len: usize) -> Result<ReadOnlyPages> {
         let (mapping, _hold) = self.map_with(at, len, Protection::READ)?;
-        Ok(ReadOnlyPages { mapping, origin: Origin::current(), _hold })
+        Ok(ReadOnlyPages { mapping, len, origin: Origin::current(), _hold })
     }
 
     fn map_with(&self, at: RemoteOffset, len: usize, needs: Protection) -> Result<(Mapping, Hold)> {
@@ -140,6 +141,6 @@ impl fmt::Debug for PeerPages {
 
 impl fmt::Debug for ReadOnlyPages {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ReadOnlyPages({} bytes)", self.mapping.size())
+        write!(f, "ReadOnlyPages({} bytes)", self.len)
     }
 }

@@ -45,9 +45,17 @@ pub struct Window {
     origin: Origin,
 }
 
-pub(crate) fn register_error(errno: Errno, len: usize, at: Option<u64>) -> Error {
+pub(crate) fn register_error(
+    errno: Errno,
+    len: usize,
+    at: Option<u64>,
+    rights: Protection,
+) -> Error {
     let action = format_args!("register a window of {len} bytes");
     let reason = match (errno, at) {
+        (Errno::INVAL, _) if !Protection::all().contains(rights) => {
+            format!("protection {:#x} has bits other than READ and WRITE", rights.bits())
+        }
         (Errno::ADDRINUSE, Some(at)) => {
             format!("the range at offset {at:#x} overlaps a window, or reaches beyond 2^62")
         }
@@ -62,7 +70,7 @@ pub(crate) fn register_error(errno: Errno, len: usize, at: Option<u64>) -> Error
     Error::new(errno, action, reason)
 }
 
-fn whole_pages(len: usize) -> Option<usize> {
+pub(crate) fn whole_pages(len: usize) -> Option<usize> {
     len.max(1).checked_next_multiple_of(page_size()).filter(|len| isize::try_from(*len).is_ok())
 }
 
@@ -83,7 +91,8 @@ impl Connection {
     fn make_window(&self, len: usize, at: Option<u64>, protection: Protection) -> Result<Window> {
         let register = |size| self.endpoint.register(size, at, protection);
         let registered = whole_pages(len).ok_or(Errno::NOMEM).and_then(register);
-        let (mapping, offset) = registered.map_err(|errno| register_error(errno, len, at))?;
+        let (mapping, offset) =
+            registered.map_err(|errno| register_error(errno, len, at, protection))?;
         Ok(Window {
             pages: Pages::over(mapping, len)?,
             token: Token { owner: self.identities.own, offset, len: len as u64, protection },

@@ -84,6 +84,9 @@ impl Space {
         at: Option<u64>,
         rights: Protection,
     ) -> Result<(Mapping, u64)> {
+        if !Protection::all().contains(rights) {
+            return Err(Errno::INVAL);
+        }
         self.ledger.registering.with(|| {
             let start = at
                 .map_or_else(|| self.lowest_gap(len as u64), |at| self.check_gap(at, len as u64))?;

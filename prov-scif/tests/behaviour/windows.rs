@@ -183,3 +183,44 @@ fn a_stopped_peer_holds_nothing_up() {
     drop(connection.map(theirs.at(0), MIB).unwrap());
     child.kill();
 }
+
+#[test]
+fn unknown_protection_bits_are_refused() {
+    let (_rig, (left, _right)) = paired();
+    for bits in [4, 7] {
+        let refusal = fails(left.register(PAGE, Protection::from_bits_retain(bits)), EINVAL);
+        assert!(refusal.contains("other than READ and WRITE"));
+    }
+}
+
+#[test]
+fn the_rest_of_a_windows_last_page_is_out_of_reach() {
+    let (_rig, (left, right)) = paired();
+    let [short, whole] = [100, PAGE].map(|len| filled(open_window(&left, len), 1));
+    let [their_short, their_whole] = [100, PAGE].map(|len| open_window(&right, len));
+    let (token, sync) = (their_short.token(), Transfer::SYNC);
+    for (outcome, side) in [
+        (left.write_to(whole.at(0), token.at(0), 101, sync), "peer's"),
+        (left.write_to(short.at(0), their_whole.token().at(0), 101, sync), "local"),
+        (left.read_from(short.at(100), their_whole.token().at(0), 1, sync), "local"),
+        (left.vwrite_to(b"x", token.at(PAGE - 1), sync), "peer's"),
+        (left.vread_from(&mut [0; 2], token.at(99), sync), "peer's"),
+        (left.signal(Initiator::This, Signal::remote(token.at(96), 1)), "peer's"),
+        (left.signal(Initiator::This, Signal::local(short.at(96), 1)), "local"),
+        (left.map(token.at(0), 101).map(drop), "peer's"),
+    ] {
+        assert!(fails(outcome, ENXIO).contains(&format!("end of the {side} window of 100 bytes")));
+    }
+    assert!(is_blank(&their_short) && is_blank(&their_whole));
+    fails(left.map_read_only(token.at(0), 100).unwrap().copy_out(100, &mut [0]), EINVAL);
+    left.write_to(short.at(0), token.at(0), 100, sync).unwrap();
+}
+
+#[test]
+fn a_stale_token_reaches_the_next_window_at_its_offset() {
+    let (_rig, (left, right)) = paired();
+    let stale = window_at(&right, 0, 1).token();
+    let next = window_at(&right, 0, 1);
+    left.vwrite_to(b"x", stale.at(0), Transfer::SYNC).unwrap();
+    assert_eq!(contents(&next), b"x");
+}
