@@ -12,17 +12,10 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Pid, getpid, test_kill_process};
 
+use super::slot::Slot;
+
 const MOST_WINDOWS: usize = 16384;
 const MOST_LATE: usize = 1024;
-
-#[repr(C)]
-pub(super) struct Slot {
-    /// A phase, and a count of the transfers and mappings that hold the window.
-    pub state: AtomicU32,
-    pub protection: AtomicU32,
-    pub start: AtomicU64,
-    pub end: AtomicU64,
-}
 
 #[repr(C)]
 pub(super) struct Book {

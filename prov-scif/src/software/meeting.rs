@@ -21,7 +21,7 @@ use crate::backend::{Connected, Patience, Unconnected, poll};
 use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const FIRST_AUTOMATIC_PORT: u16 = 1088;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

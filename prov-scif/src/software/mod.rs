@@ -8,6 +8,7 @@ mod endpoint;
 mod late;
 mod ledger;
 mod meeting;
+mod slot;
 mod space;
 mod stream;
 

@@ -12,7 +12,8 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use selvedge_core::provider::Mapping;
 
-use super::ledger::{Ledger, Slot};
+use super::ledger::Ledger;
+use super::slot::{Entry, Slot};
 use crate::Protection;
 use crate::error::errno_of;
 
@@ -21,19 +22,6 @@ const AUTOMATIC: Range<u64> = 1 << 62..(1 << 62) + (1 << 48);
 const LEDGER_OFFSET: u64 = AUTOMATIC.end;
 /// Where late writes from ordinary memory wait.
 pub(super) const SCRATCH: Range<u64> = LEDGER_OFFSET + (1 << 30)..LEDGER_OFFSET + (1 << 58);
-
-// A slot's state is one of these phases, plus `HOLD` for each hold on the window.
-const FREE: u32 = 0;
-const OPEN: u32 = 1;
-/// Unregistered. Whoever finds it so with no hold left frees it.
-const RETIRED: u32 = 2;
-const HOLD: u32 = 4;
-
-impl Slot {
-    fn range(&self) -> Range<u64> {
-        self.start.load(SeqCst)..self.end.load(SeqCst)
-    }
-}
 
 pub(super) struct Space {
     file: OwnedFd,
@@ -65,13 +53,12 @@ impl Space {
         Ok(Self { ledger: Ledger::map(file.as_fd(), LEDGER_OFFSET)?, file })
     }
 
-    fn taken_slots(&self) -> impl Iterator<Item = &Slot> {
-        let used = self.ledger.slots.iter().take(self.ledger.slots_used.load(SeqCst));
-        used.filter(|slot| slot.state.load(SeqCst) != FREE)
+    fn windows(&self) -> impl Iterator<Item = Entry<'_>> {
+        self.ledger.slots.iter().take(self.ledger.slots_used.load(SeqCst)).filter_map(Slot::entry)
     }
 
-    fn slot_at(&self, offset: u64) -> Option<&Slot> {
-        self.taken_slots().find(|slot| slot.range().contains(&offset))
+    fn window_at(&self, offset: u64) -> Option<Entry<'_>> {
+        self.windows().find(|window| window.range.contains(&offset))
     }
 
     pub fn map(&self, offset: u64, len: usize, writable: bool) -> Result<Mapping> {
@@ -90,20 +77,16 @@ impl Space {
         self.ledger.registering.with(|| {
             let start = at
                 .map_or_else(|| self.lowest_gap(len as u64), |at| self.check_gap(at, len as u64))?;
-            let is_free = |slot: &Slot| slot.state.load(SeqCst) == FREE;
-            let index = self.ledger.slots.iter().position(is_free).ok_or(Errno::NOSPC)?;
-            let (slot, pages) = (&self.ledger.slots[index], self.map(start, len, true)?);
-            slot.start.store(start, SeqCst);
-            slot.end.store(start + len as u64, SeqCst);
-            slot.protection.store(rights.bits().into(), SeqCst);
+            let index = self.ledger.slots.iter().position(Slot::is_free).ok_or(Errno::NOSPC)?;
+            let pages = self.map(start, len, true)?;
             self.ledger.slots_used.fetch_max(index + 1, SeqCst);
-            slot.state.store(OPEN, SeqCst);
+            self.ledger.slots[index].open(start..start + len as u64, rights);
             Ok((pages, start))
         })
     }
 
     fn lowest_gap(&self, len: u64) -> Result<u64> {
-        let mut taken: Vec<_> = self.taken_slots().map(Slot::range).collect();
+        let mut taken: Vec<_> = self.windows().map(|window| window.range).collect();
         taken.sort_unstable_by_key(|range| range.start);
         let start = taken.into_iter().fold(AUTOMATIC.start, |start, range| {
             if range.start < start.saturating_add(len) { start.max(range.end) } else { start }
@@ -116,24 +99,24 @@ impl Space {
             return Err(Errno::INVAL);
         }
         let end = start + len;
-        let overlaps = |slot: &Slot| slot.range().start < end && start < slot.range().end;
-        if end > AUTOMATIC.start || self.taken_slots().any(overlaps) {
+        let overlaps = |window: Entry<'_>| window.range.start < end && start < window.range.end;
+        if end > AUTOMATIC.start || self.windows().any(overlaps) {
             return Err(Errno::ADDRINUSE);
         }
         Ok(start)
     }
 
     pub fn unregister(&self, offset: u64) -> Result<()> {
-        let slot = self.slot_at(offset).ok_or(Errno::NXIO)?;
-        if slot.state.fetch_add(RETIRED - OPEN, SeqCst) == OPEN {
-            self.free(slot);
+        let window = self.window_at(offset).ok_or(Errno::NXIO)?;
+        if window.retire() {
+            self.free(&window);
         }
         Ok(())
     }
 
-    fn free(&self, slot: &Slot) {
-        self.discard(slot.range());
-        slot.state.store(FREE, SeqCst);
+    fn free(&self, window: &Entry<'_>) {
+        self.discard(window.range.clone());
+        window.free();
     }
 
     /// Gives the range's memory back, and leaves zeroes.
@@ -155,35 +138,22 @@ impl Space {
 
     /// Holds the window at `offset`, and returns its end.
     fn hold_one(&self, offset: u64, needs: Protection) -> Result<u64> {
-        let slot = self.slot_at(offset).ok_or(Errno::NXIO)?;
-        let add_hold =
-            |state: u32| state.checked_add(HOLD).filter(|_| state != FREE && state != RETIRED);
-        slot.state.try_update(SeqCst, SeqCst, add_hold).map_err(|_| Errno::NXIO)?;
-        // The slot may have gone to another window since it was found.
-        let (range, rights) = (slot.range(), slot.protection.load(SeqCst) as u8);
-        let fault = if !range.contains(&offset) || range.end > AUTOMATIC.end {
-            Errno::NXIO
-        } else if !Protection::from_bits_truncate(rights).contains(needs) {
-            Errno::PERM
-        } else {
-            return Ok(range.end);
-        };
-        self.release_one(slot);
-        Err(fault)
+        let window = self.window_at(offset).filter(|window| window.range.end <= AUTOMATIC.end);
+        let window = window.ok_or(Errno::NXIO)?;
+        if !window.protection.contains(needs) {
+            return Err(Errno::PERM);
+        }
+        if window.hold() { Ok(window.range.end) } else { Err(Errno::NXIO) }
     }
 
     pub fn release(&self, mut range: Range<u64>) {
         while !range.is_empty()
-            && let Some(slot) = self.slot_at(range.start)
+            && let Some(window) = self.window_at(range.start)
         {
-            range.start = slot.range().end;
-            self.release_one(slot);
-        }
-    }
-
-    fn release_one(&self, slot: &Slot) {
-        if slot.state.fetch_sub(HOLD, SeqCst) == RETIRED + HOLD {
-            self.free(slot);
+            range.start = window.range.end;
+            if window.release() {
+                self.free(&window);
+            }
         }
     }
 }
