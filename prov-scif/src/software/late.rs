@@ -41,6 +41,12 @@ fn range(start: u64, len: u64) -> Range<u64> {
 impl Route<'_> {
     /// Makes the copy, and releases its windows.
     pub fn land(self, job: Job) -> Result<()> {
+        let outcome = self.copy(job);
+        self.release(job);
+        outcome
+    }
+
+    fn copy(self, job: Job) -> Result<()> {
         let ((from, mut source), (to, mut target)) = match job.direction {
             Direction::Read => ((self.far, job.far), (self.near, job.near)),
             Direction::Write => ((self.near, job.near), (self.far, job.far)),
@@ -53,9 +59,12 @@ impl Route<'_> {
                 copied => copied.map(|copied| left -= copied),
             };
         }
+        outcome
+    }
+
+    fn release(self, job: Job) {
         self.near.release(range(job.near, job.len));
         self.far.release(range(job.far, job.len));
-        outcome
     }
 
     /// Keeps `job` for a fence. `bytes`, if given, are its source in place of a window.
@@ -76,10 +85,7 @@ impl Route<'_> {
             ledger.late_count.store(index + 1, SeqCst);
             Ok(())
         });
-        deferred.inspect_err(|_| {
-            self.near.release(range(job.near, job.len));
-            self.far.release(range(job.far, job.len));
-        })
+        deferred.inspect_err(|_| self.release(job))
     }
 
     /// Lands all that the near end has deferred.
@@ -95,14 +101,19 @@ impl Route<'_> {
         let ledger = &self.near.ledger;
         let mut outcome = Ok(());
         // Newest first, since DMA promises no order either.
-        for cells in ledger.late.iter().take(ledger.late_count.load(SeqCst)).rev() {
+        for (index, cells) in
+            ledger.late.iter().enumerate().take(ledger.late_count.load(SeqCst)).rev()
+        {
             let [direction, near, far, len] = cells.each_ref().map(|cell| cell.load(SeqCst));
             let is_read = direction == Direction::Read as u64;
             let direction = if is_read { Direction::Read } else { Direction::Write };
-            outcome = outcome.and(self.land(Job { direction, near, far, len }));
+            let job = Job { direction, near, far, len };
+            outcome = outcome.and(self.copy(job));
+            // If this process is killed, the next may repeat a copy, but never a release.
+            ledger.late_count.store(index, SeqCst);
+            self.release(job);
         }
         self.near.discard(SCRATCH);
-        ledger.late_count.store(0, SeqCst);
         outcome
     }
 }

@@ -3,15 +3,13 @@
 
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
-use std::time::Duration;
-use std::{ptr, thread};
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
-use rustix::process::{Pid, getpid, test_kill_process};
 
+use super::lock::Lock;
 use super::slot::Slot;
 
 const MOST_WINDOWS: usize = 16384;
@@ -62,24 +60,5 @@ impl Drop for Ledger {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and nothing borrows it any more.
         let _ = unsafe { mm::munmap(self.0.cast_mut().cast(), size_of::<Book>()) };
-    }
-}
-
-/// A lock among threads and processes, which holds its holder's pid so as to outlive it.
-#[repr(transparent)]
-pub(super) struct Lock(AtomicI32);
-
-impl Lock {
-    pub fn with<R>(&self, body: impl FnOnce() -> R) -> R {
-        let (own, mut expected) = (getpid().as_raw_pid(), 0);
-        while let Err(holder) = self.0.compare_exchange(expected, own, SeqCst, SeqCst) {
-            let is_free = Pid::from_raw(holder.max(0))
-                .is_none_or(|holder| test_kill_process(holder) == Err(Errno::SRCH));
-            expected = if is_free { holder } else { 0 };
-            thread::sleep(Duration::from_micros(20));
-        }
-        let result = body();
-        self.0.store(0, SeqCst);
-        result
     }
 }

@@ -1,6 +1,7 @@
 //! One end's offset space: a sparse file in which a window's offset is its place.
 //!
-//! Only registering takes a lock, and only on its own side, so a stopped peer blocks nothing.
+//! Only registering takes a lock here, and only on its own side, so a stopped peer blocks nothing.
+//! [Late transfers](super::late) are the exception: both ends take the lock on their queue.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

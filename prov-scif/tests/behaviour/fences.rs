@@ -113,3 +113,26 @@ fn no_late_transfer_is_lost_to_a_full_queue_or_a_close() {
     drop(left);
     assert!(contents(&window) == bytes);
 }
+
+#[test]
+fn a_fence_finishes_what_a_process_killed_in_its_own_fence_began() {
+    let rig = Rig::with(|software| software.land_late(true));
+    let (left, right) = rig.pair();
+    let (ours, theirs) = (filled(open_window(&left, MIB), 1), open_window(&right, MIB));
+    let [landed, sign] = [0, PAGE].map(|at| window_at(&right, at, 1));
+    let write = |to: &Window| {
+        left.write_to(ours.at(0), to.token().at(0), to.len(), Transfer::empty()).unwrap()
+    };
+    // The newest lands first: once `sign` changes, `landed` is done with and the rest are not.
+    (0..200).for_each(|_| write(&theirs));
+    [&sign, &landed].into_iter().for_each(write);
+    let child = Child::fork(|| {
+        left.fence(Initiator::This).unwrap();
+        take(&left, 1);
+    });
+    eventually(|| !is_blank(&sign));
+    child.kill_and_before_reaping(|| left.fence(Initiator::This).unwrap());
+    assert!(contents(&theirs) == contents(&ours));
+    landed.unregister().unwrap();
+    right.register_at(0, 1, Protection::all()).unwrap();
+}

@@ -121,7 +121,12 @@ impl Child {
     }
 
     pub fn kill(self) {
+        self.kill_and_before_reaping(|| ());
+    }
+
+    pub fn kill_and_before_reaping(self, body: impl FnOnce()) {
         kill_process(self.0, Signal::KILL).unwrap();
+        body();
         self.wait();
     }
 }
