@@ -14,9 +14,9 @@ use rustix::net::{
 use rustix::process::geteuid;
 use selvedge_core::provider::Credentials;
 
-use super::SoftwareNode;
 use super::endpoint::Endpoint;
 use super::space::Space;
+use super::{SoftwareNode, socket};
 use crate::backend::{Connected, Patience, Unconnected, poll};
 use crate::{NodeId, Port, PortAddress};
 
@@ -29,6 +29,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 impl SoftwareNode {
     pub(crate) fn endpoint(&self) -> Result<Box<dyn Unconnected>> {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        socket::widen(socket.as_fd())?;
         Ok(Box::new(Door { socket, node: self.clone(), request: None }))
     }
 
@@ -134,6 +135,7 @@ impl Unconnected for Door {
             };
             let port = place.and_then(|place| port_of(place.try_into().ok()?));
             let Some(port) = port.filter(|_| is_own_user(&socket)) else { continue };
+            socket::widen(socket.as_fd())?;
             match answer(&socket, &spaces) {
                 // It gave up.
                 Err(Errno::PIPE | Errno::CONNRESET) => continue,

@@ -10,6 +10,7 @@ mod ledger;
 mod lock;
 mod meeting;
 mod slot;
+mod socket;
 mod space;
 mod stream;
 

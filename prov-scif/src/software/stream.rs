@@ -2,6 +2,7 @@
 //! driver's queue does: a program that relies on more room should stall here too.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use rustix::thread::futex;
 
 use super::endpoint::Endpoint;
+use super::socket;
 use crate::Ready;
 use crate::backend::{Patience, poll};
 
@@ -42,6 +44,11 @@ fn move_bytes(
     Ok(done)
 }
 
+/// Returns the count before. It stops at 0, since a plain `write` on the fd is never counted.
+fn lower(queued: &AtomicU32, count: usize) -> u32 {
+    queued.update(SeqCst, SeqCst, |before| before.saturating_sub(count as u32))
+}
+
 impl Endpoint {
     pub fn send_bytes(&self, bytes: &[u8], patience: Patience) -> Result<usize> {
         let step = |done| self.send_some(&bytes[done..]);
@@ -57,17 +64,18 @@ impl Endpoint {
             Err(Errno::PIPE) => Err(Errno::CONNRESET),
             sent => sent,
         };
-        queued.fetch_sub((reserved - sent.unwrap_or(0)) as u32, SeqCst);
+        lower(queued, reserved - sent.unwrap_or(0));
         sent
     }
 
     fn await_room(&self) -> Result<()> {
         let (queued, timeout) = (&self.ours.ledger.queued, Timespec::try_from(LOOK_AGAIN).ok());
-        if queued.load(SeqCst) < CAPACITY {
+        let seen = queued.load(SeqCst);
+        if seen < CAPACITY {
             // The socket is full of tiny sends, or room has just come.
             return poll(self.as_fd(), PollFlags::OUT, Some(LOOK_AGAIN)).map(drop);
         }
-        match futex::wait(queued, futex::Flags::empty(), CAPACITY, timeout.as_ref()) {
+        match futex::wait(queued, futex::Flags::empty(), seen, timeout.as_ref()) {
             Err(Errno::AGAIN | Errno::TIMEDOUT) => Ok(()),
             woken => woken,
         }
@@ -85,26 +93,32 @@ impl Endpoint {
             received => received?.0,
         };
         let queued = &self.theirs.ledger.queued;
-        if queued.fetch_sub(count as u32, SeqCst) == CAPACITY {
+        if lower(queued, count) >= CAPACITY {
             futex::wake(queued, futex::Flags::empty(), i32::MAX as u32)?;
         }
         Ok(count)
     }
 
+    fn has_room(&self) -> Result<bool> {
+        Ok(self.ours.ledger.queued.load(SeqCst) < CAPACITY && socket::has_room(self.as_fd())?)
+    }
+
     pub fn poll_stream(&self, wanted: Ready, timeout: Option<Duration>) -> Result<Ready> {
         let start = Instant::now();
         loop {
-            let is_full =
-                wanted.contains(Ready::SEND) && self.ours.ledger.queued.load(SeqCst) >= CAPACITY;
+            let can_send = wanted.contains(Ready::SEND) && self.has_room()?;
             let mut events = PollFlags::empty();
             events.set(PollFlags::IN, wanted.contains(Ready::RECV));
-            events.set(PollFlags::OUT, wanted.contains(Ready::SEND) && !is_full);
             let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-            let nap = left.into_iter().chain(is_full.then_some(LOOK_AGAIN)).min();
+            let until_next_look = if can_send { Duration::ZERO } else { LOOK_AGAIN };
+            let nap = left
+                .into_iter()
+                .chain(wanted.contains(Ready::SEND).then_some(until_next_look))
+                .min();
             let (shown, mut ready) = (poll(self.as_fd(), events, nap)?, Ready::empty());
             let has_hung_up = shown.contains(PollFlags::HUP);
             ready.set(Ready::HUNG_UP, has_hung_up);
-            ready.set(Ready::SEND, shown.contains(PollFlags::OUT) && !has_hung_up);
+            ready.set(Ready::SEND, can_send && !has_hung_up);
             // A socket shows its end as input.
             ready.set(Ready::RECV, shown.contains(PollFlags::IN) && ioctl_fionread(self)? > 0);
             if !ready.is_empty() || nap == left && shown.is_empty() {

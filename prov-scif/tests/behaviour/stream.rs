@@ -3,6 +3,7 @@ use std::thread;
 
 use libc::{ECONNRESET, EINTR};
 use rustix::event::epoll::{self, EventFlags};
+use rustix::io::Errno;
 use selvedge_scif::*;
 
 use crate::rig::*;
@@ -220,4 +221,28 @@ fn the_fd_works_in_epoll() {
     drop(left);
     let input = if rig.is_software() { EventFlags::IN } else { EventFlags::empty() };
     assert_eq!(next(), EventFlags::HUP | input);
+}
+
+#[test]
+fn a_poll_shows_room_for_as_long_as_single_bytes_fit() {
+    let (rig, (left, right)) = paired();
+    let mut sent = 0;
+    while left.poll(Ready::SEND, NOW) == Ok(Ready::SEND) {
+        assert_eq!(left.try_send(b"x"), Ok(1));
+        sent += 1;
+    }
+    assert_eq!(left.try_send(b"x"), Ok(0), "after {sent} sends");
+    assert!(sent == CAPACITY || rig.is_software() && sent > 200, "only {sent} sends fit");
+    take(&right, 1);
+    assert_eq!(left.poll(Ready::SEND, None), Ok(Ready::SEND));
+}
+
+#[test]
+fn a_driver_refuses_plain_reads_and_writes_and_the_stream_survives_them() {
+    let (rig, (left, right)) = paired();
+    let expected = if rig.is_software() { Ok(1) } else { Err(Errno::INVAL) };
+    assert_eq!(rustix::io::write(&left, b"x"), expected);
+    assert_eq!(right.try_recv(&mut [0; 8]), Ok(expected.unwrap_or(0)));
+    assert_eq!(left.try_send(&[0; 2 * CAPACITY]), Ok(CAPACITY));
+    assert_eq!(rustix::io::read(&right, &mut [0]), expected);
 }
