@@ -40,6 +40,7 @@
 mod address;
 mod backend;
 mod connection;
+mod descriptor;
 mod device;
 mod error;
 mod fence;

@@ -8,6 +8,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use crate::backend::{Patience, Unconnected, poll};
+use crate::descriptor::OnFork;
 use crate::device::Device;
 use crate::{Connection, Driver, Error, NodeId, Port, PortAddress, Result, SoftwareNode};
 
@@ -19,15 +20,27 @@ enum Backend {
 
 /// This machine's way into a SCIF network.
 #[derive(Clone, Debug)]
-pub struct Node(Backend);
+pub struct Node {
+    backend: Backend,
+    on_fork: OnFork,
+}
 
 impl From<SoftwareNode> for Node {
     fn from(node: SoftwareNode) -> Self {
-        Self(Backend::Software(node))
+        Self::on(Backend::Software(node))
     }
 }
 
 impl Node {
+    fn on(backend: Backend) -> Self {
+        Self { backend, on_fork: OnFork::Share }
+    }
+
+    /// Keeps its endpoints from forked children, which may only drop them.
+    pub(crate) fn withheld_from_children(self) -> Self {
+        Self { on_fork: OnFork::Withhold, ..self }
+    }
+
     /// The device, or the software node if this machine has no SCIF device at all. A device that
     /// is there but can't be used is an error.
     pub fn open() -> Result<Self> {
@@ -36,12 +49,12 @@ impl Node {
 
     /// The driver's device: `/dev/mic/scif` or `/dev/scif`.
     pub fn device() -> Result<Self> {
-        Device::open().map(|device| Self(Backend::Device(device)))
+        Device::open().map(|device| Self::on(Backend::Device(device)))
     }
 
     /// The driver behind it; `None` for a software node.
     pub fn driver(&self) -> Option<Driver> {
-        match &self.0 {
+        match &self.backend {
             Backend::Device(device) => Some(device.driver),
             Backend::Software(_) => None,
         }
@@ -49,7 +62,7 @@ impl Node {
 
     /// Its own id.
     pub fn id(&self) -> NodeId {
-        match &self.0 {
+        match &self.backend {
             Backend::Device(device) => device.id,
             Backend::Software(_) => NodeId::HOST,
         }
@@ -57,7 +70,7 @@ impl Node {
 
     /// The nodes that are online, this one among them.
     pub fn online(&self) -> Result<Vec<NodeId>> {
-        match &self.0 {
+        match &self.backend {
             Backend::Device(device) => device.online(),
             Backend::Software(_) => Ok(vec![NodeId::HOST]),
         }
@@ -65,9 +78,9 @@ impl Node {
 
     /// Makes an endpoint at `port`.
     pub fn bind(&self, port: Port) -> Result<Bound> {
-        let endpoint = match &self.0 {
-            Backend::Device(device) => device.endpoint(),
-            Backend::Software(node) => node.endpoint(),
+        let endpoint = match &self.backend {
+            Backend::Device(device) => device.endpoint(self.on_fork),
+            Backend::Software(node) => node.endpoint(self.on_fork),
         };
         let endpoint = endpoint.map_err(|errno| Error::plain(errno, "open a SCIF endpoint"))?;
         let action = format_args!("bind port {}", port.0);

@@ -2,7 +2,7 @@
 //! request's number encodes, and in one layout.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
 use rustix::io::{Errno, Result, retry_on_intr};
@@ -10,6 +10,7 @@ use selvedge_core::provider::Mapping;
 
 use super::Driver;
 use crate::backend::{Near, Patience, Store};
+use crate::descriptor::Descriptor;
 use crate::{Initiator, NodeId, Port, PortAddress, Protection, Transfer};
 
 #[derive(Clone, Copy)]
@@ -136,13 +137,13 @@ struct Mpss4NodeIds {
 
 /// An open device file, which is one endpoint.
 pub(super) struct File {
-    pub fd: OwnedFd,
+    pub fd: Descriptor,
     pub driver: Driver,
 }
 
 impl File {
     /// Only MPSS 3 knows the version request.
-    pub fn identify(fd: OwnedFd) -> Self {
+    pub fn identify(fd: Descriptor) -> Self {
         let file = Self { fd, driver: Driver::Mpss3 };
         let is_old = file.by_value(Request::Version, 0).is_ok();
         Self { driver: if is_old { Driver::Mpss3 } else { Driver::Mpss4 }, ..file }
@@ -153,7 +154,7 @@ impl File {
     unsafe fn call<T>(&self, request: Request, argument: *mut T) -> Result<()> {
         let number = request.number(self.driver, size_of::<T>());
         // SAFETY: the caller's promise.
-        if unsafe { libc::ioctl(self.fd.as_raw_fd(), number as _, argument) } < 0 {
+        if unsafe { libc::ioctl(self.as_fd().as_raw_fd(), number as _, argument) } < 0 {
             return Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO));
         }
         Ok(())

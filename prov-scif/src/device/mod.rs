@@ -3,7 +3,7 @@
 mod abi;
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use selvedge_core::provider::Mapping;
 
 use self::abi::File;
 use crate::backend::{Connected, Hold, Near, Patience, Store, Unconnected, poll};
+use crate::descriptor::{Descriptor, OnFork};
 use crate::error::errno_of;
 use crate::{Error, Initiator, NodeId, Port, PortAddress, Protection, Ready, Transfer};
 
@@ -39,8 +40,8 @@ pub(crate) struct Device {
     pub id: NodeId,
 }
 
-fn open(path: &str) -> Result<OwnedFd> {
-    fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+fn open(path: &str, on_fork: OnFork) -> Result<Descriptor> {
+    Ok(Descriptor::new(fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?, on_fork))
 }
 
 impl Device {
@@ -54,7 +55,8 @@ impl Device {
             Error::new(Errno::NOENT, "open the SCIF device", reason)
         })?;
         let action = format_args!("open {path}");
-        let file = File::identify(open(path).map_err(|errno| Error::plain(errno, action))?);
+        let fd = open(path, OnFork::Share).map_err(|errno| Error::plain(errno, action))?;
+        let file = File::identify(fd);
         let (id, online) = file.node_ids().map_err(|errno| Error::plain(errno, action))?;
         if online.is_empty() {
             return Err(Error::new(Errno::NODEV, action, "no node is online; boot a card"));
@@ -62,23 +64,29 @@ impl Device {
         Ok(Self { path, driver: file.driver, id })
     }
 
-    fn file(self) -> Result<File> {
-        Ok(File { fd: open(self.path)?, driver: self.driver })
+    fn file(self, on_fork: OnFork) -> Result<File> {
+        Ok(File { fd: open(self.path, on_fork)?, driver: self.driver })
     }
 
     pub fn online(self) -> crate::Result<Vec<NodeId>> {
-        let found = self.file().and_then(|file| file.node_ids());
+        let found = self.file(OnFork::Share).and_then(|file| file.node_ids());
         Ok(found.map_err(|errno| Error::plain(errno, "list the nodes"))?.1)
     }
 
-    pub fn endpoint(self) -> Result<Box<dyn Unconnected>> {
-        Ok(Box::new(Endpoint { file: self.file()?, device: self, has_asked: false }))
+    pub fn endpoint(self, on_fork: OnFork) -> Result<Box<dyn Unconnected>> {
+        Ok(Box::new(Endpoint {
+            file: self.file(on_fork)?,
+            device: self,
+            on_fork,
+            has_asked: false,
+        }))
     }
 }
 
 struct Endpoint {
     file: File,
     device: Device,
+    on_fork: OnFork,
     has_asked: bool,
 }
 
@@ -99,7 +107,7 @@ impl Unconnected for Endpoint {
 
     fn accept(&self, patience: Patience) -> Result<(Box<dyn Connected>, PortAddress)> {
         // Opened first, so that running out of fds can't strand a connection.
-        let fresh = self.device.file()?;
+        let fresh = self.device.file(self.on_fork)?;
         let peer = self.file.accept(&fresh, patience)?;
         Ok((Box::new(fresh), peer))
     }

@@ -5,7 +5,6 @@
 
 use std::mem;
 
-use selvedge_core::provider::Uninherited;
 use selvedge_engine::ring::Channel;
 use selvedge_engine::{Cause, PortId};
 
@@ -37,7 +36,7 @@ pub(super) enum News {
 }
 
 pub(super) struct Line {
-    pub connection: Uninherited<Connection>,
+    pub connection: Connection,
     phase: Phase,
     inbox: Vec<u8>,
     /// Notes that the stream had no room for.
@@ -60,7 +59,7 @@ pub(super) fn cause(error: Error) -> Cause {
 impl Line {
     fn new(connection: Connection, phase: Phase) -> Box<Self> {
         Box::new(Self {
-            connection: Uninherited::new(connection),
+            connection,
             phase,
             inbox: Vec::new(),
             outbox: Vec::new(),

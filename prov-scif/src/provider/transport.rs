@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::event::epoll;
 use rustix::io::Errno;
-use selvedge_core::provider::{EventFd, OsContext, Span, Uninherited, random_u64};
+use selvedge_core::provider::{EventFd, OsContext, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
 use selvedge_engine::ring::{Channel, Reader, Rings};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
@@ -27,7 +27,7 @@ pub(super) struct ScifTransport {
     /// Declared before the links, so that windows are unmapped before their connections close.
     pub rings: Rings,
     pub links: Slab<Link>,
-    pub listeners: Slab<Uninherited<Listener>>,
+    pub listeners: Slab<Listener>,
     pub dialing: Vec<usize>,
     pub dialed: EventFd,
     /// Links whose next frame waits for a slot, and whose notes are therefore polled.
@@ -52,7 +52,7 @@ impl ScifTransport {
         let dialed = EventFd::new()?;
         Source::Dials.watch(&epoll, &dialed)?;
         Ok(Self {
-            node,
+            node: node.withheld_from_children(),
             rings: Rings::default(),
             links: Slab::new(),
             listeners: Slab::new(),
@@ -179,7 +179,7 @@ impl Transport for ScifTransport {
 
     fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
         let bound = address.map_or_else(|| self.bind_fresh(), |address| self.bind_at(address))?;
-        let listener = Uninherited::new(bound.listen(BACKLOG)?);
+        let listener = bound.listen(BACKLOG)?;
         let address = Address::new(NAME, listener.address())?;
         Source::Listener(self.listeners.vacant_key()).watch(&self.epoll, &listener)?;
         Ok((PortId(self.listeners.insert(listener)), address))

@@ -1,7 +1,7 @@
 //! One end of a connection.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,11 +13,12 @@ use selvedge_core::provider::{Mapping, Origin, Span};
 use super::late::{Direction, Job, Route};
 use super::space::Space;
 use crate::backend::{Connected, Hold, Near, Patience, Store};
+use crate::descriptor::Descriptor;
 use crate::error::errno_of;
 use crate::{Initiator, Protection, Ready, Transfer, word};
 
 pub(super) struct Endpoint {
-    pub socket: OwnedFd,
+    pub socket: Descriptor,
     pub ours: Space,
     pub theirs: Space,
     lands_late: bool,
@@ -75,7 +76,7 @@ fn store(space: &Space, Store { offset, value }: Store) -> Result<()> {
 }
 
 impl Endpoint {
-    pub fn new(socket: OwnedFd, ours: Space, theirs: Space, lands_late: bool) -> Self {
+    pub fn new(socket: Descriptor, ours: Space, theirs: Space, lands_late: bool) -> Self {
         Self { socket, ours, theirs, lands_late }
     }
 
@@ -191,6 +192,9 @@ impl Connected for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        if !self.ours.ledger.is_mapped() {
+            return;
+        }
         // A driver's close waits for its DMA too, and has nobody to tell of a failure.
         let _ = self.route(Initiator::This).land_late();
     }

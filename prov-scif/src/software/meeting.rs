@@ -18,6 +18,7 @@ use super::endpoint::Endpoint;
 use super::space::Space;
 use super::{SoftwareNode, socket};
 use crate::backend::{Connected, Patience, Unconnected, poll};
+use crate::descriptor::{Descriptor, OnFork};
 use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
@@ -27,10 +28,11 @@ const FIRST_AUTOMATIC_PORT: u16 = 1088;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 impl SoftwareNode {
-    pub(crate) fn endpoint(&self) -> Result<Box<dyn Unconnected>> {
+    pub(crate) fn endpoint(&self, on_fork: OnFork) -> Result<Box<dyn Unconnected>> {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let socket = Descriptor::new(socket, on_fork);
         socket::widen(socket.as_fd())?;
-        Ok(Box::new(Door { socket, node: self.clone(), request: None }))
+        Ok(Box::new(Door { socket, node: self.clone(), on_fork, request: None }))
     }
 
     fn place(&self, Port(port): Port) -> Result<SocketAddrUnix> {
@@ -43,13 +45,14 @@ fn port_of(place: SocketAddrUnix) -> Option<Port> {
     str::from_utf8(place.abstract_name()?).ok()?.rsplit('/').next()?.parse().ok().map(Port)
 }
 
-fn is_own_user(socket: &OwnedFd) -> bool {
+fn is_own_user(socket: &Descriptor) -> bool {
     Credentials::of_peer(socket).is_ok_and(|peer| peer.user == geteuid().as_raw())
 }
 
 struct Door {
-    socket: OwnedFd,
+    socket: Descriptor,
     node: SoftwareNode,
+    on_fork: OnFork,
     /// When a connect was sent, or why it was refused. A driver too tells that only when asked.
     request: Option<Result<Instant>>,
 }
@@ -94,7 +97,7 @@ impl Door {
     }
 }
 
-fn answer(socket: &OwnedFd, spaces: &[Space; 2]) -> Result<()> {
+fn answer(socket: &Descriptor, spaces: &[Space; 2]) -> Result<()> {
     let fds = spaces.each_ref().map(Space::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -128,11 +131,12 @@ impl Unconnected for Door {
                 return Err(Errno::AGAIN);
             }
             // Made first, so that running out of fds leaves the request waiting.
-            let spaces = [Space::new()?, Space::new()?];
+            let spaces = [Space::new(self.on_fork)?, Space::new(self.on_fork)?];
             let (socket, place) = match net::acceptfrom_with(&self.socket, FLAGS) {
                 Err(Errno::AGAIN) => continue,
                 accepted => accepted?,
             };
+            let socket = Descriptor::new(socket, self.on_fork);
             let port = place.and_then(|place| port_of(place.try_into().ok()?));
             let Some(port) = port.filter(|_| is_own_user(&socket)) else { continue };
             socket::widen(socket.as_fd())?;
@@ -158,7 +162,7 @@ impl Unconnected for Door {
         if poll(self.as_fd(), PollFlags::IN, Some(left))?.is_empty() {
             return Err(Errno::NODEV);
         }
-        let [theirs, ours] = self.take_answer()?.map(Space::attach);
+        let [theirs, ours] = self.take_answer()?.map(|file| Space::attach(file, self.on_fork));
         Ok(Box::new(Endpoint::new(self.socket, ours?, theirs?, self.node.lands_late)))
     }
 }

@@ -16,6 +16,7 @@ use selvedge_core::provider::Mapping;
 use super::ledger::Ledger;
 use super::slot::{Entry, Slot};
 use crate::Protection;
+use crate::descriptor::{Descriptor, OnFork};
 use crate::error::errno_of;
 
 /// As with MPSS 3, fixed offsets lie below these.
@@ -25,7 +26,7 @@ const LEDGER_OFFSET: u64 = AUTOMATIC.end;
 pub(super) const SCRATCH: Range<u64> = LEDGER_OFFSET + (1 << 30)..LEDGER_OFFSET + (1 << 58);
 
 pub(super) struct Space {
-    file: OwnedFd,
+    file: Descriptor,
     pub ledger: Ledger,
 }
 
@@ -36,22 +37,23 @@ impl AsFd for Space {
 }
 
 impl Space {
-    pub fn new() -> Result<Self> {
+    pub fn new(on_fork: OnFork) -> Result<Self> {
         check_file_size_limit()?;
         let file =
             fs::memfd_create("selvedge-scif", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, SCRATCH.end)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::attach(file)
+        Self::attach(file, on_fork)
     }
 
-    pub fn attach(file: OwnedFd) -> Result<Self> {
+    pub fn attach(file: OwnedFd, on_fork: OnFork) -> Result<Self> {
+        let file = Descriptor::new(file, on_fork);
         check_file_size_limit()?;
         let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !is_sealed || fs::fstat(&file)?.st_size as u64 != SCRATCH.end {
             return Err(Errno::PROTO);
         }
-        Ok(Self { ledger: Ledger::map(file.as_fd(), LEDGER_OFFSET)?, file })
+        Ok(Self { ledger: Ledger::map(file.as_fd(), LEDGER_OFFSET, on_fork)?, file })
     }
 
     fn windows(&self) -> impl Iterator<Item = Entry<'_>> {

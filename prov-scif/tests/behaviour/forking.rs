@@ -1,4 +1,10 @@
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
 use libc::EINVAL;
+use selvedge_core::{Discovery, EndpointOptions, Hints, Message, Provider, Receive};
 use selvedge_scif::*;
 
 use crate::rig::*;
@@ -77,4 +83,37 @@ fn with_a_driver_a_listener_dies_with_the_process_that_accepted_on_it() {
         parent_end.send_all(b".").unwrap();
         child.succeeds();
     }
+}
+
+#[test]
+fn a_child_gets_nothing_of_the_providers_links_even_in_mid_connect() {
+    let rig = Rig::new();
+    let provider: Arc<dyn Provider> = Arc::new(Scif::new().software(software_node()));
+    let domain = Discovery::among(&[provider], &Hints::new()).best().unwrap().open().unwrap();
+    let (queue, listener) = (domain.completion_queue(8).unwrap(), rig.listener(1));
+    let open = || domain.endpoint(EndpointOptions::new(&queue)).unwrap();
+    let (sender, receiver) = (open(), open());
+    receiver.recv(Receive::pooled(1)).unwrap();
+    let send = |to| sender.send(Message::new(vec![7]).to(sender.peers().insert(to).unwrap()));
+    send(receiver.address()).unwrap();
+    for _send_and_receive in 0..2 {
+        queue.next(Some(WATCHDOG)).unwrap().unwrap().ok().unwrap();
+    }
+    let unanswering = format!("scif://{}", listener.address()).parse().unwrap();
+    send(&unanswering).unwrap();
+    listener.poll(None).unwrap();
+
+    let (mut parent_end, mut child_end) = UnixStream::pair().unwrap();
+    let child = Child::fork(|| {
+        let fds = fs::read_dir("/proc/self/fd").unwrap();
+        let files: Vec<_> = fds.flat_map(|fd| fs::read_link(fd.unwrap().path())).collect();
+        let held = format!("{files:?} {}", fs::read_to_string("/proc/self/maps").unwrap());
+        assert!(!held.contains("memfd:selvedge-scif"), "{held}");
+        child_end.read_exact(&mut [0]).unwrap();
+    });
+    let accepted = listener.accept().unwrap();
+    drop((sender, receiver, queue, domain));
+    await_hang_up(&accepted);
+    parent_end.write_all(b".").unwrap();
+    child.succeeds();
 }

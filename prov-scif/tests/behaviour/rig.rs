@@ -47,7 +47,7 @@ impl Rig {
                 process::abort();
             }
         });
-        let software = settings(SoftwareNode::new().name(format!("test-{}", process::id())));
+        let software = settings(software_node());
         let node = Some(Node::open().unwrap()).filter(|node| node.driver().is_some());
         Self { node: node.unwrap_or(software.into()), _turn, _watchdog }
     }
@@ -90,6 +90,10 @@ impl Rig {
         let child = Child::fork(|| body(self.connect(listener.address()).unwrap()));
         (listener.accept().unwrap(), child)
     }
+}
+
+pub fn software_node() -> SoftwareNode {
+    SoftwareNode::new().name(format!("test-{}", process::id()))
 }
 
 pub struct Child(Pid);
