@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use crate::backend::{Patience, Unconnected, poll};
+use crate::backend::{Connected, Patience, Unconnected, poll};
 use crate::descriptor::OnFork;
 use crate::device::Device;
 use crate::{Connection, Driver, Error, NodeId, Port, PortAddress, Result, SoftwareNode};
@@ -178,6 +178,9 @@ impl Connecting {
 /// Takes connections until it is dropped. Its fd is readable while a request waits.
 ///
 /// With a driver, it ends for every process as soon as one that has accepted on it closes it.
+///
+/// With [`Driver::Mpss4`], accept promptly. A connect that times out, after 10 s, stays in the
+/// queue, and the accept that takes it waits in the kernel for as long as that node lives.
 pub struct Listener(Bound);
 
 impl Listener {
@@ -188,14 +191,18 @@ impl Listener {
 
     /// Takes the oldest request, blocking until there is one.
     pub fn accept(&self) -> Result<Connection> {
-        self.take(Patience::Block)
+        self.welcome(self.0.endpoint.accept(Patience::Block))
     }
 
-    /// Takes the oldest request, if there is one.
+    /// Takes the oldest request. `None` means that none waits, so a new one makes a new edge.
     pub fn try_accept(&self) -> Result<Option<Connection>> {
-        match self.take(Patience::Try) {
-            Err(error) if error.is(Errno::AGAIN) => Ok(None),
-            taken => taken.map(Some),
+        loop {
+            match self.0.endpoint.accept(Patience::Try) {
+                // A driver says this too of a request that was withdrawn, with others behind it.
+                Err(Errno::AGAIN) if self.poll(Some(Duration::ZERO))? => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                accepted => return self.welcome(accepted).map(Some),
+            }
         }
     }
 
@@ -204,11 +211,13 @@ impl Listener {
         self.0.shows(PollFlags::IN, timeout)
     }
 
-    fn take(&self, patience: Patience) -> Result<Connection> {
-        let Bound { endpoint, address } = &self.0;
-        let failed = |errno| Error::plain(errno, format_args!("accept on {address}"));
-        let (endpoint, peer) = endpoint.accept(patience).map_err(failed)?;
-        Connection::new(endpoint, *address, peer)
+    fn welcome(
+        &self,
+        accepted: Result<(Box<dyn Connected>, PortAddress), Errno>,
+    ) -> Result<Connection> {
+        let failed = |errno| Error::plain(errno, format_args!("accept on {}", self.address()));
+        let (endpoint, peer) = accepted.map_err(failed)?;
+        Connection::new(endpoint, self.address(), peer)
     }
 }
 

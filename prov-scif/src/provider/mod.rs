@@ -16,7 +16,7 @@ use selvedge_core::{Capabilities, Domain, DomainOptions, Info, Provider, Result,
 use self::transport::{SHAPE, ScifTransport};
 use crate::device::Device;
 use crate::software::{LATE_SETTING, NAME_SETTING};
-use crate::{Node, SoftwareNode};
+use crate::{Driver, Node, SoftwareNode};
 
 const NAME: &str = "scif";
 const DEVICE: &str = "device";
@@ -61,7 +61,10 @@ impl Provider for Scif {
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
         let node =
             if info.domain == SOFTWARE { self.software.clone().into() } else { Node::device()? };
-        selvedge_engine::open_domain(ScifTransport::new(node)?, HeapArena, info, options)
+        let mut options = options.clone();
+        // There, a request that waits until its connect times out hangs the accept that takes it.
+        options.automatic_progress |= node.driver() == Some(Driver::Mpss4);
+        selvedge_engine::open_domain(ScifTransport::new(node)?, HeapArena, info, &options)
     }
 
     fn settings(&self) -> &[Setting] {

@@ -74,10 +74,19 @@ fn closing_the_listener_refuses_those_who_wait() {
 #[test]
 fn a_signal_interrupts_connect_and_accept() {
     let rig = Rig::new();
-    let listener = rig.listener(1);
+    let listener = rig.listener(2);
     let dial = rig.dial(&listener);
     listener.poll(None).unwrap();
     fails(interrupt(dial), if rig.is_mpss4() { ECONNREFUSED } else { EINTR });
+    // Only MPSS 3 withdraws the request, and MPSS 4 would hang in accepting it.
+    assert_eq!(listener.poll(NOW).unwrap(), rig.driver() != Some(Driver::Mpss3));
+    if !rig.is_mpss4() {
+        let (bound, to) = (rig.bind(Port(3000)).unwrap(), listener.address());
+        let behind = blocked(move || bound.connect(to));
+        listener.poll(None).unwrap();
+        assert_eq!(listener.try_accept().unwrap().unwrap().peer(), rig.at(3000));
+        behind.join().unwrap().unwrap();
+    }
     let listener = rig.listener(1);
     fails(interrupt(thread::spawn(move || listener.accept())), EINTR);
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{mem, process, ptr};
+use std::{fs, mem, process, ptr};
 
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, waitpid};
 use selvedge_scif::*;
@@ -171,6 +171,18 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
 pub fn assert_stays_blocked(is_finished: impl Fn() -> bool) {
     thread::sleep(BRIEFLY);
     assert!(!is_finished(), "the call returned");
+}
+
+/// Runs `call` on a thread, and returns once that sleeps.
+pub fn blocked<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    let (tell, told) = mpsc::channel();
+    let thread = thread::spawn(move || {
+        tell.send(rustix::thread::gettid().as_raw_pid()).unwrap();
+        call()
+    });
+    let status = format!("/proc/self/task/{}/status", told.recv().unwrap());
+    eventually(|| fs::read_to_string(&status).expect("the call returned").contains("(sleeping)"));
+    thread
 }
 
 /// Checks the error's number, and returns its text.
