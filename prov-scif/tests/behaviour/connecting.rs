@@ -2,9 +2,18 @@ use std::thread;
 use std::time::Duration;
 
 use libc::{ECONNREFUSED, EINTR, EINVAL, ENODEV};
+use rustix::event::PollFlags;
 use selvedge_scif::*;
 
 use crate::rig::*;
+
+const IN: PollFlags = PollFlags::IN;
+const OUT: PollFlags = PollFlags::OUT;
+
+/// MPSS 3 shows an error to a poll for an event that can't come.
+fn for_the_impossible(rig: &Rig) -> PollFlags {
+    if rig.driver() == Some(Driver::Mpss3) { PollFlags::ERR } else { PollFlags::empty() }
+}
 
 #[test]
 fn a_connect_blocks_until_it_is_accepted() {
@@ -131,4 +140,35 @@ fn a_driver_blocks_the_drop_of_an_unanswered_connect() {
         drop(listener);
     }
     dropping.join().unwrap();
+}
+
+#[test]
+fn a_listeners_fd_shows_a_request_as_input_and_is_never_writable() {
+    let rig = Rig::new();
+    let listener = rig.listener(1);
+    assert_eq!(shown(&listener, IN | OUT), PollFlags::empty());
+    let dial = rig.dial(&listener);
+    listener.poll(None).unwrap();
+    assert_eq!(
+        [IN | OUT, OUT].map(|wanted| shown(&listener, wanted)),
+        [IN, for_the_impossible(&rig)]
+    );
+    let _ends = (listener.accept().unwrap(), dial.join().unwrap().unwrap());
+    assert_eq!(shown(&listener, IN | OUT), PollFlags::empty());
+}
+
+#[test]
+fn a_driver_hides_input_until_a_started_connect_is_finished() {
+    let rig = Rig::new();
+    let listener = rig.listener(1);
+    let connecting = rig.bind(Port::ANY).unwrap().start_connect(listener.address()).unwrap();
+    listener.poll(None).unwrap();
+    let while_pending = shown(&connecting, IN);
+    let accepted = listener.accept().unwrap();
+    assert_eq!(while_pending, for_the_impossible(&rig));
+    accepted.send_all(b"x").unwrap();
+    connecting.poll(None).unwrap();
+    assert_eq!(shown(&connecting, IN | OUT), if rig.is_software() { IN | OUT } else { OUT });
+    assert_eq!(shown(&connecting, IN), if rig.is_mpss4() { PollFlags::empty() } else { IN });
+    assert_eq!(shown(connecting.finish().unwrap(), IN | OUT), IN | OUT);
 }

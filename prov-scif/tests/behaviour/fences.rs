@@ -46,7 +46,10 @@ fn a_signal_needs_an_aligned_word_in_a_writable_window() {
     fails(signal(theirs.token().at(2 * PAGE)), ENXIO);
     fails(signal(RemoteOffset::from_raw(0x7f00_1234_5000)), ENXIO);
     assert!(fails(signal(read_only.token().at(0)), EPERM).contains("without WRITE"));
-    assert!(is_blank(&theirs) && is_blank(&read_only));
+    let ours = left.register(PAGE, Protection::READ).unwrap();
+    let refusal = fails(left.signal(Initiator::This, Signal::local(ours.at(0), 1)), EPERM);
+    assert!(refusal.contains("local window was registered without WRITE"));
+    assert!(is_blank(&theirs) && is_blank(&read_only) && is_blank(&ours));
 }
 
 #[test]

@@ -75,13 +75,19 @@ fn with_a_driver_a_listener_dies_with_the_process_that_accepted_on_it() {
         if has_accepted {
             rig.pair_at(&listener);
         }
+        let dies = has_accepted && !rig.is_software();
         let child = Child::fork(|| {
             take(&child_end, 1);
-            assert_eq!(listener.try_accept().is_err(), has_accepted && !rig.is_software());
+            assert_eq!(listener.accept().err().map(|error| error.errno()), dies.then_some(EINVAL));
         });
+        let (node, address) = (Node::clone(&rig), listener.address());
         drop(listener);
+        // Dead or not, it refuses nobody while the child has it.
+        let dial = std::thread::spawn(move || node.connect(address));
+        assert_stays_blocked(|| dial.is_finished());
         parent_end.send_all(b".").unwrap();
         child.succeeds();
+        assert_eq!(dial.join().unwrap().is_err(), dies);
     }
 }
 

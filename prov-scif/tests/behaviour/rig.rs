@@ -1,5 +1,6 @@
 use std::fmt::Debug;
 use std::ops::Deref;
+use std::os::fd::AsFd;
 use std::os::unix::thread::JoinHandleExt;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -8,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fs, mem, process, ptr};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, waitpid};
 use selvedge_scif::*;
 
@@ -191,6 +193,13 @@ pub fn fails<T: Debug>(result: Result<T>, errno: i32) -> String {
     let error = result.unwrap_err();
     assert_eq!(error.errno(), errno, "{error}");
     error.to_string()
+}
+
+/// What the raw fd shows now.
+pub fn shown(fd: impl AsFd, wanted: PollFlags) -> PollFlags {
+    let mut watched = [PollFd::new(&fd, wanted)];
+    rustix::event::poll(&mut watched, Some(&Timespec::default())).unwrap();
+    watched[0].revents()
 }
 
 pub fn await_hang_up(connection: &Connection) {

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use libc::{ECONNRESET, EINTR};
 use rustix::event::epoll::{self, EventFlags};
@@ -37,6 +38,22 @@ fn a_blocking_recv_waits_for_every_byte() {
     left.send_all(b"abc").unwrap();
     let reader = thread::spawn(move || right.recv(&mut [0; 8]));
     assert_stays_blocked(|| reader.is_finished());
+    left.send_all(b"defgh").unwrap();
+    assert_eq!(reader.join().unwrap(), Ok(8));
+}
+
+#[test]
+fn only_mpss3_leaves_bytes_queued_until_a_blocked_recv_can_finish() {
+    let (rig, (left, right)) = paired();
+    let right = Arc::new(right);
+    let reading = right.clone();
+    let reader = blocked(move || reading.recv(&mut [0; 8]));
+    left.send_all(b"abc").unwrap();
+    assert_stays_blocked(|| reader.is_finished());
+    match rig.driver() {
+        Some(Driver::Mpss3) => assert_eq!(right.poll(Ready::RECV, NOW), Ok(Ready::RECV)),
+        _ => await_drained(&right),
+    }
     left.send_all(b"defgh").unwrap();
     assert_eq!(reader.join().unwrap(), Ok(8));
 }
@@ -137,6 +154,22 @@ fn a_driver_queues_a_try_behind_a_blocked_call() {
     });
 }
 
+#[test]
+fn a_driver_queues_a_try_behind_a_blocked_send() {
+    let (rig, (left, right)) = paired();
+    thread::scope(|scope| {
+        let blocked = scope.spawn(|| right.send(&[0; 2 * CAPACITY]));
+        await_full(&right);
+        let trying = scope.spawn(|| right.try_send(b"x"));
+        match rig.is_software() {
+            true => eventually(|| trying.is_finished()),
+            false => assert_stays_blocked(|| trying.is_finished()),
+        }
+        take(&left, CAPACITY);
+        assert_eq!((blocked.join().unwrap(), trying.join().unwrap()), (Ok(2 * CAPACITY), Ok(0)));
+    });
+}
+
 fn assert_ends_after_ten_bytes(connection: &Connection) {
     await_hang_up(connection);
     assert_eq!(connection.poll(Ready::all(), NOW), Ok(Ready::RECV | Ready::HUNG_UP));
@@ -197,14 +230,14 @@ fn a_close_ends_blocked_calls() {
 }
 
 #[test]
-fn a_poll_for_nothing_reports_a_hang_up_by_its_end() {
-    let (_rig, (left, right)) = paired();
-    let poller = thread::spawn(move || {
-        std::iter::repeat_with(|| right.poll(Ready::empty(), Some(BRIEFLY)).unwrap())
-            .find(|ready| !ready.is_empty())
-    });
+fn a_driver_reports_a_hang_up_to_a_poll_for_nothing_only_at_its_end() {
+    let (rig, (left, right)) = paired();
+    let timeout = if rig.is_software() { WATCHDOG / 2 } else { Duration::from_secs(5) };
+    let start = Instant::now();
+    let poller = blocked(move || right.poll(Ready::empty(), Some(timeout)));
     drop(left);
-    assert_eq!(poller.join().unwrap(), Some(Ready::HUNG_UP));
+    assert_eq!(poller.join().unwrap(), Ok(Ready::HUNG_UP));
+    assert_eq!(start.elapsed() < timeout, rig.is_software());
 }
 
 #[test]

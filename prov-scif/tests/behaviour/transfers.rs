@@ -13,7 +13,9 @@ fn each_form_changes_exactly_its_bytes_with_any_flags() {
     let expected = [&vec![0; to], source, &vec![0; 3 * PAGE - to - len]].concat();
     let (ours, theirs) =
         (filled(open_window(&left, 3 * PAGE), 1), filled(open_window(&right, 3 * PAGE), 1));
-    for how in Transfer::all().iter().chain([Transfer::empty(), Transfer::all()]) {
+    // The drivers refuse an unknown flag only if it comes alone, so the API drops it.
+    let unknown = [16, 17].map(Transfer::from_bits_retain);
+    for how in Transfer::all().iter().chain([Transfer::empty(), Transfer::all()]).chain(unknown) {
         let [written, vwritten] = [0; 2].map(|_| open_window(&right, 3 * PAGE));
         let (read, mut vread) = (open_window(&left, 3 * PAGE), vec![0; 3 * PAGE]);
         left.write_to(ours.at(from), written.token().at(to), len, how).unwrap();
