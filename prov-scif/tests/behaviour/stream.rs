@@ -263,6 +263,11 @@ fn a_poll_shows_room_for_as_long_as_single_bytes_fit() {
     while left.poll(Ready::SEND, NOW) == Ok(Ready::SEND) {
         assert_eq!(left.try_send(b"x"), Ok(1));
         sent += 1;
+        // Each send takes a place in a driver's queue to the node, which on one CPU empties only
+        // while this thread sleeps. Registering waits for an answer through that queue.
+        if sent % 256 == 0 {
+            open_window(&left, 1);
+        }
     }
     assert_eq!(left.try_send(b"x"), Ok(0), "after {sent} sends");
     assert!(sent == CAPACITY || rig.is_software() && sent > 200, "only {sent} sends fit");
