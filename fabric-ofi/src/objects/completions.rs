@@ -1,6 +1,6 @@
 //! A completion queue. Entries stay in selvedge's queue until C has them, so the fd stays exact.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -19,7 +19,7 @@ const LEAST_SIZE: usize = 1 << 20;
 
 thread_local! {
     /// Kept between reads, so that they neither allocate nor take a second lock.
-    static BATCH: Cell<Vec<Completion>> = const { Cell::new(Vec::new()) };
+    static BATCH: RefCell<Vec<Completion>> = const { RefCell::new(Vec::new()) };
 }
 
 pub struct CompletionQueue {
@@ -109,13 +109,34 @@ impl CompletionQueue {
         max: usize,
         store: &mut impl FnMut(usize, CqEntry, PeerIndex),
     ) -> Result<usize> {
+        let mut read =
+            |batch: &mut Vec<Completion>| self.read_through(batch, own_sleepers, max, store);
         // A thread's storage is gone by the time its exit handlers run.
-        let mut batch = BATCH.try_with(Cell::take).unwrap_or_default();
+        BATCH
+            .try_with(|batch| read(&mut batch.borrow_mut()))
+            .unwrap_or_else(|_| read(&mut Vec::new()))
+    }
+
+    #[inline(always)]
+    fn read_through(
+        &self,
+        batch: &mut Vec<Completion>,
+        own_sleepers: usize,
+        max: usize,
+        store: &mut impl FnMut(usize, CqEntry, PeerIndex),
+    ) -> Result<usize> {
+        // What a panic left here would overrun the caller's array.
+        batch.clear();
         let (mut stored, mut signals) = (0, 0);
-        let last_run = loop {
-            let (run, signals_before) =
-                (self.inner.read_successes(&mut batch, max - stored), signals);
-            for entry in &mut batch {
+        let if_none = loop {
+            match self.inner.read_successes(batch, max - stored) {
+                Ok(Some(0)) => break Code::EAGAIN,
+                Ok(Some(_)) => {}
+                Ok(None) => break Code::EAVAIL,
+                Err(error) => break error.into(),
+            }
+            let signals_before = signals;
+            for entry in &mut *batch {
                 if entry.kind() == CompletionKind::User {
                     signals += 1;
                 } else {
@@ -126,10 +147,9 @@ impl CompletionQueue {
             batch.clear();
             // A signal must not make the read come back short.
             if signals == signals_before {
-                break run;
+                break Code::EAGAIN;
             }
         };
-        let _ = BATCH.try_with(|kept| kept.set(batch));
         // The entry was meant to wake another thread.
         if signals > 0
             && self.sleepers.load(SeqCst) > own_sleepers
@@ -137,11 +157,7 @@ impl CompletionQueue {
         {
             self.inner.push(0)?;
         }
-        match (stored, last_run?) {
-            (0, None) => Err(Code::EAVAIL),
-            (0, Some(_)) => Err(Code::EAGAIN),
-            _ => Ok(stored),
-        }
+        if stored == 0 { Err(if_none) } else { Ok(stored) }
     }
 
     pub fn read_within(
