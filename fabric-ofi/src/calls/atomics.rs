@@ -65,6 +65,8 @@ unsafe fn post_msg<'a>(
     // SAFETY: the caller vouches for them.
     unsafe {
         let (operands, remote) = (array(msg.msg_iov, msg.iov_count)?, array(msg.rma_iov, 1)?[0]);
+        let count = operands.iter().fold(0, |sum: usize, run| sum.saturating_add(run.count));
+        require(count <= remote.count, Code::EINVAL, "the operands outnumber the remote range")?;
         let to = Target { peer: msg.addr, address: remote.addr, key: remote.key };
         post(ep, arrays(operands), (msg.datatype, msg.op), to, Flagged(msg.context, flags))
     }

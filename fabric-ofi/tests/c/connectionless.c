@@ -266,6 +266,9 @@ static void what_is_wrong_or_unsupported_is_refused(void) {
     GIVES(fi_inject(alice.ep, out, info->tx_attr->inject_size + 1, bob.at), -FI_EMSGSIZE);
     GIVES(fi_trecvmsg(bob.ep, &(struct fi_msg_tagged){.context = in}, FI_CLAIM), -FI_EINVAL);
     GIVES(fi_atomic(alice.ep, out, SIZE_MAX, NULL, bob.at, 0, 1, FI_UINT64, FI_SUM, out), -FI_EINVAL);
+    struct fi_msg_atomic two_into_one = {&(struct fi_ioc){out, 2}, NULL, 1, bob.at, &(struct fi_rma_ioc){0, 1, 1}, 1,
+                                         FI_UINT64, FI_SUM, out};
+    GIVES(fi_atomicmsg(alice.ep, &two_into_one, 0), -FI_EINVAL);
     GIVES(fi_atomicvalid(alice.ep, FI_LONG_DOUBLE, FI_SUM, &count), -FI_EOPNOTSUPP);
     GIVES(fi_atomicvalid(alice.ep, FI_FLOAT, FI_BOR, &count), -FI_EOPNOTSUPP);
     GIVES(fi_getname(&alice.ep->fid, in, &room), -FI_ETOOSMALL);
