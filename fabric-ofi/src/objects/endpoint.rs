@@ -43,7 +43,7 @@ pub(super) struct Bindings {
     pub receives: Option<Outlet>,
     pub vector: Option<Shared<Vector>>,
     events: Option<Shared<EventQueue>>,
-    counters: Vec<(Counted, Shared<Counter>)>,
+    pub counters: Vec<(Counted, Shared<Counter>)>,
     address: Option<Address>,
 }
 

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge::{
-    Buffer, Completion, CompletionKind, CompletionLevel, EndpointType, Error, Filter, Message,
-    Peek, Post, Receive, Remote, Rma,
+    Buffer, Completion, CompletionKind, CompletionLevel, Counted, EndpointType, Error, Filter,
+    Message, Peek, Post, Receive, Remote, Rma,
 };
 
-use super::endpoint::{Active, Outlet};
+use super::endpoint::{Active, Bindings, Outlet};
 use super::{Endpoint, region};
 use crate::abi::{Flags, Opaque, PeerIndex};
 use crate::calls::Parts;
@@ -178,7 +178,7 @@ impl Endpoint {
         }
         inner
             .recv(receive)
-            .or_else(|refused| flush_receive(outlet, refused.error, filter, context, is_multi))
+            .or_else(|refused| flush_receive(bindings, refused.error, filter, context, is_multi))
     }
 
     fn use_claim(
@@ -269,7 +269,7 @@ impl Endpoint {
 /// refusal as fatal. So that receive is accepted, and fails as those before it did.
 #[cold]
 fn flush_receive(
-    outlet: &Outlet,
+    bindings: &Bindings,
     error: Error,
     filter: Filter,
     context: Opaque,
@@ -278,8 +278,11 @@ fn flush_receive(
     if !matches!(error, Error::PeerGone { .. }) {
         return Err(error.into());
     }
+    for (_, counter) in bindings.counters.iter().filter(|(class, _)| *class == Counted::Receives) {
+        counter.inner.add_errors(1)?;
+    }
     let entry = Completion::new(CompletionKind::Recv, context as u64, 0, None).with_multi(is_multi);
-    Ok(outlet
+    Ok(outlet(&bindings.receives)?
         .queue
         .inner
         .push_entry(entry.with_tag(filter.tag).with_peer(filter.source).with_error(error))?)

@@ -6,6 +6,7 @@ static struct fi_info *info;
 static struct fid_fabric *fabric;
 static struct fid_domain *domain;
 static struct fid_cq *cq;
+static struct fid_cntr *receives;
 static struct fid_eq *near, *far;
 static struct fid_pep *pep;
 static struct fi_eq_cm_entry entry;
@@ -18,6 +19,7 @@ static void start(void) {
     OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &far, NULL));
     OK(fi_domain(fabric, info, &domain, NULL));
     OK(fi_cq_open(domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_UNSPEC}, &cq, NULL));
+    OK(fi_cntr_open(domain, &(struct fi_cntr_attr){0}, &receives, NULL));
 }
 
 static void start_listening(void) {
@@ -33,6 +35,7 @@ static struct fid_ep *endpoint(struct fi_info *from, struct fid_eq *eq) {
     struct fid_ep *ep;
     OK(fi_endpoint(domain, from, &ep, &byte));
     OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_ep_bind(ep, &receives->fid, FI_RECV));
     OK(fi_ep_bind(ep, &eq->fid, 0));
     return ep;
 }
@@ -143,6 +146,7 @@ static void a_killed_peer_flushes_receives_even_those_posted_later(void) {
         GIVES(fi_cq_readerr(cq, &error, 0), 1);
         WANT(error.op_context == &byte && error.err == FI_ECANCELED);
     }
+    GIVES(fi_cntr_readerr(receives), 2);
     GIVES(fi_send(server, &byte, 1, NULL, 0, &byte), -FI_ENOTCONN);
 }
 
