@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use selvedge::scif::{
-    Connection, Initiator, Node, Port, PortAddress, Protection, Signal, Token, Transfer, Window,
+    Connection, Initiator, Node, Port, PortAddress, Protection, Ready, Signal, Token, Transfer,
+    Window,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,9 +21,19 @@ const WINDOW: usize = 10 << 20;
 /// is read or written while the other moves.
 const HEAD: usize = 4096;
 const PIECE: usize = WINDOW / 2 - HEAD;
-const PATIENCE: Duration = Duration::from_secs(120);
+/// So that an error which lasts, such as a lack of fds, does not make the daemon spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Parser)]
+struct Arguments {
+    /// Gives up on a peer that is silent for this many seconds
+    #[arg(long, global = true, default_value_t = 120)]
+    patience: u64,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
 enum Command {
     /// Keeps files in FOLDER, and prints its address
     Serve { folder: PathBuf, port: Option<u16> },
@@ -41,32 +52,65 @@ enum Request {
 /// The daemon's word before a transfer, and again after it: the file's size, or what went wrong.
 type Answer = Result<u64, String>;
 
+/// A connection whose stream never waits for longer than `patience`.
+struct Line {
+    connection: Connection,
+    patience: Duration,
+}
+
+impl Line {
+    fn await_ready(&self, wanted: Ready) -> Result<()> {
+        let ready = self.connection.poll(wanted, Some(self.patience))?;
+        ensure!(!ready.is_empty(), "the peer was silent for {:?}", self.patience);
+        Ok(())
+    }
+
+    fn send(&self, bytes: &[u8]) -> Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            self.await_ready(Ready::SEND)?;
+            done += self.connection.try_send(&bytes[done..])?;
+        }
+        Ok(())
+    }
+
+    fn recv(&self, room: &mut [u8]) -> Result<()> {
+        let mut done = 0;
+        while done < room.len() {
+            self.await_ready(Ready::RECV)?;
+            done += self.connection.try_recv(&mut room[done..])?;
+        }
+        Ok(())
+    }
+}
+
 struct Session {
     window: Window,
     peer: Token,
-    connection: Connection,
+    line: Line,
 }
 
 impl Session {
-    fn open(connection: Connection) -> Result<Self> {
-        let window = connection.register_at(0, WINDOW, Protection::READ | Protection::WRITE)?;
-        connection.send_all(&window.token().to_bytes())?;
+    fn open(line: Line) -> Result<Self> {
+        let window =
+            line.connection.register_at(0, WINDOW, Protection::READ | Protection::WRITE)?;
+        line.send(&window.token().to_bytes())?;
         let mut token = [0; Token::LEN];
-        connection.recv_exact(&mut token)?;
-        Ok(Self { window, peer: Token::from_bytes(&token)?, connection })
+        line.recv(&mut token)?;
+        Ok(Self { window, peer: Token::from_bytes(&token)?, line })
     }
 
     fn say(&self, message: &impl Serialize) -> Result<()> {
         let text = serde_json::to_vec(message)?;
         let len = u16::try_from(text.len()).context("the name is too long")?;
-        Ok(self.connection.send_all(&[&len.to_le_bytes(), &text[..]].concat())?)
+        self.line.send(&[&len.to_le_bytes(), &text[..]].concat())
     }
 
     fn hear<T: DeserializeOwned>(&self) -> Result<T> {
         let mut len = [0; 2];
-        self.connection.recv_exact(&mut len)?;
+        self.line.recv(&mut len)?;
         let mut text = vec![0; u16::from_le_bytes(len).into()];
-        self.connection.recv_exact(&mut text)?;
+        self.line.recv(&mut text)?;
         Ok(serde_json::from_slice(&text)?)
     }
 
@@ -75,12 +119,12 @@ impl Session {
     }
 
     fn await_count(&self, count: u64) -> Result<()> {
-        self.window.wait_until(0, |signalled| signalled >= count, PATIENCE)?;
+        self.window.wait_until(0, |signalled| signalled >= count, self.line.patience)?;
         Ok(())
     }
 
     fn signal_count(&self, count: u64) -> Result<()> {
-        Ok(self.connection.signal(Initiator::This, Signal::remote(self.peer.at(0), count))?)
+        Ok(self.line.connection.signal(Initiator::This, Signal::remote(self.peer.at(0), count))?)
     }
 
     /// Returns once the peer has stored every piece.
@@ -89,7 +133,7 @@ impl Session {
             // Both windows' places are free once the piece before the last has been stored.
             self.await_count(number.saturating_sub(1))?;
             whole(len, |done| self.window.read_fd(file, at + done, len - done))?;
-            self.connection.write_to(
+            self.line.connection.write_to(
                 self.window.at(at),
                 self.peer.at(at),
                 len,
@@ -162,28 +206,36 @@ fn obey(session: &Session, folder: &Path) -> Result<u64> {
     }
 }
 
-fn serve_one(connection: Connection, folder: &Path) -> Result<()> {
-    let session = Session::open(connection)?;
+fn serve_one(line: Line, folder: &Path) -> Result<()> {
+    let session = Session::open(line)?;
     let outcome = obey(&session, folder);
     let said = session.say(&outcome.as_ref().map_err(|error| format!("{error:#}")));
     outcome.and(said)
 }
 
 #[allow(unsafe_code)]
-fn serve(folder: &Path, port: Port) -> Result<()> {
+fn serve(folder: &Path, port: Port, patience: Duration) -> Result<()> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     let listener = Node::open()?.bind(port)?.listen(64)?;
     println!("{}", listener.address());
     // SAFETY: ignoring a signal runs no code. The kernel then reaps the children.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     loop {
-        let connection = listener.accept()?;
+        let connection = match listener.accept() {
+            Ok(connection) => connection,
+            Err(error) => {
+                eprintln!("{error}");
+                std::thread::sleep(ACCEPT_PAUSE);
+                continue;
+            }
+        };
         // SAFETY: this program has one thread.
         match unsafe { libc::fork() } {
             0 => {
                 drop(listener);
                 let peer = connection.peer();
-                return serve_one(connection, folder).with_context(|| format!("client {peer}"));
+                return serve_one(Line { connection, patience }, folder)
+                    .with_context(|| format!("client {peer}"));
             }
             -1 => eprintln!("could not fork: {}", std::io::Error::last_os_error()),
             _ => {}
@@ -193,10 +245,12 @@ fn serve(folder: &Path, port: Port) -> Result<()> {
 
 fn ask(
     daemon: PortAddress,
+    patience: Duration,
     request: Request,
     work: impl FnOnce(&Session, u64) -> Result<()>,
 ) -> Result<()> {
-    let (start, session) = (Instant::now(), Session::open(Node::open()?.connect(daemon)?)?);
+    let start = Instant::now();
+    let session = Session::open(Line { connection: Node::open()?.connect(daemon)?, patience })?;
     session.say(&request)?;
     let size = session.hear_answer()?;
     let worked = work(&session, size);
@@ -214,14 +268,20 @@ fn ask(
 }
 
 fn main() -> Result<()> {
-    match Command::parse() {
-        Command::Serve { folder, port } => serve(&folder, port.map_or(Port::ANY, Port)),
+    let Arguments { patience, command } = Arguments::parse();
+    let patience = Duration::from_secs(patience);
+    match command {
+        Command::Serve { folder, port } => serve(&folder, port.map_or(Port::ANY, Port), patience),
         Command::Put { daemon, file, name } => {
             let (file, size) = open_plain_file(&file, 0)?;
-            ask(daemon, Request::Put { name, size }, |session, _| session.send_file(&file, size))
+            ask(daemon, patience, Request::Put { name, size }, |session, _| {
+                session.send_file(&file, size)
+            })
         }
         Command::Get { daemon, name, file } => {
-            ask(daemon, Request::Get { name }, |session, size| session.receive_file(&file, size))
+            ask(daemon, patience, Request::Get { name }, |session, size| {
+                session.receive_file(&file, size)
+            })
         }
     }
 }

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use selvedge::scif::{Connection, Node, Ready};
 use tempfile::TempDir;
 
 use crate::output_of;
@@ -23,11 +25,16 @@ fn program() -> Command {
 
 impl Daemon {
     fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    fn start_with(options: &[&str]) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let folder = scratch.path().join("kept");
         fs::create_dir(&folder).unwrap();
         let mut command = program();
-        command.arg("serve").arg(folder).stdout(Stdio::piped()).stderr(Stdio::null());
+        let log = File::create(scratch.path().join("log")).unwrap();
+        command.arg("serve").args(options).arg(folder).stdout(Stdio::piped()).stderr(log);
         let mut process = command.spawn().unwrap();
         let address =
             BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
@@ -44,6 +51,14 @@ impl Daemon {
         command
     }
 
+    fn await_complaint(&self, text: &str) {
+        eventually(text, || fs::read_to_string(self.path("log")).unwrap().contains(text));
+    }
+
+    fn connect(&self) -> Connection {
+        Node::open().unwrap().connect(self.address.parse().unwrap()).unwrap()
+    }
+
     fn refusal(&self, words: [&str; 3]) -> String {
         let output = self.client(words).output().unwrap();
         assert!(!output.status.success(), "{words:?} was allowed");
@@ -58,12 +73,17 @@ impl Drop for Daemon {
     }
 }
 
-fn await_entries(folder: &Path, count: usize) {
+#[track_caller]
+fn eventually(what: &str, holds: impl Fn() -> bool) {
     let start = Instant::now();
-    while fs::read_dir(folder).unwrap().count() != count {
-        assert!(start.elapsed() < Duration::from_secs(120), "the folder never had {count} entries");
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "never came about: {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+fn await_entries(folder: &Path, count: usize) {
+    eventually(&format!("{count} entries"), || fs::read_dir(folder).unwrap().count() == count);
 }
 
 #[test]
@@ -111,4 +131,30 @@ fn a_broken_transfer_leaves_no_file() {
     client.kill().unwrap();
     client.wait().unwrap();
     await_entries(&daemon.path("kept"), 0);
+}
+
+#[test]
+fn a_silent_client_is_dropped() {
+    let daemon = Daemon::start_with(&["--patience", "1"]);
+    let silent = daemon.connect();
+    daemon.await_complaint("the peer was silent for 1s");
+    eventually("a hang-up", || {
+        silent.poll(Ready::empty(), Some(Duration::ZERO)) == Ok(Ready::HUNG_UP)
+    });
+}
+
+#[test]
+fn the_daemon_outlasts_a_lack_of_fds() {
+    let daemon = Daemon::start();
+    let (pid, usual) = (Some(Pid::from_child(&daemon.process)), getrlimit(Resource::Nofile));
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| daemon.connect());
+        daemon.await_complaint("could not accept");
+        prlimit(pid, Resource::Nofile, usual).unwrap();
+        waiting.join().unwrap();
+    });
+    fs::write(daemon.path("file"), "text").unwrap();
+    output_of(&mut daemon.client(["put", "file", "file"]));
+    assert_eq!(fs::read(daemon.path("kept/file")).unwrap(), b"text");
 }
