@@ -68,6 +68,12 @@ pub trait EventQueue: WaitObject {
     /// Adds an event of the program's own, which is how to wake a sleeper.
     fn push(&self, context: u64) -> Result<()>;
 
+    /// Waits until an event is pending, and leaves it there. Returns `false` once `timeout` has passed.
+    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let _ = timeout;
+        Err(Error::unsupported("waiting without reading"))
+    }
+
     /// Makes an event that was read the oldest again.
     fn put_back(&self, event: Event) -> Result<()> {
         let _ = event;

@@ -16,6 +16,7 @@ use crate::watcher::{QUIET, Watcher};
 cases! {
     failures_are_read_apart_and_keep_the_fd_exact / triggered: ALL;
     an_event_that_is_put_back_is_the_oldest / triggered: ALL;
+    awaiting_an_event_leaves_it_pending: ALL;
     added_errors_end_a_wait: ALL;
     a_stopped_progress_thread_is_gone: ALL;
     first_ids_are_known_by_index: CONNECTIONLESS;
@@ -65,6 +66,16 @@ fn an_event_that_is_put_back_is_the_oldest(rig: &Rig) {
     events.put_back(events.read().unwrap().unwrap()).unwrap();
     assert!(std::iter::from_fn(|| events.read().unwrap()).map(|event| event.context).eq([1, 2]));
     watcher.assert_quiet();
+}
+
+fn awaiting_an_event_leaves_it_pending(rig: &Rig) {
+    let events = rig.open().event_queue().unwrap();
+    assert_eq!(events.await_pending(Some(QUIET)), Ok(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| events.push(1).unwrap());
+        assert_eq!(events.await_pending(None), Ok(true));
+    });
+    assert_eq!(events.read().unwrap().map(|event| event.context), Some(1));
 }
 
 fn added_errors_end_a_wait(rig: &Rig) {

@@ -108,6 +108,13 @@ impl<T: Transport> EventQueue for EventsHandle<T> {
         })
     }
 
+    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let found = self.shared.wait(timeout, |engine| {
+            (!engine.protocol.queues.events(self.id).is_empty()).then_some(())
+        })?;
+        Ok(found.is_some())
+    }
+
     fn put_back(&self, event: Event) -> Result<()> {
         self.shared.with(|engine| {
             engine.protocol.queues.stir();

@@ -211,9 +211,7 @@ impl EventQueue {
         flags: Flags,
     ) -> Result<Notice> {
         let inner = self.inner()?;
-        let wait =
-            |left| Ok(inner.wait(left)?.map(|event| inner.put_back(event)).transpose()?.is_some());
-        read_within(timeout, || self.read(room, flags), wait)
+        read_within(timeout, || self.read(room, flags), |left| Ok(inner.await_pending(left)?))
     }
 
     /// Shows `store` the oldest event, if it is an error. Its data stays in place until the next one.

@@ -1,5 +1,6 @@
 // What libfabric's own suite leaves out, on listeners, event queues and connected endpoints.
 #include "common.h"
+#include <pthread.h>
 #include <signal.h>
 
 static struct fi_info *info;
@@ -15,7 +16,7 @@ static char name[128], byte;
 static void start(void) {
     info = best(hints_for(FI_EP_MSG, FI_MSG));
     OK(fi_fabric(info->fabric_attr, &fabric, NULL));
-    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &near, NULL));
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.flags = FI_WRITE, .wait_obj = FI_WAIT_FD}, &near, NULL));
     OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &far, NULL));
     OK(fi_domain(fabric, info, &domain, NULL));
     OK(fi_cq_open(domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_UNSPEC}, &cq, NULL));
@@ -150,6 +151,33 @@ static void a_killed_peer_flushes_receives_even_those_posted_later(void) {
     GIVES(fi_send(server, &byte, 1, NULL, 0, &byte), -FI_ENOTCONN);
 }
 
+enum { NUMBERED = 5000 };
+
+static void *read_in_order(void *unused) {
+    for (uint32_t expected = 0, kind; expected < NUMBERED; expected++) {
+        GIVES(fi_eq_sread(near, &kind, &(char){0}, 1, -1, 0), 1);
+        GIVES(kind, expected);
+    }
+    return NULL;
+}
+
+// Each shutdown sifts the queue, as a close does.
+static void a_sleeper_gets_events_in_order_while_another_thread_shuts_down(void) {
+    pthread_t sleeper;
+    start_listening();
+    struct fid_ep *client = dial();
+    answer();
+    expect(near, FI_CONNECTED, &client->fid);
+    OK(fi_shutdown(client, 0));
+    expect(near, FI_SHUTDOWN, &client->fid);
+    OK(pthread_create(&sleeper, NULL, read_in_order, NULL));
+    for (uint32_t number = 0; number < NUMBERED; number++) {
+        GIVES(fi_eq_write(near, number, &byte, 1, 0), 1);
+        if (number % 4 == 3) OK(fi_shutdown(client, 0)), usleep(number % 16);
+    }
+    OK(pthread_join(sleeper, NULL));
+}
+
 int main(void) {
     const struct test tests[] = {
         TEST(a_request_can_be_rejected_after_its_endpoint_is_made),
@@ -157,6 +185,7 @@ int main(void) {
         TEST(closing_an_endpoint_drops_its_events_and_no_others),
         TEST(each_side_hears_of_a_shutdown_once),
         TEST(a_killed_peer_flushes_receives_even_those_posted_later),
+        TEST(a_sleeper_gets_events_in_order_while_another_thread_shuts_down),
     };
     return run_all(tests, sizeof tests / sizeof *tests);
 }
