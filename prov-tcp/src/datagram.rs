@@ -27,6 +27,8 @@ const MAX_MESSAGE: usize = 8 << 10;
 const MAX_DATAGRAM: usize = MAX_MESSAGE + 256;
 pub(crate) const SHAPE: Shape = Shape::new(MAX_DATAGRAM).max_eager(MAX_MESSAGE).datagrams();
 const LEAD: [u8; 2] = [b's', VERSION];
+/// With the same mark, a receiver that has no key would take the proof for payload.
+const KEYED_LEAD: [u8; 2] = [b'S', VERSION];
 /// Anyone can send from any address, so only the latest of these are remembered.
 const MOST_SENDERS: usize = 4096;
 /// The kernel grants as much of this as `net.core.rmem_max` allows.
@@ -71,7 +73,7 @@ impl UdpTransport {
     fn unwrap<'a>(&self, datagram: &'a [u8]) -> Option<&'a [u8]> {
         let Some(key) = &self.settings.key else { return datagram.strip_prefix(&LEAD) };
         let (proved, proof) = datagram.split_last_chunk::<PROOF_LEN>()?;
-        proved.strip_prefix(&LEAD).filter(|_| key.is_proof(Purpose::Datagram, proved, proof))
+        proved.strip_prefix(&KEYED_LEAD).filter(|_| key.is_proof(Purpose::Datagram, proved, proof))
     }
 
     fn deliver(
@@ -135,7 +137,8 @@ impl Transport for UdpTransport {
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         let ((port, peer), datagram) = (self.links[link.0], &mut self.datagram);
         datagram.clear();
-        datagram.extend(LEAD.iter().chain(&frame.header.to_bytes()).chain(frame.prefix));
+        let lead = if self.settings.key.is_some() { KEYED_LEAD } else { LEAD };
+        datagram.extend(lead.iter().chain(&frame.header.to_bytes()).chain(frame.prefix));
         frame.body.append_to(datagram);
         if let Some(key) = &self.settings.key {
             datagram.extend(key.prove(Purpose::Datagram, datagram));

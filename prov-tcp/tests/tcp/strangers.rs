@@ -132,6 +132,10 @@ fn strangers_datagrams_are_dropped() {
         open(provider).send(server.endpoint.address(), b"forged").unwrap();
     }
     open(Tcp::new().key("right")).assert_reaches(&server);
+
+    let keyless = open(Tcp::new());
+    server.send(keyless.endpoint.address(), b"keyed").unwrap();
+    open(Tcp::new()).assert_reaches(&keyless);
 }
 
 #[test]
