@@ -9,17 +9,19 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{NAME, Settings};
 
+const FORMS: &str = "write it as tcp://127.0.0.1:7000, tcp://[::1]:7000 or tcp://host:7000";
+
 /// Looks a host name up, and prefers its IPv4 address, so that both sides choose alike.
 pub(crate) fn parse(address: &Address) -> Result<SocketAddr> {
     let bad = |reason: String| Error::bad_address(address.as_str(), reason);
     if address.scheme() != NAME {
         return Err(bad("this domain takes only tcp:// addresses".into()));
     }
-    let found = address.location().to_socket_addrs().map_err(|error| {
-        bad(format!(
-            "{error}; write it as tcp://127.0.0.1:7000, tcp://[::1]:7000 or tcp://host:7000"
-        ))
-    })?;
+    if address.location().rsplit_once(':').is_some_and(|(host, _)| host.is_empty()) {
+        return Err(bad(format!("the host is missing (0.0.0.0 listens everywhere); {FORMS}")));
+    }
+    let found = address.location().to_socket_addrs();
+    let found = found.map_err(|error| bad(format!("{error}; {FORMS}")))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| bad("the host has no address".into()))
 }
 

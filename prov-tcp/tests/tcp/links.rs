@@ -93,6 +93,7 @@ fn addresses_may_be_ipv6_names_or_wildcards() {
         for bad in ["tcp://127.0.0.1", "tcp://127.0.0.1:70000", "tcp://203.0.113.77:1", "shm://x"] {
             assert!(matches!(open(bad), Err(Error::BadAddress { .. })), "{bad}");
         }
+        assert!(open("tcp://:7411").err().unwrap().to_string().contains("the host is missing"));
     }
     assert!(Node::manual(Tcp::new()).place().ip().is_loopback());
 }
