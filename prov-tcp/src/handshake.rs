@@ -63,6 +63,10 @@ impl Handshake {
         let Some((theirs, rest)) = self.heard.split_at_checked(GREETING_LEN) else {
             return Ok(Progress::Waiting);
         };
+        // A dial to a free port of this host can be given that very port, and meet itself.
+        if theirs == self.greeting {
+            return Err("nothing listens there".into());
+        }
         let greetings = match self.role {
             Role::Dialer => [&self.greeting, theirs].concat(),
             Role::Acceptor => [theirs, &self.greeting].concat(),

@@ -99,6 +99,8 @@ impl Link {
     pub fn dial(to: SocketAddr, settings: &Settings) -> Result<Self> {
         let mut link =
             Self::new(place::new_socket(to, Type::STREAM)?, Origin::Dialed(to), settings)?;
+        // The port that it is given may be one that a server is about to bind.
+        link.socket.set_reuse_address(true).os("set a socket's options")?;
         let failure = link.socket.connect(&to.into()).err();
         link.broken = failure.filter(|error| error.raw_os_error() != Some(libc::EINPROGRESS));
         Ok(link)

@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::time::Duration;
 
@@ -146,4 +147,15 @@ fn a_peer_that_restarts_is_reached_again() {
         assert_gone(client.next().error().unwrap(), "closed");
         server = Node::open(Tcp::new(), EndpointType::Rdm, Some(&address)).unwrap().driven();
     }
+}
+
+#[test]
+fn a_dialer_that_hears_its_own_greeting_has_found_nobody() {
+    let (mirror, node) = (TcpListener::bind("127.0.0.1:0").unwrap(), Node::new(Tcp::new()));
+    let peer = node.know(format!("tcp://{}", mirror.local_addr().unwrap()));
+    node.endpoint.send(Message::new(vec![1]).to(peer)).unwrap();
+    let (mut stream, mut greeting) = (mirror.accept().unwrap().0, [0; 26]);
+    stream.read_exact(&mut greeting).unwrap();
+    stream.write_all(&greeting).unwrap();
+    assert_gone(node.next().error().unwrap(), "nothing listens there");
 }

@@ -152,3 +152,16 @@ fn silence_fails_a_write_that_fills_the_path() {
 fn silence_fails_a_write_behind_a_full_window() {
     assert_silence_fails(write_much, |_, _| {});
 }
+
+#[test]
+fn a_dial_that_meets_itself_fails_and_leaves_the_port_free() {
+    const ABSENT: &str = "tcp://127.0.0.1:50000";
+    let on_one_host = |_: &dyn Fn()| {
+        let client = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap();
+        // This is the thread's own namespace, where every dial now comes from that port.
+        std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "50000 50000").unwrap();
+        assert_gone(&client.send(ABSENT, b"x").unwrap_err(), "nothing listens there");
+        Node::open(Tcp::new(), EndpointType::Rdm, Some(ABSENT)).unwrap();
+    };
+    two_hosts(on_one_host, |_| {});
+}
