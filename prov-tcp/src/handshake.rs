@@ -18,7 +18,7 @@ const GREETING_LEN: usize = MAGIC.len() + 2 + 16;
 
 const ADMITTED: u8 = 0;
 const WRONG_KEY: u8 = 1;
-/// The acceptor's deadline has passed. A dialer that was only busy starts again.
+/// The acceptor can wait no longer. A dialer that was only busy starts again.
 pub(crate) const TOO_SLOW: u8 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +49,11 @@ impl Handshake {
         say.extend(&greeting);
         let key = key.cloned().unwrap_or_else(|| Key::new(&[]));
         Ok(Self { role, key, greeting, heard: Vec::new(), has_proved: false })
+    }
+
+    /// Whether the greeting that this side has heard is the one that `other` said.
+    pub fn has_heard(&self, other: &Self) -> bool {
+        self.heard.starts_with(&other.greeting)
     }
 
     /// The most bytes that it takes now. Those after them are frames.

@@ -15,9 +15,17 @@ use crate::inflow::Inflow;
 use crate::outflow::{Holdup, Outflow};
 use crate::{Settings, place, sys};
 
+/// A link's attempts to reach its peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub to: SocketAddr,
+    pub deadline: Instant,
+    pub restarts: u32,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
-    Dialed(SocketAddr),
+    Dialed(Call),
     /// The engine does not know the link until its handshake is done.
     Accepted(PortId),
 }
@@ -25,6 +33,8 @@ pub(crate) enum Origin {
 pub(crate) enum Phase {
     /// With what the socket has yet to take.
     Greeting(Box<Handshake>, Vec<u8>),
+    /// A dialer that was dismissed, until it calls again.
+    Pausing,
     Up,
     /// Reported down, or about to be.
     Down,
@@ -89,46 +99,57 @@ impl Link {
             holdup: Holdup::None,
             watched: EventFlags::IN | EventFlags::OUT,
             timer: None,
-
             is_blocked: false,
             is_unflushed: false,
             broken: None,
         })
     }
 
-    pub fn dial(to: SocketAddr, settings: &Settings) -> Result<Self> {
+    pub fn dial(call: Call, settings: &Settings) -> Result<Self> {
         let mut link =
-            Self::new(place::new_socket(to, Type::STREAM)?, Origin::Dialed(to), settings)?;
+            Self::new(place::new_socket(call.to, Type::STREAM)?, Origin::Dialed(call), settings)?;
         // The port that it is given may be one that a server is about to bind.
         link.socket.set_reuse_address(true).os("set a socket's options")?;
-        let failure = link.socket.connect(&to.into()).err();
+        let failure = link.socket.connect(&call.to.into()).err();
         link.broken = failure.filter(|error| error.raw_os_error() != Some(libc::EINPROGRESS));
         Ok(link)
     }
 
-    /// Takes the handshake as far as it can go now.
-    pub fn greet(&mut self, settings: &Settings) -> Result<Progress, Cause> {
+    /// Reads as much of the handshake as has come. Any reply waits for [`Self::speak`].
+    pub fn listen(&mut self, settings: &Settings) -> Result<Progress, Cause> {
         let Phase::Greeting(handshake, unsaid) = &mut self.phase else {
             return Ok(Progress::Waiting);
         };
         let mut heard = vec![0; handshake.wanted()];
-        let progress = match (&*self.socket).read(&mut heard) {
+        match (&*self.socket).read(&mut heard) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Progress::Waiting),
             Ok(count @ 1..) => handshake.hear(&heard[..count], unsaid),
             ended => {
                 let error = self.broken.take().or(ended.err());
                 Err(cause(&error.unwrap_or(ErrorKind::UnexpectedEof.into()), settings))
             }
-        };
+        }
+    }
+
+    pub fn speak(&mut self) {
+        let Phase::Greeting(_, unsaid) = &mut self.phase else { return };
         // A new socket has room for all of a handshake. A failed write is followed by a failed read.
         match self.socket.send_with_flags(unsaid, libc::MSG_NOSIGNAL) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             sent => (*unsaid, self.broken) = (Vec::new(), self.broken.take().or(sent.err())),
         }
-        progress
     }
 
-    /// Tells a caller that has missed its deadline to start again.
+    /// Whether it has heard the greeting of `other`, which is not its own connection's far end.
+    pub fn is_relayed_from(&self, other: &Self) -> bool {
+        let (Phase::Greeting(own, _), Phase::Greeting(theirs, _)) = (&self.phase, &other.phase)
+        else {
+            return false;
+        };
+        own.has_heard(theirs) && !place::are_joined(&self.socket, &other.socket)
+    }
+
+    /// Tells a caller that has taken too long to start again.
     pub fn dismiss(&self) {
         let _ = self.socket.send_with_flags(&[TOO_SLOW], libc::MSG_NOSIGNAL);
     }

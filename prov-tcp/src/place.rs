@@ -39,6 +39,15 @@ pub(crate) fn local_place(socket: &Socket) -> Option<SocketAddr> {
     socket.local_addr().ok()?.as_socket()
 }
 
+/// Whether the sockets are the two ends of one connection.
+pub(crate) fn are_joined(one: &Socket, other: &Socket) -> bool {
+    let plain = |place: SocketAddr| (place.ip().to_canonical(), place.port());
+    let ends = |socket: &Socket| {
+        Some([local_place(socket)?, socket.peer_addr().ok()?.as_socket()?].map(plain))
+    };
+    ends(one).is_some_and(|[near, far]| ends(other) == Some([far, near]))
+}
+
 /// Binds `address`, or a fresh port of the domain's IP address. Port 0 is a fresh one too.
 pub(crate) fn bind(
     address: Option<&Address>,

@@ -1,8 +1,9 @@
 //! The transport of reliable endpoints: a TCP connection for each link.
 
+mod opening;
 mod service;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,7 +17,7 @@ use slab::Slab;
 use socket2::{Socket, Type};
 
 use self::service::Source;
-use crate::link::{Link, Origin, Phase};
+use crate::link::{Call, Link, Origin, Phase};
 use crate::outflow::Holdup;
 use crate::{Settings, inflow, place};
 
@@ -32,6 +33,9 @@ pub(crate) struct TcpTransport {
     epoll: OwnedFd,
     listeners: Slab<Uninherited<Socket>>,
     links: Slab<Link>,
+    /// The accepted links that are still greeting, oldest first, and when each came.
+    callers: VecDeque<(usize, Instant)>,
+    most_callers: usize,
     unflushed: Vec<usize>,
     /// Frames that a flush found to have settled, for the next poll to report.
     settled: Vec<(usize, u64)>,
@@ -48,6 +52,8 @@ impl TcpTransport {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
             listeners: Slab::new(),
             links: Slab::new(),
+            callers: VecDeque::new(),
+            most_callers: opening::most_callers(),
             unflushed: Vec::new(),
             settled: Vec::new(),
             timers: BTreeSet::new(),
@@ -108,8 +114,9 @@ impl Transport for TcpTransport {
     }
 
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
-        let link = Link::dial(place::parse(address)?, &self.settings)?;
-        self.add(link, self.settings.answer_timeout).map(LinkId)
+        let (to, patience) = (place::parse(address)?, self.settings.answer_timeout);
+        let call = Call { to, deadline: Instant::now() + patience, restarts: 0 };
+        self.add(Link::dial(call, &self.settings)?, patience).map(LinkId)
     }
 
     /// A wildcard, or loopback to a peer on another host, would be the same name from every host.
@@ -118,7 +125,7 @@ impl Transport for TcpTransport {
         let rename = || {
             let (own, from) = (place::parse(own).ok()?, place::local_place(&link.socket)?);
             // A call to one of this host's addresses comes from that same address, or from loopback.
-            let leaves_host = matches!(link.origin, Origin::Dialed(to) if to.ip() != from.ip() && !from.ip().is_loopback());
+            let leaves_host = matches!(link.origin, Origin::Dialed(Call { to, .. }) if to.ip() != from.ip() && !from.ip().is_loopback());
             let is_vague = own.ip().is_unspecified() || own.ip().is_loopback() && leaves_host;
             match own.port() {
                 0 => place::print(from).ok(),
@@ -134,6 +141,7 @@ impl Transport for TcpTransport {
         // Sends at the inject level have completed, and may be all that is gathered.
         let _ = link.outflow.flush(&link.socket);
         self.forget(&link.socket);
+        self.callers.retain(|(other, _)| *other != index);
         self.unflushed.retain(|other| *other != index);
         self.settled.retain(|(other, _)| *other != index);
     }

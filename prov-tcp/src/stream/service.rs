@@ -8,15 +8,12 @@ use std::time::{Duration, Instant};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_core::Result;
-use selvedge_core::provider::{OsContext, Uninherited};
-use selvedge_engine::{Cause, LinkId, PortId, Sink, Transport};
+use selvedge_core::provider::OsContext;
+use selvedge_engine::{Cause, LinkId, Sink, Transport};
 
 use super::TcpTransport;
-use crate::handshake::Progress;
 use crate::link::{Link, Origin, Phase, cause, probe_period};
 use crate::outflow::Holdup;
-
-const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Source {
@@ -90,64 +87,7 @@ impl TcpTransport {
         }
     }
 
-    fn accept_all(&mut self, listener: usize, sink: &mut impl Sink) {
-        loop {
-            let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-            let accepted = match self.listeners[listener].accept4(flags) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                accepted => accepted.os("accept a peer"),
-            };
-            let origin = Origin::Accepted(PortId(listener));
-            let link = accepted.and_then(|(socket, _)| {
-                Link::new(Uninherited::new(socket), origin, &self.settings)
-            });
-            match link.and_then(|link| self.add(link, self.settings.timeout)) {
-                Ok(index) => self.greet(index, sink),
-                Err(error) => {
-                    tracing::warn!(%error, "will retry");
-                    let source = Source::Listener(listener);
-                    self.timers.retain(|(_, other)| *other != source);
-                    self.timers.insert((Instant::now() + RETRY_DELAY, source));
-                    return;
-                }
-            }
-        }
-    }
-
-    fn greet(&mut self, index: usize, sink: &mut impl Sink) {
-        let link = &mut self.links[index];
-        match (link.greet(&self.settings), link.origin) {
-            (Err(cause), _) => return self.end(index, cause, sink),
-            (Ok(Progress::StartAgain), Origin::Dialed(to)) => {
-                sink.retried(LinkId(index));
-                let source = Source::Link(index);
-                let watch = |link: Link| {
-                    source.watch(&self.epoll, &link.socket, link.watched).map(|()| link)
-                };
-                match Link::dial(to, &self.settings).and_then(watch) {
-                    Ok(fresh) => {
-                        self.set_timer(index, None);
-                        let old = mem::replace(&mut self.links[index], fresh);
-                        self.forget(&old.socket);
-                        self.set_timer(index, Some(self.settings.answer_timeout));
-                    }
-                    Err(error) => return self.end(index, error.to_string().into(), sink),
-                }
-            }
-            (Ok(Progress::Done), origin) => {
-                (link.phase, self.latest) = (Phase::Up, index);
-                self.set_timer(index, None);
-                match origin {
-                    Origin::Accepted(port) => sink.accepted(LinkId(index), port),
-                    Origin::Dialed(_) => sink.writable(LinkId(index)),
-                }
-            }
-            _ => {}
-        }
-        self.rewatch(index);
-    }
-
-    fn rewatch(&mut self, index: usize) {
+    pub(super) fn rewatch(&mut self, index: usize) {
         let link = &mut self.links[index];
         let wanted = link.wanted_events();
         if mem::replace(&mut link.watched, wanted) != wanted
@@ -209,15 +149,16 @@ impl TcpTransport {
             self.timers.pop_first();
             match source {
                 Source::Listener(index) => self.accept_all(index, sink),
-                Source::Link(index) => self.time_out(index, at, sink),
+                Source::Link(index) => self.time_out(index, sink),
             }
         }
     }
 
-    fn time_out(&mut self, index: usize, at: Instant, sink: &mut impl Sink) {
+    pub(super) fn time_out(&mut self, index: usize, sink: &mut impl Sink) {
+        let at = self.links[index].timer;
         // It may be this side that was busy, and the peer's bytes may have come long ago.
         self.serve_link(index, EventFlags::IN, sink);
-        let Some(link) = self.links.get(index).filter(|link| link.timer == Some(at)) else {
+        let Some(link) = self.links.get(index).filter(|link| link.timer == at) else {
             return;
         };
 
@@ -226,7 +167,10 @@ impl TcpTransport {
                 link.dismiss();
                 "its handshake took too long".into()
             }
-            (Phase::Greeting(..), Origin::Dialed(_)) => {
+            (Phase::Pausing, Origin::Dialed(call)) if Instant::now() < call.deadline => {
+                return self.call_again(index, call, sink);
+            }
+            (Phase::Greeting(..) | Phase::Pausing, Origin::Dialed(_)) => {
                 let limit = self.settings.answer_timeout;
                 format!("it did not answer within {limit:?} (SELVEDGE_TCP_ANSWER_TIMEOUT_MS)")
                     .into()
@@ -239,7 +183,7 @@ impl TcpTransport {
         self.end(index, cause, sink);
     }
 
-    fn end(&mut self, index: usize, cause: Cause, sink: &mut impl Sink) {
+    pub(super) fn end(&mut self, index: usize, cause: Cause, sink: &mut impl Sink) {
         let link = &mut self.links[index];
         if let (Phase::Greeting(..), Origin::Accepted(_)) =
             (mem::replace(&mut link.phase, Phase::Down), link.origin)

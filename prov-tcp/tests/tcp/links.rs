@@ -3,7 +3,6 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit, setrlimit};
 use selvedge_core::*;
 use selvedge_tcp::Tcp;
 
@@ -52,9 +51,7 @@ fn two_sides_that_start_at_once_end_with_one_connection() {
 #[test]
 fn a_thousand_peers_reach_one_endpoint() {
     const PEERS: usize = 1000;
-    let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    setrlimit(Resource::Nofile, files).unwrap();
+    allow_many_fds();
     let (server, clients) = (Node::new(Tcp::new().key("k")), Node::new(Tcp::new().key("k")));
     let to = clients.know(server.endpoint.address());
     let start = |number: usize| {

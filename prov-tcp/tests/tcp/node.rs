@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit, setrlimit};
 use selvedge_core::*;
 use selvedge_tcp::Tcp;
 
@@ -35,6 +36,13 @@ impl Node {
     pub fn driven(self) -> Self {
         self.queue.wait_fd().unwrap();
         self
+    }
+
+    /// Another endpoint in the same domain.
+    pub fn beside(&self) -> Self {
+        let queue = self.domain.completion_queue(1 << 20).unwrap();
+        let endpoint = self.domain.endpoint(EndpointOptions::new(&queue)).unwrap();
+        Self { domain: self.domain.clone(), queue, endpoint }
     }
 
     pub fn place(&self) -> std::net::SocketAddr {
@@ -78,6 +86,12 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < WATCHDOG, "it never came about");
         std::thread::yield_now();
     }
+}
+
+pub fn allow_many_fds() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).unwrap();
 }
 
 /// A seeded generator.

@@ -96,6 +96,53 @@ fn a_recorded_handshake_is_not_admitted_again() {
 }
 
 #[test]
+fn a_listener_cannot_turn_a_callers_proof_on_the_caller() {
+    let (listener, node) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Node::new(Tcp::new().key("right")));
+    let (mut back, mut greeting) = (TcpStream::connect(node.place()).unwrap(), [0; 26]);
+    back.read_exact(&mut greeting).unwrap();
+    let peer = node.know(format!("tcp://{}", listener.local_addr().unwrap()));
+    node.endpoint.send(Message::new(vec![1]).to(peer)).unwrap();
+    let (mut called, _) = listener.accept().unwrap();
+    called.write_all(&greeting).unwrap();
+    assert_gone(node.next().error().unwrap(), "relayed this domain's own greeting");
+    assert!(hear_out(called).len() <= 26, "a proof was given");
+
+    node.assert_reaches(&node.beside());
+}
+
+#[test]
+fn silent_callers_make_way_for_new_ones() {
+    allow_many_fds();
+    let server = Node::new(Tcp::new().timeout(10 * WATCHDOG));
+    let mut silent: Vec<_> =
+        (0..300).map(|_| TcpStream::connect(server.place()).unwrap()).collect();
+    Node::new(Tcp::new()).assert_reaches(&server);
+    for oldest in silent.drain(..40) {
+        assert_eq!(hear_out(oldest)[26..], [2]);
+    }
+}
+
+#[test]
+fn a_listener_that_dismisses_every_call_is_given_up() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let node = Node::manual(Tcp::new().key("right").answer_timeout(Duration::from_millis(500)));
+    let peer = node.know(format!("tcp://{}", listener.local_addr().unwrap()));
+    node.endpoint.send(Message::new(vec![1]).to(peer)).unwrap();
+    let (mut calls, mut entries) = (Vec::new(), Vec::new());
+    eventually(|| {
+        if let Ok((mut stream, _)) = listener.accept() {
+            let _ = stream.write_all(&[&GREETING[..], &[2]].concat());
+            calls.push(stream);
+            assert!(calls.len() <= 12, "the calls are not paced");
+        }
+        node.queue.read(&mut entries, 1).unwrap() == 1
+    });
+    assert_gone(entries[0].error().unwrap(), "did not answer within 500ms");
+}
+
+#[test]
 fn a_listener_that_is_not_ours_is_named() {
     let (listener, node) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), Node::new(Tcp::new().key("right")));

@@ -1,0 +1,129 @@
+//! Takes connections from the first call to the end of their handshake.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, getrlimit};
+use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_engine::{LinkId, PortId, Sink};
+
+use super::TcpTransport;
+use super::service::Source;
+use crate::handshake::Progress;
+use crate::link::{Call, Link, Origin, Phase};
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+/// How long a caller keeps its place while others wait for one.
+const GRACE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Callers that have proved nothing must leave most fds to the peers and the program.
+pub(super) fn most_callers() -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4).clamp(1, 256) as usize
+}
+
+impl TcpTransport {
+    pub(super) fn accept_all(&mut self, listener: usize, sink: &mut impl Sink) {
+        while self.make_room_for_a_caller(sink) {
+            let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+            let accepted = match self.listeners[listener].accept4(flags) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                accepted => accepted.os("accept a peer"),
+            };
+            let origin = Origin::Accepted(PortId(listener));
+            let link = accepted.and_then(|(socket, _)| {
+                Link::new(Uninherited::new(socket), origin, &self.settings)
+            });
+            match link.and_then(|link| self.add(link, self.settings.timeout)) {
+                Ok(index) => {
+                    self.callers.push_back((index, Instant::now()));
+                    self.greet(index, sink);
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "will retry");
+                    break;
+                }
+            }
+        }
+        // The rest wait in the kernel's backlog, where they cost no fd.
+        let source = Source::Listener(listener);
+        self.timers.retain(|(_, other)| *other != source);
+        self.timers.insert((Instant::now() + RETRY_DELAY, source));
+    }
+
+    /// Returns whether there is room.
+    fn make_room_for_a_caller(&mut self, sink: &mut impl Sink) -> bool {
+        if self.callers.len() > self.most_callers
+            && let Some(&(oldest, came)) = self.callers.front()
+            && came.elapsed() >= GRACE
+        {
+            self.time_out(oldest, sink);
+        }
+        self.callers.len() <= self.most_callers
+    }
+
+    /// Takes a link's handshake as far as it can go now.
+    pub(super) fn greet(&mut self, index: usize, sink: &mut impl Sink) {
+        let progress = self.links[index].listen(&self.settings);
+        if self.is_reflected(index) {
+            return self.end(index, "it relayed this domain's own greeting".into(), sink);
+        }
+        let link = &mut self.links[index];
+        link.speak();
+        match (progress, link.origin) {
+            (Err(cause), _) => return self.end(index, cause, sink),
+            (Ok(Progress::StartAgain), Origin::Dialed(call)) => return self.pause(index, call),
+            (Ok(Progress::Done), origin) => {
+                (link.phase, self.latest) = (Phase::Up, index);
+                self.set_timer(index, None);
+                self.callers.retain(|(other, _)| *other != index);
+                match origin {
+                    Origin::Accepted(port) => sink.accepted(LinkId(index), port),
+                    Origin::Dialed(_) => sink.writable(LinkId(index)),
+                }
+            }
+            _ => {}
+        }
+        self.rewatch(index);
+    }
+
+    /// Whether a dialer's proof would admit its listener to this very domain. The acceptor can't
+    /// tell: by the time that the proof is replayed to it, the dialer may be gone.
+    fn is_reflected(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        self.settings.key.is_some()
+            && matches!(link.origin, Origin::Dialed(_))
+            && self.callers.iter().any(|(caller, _)| link.is_relayed_from(&self.links[*caller]))
+    }
+
+    /// Makes a dismissed dialer wait, twice as long each time.
+    fn pause(&mut self, index: usize, mut call: Call) {
+        let now = Instant::now();
+        // This side was busy all that time, so the peer has yet to have its chance.
+        if call.restarts == 0 && call.deadline <= now {
+            call.deadline = now + self.settings.answer_timeout;
+        }
+        let pause = Duration::from_millis(2u64.saturating_pow(call.restarts)).min(LONGEST_PAUSE);
+        call.restarts += 1;
+        self.forget(&self.links[index].socket);
+        let link = &mut self.links[index];
+        (link.phase, link.origin) = (Phase::Pausing, Origin::Dialed(call));
+        self.set_timer(index, Some(pause.min(call.deadline.saturating_duration_since(now))));
+    }
+
+    pub(super) fn call_again(&mut self, index: usize, call: Call, sink: &mut impl Sink) {
+        sink.retried(LinkId(index));
+        let watch = |link: Link| {
+            Source::Link(index).watch(&self.epoll, &link.socket, link.watched).map(|()| link)
+        };
+        match Link::dial(call, &self.settings).and_then(watch) {
+            Ok(fresh) => {
+                self.set_timer(index, None);
+                self.links[index] = fresh;
+                let left = call.deadline.saturating_duration_since(Instant::now());
+                self.set_timer(index, Some(left));
+            }
+            Err(error) => self.end(index, error.to_string().into(), sink),
+        }
+    }
+}
