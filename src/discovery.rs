@@ -39,6 +39,12 @@ pub fn discover(hints: &Hints) -> Discovery {
 }
 
 /// Opens the domain of the best offer that matches.
+///
+/// ```
+/// let error = selvedge::open(&selvedge::Hints::new().provider("udp")).err().unwrap().to_string();
+/// assert!(error.starts_with("no provider matches: udp: no provider has that name; this build has"));
+/// assert!(selvedge::providers().iter().all(|provider| error.contains(provider.name())));
+/// ```
 pub fn open(hints: &Hints) -> Result<Arc<dyn Domain>> {
     discover(hints).best()?.open()
 }

@@ -83,13 +83,12 @@ impl Hints {
         Self { capabilities, ..self }
     }
 
+    fn admits(&self, provider: &dyn Provider) -> bool {
+        self.provider_name().is_none_or(|wanted| wanted.eq_ignore_ascii_case(provider.name()))
+    }
+
     /// The provider's matching offers, or why it has none.
     fn select(&self, provider: &dyn Provider) -> Result<Vec<Info>, String> {
-        if let Some(wanted) = &self.provider
-            && !wanted.eq_ignore_ascii_case(provider.name())
-        {
-            return Err(format!("provider {wanted:?} was asked for"));
-        }
         let mut offers = provider.offers().map_err(|error| error.to_string())?;
         if offers.is_empty() {
             return Err("it found no device".to_owned());
@@ -168,7 +167,7 @@ impl Mismatch {
 pub struct Discovery {
     /// The offers that match, best first.
     pub candidates: Vec<Candidate>,
-    /// A reason for each provider with none.
+    /// A reason for each provider with none. If the hints name a provider, only for that one.
     pub mismatches: Vec<Mismatch>,
 }
 
@@ -176,7 +175,15 @@ impl Discovery {
     /// Asks each provider, in order of preference.
     pub fn among(providers: &[Arc<dyn Provider>], hints: &Hints) -> Self {
         let mut found = Self::default();
-        for provider in providers {
+        if let Some(wanted) = hints.provider_name()
+            && !providers.iter().any(|provider| hints.admits(provider.as_ref()))
+        {
+            let names: Vec<_> = providers.iter().map(|provider| provider.name()).collect();
+            let reason =
+                format!("no provider has that name; this build has [{}]", names.join(", "));
+            found.mismatches.push(Mismatch { provider: wanted.into(), reason });
+        }
+        for provider in providers.iter().filter(|provider| hints.admits(provider.as_ref())) {
             match hints.select(provider.as_ref()) {
                 Ok(offers) => found.candidates.extend(
                     offers.into_iter().map(|info| Candidate { info, provider: provider.clone() }),

@@ -173,7 +173,11 @@ pub enum AccessFault {
     Rights,
 }
 
-/// A post that was not accepted. It gives the buffer back, and no completion follows.
+/// An operation that failed, with its buffer.
+///
+/// From a post, it means that the post was not accepted, and no completion follows. From
+/// [`Completion::ok`](crate::Completion::ok) or a future, the operation may have taken effect in
+/// part: the buffer of a truncated receive holds the start of the message.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
