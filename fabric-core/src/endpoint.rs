@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Message, ObjectId,
-    Peek, Receive, Refused, Result, Rma,
+    Peek, PeerId, Receive, Refused, Result, Rma,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -92,6 +92,15 @@ pub trait Endpoint: Send + Sync {
 
     /// Its counts so far.
     fn statistics(&self) -> Result<Statistics>;
+
+    /// Whom to answer, in the form that `.to()` takes: `None` on a connection. An unknown sender is
+    /// added to [`peers`](Self::peers), and stays there until removed.
+    fn sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
+        match entry.unknown_sender() {
+            Some(address) => self.peers().insert(address).map(Some),
+            None => Ok(entry.peer()),
+        }
+    }
 
     /// Like [`inject`](Self::inject), but it completes as a send does, with no buffer.
     fn send_copy(&self, message: Message<&[u8]>) -> Result<()> {

@@ -88,13 +88,9 @@ impl Endpoint {
         self.shared().endpoint.statistics()
     }
 
-    /// Whom to answer, in the form that `.to()` takes: `None` on a connection. An unknown sender is
-    /// added to [`peers`](Self::peers), and stays there until removed.
+    /// [Whom to answer](crate::Endpoint::sender). It stays in [`peers`](Self::peers) until removed.
     pub fn sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
-        match entry.unknown_sender() {
-            Some(address) if !self.is_connection() => self.peers().insert(address).map(Some),
-            _ => Ok(entry.peer()),
-        }
+        self.shared().endpoint.sender(entry)
     }
 
     /// Sends a message, and gives its buffer back. One longer than

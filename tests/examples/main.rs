@@ -80,3 +80,15 @@ fn scif_rma() {
 fn tokio_rpc() {
     assert_runs_everywhere("tokio_rpc", "16 blobs stored, fetched and checked");
 }
+
+#[test]
+fn every_page_with_rust_is_a_doctest() {
+    let listed =
+        [include_str!("../../src/lib.rs"), include_str!("../../src/tokio/mod.rs")].concat();
+    for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap() {
+        let page = page.unwrap();
+        let has_rust = std::fs::read_to_string(page.path()).unwrap().contains("```rust");
+        let name = format!("docs/{}", page.file_name().display());
+        assert!(!has_rust || listed.contains(&name), "list {name} in src/lib.rs");
+    }
+}
