@@ -100,7 +100,11 @@ fn serve(domain: &Arc<dyn Domain>, mut seconds_left: u64) -> Result<(), Box<dyn 
                     EventKind::Connected { .. } => {
                         let connection =
                             connections.get_mut(&event.context).ok_or("an unknown connection")?;
-                        watch(connection.fd.insert(connection.queue.wait_fd()?), event.context)?;
+                        // With no fd to spare, this client goes and the others stay.
+                        match connection.queue.wait_fd() {
+                            Ok(fd) => watch(connection.fd.insert(fd), event.context)?,
+                            Err(_) => drop(connections.remove(&event.context)),
+                        }
                     }
                     _ => drop(connections.remove(&event.context)),
                 }
@@ -109,14 +113,14 @@ fn serve(domain: &Arc<dyn Domain>, mut seconds_left: u64) -> Result<(), Box<dyn 
                 queue_wakeups += 1;
                 let Connection { endpoint, queue, .. } = &connections[&key];
                 empty += u64::from(queue.read(&mut entries, 64)? == 0);
-                for mut entry in entries
-                    .drain(..)
-                    .filter(|entry| entry.kind() == CompletionKind::Recv && entry.error().is_none())
+                for mut entry in
+                    entries.drain(..).filter(|entry| entry.kind() == CompletionKind::Recv)
                 {
-                    let echo = Message::new(entry.take_buffer().ok_or("a receive has a buffer")?);
                     // These are refused only once the client has gone, and its event follows.
-                    let _ =
-                        endpoint.send(echo).and_then(|()| endpoint.recv(Receive::pooled(LONGEST)));
+                    let _ = endpoint.recv(Receive::pooled(LONGEST));
+                    if let (None, Some(echo)) = (entry.error().cloned(), entry.take_buffer()) {
+                        let _ = endpoint.send(Message::new(echo));
+                    }
                 }
             }
         }

@@ -9,7 +9,9 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token};
-use selvedge::{Address, CompletionQueue, Endpoint, EndpointOptions, Hints, Message, Receive};
+use selvedge::{
+    Address, CompletionKind, CompletionQueue, Endpoint, EndpointOptions, Hints, Message, Receive,
+};
 
 const QUEUE: Token = Token(0);
 const LISTENER: Token = Token(1);
@@ -39,7 +41,7 @@ impl Subscriber {
     }
 }
 
-/// Relays until an empty message comes.
+/// Relays until the program pushes an entry.
 fn serve(
     endpoint: &dyn Endpoint,
     queue: &dyn CompletionQueue,
@@ -71,14 +73,17 @@ fn serve(
             }
         }
         for entry in entries.drain(..) {
-            let entry = entry.ok()?;
-            if entry.is_empty() {
+            if entry.kind() == CompletionKind::User {
                 return Ok(());
             }
-            subscribers
-                .values_mut()
-                .for_each(|to| to.unsent.extend([entry.bytes(), b"\n"].concat()));
             endpoint.recv(Receive::pooled(LONGEST))?;
+            // One publisher's long line or death is no reason to stop serving the others.
+            match entry.ok() {
+                Ok(line) => subscribers
+                    .values_mut()
+                    .for_each(|to| to.unsent.extend([line.bytes(), b"\n"].concat())),
+                Err(error) => eprintln!("a line was dropped: {error}"),
+            }
         }
         subscribers.retain(|_, subscriber| subscriber.flush());
     }
@@ -96,11 +101,12 @@ fn demonstrate(server: &Address, subscriptions: SocketAddr) -> Result<()> {
         endpoint.send(Message::new(line.as_bytes()).to(server))?;
         anyhow::Ok(queue.next(None)?.context("there is no time-out")?.ok()?)
     };
+    publish(&"too long ".repeat(LONGEST / 8))?;
     for line in (0..LINES).map(|number| format!("line {number}")) {
         publish(&line)?;
         ensure!(lines.next().transpose()? == Some(line), "a line went missing");
     }
-    publish("").map(drop)
+    Ok(())
 }
 
 fn main() -> Result<()> {
@@ -110,8 +116,10 @@ fn main() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0".parse()?)?;
     let (address, subscriptions) = (endpoint.address().clone(), listener.local_addr()?);
 
-    let server = thread::spawn(move || serve(&*endpoint, &*queue, listener));
+    let served = queue.clone();
+    let server = thread::spawn(move || serve(&*endpoint, &*served, listener));
     demonstrate(&address, subscriptions)?;
+    queue.push(0)?;
     server.join().expect("the server does not panic")?;
     println!("{LINES} lines relayed, and no wake-up of the queue was empty");
     Ok(())
