@@ -1,0 +1,116 @@
+//! Endpoints, peers and runtimes that end.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use selvedge::tokio::{Endpoint, Events, Listener};
+use selvedge::{EndpointType, Error, EventKind, Receive, Result};
+use tokio::runtime::Handle;
+
+use crate::rig::*;
+
+#[test]
+fn a_departure_fails_only_what_names_the_peer() {
+    everywhere(|fabric| async move {
+        let Pair { alice: leaver, bobs_domain: domain, .. } = fabric.pair()?;
+        let queue = domain.event_queue()?;
+        let mut events = Events::new(&queue)?;
+        let bob = Endpoint::builder(&domain).options(|o| o.events(&queue).peer_depth(1)).open()?;
+        let to_leaver = bob.peers().insert(leaver.address())?;
+        leaver.send(numbered(1, 8).to(leaver.peers().insert(bob.address())?).tag(1)).await?;
+        until(|| bob.statistics().unwrap().unexpected_bytes > 0).await;
+
+        let mut named = bob.receiver(Receive::pooled(8).tag(1).from(to_leaver), 4)?;
+        let mut anyone = bob.receiver(Receive::pooled(8).tag(2), 4)?;
+        let mut sends = [0, 1].map(|n| Box::pin(bob.send(numbered(n, LONG).to(to_leaver))));
+        for send in &mut sends {
+            start(send.as_mut()).await;
+        }
+        drop(leaver);
+
+        assert!(join_all(sends).await.into_iter().all(|sent| is_peer_gone(sent.unwrap_err())));
+        assert_eq!(number_in(named.next().await.unwrap()?.bytes()), 1);
+        assert!(is_peer_gone(named.next().await.unwrap().unwrap_err()));
+        assert!(named.next().await.is_none());
+        let left = events.next().await.unwrap()?.kind;
+        assert!(matches!(left, EventKind::PeerLeft { peer, .. } if peer == Some(to_leaver)));
+
+        let carol = Endpoint::open(&domain)?;
+        carol.send(numbered(2, 8).to(carol.peers().insert(bob.address())?).tag(2)).await?;
+        assert_eq!(number_in(anyone.next().await.unwrap()?.bytes()), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn closing_ends_every_operation_with_its_buffer() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob: _bob, to_bob, .. } = fabric.cramped_pair()?;
+        let mut sends = [0, 1].map(|n| Box::pin(alice.send(numbered(n, LONG).to(to_bob))));
+        let mut receives = [8, 8].map(|len| Box::pin(alice.recv(Receive::new(vec![0; len]))));
+        for (send, receive) in sends.iter_mut().zip(&mut receives) {
+            start(send.as_mut()).await;
+            start(receive.as_mut()).await;
+        }
+        let mut receiver = alice.receiver(Receive::pooled(8), 2)?;
+        assert!(matches!(alice.close(Duration::ZERO).await, Err(Error::TimedOut(_))));
+
+        let sends = join_all(sends).await.into_iter().map(Result::unwrap_err);
+        let receives = join_all(receives).await.into_iter().map(Result::unwrap_err);
+        let ends: Vec<_> = sends.chain(receives).map(|r| (r.error, r.buffer.is_some())).collect();
+        let expected = [Error::Cancelled, Error::Closed, Error::Cancelled, Error::Closed];
+        assert_eq!(ends, expected.map(|error| (error, true)));
+        assert!(receiver.next().await.is_none());
+        assert_eq!(alice.closed().await, Error::Closed);
+        Ok(())
+    });
+}
+
+#[test]
+fn dropping_the_handles_flushes_without_blocking_and_leaves_nothing() {
+    everywhere(|fabric| async move {
+        let tasks = || Handle::current().metrics().num_alive_tasks();
+        let tasks_before = tasks();
+        let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair()?;
+        let vectors = [&alice, &bob].map(|endpoint| Arc::downgrade(endpoint.peers()));
+
+        // If the drop blocked, nothing could receive this in time.
+        start(pin!(alice.send(numbered(1, LONG).to(to_bob)))).await;
+        drop(alice);
+        let (mut receiver, address) =
+            (bob.receiver(Receive::pooled(LONG), 4)?, bob.address().clone());
+        drop(bob);
+        assert_eq!(number_in(receiver.next().await.unwrap()?.bytes()), 1);
+
+        drop(receiver);
+        drop(Endpoint::bind(&bobs_domain, &address)?);
+        until(|| tasks() == tasks_before).await;
+        until(|| vectors.iter().all(|vector| vector.strong_count() == 0)).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_runtimes_end_fails_the_futures_that_outlive_it() {
+    for name in provider_names() {
+        watched(&name.clone(), move || {
+            let home = multi_thread();
+            let (endpoint, listener) = home.block_on(async {
+                let fabric = Fabric(name);
+                let listener = Listener::bind(&fabric.domain(EndpointType::Msg)?, None)?;
+                Ok::<_, Error>((fabric.pair()?.alice, listener))
+            })?;
+            current_thread().block_on(async {
+                let mut receive = pin!(endpoint.recv(Receive::new(vec![0; 8])));
+                start(receive.as_mut()).await;
+                home.shutdown_background();
+                let refused = receive.await.unwrap_err();
+                assert_eq!((refused.error, refused.buffer.is_some()), (Error::Cancelled, true));
+                assert!(listener.accept().await.unwrap_err().to_string().contains("shut down"));
+            });
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,128 @@
+//! What becomes of an operation whose future is dropped.
+
+use std::pin::pin;
+
+use futures_util::future::poll_immediate;
+use selvedge::{
+    Access, Buffer, CompletionKind, Error, Memory, Message, Receive, Rma, SharedBuffer,
+};
+
+use crate::rig::*;
+
+#[test]
+fn a_dropped_receivers_messages_go_to_the_receives_that_want_them() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        let receiver = bob.receiver(Receive::pooled(64).ignore(!0), 8)?;
+        for tag in 0..4 {
+            alice.send(numbered(tag, 16).to(to_bob).tag(tag)).await?;
+        }
+        until_received(&bob, 4).await;
+        drop(receiver);
+
+        start(pin!(bob.recv(Receive::pooled(64)))).await;
+        let to_alice = bob.peers().insert(alice.address())?;
+        let own = Receive::new(vec![0; 99]).tag(2).from(to_alice).context(7);
+        let mut two = bob.recv(own).await?;
+        assert_eq!((number_in(two.bytes()), two.peer(), two.context()), (2, Some(to_alice), 7));
+        assert_eq!(two.take_buffer().unwrap().len(), 99);
+
+        let cut = bob.recv(Receive::pooled(10).tag(1)).await.unwrap_err();
+        assert_eq!(cut.error, Error::Truncated { len: 16, room: 10 });
+        for rest in [0, 3] {
+            assert_eq!(number_in(bob.recv(Receive::pooled(64).ignore(!0)).await?.bytes()), rest);
+        }
+        start(pin!(bob.recv(Receive::pooled(64).ignore(!0)))).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_receives_message_wakes_one_that_already_waits() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.cramped_pair()?;
+        let mut first = Box::pin(bob.recv(Receive::pooled(64)));
+        start(first.as_mut()).await;
+        alice.send(numbered(1, 8).to(to_bob)).await?;
+        until_received(&bob, 1).await;
+        let mut posted = pin!(bob.recv(Receive::new(vec![0; 32])));
+        start(posted.as_mut()).await;
+        drop(first);
+        assert_eq!(number_in(posted.await?.bytes()), 1);
+
+        let mut second = Box::pin(bob.recv(Receive::pooled(64)));
+        start(second.as_mut()).await;
+        alice.send(numbered(2, 8).to(to_bob)).await?;
+        until_received(&bob, 2).await;
+        let _takes_the_room = bob.receiver(Receive::pooled(8).tag(9), 1)?;
+        let mut awaiting_room = pin!(bob.recv(Receive::new(vec![0; 32])));
+        start(awaiting_room.as_mut()).await;
+        drop(second);
+        assert_eq!(number_in(awaiting_room.await?.bytes()), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_receive_dropped_in_mid_transfer_leaves_the_message() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        for (number, ignored) in [(1, 0), (2, 1)] {
+            // A chain can't be copied in one step, on any provider.
+            let halves = [numbered(number, LONG).payload, vec![number as u8; LONG].into()];
+            let mut send = pin!(alice.send(Message::new(Buffer::chain(halves)).to(to_bob).tag(4)));
+            start(send.as_mut()).await;
+            until(|| bob.statistics().unwrap().unexpected_bytes > 0).await;
+            let receive = |ignored| bob.recv(Receive::pooled(2 * LONG).tag(4).ignore(ignored));
+            let message = match poll_immediate(receive(0)).await {
+                Some(at_once) => at_once?,
+                None => receive(ignored).await?,
+            };
+            assert_eq!((number_in(message.bytes()), message.len()), (number, 2 * LONG));
+            send.await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_send_goes_on_only_if_it_was_posted() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.cramped_pair()?;
+        let payload = SharedBuffer::new(numbered(0, LONG).payload);
+        start(pin!(alice.send(Message::new(payload.view()).to(to_bob)))).await;
+        start(pin!(alice.send(numbered(1, 8).to(to_bob)))).await;
+        let mut kept = pin!(alice.send(numbered(2, 8).to(to_bob)));
+        start(kept.as_mut()).await;
+
+        for number in [0, 2] {
+            assert_eq!(number_in(bob.recv(Receive::pooled(LONG)).await?.bytes()), number);
+        }
+        kept.await?;
+        assert!(payload.into_inner().is_ok(), "the dropped send's buffer is still held");
+        Ok(())
+    });
+}
+
+#[test]
+fn dropped_rma_takes_effect_and_a_dropped_posts_failure_is_reported() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair()?;
+        let region = bobs_domain.register(Memory::new(LONG)?, Access::READ | Access::WRITE)?;
+        let whole = |buffer: Buffer| Rma::new(buffer, region.token().at(0)).to(to_bob);
+        poll_immediate(alice.read(whole(Buffer::zeroed(LONG)))).await;
+        poll_immediate(alice.write(whole(numbered(3, LONG).payload).data(8).fence())).await;
+        let landed = bob.completions().next().await.unwrap()?;
+        assert_eq!((landed.kind(), landed.data()), (CompletionKind::RemoteWrite, Some(8)));
+        assert_eq!(number_in(&alice.read(whole(Buffer::zeroed(LONG))).await?), 3);
+
+        start(pin!(alice.send(numbered(4, LONG).to(to_bob).context(44)))).await;
+        drop(bob);
+        let failed = alice.completions().next().await.unwrap()?;
+        assert_eq!((failed.kind(), failed.context()), (CompletionKind::Send, 44));
+        let refused = failed.ok().unwrap_err();
+        assert_eq!(number_in(refused.buffer.as_ref().unwrap()), 4);
+        assert!(is_peer_gone(refused));
+        Ok(())
+    });
+}

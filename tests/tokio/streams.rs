@@ -1,0 +1,88 @@
+//! Receivers and queues as streams.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use selvedge::tokio::{Completions, Endpoint};
+use selvedge::{Access, DomainOptions, EndpointType, Error, Hints, Memory, Receive, Rma, discover};
+use tokio::time::timeout;
+
+use crate::rig::*;
+
+#[test]
+fn a_receiver_goes_on_after_a_truncation_and_a_full_pool() {
+    everywhere(|fabric| async move {
+        let Pair { alice, .. } = fabric.pair()?;
+        let offer = discover(&Hints::new().provider(&fabric.0));
+        let domain = offer.best()?.open_with(&DomainOptions::new().pool_cap(4 * LONG))?;
+        let bob = Endpoint::open(&domain)?;
+        let to_bob = alice.peers().insert(bob.address())?;
+        let mut receiver = bob.receiver(Receive::pooled(LONG), 8)?;
+
+        let hoard: Vec<_> = std::iter::from_fn(|| domain.alloc(LONG).ok()).collect();
+        let mut send = pin!(alice.send(numbered(1, LONG + 1).to(to_bob)));
+        start(send.as_mut()).await;
+        until(|| bob.statistics().unwrap().unexpected_bytes > 0).await;
+        let full = receiver.next().await.unwrap().unwrap_err();
+        assert!(matches!(full.error, Error::PoolExhausted { .. }));
+        drop(hoard);
+
+        // Entries that the driver had yet to read may say so again.
+        let cut = loop {
+            match receiver.next().await.unwrap().unwrap_err().error {
+                Error::PoolExhausted { .. } => {}
+                other => break other,
+            }
+        };
+        assert_eq!(cut, Error::Truncated { len: LONG + 1, room: LONG });
+        send.await?;
+        alice.send(numbered(2, LONG).to(to_bob)).await?;
+        assert_eq!(number_in(receiver.next().await.unwrap()?.bytes()), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn peers_writes_wait_for_a_stream_but_not_for_the_lack_of_one() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair_with(4, |options| options)?;
+        let region = bobs_domain.register(Memory::new(8)?, Access::WRITE)?;
+        let write = |n| alice.write(Rma::new(vec![1], region.token().at(0)).to(to_bob).data(n));
+        for number in 0..100 {
+            write(number).await?;
+        }
+        // This message's entry follows those of the writes.
+        alice.send(numbered(0, 8).to(to_bob)).await?;
+        bob.recv(Receive::pooled(8)).await?;
+
+        let mut stream = bob.completions();
+        let mut writes = pin!(async {
+            for number in 100..300 {
+                write(number).await.unwrap();
+            }
+        });
+        assert!(timeout(Duration::from_millis(50), writes.as_mut()).await.is_err());
+        let read = stream.by_ref().take(204).map(|entry| entry.unwrap().data().unwrap());
+        let ((), read) = tokio::join!(writes, read.collect::<Vec<_>>());
+        assert!(read.into_iter().eq(96..300));
+
+        bob.close(WATCHDOG).await?;
+        assert!(stream.next().await.is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_plain_queue_streams_every_entry_from_another_thread() {
+    everywhere(|fabric| async move {
+        let queue = fabric.domain(EndpointType::Rdm)?.completion_queue(8)?;
+        queue.push(0)?;
+        assert_eq!(Completions::new(&queue)?.next().await.unwrap()?.context(), 0);
+
+        let stream = Completions::new(&queue)?.take(20_000).map(|entry| entry.unwrap().context());
+        let pusher = std::thread::spawn(move || (0..20_000).try_for_each(|n| queue.push(n)));
+        assert!(stream.collect::<Vec<_>>().await.into_iter().eq(0..20_000));
+        pusher.join().unwrap()
+    });
+}
