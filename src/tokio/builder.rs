@@ -154,6 +154,7 @@ impl Parts {
     fn start(self, events: Option<Events>, private_data: Vec<u8>) -> Result<Endpoint> {
         let (Self { shared, completions }, runtime) = (self, current_runtime()?);
         let connection = events.is_some().then_some(private_data);
+        shared.with(|ledger| ledger.is_connection = connection.is_some());
         runtime.spawn(Driver { shared: shared.clone(), completions, events }.run());
         Ok(Endpoint::new(shared, runtime, connection))
     }

@@ -25,8 +25,11 @@ use crate::{
 ///
 /// A **receive** that has not matched is cancelled. One that has leaves its message with the
 /// endpoint, for the oldest receive or [`Receiver`] that wants it, waiting or yet to come. So no
-/// message is lost, and a loop that repeats one receive keeps their order too. A message that was
-/// too long for the dropped receive stays truncated.
+/// message is lost. One that was too long for the dropped receive stays truncated.
+///
+/// A loop that repeats one receive keeps the order too, with one exception. If the receive takes
+/// any sender's messages, one that was still arriving is overtaken by those that finish sooner, even
+/// its own sender's. Otherwise a stalled sender would stop all others.
 ///
 /// A **send, RMA or atomic** that still waits for room never happens. One that was posted goes on,
 /// and if it fails, that shows in [`completions`](Self::completions).

@@ -10,7 +10,7 @@ use crate::Completion;
 
 pub(super) struct Inbox {
     entries: VecDeque<Completion>,
-    size: usize,
+    pub size: usize,
     readers: Slab<Option<Waker>>,
 }
 

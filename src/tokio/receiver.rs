@@ -25,7 +25,7 @@ use crate::{Completion, Error, Filter, Receive, Refused, Result, Room};
 /// to, and with no error when the endpoint is closed.
 ///
 /// A long message holds up those that matched after it, even other senders'. Where one stalled peer
-/// must not delay the rest, give each peer a receiver, or call [`Endpoint::recv`] from several tasks.
+/// must not delay the rest, give each peer a receiver, or call [`Endpoint::recv`] with a time-out.
 ///
 /// ```
 /// # use selvedge::tokio::Endpoint;

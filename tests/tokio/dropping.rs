@@ -4,7 +4,8 @@ use std::pin::pin;
 
 use futures_util::future::poll_immediate;
 use selvedge::{
-    Access, Buffer, CompletionKind, Error, Memory, Message, Receive, Rma, SharedBuffer,
+    Access, Buffer, CompletionKind, EndpointOptions, EndpointType, Error, Memory, Message, Receive,
+    Rma, SharedBuffer,
 };
 
 use crate::rig::*;
@@ -81,6 +82,39 @@ fn a_receive_dropped_in_mid_transfer_leaves_the_message() {
             assert_eq!((number_in(message.bytes()), message.len()), (number, 2 * LONG));
             send.await?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_stalled_senders_message_holds_up_no_later_receive() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        // It moves only while its queue is read.
+        let domain = fabric.domain(EndpointType::Rdm)?;
+        let queue = domain.completion_queue(8)?;
+        let stalled = domain.endpoint(EndpointOptions::new(&queue))?;
+        let halves = [numbered(1, LONG).payload, vec![1; LONG].into()];
+        let to = stalled.peers().insert(bob.address())?;
+        stalled.send(Message::new(Buffer::chain(halves)).to(to))?;
+        let drive = || _ = queue.read(&mut Vec::new(), 1).unwrap();
+        until(|| {
+            drive();
+            bob.statistics().unwrap().unexpected_bytes > 0
+        })
+        .await;
+
+        let receive = || bob.recv(Receive::pooled(2 * LONG));
+        start(pin!(receive())).await;
+        alice.send(numbered(2, 8).to(to_bob)).await?;
+        assert_eq!(number_in(receive().await?.bytes()), 2);
+
+        let resumed = until(|| {
+            drive();
+            bob.statistics().unwrap().messages_received == 2
+        });
+        let ((), late) = tokio::join!(resumed, receive());
+        assert_eq!(number_in(late?.bytes()), 1);
         Ok(())
     });
 }

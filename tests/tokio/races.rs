@@ -1,27 +1,43 @@
 //! Receives raced against time-outs and each other.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{join_all, poll_immediate};
-use selvedge::{Completion, EndpointOptions, Receive, Refused, Result};
+use selvedge::{Completion, EndpointOptions, PeerId, Receive, Refused, Result};
 use tokio::task::{JoinSet, coop, yield_now};
 use tokio::time::{Instant, timeout_at};
 
 use crate::rig::*;
 
+/// Which messages must come in the order sent.
+#[derive(Clone, Copy, PartialEq)]
+enum InOrder {
+    All,
+    Short,
+}
+
+/// The source for Bob's receives that promises `order`.
+fn source_for(order: InOrder, pair: &Pair) -> Result<Option<PeerId>> {
+    (order == InOrder::All).then(|| pair.bob.peers().insert(pair.alice.address())).transpose()
+}
+
 /// Sends numbered messages, a few of them long, and lets the receiving side run dry between bursts.
 async fn race_against_time_outs(
     Pair { alice, bob, to_bob, .. }: Pair,
     count: u64,
+    order: InOrder,
     mut receive_by: impl AsyncFnMut(Instant) -> Option<Result<Completion, Refused>>,
 ) -> Result<()> {
     const BURST: u64 = 50;
+    let len = |number: u64| if number.is_multiple_of(997) { LONG / 4 } else { 8 };
+    // Her departure would fail a receive that names her.
+    let _alice = alice.clone();
     let (caught_up, mut progress) = tokio::sync::watch::channel(0);
     let sender = tokio::spawn(async move {
         for first in (0..count).step_by(BURST as usize) {
             progress.wait_for(|received| *received == first).await.unwrap();
-            let len = |number| if number % 997 == 0 { LONG / 4 } else { 8 };
             let send = |number| alice.send(numbered(number, len(number)).to(to_bob));
             let sent = join_all((first..first + BURST).map(send).map(coop::unconstrained)).await;
             assert!(sent.iter().all(Result::is_ok));
@@ -30,11 +46,15 @@ async fn race_against_time_outs(
 
     let long_ago = Instant::now() - Duration::from_secs(1);
     let (mut received, mut time_outs, mut in_a_row) = (0, 0, 0);
+    let mut missing: BTreeSet<_> = (0..count).collect();
     while received < count {
         // A deadline that has passed fires at the first wait. The others race the arrival.
         let deadline = if in_a_row < 8 { long_ago } else { Instant::now() };
         if let Some(message) = receive_by(deadline).await {
-            assert_eq!(number_in(message?.bytes()), received);
+            let number = number_in(message?.bytes());
+            assert!(missing.remove(&number), "{number} came twice");
+            let may_be_late = |other: &u64| order == InOrder::Short && len(*other) > 8;
+            assert!(missing.range(..number).all(may_be_late), "{number} came early");
             (received, in_a_row) = (received + 1, 0);
         } else {
             (time_outs, in_a_row) = (time_outs + 1, in_a_row + 1);
@@ -56,31 +76,38 @@ fn a_receiver_raced_against_time_outs_loses_and_doubles_nothing() {
         let pair = fabric.pair()?;
         let mut receiver = pair.bob.receiver(Receive::pooled(LONG), 16)?;
         let next = async move |deadline| timeout_at(deadline, receiver.next()).await.ok().flatten();
-        race_against_time_outs(pair, 100_000, next).await
+        race_against_time_outs(pair, 100_000, InOrder::All, next).await
     });
 }
 
 #[test]
 fn single_receives_raced_against_time_outs_lose_and_double_nothing() {
     everywhere(|fabric| async move {
-        let pair = fabric.pair()?;
-        let bob = pair.bob.clone();
-        let next =
-            async move |deadline| timeout_at(deadline, bob.recv(Receive::pooled(LONG))).await.ok();
-        race_against_time_outs(pair, 100_000, next).await
+        for order in [InOrder::All, InOrder::Short] {
+            let pair = fabric.pair()?;
+            let (bob, source) = (pair.bob.clone(), source_for(order, &pair)?);
+            let next = async move |deadline| {
+                timeout_at(deadline, bob.recv(Receive::pooled(LONG).from(source))).await.ok()
+            };
+            race_against_time_outs(pair, 100_000, order, next).await?;
+        }
+        Ok(())
     });
 }
 
 #[test]
 fn a_new_receiver_for_each_message_loses_and_doubles_nothing() {
     everywhere(|fabric| async move {
-        let pair = fabric.pair()?;
-        let bob = pair.bob.clone();
-        let next = async move |deadline| {
-            let mut receiver = bob.receiver(Receive::pooled(LONG), 4).unwrap();
-            timeout_at(deadline, receiver.next()).await.ok().flatten()
-        };
-        race_against_time_outs(pair, 10_000, next).await
+        for order in [InOrder::All, InOrder::Short] {
+            let pair = fabric.pair()?;
+            let (bob, source) = (pair.bob.clone(), source_for(order, &pair)?);
+            let next = async move |deadline| {
+                let mut receiver = bob.receiver(Receive::pooled(LONG).from(source), 4).unwrap();
+                timeout_at(deadline, receiver.next()).await.ok().flatten()
+            };
+            race_against_time_outs(pair, 10_000, order, next).await?;
+        }
+        Ok(())
     });
 }
 

@@ -50,6 +50,7 @@ pub(super) struct Deferred {
 pub(super) struct Ledger {
     endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
+    pub is_connection: bool,
     ops: BTreeMap<OpId, Op>,
     next_id: OpId,
     lines: BTreeSet<(Line, OpId)>,
@@ -67,6 +68,7 @@ impl Ledger {
         Self {
             endpoint,
             queue,
+            is_connection: false,
             ops: BTreeMap::new(),
             next_id: 0,
             lines: BTreeSet::new(),

@@ -1,7 +1,7 @@
 //! Messages that matched a receive which was then dropped. A match can't be undone, so the ledger
 //! gives them to other receives itself.
 
-use super::{Ledger, Op, OpId, Stage};
+use super::{BATCH, Ledger, Op, OpId, Stage};
 use crate::{Buffer, Completion, Error, Filter};
 
 /// Whether the entry tells of a message, even a lost one, and not only of its receive's end.
@@ -29,14 +29,30 @@ impl Ledger {
     }
 
     /// The oldest stray that a new receive can take. Until a message has all arrived, its tag and
-    /// sender are unknown, so only a receive with the same filter is sure to want it.
-    pub(super) fn stray_for(&self, filter: &Filter) -> Option<OpId> {
+    /// sender are unknown, so only a receive with the same filter is sure to want it. If that admits
+    /// many senders it does not wait, since this one may have stalled.
+    pub(super) fn stray_for(&mut self, filter: &Filter) -> Option<OpId> {
+        self.catch_up_with_strays();
+        // While the inbox holds the queue back, no other message could be had either.
+        let waits = filter.source.is_some() || self.is_connection || self.inbox.holds_back();
         self.strays.iter().copied().find(|id| {
             self.ops.get(id).is_some_and(|op| match &op.stage {
                 Stage::Done(message) => self.admits(filter, message),
-                _ => op.filter == Some(*filter),
+                _ => waits && op.filter == Some(*filter),
             })
         })
+    }
+
+    /// Reads the entries that strays may already have, so that no message that is here is overtaken.
+    fn catch_up_with_strays(&mut self) {
+        // The queue holds no more than this, and peers that refill it must not keep us here.
+        for _ in 0..=self.ops.len().saturating_add(self.inbox.size) / BATCH {
+            let is_unfinished = |id| self.ops.get(id).is_some_and(|op| op.entry().is_none());
+            let may_gain = self.strays.iter().any(is_unfinished) && !self.inbox.holds_back();
+            if !may_gain || self.read_queue() != Ok(true) {
+                break;
+            }
+        }
     }
 
     pub(super) fn adopt(&mut self, stray: OpId, own_buffer: Option<Buffer>) {
