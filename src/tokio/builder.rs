@@ -80,12 +80,10 @@ impl<'a> Builder<'a> {
         let (queue, private_data) = (self.domain.event_queue()?, self.private_data);
         let mut events = Events::new(&queue)?;
         let parts = self.make(Some(&queue))?;
-        let mut attempt = Attempt(Some(parts.shared.clone()));
         parts.shared.endpoint.connect(address, private_data)?;
         loop {
             match events.next().await.unwrap_or(Err(Error::Closed))?.kind {
                 EventKind::Connected { private_data } => {
-                    attempt.0 = None;
                     return Ok(parts.start(Some(events), private_data)?);
                 }
                 EventKind::Rejected { private_data } => {
@@ -157,18 +155,6 @@ impl Parts {
         shared.with(|ledger| ledger.is_connection = connection.is_some());
         runtime.spawn(Driver { shared: shared.clone(), completions, events }.run());
         Ok(Endpoint::new(shared, runtime, connection))
-    }
-}
-
-/// Cuts an unanswered attempt short, or dropping its endpoint would block to flush the request.
-struct Attempt(Option<Arc<Shared>>);
-
-impl Drop for Attempt {
-    fn drop(&mut self) {
-        if let Some(shared) = &self.0 {
-            // This fails only if there is no attempt to cut.
-            let _ = shared.endpoint.shutdown();
-        }
     }
 }
 

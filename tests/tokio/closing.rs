@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use selvedge::tokio::{Endpoint, Events, Listener};
-use selvedge::{EndpointType, Error, EventKind, Receive, Result};
+use selvedge::{EndpointOptions, EndpointType, Error, EventKind, Receive, Result};
 use tokio::runtime::Handle;
 
 use crate::rig::*;
@@ -113,4 +113,17 @@ fn a_runtimes_end_fails_the_futures_that_outlive_it() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn closing_does_not_wait_to_greet_a_busy_peer() {
+    everywhere(|fabric| async move {
+        let Pair { alice, .. } = fabric.pair()?;
+        let domain = fabric.domain(EndpointType::Rdm)?;
+        let busy = domain.endpoint(EndpointOptions::new(&domain.completion_queue(1)?))?;
+        let from = alice.peers().insert(busy.address())?;
+        start(pin!(alice.recv(Receive::pooled(8).from(from)))).await;
+        // A drop closes in the same way, but on the runtime's thread.
+        alice.close(2 * WATCHDOG).await
+    });
 }

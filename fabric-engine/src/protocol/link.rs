@@ -133,6 +133,11 @@ impl Link {
         true
     }
 
+    /// Whether its only frame, sent or not, is this side's greeting, which promises nothing.
+    pub fn has_only_greeted(&self) -> bool {
+        self.known_as.is_some() && self.frames_sent + self.control.len() as u64 == 1
+    }
+
     /// Whether flow control has news that can't wait for another frame to ride on.
     #[inline]
     pub fn owes_grant(&self, share: usize) -> bool {

@@ -160,9 +160,9 @@ impl Protocol {
         let (endpoint_type, lane, address_len) = (endpoint.kind, endpoint.lane(), own.len() as u16);
         let hello = Frame::Hello { version: VERSION, endpoint_type, lane, address_len };
         self.links.tell(link, hello, [own, private_data].concat());
+        self.links[link].known_as = Some(known_as);
         if self.confirms(id) {
-            (self.links[link].standing, self.links[link].known_as) =
-                (Standing::Requested, Some(known_as));
+            self.links[link].standing = Standing::Requested;
         }
         Ok(link)
     }

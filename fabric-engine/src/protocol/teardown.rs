@@ -140,9 +140,9 @@ impl Protocol {
     pub fn has_sent_silent_posts(&self, id: Id<Endpoint>) -> bool {
         let mut links = self.endpoints[id].links.values().flatten().map(|link| &self.links[*link]);
         links.all(|link| {
-            link.control.is_empty()
+            let has_settled = !self.shape.settles_later || link.frames_settled == link.frames_sent;
+            (link.has_only_greeted() || link.control.is_empty() && has_settled)
                 && !link.backlog.iter().any(|op| self.ops[*op].post.silent)
-                && (!self.shape.settles_later || link.frames_settled == link.frames_sent)
         })
     }
 
