@@ -40,20 +40,48 @@ struct Unacknowledged {
     has_arrived: bool,
 }
 
+/// The smoothed round trip and its mean deviation, in nanoseconds: dividing a `Duration` is slow.
+#[derive(Clone, Copy)]
+struct RoundTrip {
+    mean: u64,
+    deviation: u64,
+}
+
+impl RoundTrip {
+    fn after(before: Option<Self>, taken: Duration) -> Self {
+        let taken = taken.as_nanos() as u64;
+        before.map_or(Self { mean: taken, deviation: taken / 2 }, |Self { mean, deviation }| Self {
+            mean: (mean * 7 + taken) / 8,
+            deviation: (deviation * 3 + mean.abs_diff(taken)) / 4,
+        })
+    }
+
+    fn timeout(self) -> Duration {
+        Duration::from_nanos(self.mean + 4 * self.deviation).max(LEAST_TIMEOUT)
+    }
+}
+
 /// One end of a reliable link.
 pub struct Session {
     outgoing: VecDeque<Unacknowledged>,
     /// The sequence number of the front of `outgoing`.
     oldest: u64,
+    /// No frame before this place in `outgoing` is due to be sent.
+    due_from: usize,
+    /// The memory of settled frames, kept while the link is busy.
+    spare: Vec<Vec<u8>>,
     /// Frames that came early, from `expected` on.
     early: VecDeque<Option<Vec<u8>>>,
     expected: u64,
     owes_answer: bool,
-    /// The smoothed round trip, and its mean deviation.
-    round_trip: Option<(Duration, Duration)>,
+    round_trip: Option<RoundTrip>,
+    /// How long a frame's first copy may go unanswered.
+    timeout: Duration,
     /// When the latest frame that is known to have arrived was sent.
     overtaken: Option<Instant>,
     patience: Duration,
+    /// How long a silence lasts before it is first looked at.
+    grace: Duration,
     /// Whether anything may be waiting on the peer.
     is_watched: bool,
     /// The start of the present silence, and the time of the next look at it.
@@ -67,12 +95,16 @@ impl Session {
         Self {
             outgoing: VecDeque::new(),
             oldest: 0,
+            due_from: 0,
+            spare: Vec::new(),
             early: VecDeque::new(),
             expected: 0,
             owes_answer: false,
             round_trip: None,
+            timeout: FIRST_TIMEOUT,
             overtaken: None,
             patience,
+            grace: patience / 4,
             is_watched: false,
             vigil: None,
             owes_probe: false,
@@ -80,11 +112,14 @@ impl Session {
     }
 
     /// Queues the frame made of `parts`, or returns false if no token is free.
+    #[inline]
     pub fn push(&mut self, parts: &[Span<'_>]) -> bool {
         if self.outgoing.len() == WINDOW {
             return false;
         }
-        let mut frame = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
+        let mut frame = self.spare.pop().unwrap_or_default();
+        frame.clear();
+        frame.reserve_exact(parts.iter().map(|part| part.len()).sum());
         parts.iter().for_each(|part| part.append_to(&mut frame));
         self.outgoing.push_back(Unacknowledged {
             frame,
@@ -102,6 +137,7 @@ impl Session {
     }
 
     /// The header of a packet that only acknowledges.
+    #[inline]
     pub fn acknowledgement(&self) -> Header {
         let selective =
             self.early.iter().rev().fold(0, |bits, frame| bits << 1 | u64::from(frame.is_some()));
@@ -111,17 +147,18 @@ impl Session {
     /// Offers `send` each packet that is due, until it returns false. Returns whether all went.
     pub fn transmit(&mut self, now: Instant, mut send: impl FnMut(Header, &[u8]) -> bool) -> bool {
         if self.is_watched && self.vigil.is_none() {
-            self.vigil = Some((now, now + self.patience / 4));
+            self.vigil = Some((now, now + self.grace));
         }
         let header = self.acknowledgement();
-        for (sequence, packet) in (self.oldest..)
-            .zip(&mut self.outgoing)
-            .filter(|(_, packet)| packet.sent.is_none() && !packet.has_arrived)
-        {
-            if !send(Header { sequence: sequence.into(), ..header }, &packet.frame) {
-                return false;
+        while let Some(packet) = self.outgoing.get_mut(self.due_from) {
+            if packet.sent.is_none() && !packet.has_arrived {
+                let sequence = (self.oldest + self.due_from as u64).into();
+                if !send(Header { sequence, ..header }, &packet.frame) {
+                    return false;
+                }
+                (packet.sent, self.owes_answer) = (Some(now), false);
             }
-            (packet.sent, self.owes_answer) = (Some(now), false);
+            self.due_from += 1;
         }
         if self.owes_answer || self.owes_probe {
             if !send(
@@ -144,19 +181,28 @@ impl Session {
         frame: Span<'_>,
         mut deliver: impl FnMut(Span<'_>),
     ) -> u64 {
-        self.vigil = self.vigil.map(|_| (now, now + self.patience / 4));
+        if let Some(vigil) = self.vigil.as_mut().filter(|(since, _)| *since != now) {
+            *vigil = (now, now + self.grace);
+        }
         self.owes_answer |= !frame.is_empty() || header.sequence == PROBE;
         let place = header.sequence.get().wrapping_sub(self.expected);
         if !frame.is_empty() && place < WINDOW as u64 {
             self.is_watched = true;
-            self.early.resize(self.early.len().max(place as usize + 1), None);
-            self.early[place as usize].get_or_insert_with(|| frame.to_vec());
+            if place == 0 {
+                self.early.pop_front();
+                self.expected += 1;
+                deliver(frame);
+            } else {
+                self.early.resize(self.early.len().max(place as usize + 1), None);
+                self.early[place as usize].get_or_insert_with(|| frame.to_vec());
+            }
             while let Some(Some(frame)) = self.early.pop_front_if(|frame| frame.is_some()) {
                 self.expected += 1;
                 deliver((&frame).into());
             }
         }
-        self.acknowledge(now, header)
+        let has_news = header.expected != self.oldest || header.selective != 0;
+        if has_news { self.acknowledge(now, header) } else { 0 }
     }
 
     fn acknowledge(&mut self, now: Instant, header: Header) -> u64 {
@@ -165,8 +211,9 @@ impl Session {
             return 0;
         }
         let mut sample = None;
+        let covered = settled + u64::from(u64::BITS - header.selective.get().leading_zeros());
         for (index, packet) in
-            (0u64..).zip(&mut self.outgoing).filter(|(_, packet)| !packet.has_arrived)
+            (0..covered).zip(&mut self.outgoing).filter(|(_, packet)| !packet.has_arrived)
         {
             packet.has_arrived =
                 index.checked_sub(settled).is_none_or(|bit| header.selective.get() >> bit & 1 == 1);
@@ -177,15 +224,13 @@ impl Session {
         }
         if let Some(sent) = sample {
             self.overtaken = self.overtaken.max(sample);
-            let taken = now.saturating_duration_since(sent);
-            self.round_trip = Some(match self.round_trip {
-                None => (taken, taken / 2),
-                Some((mean, deviation)) => {
-                    ((mean * 7 + taken) / 8, (deviation * 3 + mean.abs_diff(taken)) / 4)
-                }
-            });
+            let round_trip = RoundTrip::after(self.round_trip, now.saturating_duration_since(sent));
+            (self.round_trip, self.timeout) = (Some(round_trip), round_trip.timeout());
         }
-        self.outgoing.drain(..settled as usize);
+        for packet in (0..settled).map_while(|_| self.outgoing.pop_front()) {
+            self.spare.push(packet.frame);
+        }
+        self.due_from = self.due_from.saturating_sub(settled as usize);
         self.oldest += settled;
         settled
     }
@@ -193,10 +238,7 @@ impl Session {
     /// When a packet that is still unanswered counts as lost.
     fn expiry(&self, index: usize, packet: &Unacknowledged) -> Option<Instant> {
         let sent = packet.sent.filter(|_| !packet.has_arrived)?;
-        let timeout = self
-            .round_trip
-            .map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation)
-            .max(LEAST_TIMEOUT);
+        let timeout = self.timeout;
         let longest = (self.patience / 16).max(timeout);
         // With no news of later packets, the peer may just be slow, so only the first is repeated soon.
         let is_suspect = index == 0 || self.overtaken.is_some_and(|overtaken| overtaken >= sent);
@@ -211,12 +253,21 @@ impl Session {
 
     /// When [`on_timer`](Self::on_timer) is next needed, as of the last [`transmit`](Self::transmit).
     pub fn deadline(&self) -> Option<Instant> {
-        let expiries = self
-            .outgoing
-            .iter()
-            .enumerate()
-            .filter_map(|(index, packet)| self.expiry(index, packet));
-        expiries.chain(self.vigil.map(|(_, next)| next)).min()
+        let expiry = match self.outgoing.front() {
+            None => None,
+            // It was sent before the others, and no time-out is shorter than its own.
+            Some(&Unacknowledged { sent: Some(sent), repeats: 0, has_arrived: false, .. }) => {
+                Some(sent + self.timeout)
+            }
+            Some(_) => (0..)
+                .zip(&self.outgoing)
+                .filter_map(|(index, packet)| self.expiry(index, packet))
+                .min(),
+        };
+        match (expiry, self.vigil) {
+            (Some(expiry), Some((_, next))) => Some(expiry.min(next)),
+            (expiry, vigil) => expiry.or(vigil.map(|(_, next)| next)),
+        }
     }
 
     /// Marks lost frames to be repeated, and returns how many. While `is_awaited`, it probes a
@@ -227,6 +278,8 @@ impl Session {
         is_awaited: impl FnOnce() -> bool,
     ) -> Result<usize, Silent> {
         if let Some((since, _)) = self.vigil.take_if(|(_, next)| *next <= now) {
+            // A quiet peer should cost little memory.
+            self.spare = Vec::new();
             self.is_watched = !self.outgoing.is_empty() || is_awaited();
             if self.is_watched && now - since >= self.patience {
                 return Err(Silent);
@@ -239,6 +292,7 @@ impl Session {
             if self.expiry(index, &self.outgoing[index]).is_some_and(|expiry| expiry <= now) {
                 let packet = &mut self.outgoing[index];
                 (packet.sent, packet.repeats) = (None, packet.repeats + 1);
+                self.due_from = self.due_from.min(index);
                 repeats += 1;
             }
         }
