@@ -18,6 +18,7 @@ use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCo
 
 /// How long a halted pair is given to drain. Cards take microseconds.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
+const POLL_BATCH: usize = 16;
 
 /// Whose connection id an event is for.
 #[derive(Clone, Copy)]
@@ -50,6 +51,8 @@ pub(crate) struct Fabric {
     pub doors: Slab<(CmId, u16)>,
     /// Completions that have been polled but not yet handled.
     pub polled: Vec<WorkCompletion>,
+    /// What the driver polls into. It is all zeroes between polls.
+    landing: [WorkCompletion; POLL_BATCH],
     scheme: String,
     service: Service,
     epoll: OwnedFd,
@@ -78,6 +81,7 @@ impl Fabric {
             packets,
             doors,
             polled,
+            landing: Default::default(),
             scheme,
             service,
             epoll,
@@ -149,9 +153,17 @@ impl Fabric {
         Ok(id)
     }
 
+    /// Adds a batch to `polled`, and returns whether there may be more.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let found = self.completions.poll(&mut self.landing);
+        self.polled.extend(found.iter_mut().map(std::mem::take));
+        found.len() == POLL_BATCH
+    }
+
     /// Polls until the device's queue is empty.
     pub fn drain(&mut self) {
-        while self.completions.poll(&mut self.polled) {}
+        while self.poll() {}
     }
 
     /// Makes the next completion show on the fd. Returns whether any is here already.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use selvedge_core::provider::{Arena, Chunk, Mapping, Pool, Span};
 use selvedge_core::{Buffer, Error, Result};
 
-use crate::sys::{Device, Registration, Rights, Segment};
+use crate::sys::{Device, Receives, Registration, Rights, Segment, WorkCompletion};
 
 /// Pool memory, registered a chunk at a time. Peers can never write it.
 pub(crate) struct RegisteredArena {
@@ -47,23 +47,30 @@ pub(crate) fn registration<'a>(
 
 /// A transport's own buffer.
 pub(crate) struct Packet {
-    pub buffer: Buffer,
+    buffer: Buffer,
+    /// The part that is in use.
     pub segment: Segment,
 }
 
 /// Where a transport's own buffers come from.
 pub(crate) struct Packets {
+    /// Packets whose sends have completed, by the logarithm of their size. They skip the pool's lock.
+    spare: [Vec<Packet>; u32::BITS as usize],
     pool: Pool,
     device: Arc<Device>,
 }
 
 impl Packets {
+    const SMALLEST: usize = 128;
+
     pub fn new(device: &Arc<Device>) -> Self {
         let arena = RegisteredArena { device: device.clone(), remote_read: false };
-        Self { pool: Pool::new(Box::new(arena), usize::MAX), device: device.clone() }
+        let pool = Pool::new(Box::new(arena), usize::MAX);
+        Self { spare: Default::default(), pool, device: device.clone() }
     }
 
-    pub fn blank(&self, len: usize) -> Result<Packet> {
+    #[cold]
+    fn blank(&self, len: usize) -> Result<Packet> {
         let buffer = self.pool.alloc(len)?;
         let key = registration(&buffer, &self.device)
             .ok_or(Error::invalid("a packet is not registered"))?
@@ -72,13 +79,30 @@ impl Packets {
     }
 
     /// A packet that holds `parts`, one after another.
-    pub fn of(&self, parts: &[Span<'_>]) -> Result<Packet> {
-        let (mut packet, mut at) = (self.blank(parts.iter().map(|part| part.len()).sum())?, 0);
+    #[inline(always)]
+    pub fn of<const N: usize>(&mut self, parts: [Span<'_>; N]) -> Result<Packet> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let size = len.max(Self::SMALLEST).next_power_of_two();
+        let mut packet = match self.spare[size.ilog2() as usize].pop() {
+            Some(packet) => packet,
+            None => self.blank(size)?,
+        };
+        let room = packet.buffer.room_at(0);
+        assert!(len <= room.len());
+        let mut to = room.cast::<u8>();
         for part in parts {
-            packet.buffer.write_at(at, *part);
-            at += part.len();
+            // SAFETY: the parts fit in the room, which only this packet has.
+            unsafe { part.copy_to_raw(to) };
+            to = to.wrapping_add(part.len());
         }
+        packet.segment = packet.segment.part(0, len);
         Ok(packet)
+    }
+
+    /// Takes back a packet made by [`of`](Self::of), once the device has done with it.
+    #[inline]
+    pub fn recycle(&mut self, packet: Packet) {
+        self.spare[packet.buffer.len().ilog2() as usize].push(packet);
     }
 }
 
@@ -86,30 +110,41 @@ impl Packets {
 #[derive(Default)]
 pub(crate) struct Inbox {
     packets: Vec<Packet>,
-    spent: Vec<usize>,
+    pub spent: Receives,
 }
 
 impl Inbox {
     /// Sets the work ids of receives apart from those of sends.
     const MARK: u64 = 1 << 63;
+    /// So many spent buffers may wait, to go back with one doorbell.
+    pub const SLACK: usize = 15;
 
     pub fn grow_to(&mut self, count: usize, len: usize, packets: &Packets) -> Result<()> {
         while self.packets.len() < count {
-            self.packets.push(packets.blank(len)?);
-            self.spent.push(self.packets.len() - 1);
+            let packet = packets.blank(len)?;
+            self.spent.push(Self::MARK + self.packets.len() as u64, packet.segment);
+            self.packets.push(packet);
         }
         Ok(())
     }
 
-    /// The buffer of a completed receive; `None` if `id` is that of a send.
-    pub fn spend(&mut self, id: u64) -> Option<Span<'_>> {
-        let index = id.checked_sub(Self::MARK)? as usize;
-        self.spent.push(index);
-        Some(self.packets[index].buffer.span_at(0))
+    /// Returns whether `done` is a receive, and if so counts its buffer as spent.
+    #[inline]
+    pub fn spend(&mut self, done: &WorkCompletion) -> bool {
+        let Some(index) = done.wr_id.checked_sub(Self::MARK) else { return false };
+        self.spent.push(done.wr_id, self.packets[index as usize].segment);
+        true
     }
 
-    /// The receives to post again.
-    pub fn refills(&mut self) -> impl Iterator<Item = (u64, Segment)> {
-        self.spent.drain(..).map(|index| (Self::MARK + index as u64, self.packets[index].segment))
+    /// What a receive brought. It is there until the spent buffers are posted again.
+    #[inline]
+    pub fn bytes(&self, done: &WorkCompletion) -> Span<'_> {
+        let packet = &self.packets[(done.wr_id - Self::MARK) as usize];
+        packet.buffer.span_at(0).take(done.byte_len as usize)
+    }
+
+    /// Whether the spent buffers must go back now. A shallow queue can spare only a few.
+    pub fn is_due(&self) -> bool {
+        self.spent.len() > Self::SLACK.min(self.packets.len() / 4)
     }
 }

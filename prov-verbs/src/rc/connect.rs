@@ -6,6 +6,7 @@ use selvedge_engine::{LinkId, PortId, Sink, Transport};
 use super::link::Link;
 use super::{Duty, PACKET, RcTransport};
 use crate::fabric::Label;
+use crate::memory::Inbox;
 use crate::sys::{CmEvent, CmId, QueuePair};
 
 /// A connection's private data is this, then the sender's window and its depth of RDMA reads.
@@ -34,7 +35,9 @@ impl RcTransport {
     /// Makes a link's queue pair, and posts the receives that its peer will be promised.
     pub(super) fn add_link(&mut self, id: CmId) -> Result<usize> {
         let window = if self.links.len() < WIDE_LINKS { WIDE_WINDOW } else { NARROW_WINDOW };
-        let (needed, limit) = (self.promised + Link::receives_for(window), self.receives.capacity);
+        let promised = self.promised + Link::receives_for(window);
+        // With the slack on top, every credit has a posted receive even while spent ones wait.
+        let (needed, limit) = (promised + Inbox::SLACK, self.receives.capacity);
         if needed > limit {
             let peers = self.links.len();
             return Err(Error::invalid(format!(
@@ -45,7 +48,7 @@ impl RcTransport {
         self.refill()?;
         let pair = QueuePair::reliable(&self.fabric.completions, &self.receives, window)?;
         self.duties.insert(pair.number, (self.links.vacant_key(), Duty::Frames));
-        self.promised = needed;
+        self.promised = promised;
         Ok(self.links.insert(Link::new(id, pair, window)))
     }
 

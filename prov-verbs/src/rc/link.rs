@@ -87,21 +87,24 @@ impl Link {
         Self::receives_for(self.window)
     }
 
+    #[inline]
     pub fn has_room(&self) -> bool {
         self.credit > 0 && self.sends.len() < self.pair.depth && !self.is_down
     }
 
+    #[inline]
     fn stage(&mut self, kind: Kind, packet: Option<Packet>) {
         self.credit -= usize::from(kind != Kind::Credit);
         self.sends.push_back(Send { kind, packet });
     }
 
+    #[inline]
     pub fn stage_frame(&mut self, packet: Packet) {
         self.stage(Kind::Frame, Some(packet));
     }
 
     /// Posts what is staged as one batch.
-    pub fn post(&mut self, packets: &Packets) -> Result<()> {
+    pub fn post(&mut self, packets: &mut Packets) -> Result<()> {
         while self.has_room()
             && let Some(note) = self.notes.pop_front()
         {
@@ -109,7 +112,7 @@ impl Link {
                 Note::OpenRdma(number) => (Kind::OpenRdma, number),
                 Note::RdmaOpened(number) => (Kind::RdmaOpened, number),
             };
-            self.stage(kind, Some(packets.of(&[Span::from(&number.to_le_bytes())])?));
+            self.stage(kind, Some(packets.of([Span::from(&number.to_le_bytes())])?));
         }
         if self.posted == self.sends.len() {
             if self.owed < self.window.div_ceil(2) || self.sends.len() == self.pair.depth {
@@ -130,12 +133,21 @@ impl Link {
     }
 
     /// Ends a batch of `count` sends, and returns how many were frames.
-    pub fn on_sent(&mut self, count: u64) -> u64 {
+    pub fn on_sent(&mut self, count: u64, packets: &mut Packets) -> u64 {
         let count = (count as usize).min(self.posted);
         self.posted -= count;
-        self.sends.drain(..count).filter(|send| send.kind == Kind::Frame).count() as u64
+        let mut frames = 0;
+        for _ in 0..count {
+            let Some(Send { kind, packet: Some(packet) }) = self.sends.pop_front() else {
+                continue;
+            };
+            frames += u64::from(kind == Kind::Frame);
+            packets.recycle(packet);
+        }
+        frames
     }
 
+    #[inline]
     pub fn on_received<'a>(
         &mut self,
         immediate: u32,

@@ -64,6 +64,7 @@ impl RcTransport {
         Ok(Self { links, receives, inbox, regions, fabric, duties, promised: 0, unflushed, dying })
     }
 
+    #[inline]
     fn touch(&mut self, index: usize) {
         if !mem::replace(&mut self.links[index].unflushed, true) {
             self.unflushed.push(index);
@@ -76,7 +77,7 @@ impl RcTransport {
 
     fn refill(&mut self) -> Result<()> {
         // SAFETY: the inbox outlives the queue, and reads a buffer only once it has completed.
-        unsafe { self.receives.post(self.inbox.refills()) }
+        unsafe { self.receives.post(&mut self.inbox.spent) }
     }
 
     /// Makes sure that nothing more is heard of a pair that is about to be destroyed.
@@ -85,23 +86,25 @@ impl RcTransport {
         self.fabric.retire(pair);
     }
 
-    fn handle_polled(&mut self, sink: &mut impl Sink) -> bool {
-        let any = !self.fabric.polled.is_empty();
-        while !self.fabric.polled.is_empty() {
-            for done in mem::take(&mut self.fabric.polled) {
-                self.handle(done, sink);
-            }
+    fn handle_polled(&mut self, sink: &mut impl Sink) {
+        // By index, since handling one may retire a pair, which polls more.
+        let mut next = 0;
+        while let Some(&done) = self.fabric.polled.get(next) {
+            self.handle(done, sink);
+            next += 1;
         }
-        // Before any credit for these buffers is returned.
-        if let Err(error) = self.refill() {
+        self.fabric.polled.clear();
+        // Before any credit is returned that the slack does not cover.
+        if self.inbox.is_due()
+            && let Err(error) = self.refill()
+        {
             self.dying
                 .extend(self.links.iter().map(|(index, _)| (index, error.to_string().into())));
         }
-        any
     }
 
     fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
-        let received = self.inbox.spend(done.wr_id).map(|bytes| bytes.take(done.byte_len as usize));
+        let received = self.inbox.spend(&done).then(|| self.inbox.bytes(&done));
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
         let link = &mut self.links[index];
         let outcome = match (duty, done.failure(), received) {
@@ -109,7 +112,7 @@ impl RcTransport {
             (Duty::Rdma, _, Some(_)) => Err("it sent on a queue pair that is for RDMA"),
             (_, Some(cause), _) => Err(cause),
             (_, None, None) => {
-                sink.settled(LinkId(index), link.on_sent(done.wr_id));
+                sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
                 Ok(None)
             }
             (_, None, Some(bytes)) => {
@@ -192,7 +195,7 @@ impl Transport for RcTransport {
         if link.blocked {
             return false;
         }
-        let packet = self.fabric.packets.of(&[
+        let packet = self.fabric.packets.of([
             Span::from(&frame.header.to_bytes()),
             frame.prefix.into(),
             frame.body,
@@ -208,7 +211,7 @@ impl Transport for RcTransport {
             let link = &mut self.links[index];
             link.unflushed = false;
             if let Err(error) = link
-                .post(&self.fabric.packets)
+                .post(&mut self.fabric.packets)
                 .and_then(|()| link.rdma.post(self.fabric.outlet.port.max_message))
             {
                 self.fail(index, error);
@@ -217,8 +220,11 @@ impl Transport for RcTransport {
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.fabric.completions.poll(&mut self.fabric.polled);
-        let busy = self.handle_polled(sink);
+        self.fabric.poll();
+        let busy = !self.fabric.polled.is_empty();
+        if busy {
+            self.handle_polled(sink);
+        }
         if !self.dying.is_empty() {
             self.report_deaths(sink);
         }

@@ -104,7 +104,7 @@ impl Rdma {
 
     /// Posts what fits, cutting jobs to the port's longest message.
     pub fn post(&mut self, max_message: usize) -> Result<()> {
-        let Some(pair) = self.initiator.as_ref().filter(|_| self.is_connected) else {
+        let Some(pair) = self.initiator.as_mut().filter(|_| self.is_connected) else {
             return Ok(());
         };
         for job in &mut self.jobs {

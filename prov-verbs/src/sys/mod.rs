@@ -13,5 +13,5 @@ mod queues;
 pub(crate) use abi::{AhAttr, WorkCompletion};
 pub(crate) use cm::{CmChannel, CmEvent, CmId, Service, interface_addresses};
 pub(crate) use device::{Device, Gid, GidKind, Port, Registration, Rights, Upset};
-pub(crate) use pair::{Action, AddressHandle, QueuePair, Request, Segment};
+pub(crate) use pair::{Action, AddressHandle, QueuePair, Receives, Request, Segment};
 pub(crate) use queues::{Completions, SharedReceives};

@@ -56,6 +56,8 @@ pub(crate) struct QueuePair {
     pub is_connected: Cell<bool>,
     max_inline: u32,
     pair: *mut Qp,
+    /// Room for a batch, kept from one post to the next.
+    batch: Vec<(SendRequest, Sge)>,
     completions: Arc<Completions>,
     _receives: Option<Arc<SharedReceives>>,
 }
@@ -97,6 +99,7 @@ impl QueuePair {
                         is_connected: Cell::new(false),
                         max_inline: max_inline_data,
                         pair,
+                        batch: Vec::new(),
                         completions,
                         _receives: receives.ok().cloned(),
                     });
@@ -181,15 +184,16 @@ impl QueuePair {
     /// # Safety
     /// The segments and address handles are left to the device until then, or until this pair is dropped.
     pub unsafe fn post<'a>(
-        &self,
+        &mut self,
         requests: impl Iterator<Item = Request<'a>>,
         id: u64,
     ) -> Result<()> {
-        let mut batch: Vec<_> = requests.map(|request| self.translate(request)).collect();
-        let Some((last, _)) = batch.last_mut() else { return Ok(()) };
+        self.batch.clear();
+        self.batch.extend(requests.map(|request| Self::translate(request, self.max_inline)));
+        let Some((last, _)) = self.batch.last_mut() else { return Ok(()) };
         (last.wr_id, last.send_flags) = (id, last.send_flags | IBV_SEND_SIGNALED);
         let mut next = ptr::null_mut();
-        for (request, segment) in batch.iter_mut().rev() {
+        for (request, segment) in self.batch.iter_mut().rev() {
             (request.next, request.sg_list) = (next, segment);
             next = request;
         }
@@ -203,7 +207,8 @@ impl QueuePair {
         .os("post a send")
     }
 
-    fn translate(&self, Request { action, bytes }: Request<'_>) -> (SendRequest, Sge) {
+    #[inline]
+    fn translate(Request { action, bytes }: Request<'_>, max_inline: u32) -> (SendRequest, Sge) {
         let (opcode, imm_data, remote_addr, rkey) = match action {
             Action::Send { immediate } => (IBV_WR_SEND_WITH_IMM, immediate.to_be(), 0, 0),
             Action::Datagram { to, queue_pair } => {
@@ -213,8 +218,7 @@ impl QueuePair {
             Action::Write { address, key } => (IBV_WR_RDMA_WRITE, 0, address, key),
         };
         let segment = bytes.map(|bytes| bytes.0).unwrap_or_default();
-        let is_inline =
-            opcode != IBV_WR_RDMA_READ && (1..=self.max_inline).contains(&segment.length);
+        let is_inline = opcode != IBV_WR_RDMA_READ && (1..=max_inline).contains(&segment.length);
         let (num_sge, send_flags) =
             (bytes.is_some().into(), if is_inline { IBV_SEND_INLINE } else { 0 });
         let remote_qkey = RDMA_UDP_QKEY;
@@ -235,11 +239,8 @@ impl QueuePair {
 
     /// # Safety
     /// Each segment is left to the device until its id completes, or this pair is dropped.
-    pub unsafe fn post_receives(
-        &self,
-        receives: impl Iterator<Item = (u64, Segment)>,
-    ) -> Result<()> {
-        post_receives(receives, |first, bad| {
+    pub unsafe fn post_receives(&self, receives: &mut Receives) -> Result<()> {
+        receives.post(|first, bad| {
             // SAFETY: the pair is alive, and the caller vouches for the memory.
             done(unsafe {
                 (*self.device().context)
@@ -257,19 +258,36 @@ impl Drop for QueuePair {
     }
 }
 
-pub(super) fn post_receives(
-    receives: impl Iterator<Item = (u64, Segment)>,
-    post: impl FnOnce(*mut RecvRequest, *mut *mut RecvRequest) -> io::Result<()>,
-) -> Result<()> {
-    let mut batch: Vec<_> = receives
-        .map(|(wr_id, bytes)| (RecvRequest { wr_id, num_sge: 1, ..Default::default() }, bytes.0))
-        .collect();
-    let mut next = ptr::null_mut();
-    for (request, segment) in batch.iter_mut().rev() {
-        (request.next, request.sg_list) = (next, segment);
-        next = request;
+/// Receives that wait to be posted in one call.
+#[derive(Default)]
+pub(crate) struct Receives(Vec<(RecvRequest, Sge)>);
+
+// SAFETY: the requests' pointers are set and used only within `post`.
+unsafe impl Send for Receives {}
+
+impl Receives {
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
-    if next.is_null() { Ok(()) } else { post(next, &mut ptr::null_mut()).os("post a receive") }
+
+    #[inline]
+    pub fn push(&mut self, id: u64, bytes: Segment) {
+        self.0.push((RecvRequest { wr_id: id, num_sge: 1, ..Default::default() }, bytes.0));
+    }
+
+    pub(super) fn post(
+        &mut self,
+        post: impl FnOnce(*mut RecvRequest, *mut *mut RecvRequest) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut next = ptr::null_mut();
+        for (request, segment) in self.0.iter_mut().rev() {
+            (request.next, request.sg_list) = (next, segment);
+            next = request;
+        }
+        let posted = if next.is_null() { Ok(()) } else { post(next, &mut ptr::null_mut()) };
+        self.0.clear();
+        posted.os("post a receive")
+    }
 }
 
 /// The way to a port: its LID on InfiniBand, its GID on RoCE.

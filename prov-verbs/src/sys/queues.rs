@@ -11,7 +11,7 @@ use selvedge_core::provider::OsContext;
 use super::Device;
 use super::abi::*;
 use super::library::{done, made};
-use super::pair::{Segment, post_receives};
+use super::pair::Receives;
 
 const STATUSES: [&str; IBV_WC_TM_RNDV_INCOMPLETE as usize + 1] = [
     "the work succeeded",
@@ -96,19 +96,17 @@ impl Completions {
         unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
     }
 
-    /// Appends a batch of completions, and returns whether there may be more.
-    pub fn poll(&self, out: &mut Vec<WorkCompletion>) -> bool {
-        const BATCH: usize = 16;
-        // Drivers fill only the fields that apply, so the rest must start as zeroes.
-        let mut batch = [WorkCompletion::default(); BATCH];
+    /// Fills the front of `batch`, and returns that part. Drivers set only the fields that apply,
+    /// so the batch must start as zeroes.
+    #[inline]
+    pub fn poll<'a>(&self, batch: &'a mut [WorkCompletion]) -> &'a mut [WorkCompletion] {
         // SAFETY: the queue is alive, and there is room for the batch.
         let count = unsafe {
             (*self.device.context)
                 .poll_cq
-                .map_or(0, |poll| poll(self.queue, BATCH as i32, batch.as_mut_ptr()))
+                .map_or(0, |poll| poll(self.queue, batch.len() as i32, batch.as_mut_ptr()))
         };
-        out.extend(batch.iter().take(count.max(0) as usize));
-        count == BATCH as i32
+        &mut batch[..count.max(0) as usize]
     }
 
     /// Asks for the fd to become readable at the next completion.
@@ -170,8 +168,8 @@ impl SharedReceives {
 
     /// # Safety
     /// Each segment is left to the device until its id completes, or this queue is dropped.
-    pub unsafe fn post(&self, receives: impl Iterator<Item = (u64, Segment)>) -> Result<()> {
-        post_receives(receives, |first, bad| {
+    pub unsafe fn post(&self, receives: &mut Receives) -> Result<()> {
+        receives.post(|first, bad| {
             // SAFETY: the queue is alive, and the caller vouches for the memory.
             done(unsafe {
                 (*self.device.context)

@@ -4,38 +4,42 @@ use std::collections::hash_map::Entry;
 use std::time::Instant;
 
 use selvedge_core::Result;
-use selvedge_core::provider::Span;
 use selvedge_engine::reliable::Header;
 use selvedge_engine::{Cause, LinkId, PortId, Sink};
 
 use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, Way};
-use crate::sys::{AddressHandle, CmEvent, WorkCompletion};
+use crate::sys::{AddressHandle, AhAttr, CmEvent, WorkCompletion};
 
 const LOOKUPS: u32 = 15;
 
 impl UdTransport {
-    fn learn(&mut self, mut route: Route) -> Result<Route> {
+    fn learn(&mut self, mut path: AhAttr, queue_pair: u32) -> Result<Route> {
         // Each lookup has a label of its own, which would cost a handle each.
-        route.path.flow_label = 0;
-        if let Entry::Vacant(vacant) = self.handles.entry(route.path) {
-            vacant.insert(AddressHandle::new(&self.fabric.outlet.device, route.path)?);
-        }
-        Ok(route)
+        path.flow_label = 0;
+        let handle = match self.paths.entry(path) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(vacant) => {
+                self.handles.push(AddressHandle::new(&self.fabric.outlet.device, path)?);
+                *vacant.insert(self.handles.len() - 1)
+            }
+        };
+        Ok(Route { handle, queue_pair })
     }
 
     /// Opens the link of a first packet, or tells its sender that there is none.
+    #[cold]
     pub(super) fn greet(
         &mut self,
         lead: Lead,
         done: WorkCompletion,
-        datagram: Span<'_>,
         sink: &mut impl Sink,
     ) -> Option<usize> {
         let (outlet, name) = (&self.fabric.outlet, lead.name.get());
+        let datagram = self.inbox.bytes(&done);
         let path = AddressHandle::return_path(&outlet.device, outlet.port.number, done, datagram)
             .ok()
             .filter(|_| lead.is_reset == 0)?;
-        let route = self.learn(Route { path, queue_pair: done.src_qp }).ok()?;
+        let route = self.learn(path, done.src_qp).ok()?;
         let door = self
             .fabric
             .doors
@@ -57,7 +61,7 @@ impl UdTransport {
             CmEvent::AddressResolved => id.resolve_route(),
             CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]),
             CmEvent::Established { path, queue_pair } => {
-                self.learn(Route { path, queue_pair }).map(|route| {
+                self.learn(path, queue_pair).map(|route| {
                     self.links[index].way = Way::Known(route);
                     self.touch(index);
                 })

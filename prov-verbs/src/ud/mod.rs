@@ -58,7 +58,8 @@ pub(crate) fn shape(outlet: &Outlet, types: &'static [EndpointType]) -> Shape {
 
 #[derive(Clone, Copy)]
 struct Route {
-    path: AhAttr,
+    /// An index into the transport's handles.
+    handle: usize,
     queue_pair: u32,
 }
 
@@ -83,7 +84,8 @@ pub(crate) struct UdTransport {
     /// Sends that have not completed; those from `posted` on wait for the next flush.
     sends: VecDeque<(Route, Packet)>,
     posted: usize,
-    handles: FxHashMap<AhAttr, AddressHandle>,
+    handles: Vec<AddressHandle>,
+    paths: FxHashMap<AhAttr, usize>,
     links: Slab<Link>,
     fabric: Fabric,
     names: FxHashMap<u64, usize>,
@@ -118,13 +120,14 @@ impl UdTransport {
             Inbox::default(),
         );
         inbox.grow_to(pair.depth, AddressHandle::HEADER + port.mtu, &fabric.packets)?;
-        let (sends, handles, links, names, closed, unflushed, dying) = Default::default();
+        let (sends, handles, paths, links, names, closed, unflushed, dying) = Default::default();
         let mut this = Self {
             pair,
             inbox,
             sends,
             posted: 0,
             handles,
+            paths,
             links,
             fabric,
             names,
@@ -145,7 +148,7 @@ impl UdTransport {
             return Ok(());
         }
         // SAFETY: the inbox outlives the pair, and reads a buffer only once it has completed.
-        unsafe { self.pair.post_receives(self.inbox.refills()) }
+        unsafe { self.pair.post_receives(&mut self.inbox.spent) }
     }
 
     fn add_link(&mut self, name: u64, door: u16, way: Way) -> usize {
@@ -156,6 +159,7 @@ impl UdTransport {
         index
     }
 
+    #[inline]
     fn touch(&mut self, index: usize) {
         if !mem::replace(&mut self.links[index].unflushed, true) {
             self.unflushed.push_back(index);
@@ -175,7 +179,7 @@ impl UdTransport {
             name: (name ^ 1).into(),
             header,
         };
-        if let Ok(packet) = self.fabric.packets.of(&[lead.as_bytes().into()])
+        if let Ok(packet) = self.fabric.packets.of([lead.as_bytes().into()])
             && self.sends.len() < self.pair.depth
         {
             self.sends.push_back((route, packet));
@@ -190,7 +194,7 @@ impl UdTransport {
         let count = batch.len() as u64;
         let request = |(route, packet): &(Route, Packet)| Request {
             action: Action::Datagram {
-                to: &self.handles[&route.path],
+                to: &self.handles[route.handle],
                 queue_pair: route.queue_pair,
             },
             bytes: Some(packet.segment),
@@ -210,27 +214,51 @@ impl UdTransport {
         self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.to_owned().into())));
     }
 
-    fn handle(&mut self, done: WorkCompletion, now: Instant, sink: &mut impl Sink) {
-        if let Some(cause) = done.failure() {
-            return self.break_down(cause);
+    fn handle_polled(&mut self, sink: &mut impl Sink) {
+        let mut now = None;
+        for next in 0..self.fabric.polled.len() {
+            let done = self.fabric.polled[next];
+            if let Some(cause) = done.failure() {
+                self.break_down(cause);
+            } else if self.inbox.spend(&done) {
+                self.on_received(done, *now.get_or_insert_with(Instant::now), sink);
+            } else {
+                self.on_sent(done.wr_id);
+            }
         }
-        let Some(datagram) =
-            self.inbox.spend(done.wr_id).map(|bytes| bytes.take(done.byte_len as usize).to_vec())
+        self.fabric.polled.clear();
+        if self.inbox.is_due() {
+            self.refill().unwrap_or_else(|error| self.break_down(&error.to_string()));
+        }
+    }
+
+    /// Ends a batch of `count` sends.
+    fn on_sent(&mut self, count: u64) {
+        let count = (count as usize).min(self.posted);
+        self.posted -= count;
+        for (_, packet) in (0..count).map_while(|_| self.sends.pop_front()) {
+            self.fabric.packets.recycle(packet);
+        }
+    }
+
+    fn on_received(&mut self, done: WorkCompletion, now: Instant, sink: &mut impl Sink) {
+        let datagram = self.inbox.bytes(&done);
+        let Some((lead, mut payload)) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>()
         else {
-            let count = (done.wr_id as usize).min(self.posted);
-            self.posted -= count;
-            self.sends.drain(..count);
-            return;
-        };
-        let datagram = Span::from(&datagram);
-        let Some((lead, payload)) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>() else {
             return;
         };
         if lead.version != VERSION {
             return;
         }
-        let known = self.names.get(&lead.name.get()).copied();
-        let Some(index) = known.or_else(|| self.greet(lead, done, datagram, sink)) else { return };
+        let index = match self.names.get(&lead.name.get()) {
+            Some(&index) => index,
+            None => {
+                let Some(index) = self.greet(lead, done, sink) else { return };
+                // Borrowed anew, since greeting takes the whole transport.
+                payload = self.inbox.bytes(&done).skip(AddressHandle::HEADER + size_of::<Lead>());
+                index
+            }
+        };
         let link = &mut self.links[index];
         link.door = 0;
         let deliver = |frame: Span<'_>| {
@@ -314,6 +342,7 @@ impl Transport for UdTransport {
     }
 
     fn flush(&mut self) {
+        let mut now = None;
         while self.sends.len() < self.pair.depth
             && let Some(index) = self.unflushed.pop_front()
         {
@@ -321,20 +350,21 @@ impl Transport for UdTransport {
             link.unflushed = false;
             let Way::Known(route) = link.way else { continue };
             let (door, name) = (link.door.into(), (link.name ^ 1).into());
-            let is_done = link.session.transmit(Instant::now(), |header, frame| {
-                let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
-                let has_room = self.sends.len() < self.pair.depth;
-                if has_room {
-                    // A packet that can't be made counts as lost, and is repeated.
-                    self.sends.extend(
-                        self.fabric
-                            .packets
-                            .of(&[lead.as_bytes().into(), frame.into()])
-                            .map(|packet| (route, packet)),
-                    );
-                }
-                has_room
-            });
+            let is_done =
+                link.session.transmit(*now.get_or_insert_with(Instant::now), |header, frame| {
+                    let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
+                    let has_room = self.sends.len() < self.pair.depth;
+                    if has_room {
+                        // A packet that can't be made counts as lost, and is repeated.
+                        self.sends.extend(
+                            self.fabric
+                                .packets
+                                .of([lead.as_bytes().into(), frame.into()])
+                                .map(|packet| (route, packet)),
+                        );
+                    }
+                    has_room
+                });
             let deadline = link.session.deadline();
             self.wake_by(deadline);
             if !is_done {
@@ -347,16 +377,14 @@ impl Transport for UdTransport {
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.fabric.completions.poll(&mut self.fabric.polled);
+        self.fabric.poll();
         let busy = !self.fabric.polled.is_empty();
         if busy {
-            let now = Instant::now();
-            mem::take(&mut self.fabric.polled)
-                .into_iter()
-                .for_each(|done| self.handle(done, now, sink));
-            self.refill().unwrap_or_else(|error| self.break_down(&error.to_string()));
+            self.handle_polled(sink);
         }
-        self.dying.drain(..).for_each(|(index, cause)| sink.down(LinkId(index), cause));
+        if !self.dying.is_empty() {
+            self.dying.drain(..).for_each(|(index, cause)| sink.down(LinkId(index), cause));
+        }
         busy
     }
 
