@@ -124,7 +124,8 @@ fn run(provider: &dyn Provider) -> Result<()> {
         ("8 B stream", 8, 64, 1, 4),
         ("8 B stream, batches of 16", 8, 64, 16, 4),
         ("4 KiB stream", 4 << 10, 32, 1, 4),
-        ("1 MiB from the pool", 1 << 20, 1, 1, 4),
+        // Enough for whole batches of receives.
+        ("1 MiB from the pool", 1 << 20, 1, 1, 16),
     ] {
         a.stock(count, len).and(b.stock(count, len))?;
         laps(&name(work), rounds, count, || window(a, b, batch, || ()))?;
