@@ -1,3 +1,5 @@
+use std::mem::ManuallyDrop;
+
 use crate::{Address, Buffer, Error, PeerId, Refused, Result};
 
 /// What a [`Completion`] reports.
@@ -43,6 +45,14 @@ enum Rare {
     Claim(Claim),
 }
 
+/// What an entry may own.
+#[derive(Debug, Default)]
+struct Owned {
+    buffer: Option<Buffer>,
+    stranger: Option<Address>,
+    rare: Option<Box<Rare>>,
+}
+
 /// An entry of a [`CompletionQueue`](crate::CompletionQueue). Failures are entries too.
 #[derive(Debug)]
 pub struct Completion {
@@ -50,9 +60,7 @@ pub struct Completion {
     len: usize,
     tag: u64,
     data: u64,
-    buffer: Option<Buffer>,
-    stranger: Option<Address>,
-    rare: Option<Box<Rare>>,
+    owned: ManuallyDrop<Owned>,
     peer: Option<PeerId>,
     kind: CompletionKind,
     marks: Marks,
@@ -114,7 +122,7 @@ impl Completion {
 
     /// The address of a sender that is not in the address vector. Insert it to reply.
     pub fn unknown_sender(&self) -> Option<&Address> {
-        self.stranger.as_ref()
+        self.owned.stranger.as_ref()
     }
 
     /// Whether the operation is over. Only a multi-receive has entries before its last.
@@ -131,7 +139,7 @@ impl Completion {
     /// Why the operation failed, if it did.
     #[inline]
     pub fn error(&self) -> Option<&Error> {
-        match self.rare.as_deref() {
+        match self.owned.rare.as_deref() {
             Some(Rare::Error(error)) => Some(error),
             _ => None,
         }
@@ -139,7 +147,7 @@ impl Completion {
 
     /// The claim that a claiming peek made.
     pub fn claim(&self) -> Option<Claim> {
-        match self.rare.as_deref() {
+        match self.owned.rare.as_deref() {
             Some(Rare::Claim(claim)) => Some(*claim),
             _ => None,
         }
@@ -148,21 +156,21 @@ impl Completion {
     /// The part of the buffer that was moved.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        self.buffer.as_deref().and_then(|all| all.get(..self.len)).unwrap_or_default()
+        self.owned.buffer.as_deref().and_then(|all| all.get(..self.len)).unwrap_or_default()
     }
 
     /// Takes the buffer back, with the range that it was posted with.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.buffer.take()
+        self.owned.buffer.take()
     }
 
     /// The entry if it succeeded; otherwise its error and buffer, ready for `?`.
     #[inline]
-    pub fn ok(self) -> Result<Self, Refused> {
+    pub fn ok(mut self) -> Result<Self, Refused> {
         match self.error() {
             None => Ok(self),
-            Some(error) => Err(Refused::new(error.clone(), self.buffer)),
+            Some(error) => Err(Refused::new(error.clone(), self.take_buffer())),
         }
     }
 }
@@ -173,18 +181,8 @@ impl Completion {
     #[inline]
     pub fn new(kind: CompletionKind, context: u64, len: usize, buffer: Option<Buffer>) -> Self {
         let (peer, marks) = (None, Marks::empty());
-        Self {
-            context,
-            len,
-            tag: 0,
-            data: 0,
-            buffer,
-            stranger: None,
-            rare: None,
-            peer,
-            kind,
-            marks,
-        }
+        let owned = ManuallyDrop::new(Owned { buffer, stranger: None, rare: None });
+        Self { context, len, tag: 0, data: 0, owned, peer, kind, marks }
     }
 
     /// Sets [`tag`](Self::tag).
@@ -212,8 +210,9 @@ impl Completion {
 
     /// Sets [`unknown_sender`](Self::unknown_sender).
     #[inline]
-    pub fn with_unknown_sender(self, stranger: Option<Address>) -> Self {
-        Self { stranger, ..self }
+    pub fn with_unknown_sender(mut self, stranger: Option<Address>) -> Self {
+        self.owned.stranger = stranger;
+        self
     }
 
     /// Sets [`is_last`](Self::is_last).
@@ -231,12 +230,29 @@ impl Completion {
     }
 
     /// Makes it a failure.
-    pub fn with_error(self, error: Error) -> Self {
-        Self { rare: Some(Box::new(Rare::Error(error))), ..self }
+    pub fn with_error(mut self, error: Error) -> Self {
+        self.owned.rare = Some(Box::new(Rare::Error(error)));
+        self
     }
 
     /// Sets [`claim`](Self::claim).
-    pub fn with_claim(self, claim: Claim) -> Self {
-        Self { rare: Some(Box::new(Rare::Claim(claim))), ..self }
+    pub fn with_claim(mut self, claim: Claim) -> Self {
+        self.owned.rare = Some(Box::new(Rare::Claim(claim)));
+        self
+    }
+}
+
+/// Most entries own nothing by the time they are dropped, and this spares those a call.
+impl Drop for Completion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn release(owned: &mut Owned) {
+            *owned = Owned::default();
+        }
+        let Owned { buffer, stranger, rare } = &*self.owned;
+        if buffer.is_some() | stranger.is_some() | rare.is_some() {
+            release(&mut self.owned);
+        }
     }
 }

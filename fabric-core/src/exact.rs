@@ -9,6 +9,9 @@ use std::collections::VecDeque;
 use crate::sys::{EventFd, Slot};
 use crate::{Result, WaitFd};
 
+/// The most entries that a queue makes room for just to equal its reader's.
+const TRADED_CAPACITY: usize = 1024;
+
 /// A flag that a sleeper can watch.
 pub trait Signal {
     /// Makes it readable, with a new edge even if it already was.
@@ -130,16 +133,29 @@ impl<T, S: Signal> ExactQueue<T, S> {
     }
 
     /// Appends up to `max` entries to `out`, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, out: &mut Vec<T>, max: usize) -> usize {
+        let count = self.newer.len();
+        // Trading allocations spares a copy, provided that the caller loses no capacity.
+        if self.older.is_empty()
+            && count <= max
+            && out.is_empty()
+            && out.capacity() <= self.newer.capacity()
+        {
+            std::mem::swap(out, &mut self.newer);
+            self.readiness.seen_idle();
+            return count;
+        }
+        self.copy_out(out, max)
+    }
+
+    #[inline(never)]
+    fn copy_out(&mut self, out: &mut Vec<T>, max: usize) -> usize {
         let count = max.min(self.len());
         if self.older.is_empty() && count == self.newer.len() {
-            // Trading allocations spares a copy, provided that the caller loses no capacity.
-            if out.is_empty() && out.capacity() <= self.newer.capacity() {
-                std::mem::swap(out, &mut self.newer);
-            } else {
-                out.append(&mut self.newer);
-            }
+            out.append(&mut self.newer);
+            // So that the next read can trade.
+            self.newer.reserve(out.capacity().min(TRADED_CAPACITY));
         } else {
             self.older.extend(self.newer.drain(..));
             out.extend(self.older.drain(..count));

@@ -4,10 +4,12 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::monitor::{Driven, Pace};
 use crate::protocol::{Litter, Protocol};
+use crate::race::Racer;
 use crate::{Rest, Transport};
 
-/// A spinning caller serves the transport's fd this often, and on each tick of the coarse clock.
-const POLLS_PER_SERVICE: u32 = 2048;
+/// A spinning caller serves the transport's fd on each tick of the coarse clock, and after this many
+/// polls in a row have found nothing.
+const IDLE_POLLS_PER_SERVICE: u32 = 2048;
 /// While frames flow, the clock is read this often.
 const POLLS_PER_CLOCK: u32 = 16;
 
@@ -16,25 +18,48 @@ pub(crate) struct Engine<T> {
     pub protocol: Protocol,
     /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
     pub honours_more: bool,
-    polls: u32,
+    racer: Racer,
+    busy_polls: u32,
+    idle_polls: u32,
     served: Timespec,
 }
 
 impl<T: Transport> Engine<T> {
     pub fn new(transport: T, protocol: Protocol) -> Self {
-        Self { transport, protocol, honours_more: true, polls: 0, served: Timespec::default() }
+        Self {
+            transport,
+            protocol,
+            honours_more: true,
+            racer: Racer::default(),
+            busy_polls: 0,
+            idle_polls: 0,
+            served: Timespec::default(),
+        }
+    }
+
+    #[inline(always)]
+    fn work(&mut self) {
+        if self.protocol.has_work() {
+            self.work_now();
+        }
+    }
+
+    #[inline(never)]
+    fn work_now(&mut self) {
+        self.protocol.work(&mut self.transport);
+        self.racer.run(&mut self.protocol, &mut self.transport);
     }
 
     /// Sends what a call left to send.
     #[inline(always)]
     pub fn push_out(&mut self) {
-        self.protocol.work(&mut self.transport);
+        self.work();
         self.transport.flush();
     }
 
     /// Follows a post. If it was held up, a program that only posts must still get somewhere.
     pub fn after_post(&mut self, more_follows: bool) {
-        self.protocol.work(&mut self.transport);
+        self.work();
         if self.protocol.take_stalled() {
             self.progress(Pace::Quick);
         } else {
@@ -49,14 +74,20 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn service_is_due(&mut self, busy: bool) -> bool {
-        self.polls += 1;
-        if busy && !self.polls.is_multiple_of(POLLS_PER_CLOCK) {
-            return false;
+        if busy {
+            (self.busy_polls, self.idle_polls) = (self.busy_polls.wrapping_add(1), 0);
+            return self.busy_polls.is_multiple_of(POLLS_PER_CLOCK) && self.has_clock_ticked();
         }
+        self.idle_polls += 1;
+        self.has_clock_ticked() || self.idle_polls >= IDLE_POLLS_PER_SERVICE
+    }
+
+    #[inline(never)]
+    fn has_clock_ticked(&mut self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
-        std::mem::replace(&mut self.served, now) != now || self.polls >= POLLS_PER_SERVICE
+        std::mem::replace(&mut self.served, now) != now
     }
 
     #[cold]
@@ -69,7 +100,7 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn serve(&mut self) {
-        self.polls = 0;
+        self.idle_polls = 0;
         self.transport.service(&mut self.protocol);
         self.transport.poll(&mut self.protocol);
     }
@@ -78,7 +109,7 @@ impl<T: Transport> Engine<T> {
 impl<T: Transport> Driven for Engine<T> {
     type Litter = Litter;
 
-    #[inline(never)]
+    #[inline(always)]
     fn progress(&mut self, pace: Pace) {
         if pace == Pace::Thorough || {
             let busy = self.transport.poll(&mut self.protocol);
@@ -90,6 +121,10 @@ impl<T: Transport> Driven for Engine<T> {
     }
 
     #[inline(always)]
+    fn is_untidy(&self) -> bool {
+        self.protocol.is_cramped() | self.protocol.queues.is_unsettled() | self.has_litter()
+    }
+
     fn settle(&mut self) -> bool {
         if self.protocol.is_cramped() {
             self.give_room();

@@ -25,6 +25,8 @@ pub(crate) trait Driven {
     type Litter;
 
     fn progress(&mut self, pace: Pace);
+    /// Whether there is anything to settle or sweep, even with nobody asleep.
+    fn is_untidy(&self) -> bool;
     /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
     fn settle(&mut self) -> bool;
     fn arm(&mut self) -> Rest;
@@ -108,8 +110,13 @@ impl<S: Driven> Monitor<S> {
         let mut pace = Pace::Thorough;
         loop {
             let mut inner = self.inner.lock();
-            inner.state.progress(pace);
-            let found = check(&mut inner.state);
+            // What woke it can mostly be had without a system call. The fd is then served by the next sleeper.
+            inner.state.progress(Pace::Quick);
+            let mut found = check(&mut inner.state);
+            if found.is_none() && pace == Pace::Thorough {
+                inner.state.progress(pace);
+                found = check(&mut inner.state);
+            }
             if found.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 inner.waiters -= 1;
                 if inner.driver.is_none() {
@@ -181,21 +188,26 @@ impl<S: Driven> Monitor<S> {
     }
 
     #[inline(always)]
-    fn release(&self, mut inner: MutexGuard<'_, Inner<S>>) {
+    fn release(&self, inner: MutexGuard<'_, Inner<S>>) {
+        if inner.state.is_untidy() | (inner.waiters > 0) | inner.driver.is_some() {
+            self.tidy_and_release(inner);
+        }
+    }
+
+    #[inline(never)]
+    fn tidy_and_release(&self, mut inner: MutexGuard<'_, Inner<S>>) {
         self.publish(&mut inner);
         if inner.state.has_litter() {
             Self::unlock_and_sweep(inner);
         }
     }
 
-    #[inline(never)]
     fn unlock_and_sweep(mut inner: MutexGuard<'_, Inner<S>>) {
         let litter = inner.state.take_litter();
         drop(inner);
         drop(litter);
     }
 
-    #[inline(always)]
     fn publish(&self, inner: &mut Inner<S>) -> bool {
         let news = inner.state.settle();
         if inner.waiters > 0 || inner.driver.is_some() {
@@ -204,7 +216,6 @@ impl<S: Driven> Monitor<S> {
         news
     }
 
-    #[inline(never)]
     fn tell_sleepers(&self, inner: &mut Inner<S>, news: bool) {
         if news {
             self.followers.notify_all();

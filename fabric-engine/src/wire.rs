@@ -8,7 +8,7 @@ use selvedge_core::{AccessFault, AtomicOp, ElementType, EndpointType};
 use zerocopy::little_endian::U64;
 use zerocopy::{IntoBytes, TryFromBytes};
 
-use crate::transport::{FrameHeader, Offer, Outgoing};
+use crate::transport::{Caching, FrameHeader, Offer, Outgoing};
 
 /// Every version keeps `Hello`'s first word and `Refuse` as they are, so a mismatch can be named.
 pub(crate) const VERSION: u64 = 1;
@@ -71,6 +71,7 @@ pub(crate) enum Frame {
         op: u64,
         transfer: u64,
         len: usize,
+        caching: Caching,
     },
     Chunk {
         transfer: u64,
@@ -134,6 +135,7 @@ bitflags::bitflags! {
         const ACK = 1 << 3;
         const OFFER = 1 << 4;
         const FETCHES = 1 << 5;
+        const UNCACHED = 1 << 6;
     }
 }
 
@@ -196,7 +198,10 @@ impl Frame {
                 let [a, b, c] = offer.map_or([0; 3], |offer| offer.0);
                 (Kind::Announce, &[tag, data, op, len as u64, a, b, c])
             }
-            Self::Fetch { op, transfer, len } => (Kind::Fetch, &[op, transfer, len as u64]),
+            Self::Fetch { op, transfer, len, caching } => {
+                flags.set(Flags::UNCACHED, caching == Caching::Bypass);
+                (Kind::Fetch, &[op, transfer, len as u64])
+            }
             Self::Chunk { transfer, at } => (Kind::Chunk, &[transfer, at as u64]),
             Self::Reply { op, at } => (Kind::Reply, &[op, at as u64]),
             Self::Done { op, fault } => (Kind::Done, &[op, code(&FAULTS, fault)]),
@@ -219,7 +224,7 @@ impl Frame {
         let mut extra = [U64::ZERO; EXTRA_WORDS];
         extra.iter_mut().zip(&words[2..]).for_each(|(slot, word)| slot.set(*word));
         let header = FrameHeader([control, words[0], words[1]]);
-        send(Outgoing { header, prefix: extra[..words.len() - 2].as_bytes(), body })
+        send(Outgoing::new(header, extra[..words.len() - 2].as_bytes(), body))
     }
 
     /// A short cut for the commonest frame, whose payload is all body.
@@ -265,7 +270,11 @@ impl Frame {
                     offer: flags.contains(Flags::OFFER).then_some(offer),
                 }
             }
-            Kind::Fetch => Self::Fetch { op: first, transfer: second, len: size(next()?)? },
+            Kind::Fetch => {
+                let caching =
+                    if flags.contains(Flags::UNCACHED) { Caching::Bypass } else { Caching::Usual };
+                Self::Fetch { op: first, transfer: second, len: size(next()?)?, caching }
+            }
             Kind::Chunk => Self::Chunk { transfer: first, at: size(second)? },
             Kind::Reply => Self::Reply { op: first, at: size(second)? },
             Kind::Done => Self::Done { op: first, fault: *FAULTS.get(size(second)?)? },
@@ -305,7 +314,7 @@ mod tests {
             Frame::Eager { label, ack: None },
             Frame::Eager { label: Label { tag: None, data: Some(0) }, ack: Some(8) },
             Frame::Announce { label, op: 9, len: 5 << 30, offer: Some(Offer([1, 2, 3])) },
-            Frame::Fetch { op: 1, transfer: 2, len: 3 },
+            Frame::Fetch { op: 1, transfer: 2, len: 3, caching: Caching::Bypass },
             Frame::Chunk { transfer: 1, at: 2 },
             Frame::Reply { op: 1, at: 2 },
             Frame::Done { op: 1, fault: Some(AccessFault::Rights) },

@@ -55,6 +55,11 @@ impl Link {
         chunk != NO_CHUNK && !self.peer_chunks.contains_key(&chunk)
     }
 
+    /// Whether only the kernel can copy what is offered, which costs more than a copy here.
+    pub fn needs_kernel(&self, Offer([_, chunk, _]): Offer) -> bool {
+        chunk == NO_CHUNK && self.readable_pid.is_some()
+    }
+
     pub fn pull(
         &mut self,
         offer: Offer,

@@ -5,12 +5,10 @@ use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
-use selvedge_core::provider::{Mapping, OsContext, Span};
+use selvedge_core::provider::{Mapping, OsContext};
 use selvedge_core::{Address, Buffer, Result};
-use selvedge_engine::ring::{Channel, Reader, Rings, Side};
-use selvedge_engine::{
-    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
-};
+use selvedge_engine::ring::{Channel, Frames, Reader, Rings, Side};
+use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use crate::Shm;
@@ -54,7 +52,7 @@ impl ShmTransport {
         index
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
         self.rings.poll(&mut Delivery { sink, links: &self.links, dying: &mut self.dying })
     }
@@ -68,8 +66,8 @@ struct Delivery<'a, S> {
 
 impl<S: Sink> Reader for Delivery<'_, S> {
     #[inline(always)]
-    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
-        self.sink.frame(link, header, payload);
+    fn frames(&mut self, link: LinkId, frames: Frames<'_>) {
+        self.sink.frames(link, frames);
     }
 
     fn writable(&mut self, link: LinkId) {
@@ -149,12 +147,12 @@ impl Transport for ShmTransport {
         self.rings.send(link, frame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         self.rings.flush(|link| self.links[link.0].ring_bell());
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let busy = self.poll_rings(sink);
         if !self.dying.is_empty() {
@@ -175,6 +173,10 @@ impl Transport for ShmTransport {
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
         self.links[link.0].offer(buffer)
+    }
+
+    fn pulls_slowly(&self, link: LinkId, offer: Offer) -> bool {
+        self.settings.cross_memory && self.links[link.0].needs_kernel(offer)
     }
 
     fn pull(

@@ -1,8 +1,10 @@
 //! What is particular to shared memory, and what is too heavy for the suite.
 
+mod heap;
 #[cfg(feature = "root-tests")]
 mod isolation;
 mod process;
+mod steady;
 
 use std::sync::Arc;
 use std::{fs, thread};

@@ -173,8 +173,28 @@ impl Buffer {
         ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
     }
 
-    /// Copies as much of `bytes` as fits to `offset`.
+    /// All the bytes, unless it is a chain.
     #[inline(always)]
+    pub fn span(&self) -> Option<Span<'_>> {
+        let Header { base, offset, len, .. } = **self.0;
+        // SAFETY: the selected range lies in memory that the owner keeps alive.
+        (!base.is_null()).then(|| unsafe { Span::from_raw(base.add(offset), len) })
+    }
+
+    /// Copies `bytes` to the start if they fit, and it is writable and no chain. Returns whether it did.
+    #[inline(always)]
+    pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
+        let Header { base, offset, len, writable, .. } = **self.0;
+        let fits = writable && !base.is_null() && bytes.len() <= len;
+        if fits {
+            // SAFETY: that many bytes are this buffer's writable memory.
+            unsafe { bytes.copy_to_raw(base.add(offset)) };
+        }
+        fits
+    }
+
+    /// Copies as much of `bytes` as fits to `offset`.
+    #[inline]
     pub fn write_at(&mut self, mut offset: usize, mut bytes: Span<'_>) {
         while !bytes.is_empty() {
             let room = self.room_at(offset);

@@ -73,21 +73,52 @@ impl<'a> Span<'a> {
     /// That many bytes at `to` are writable, and no reference to them is in use.
     #[inline(always)]
     pub unsafe fn copy_to_raw(self, to: *mut u8) {
+        // SAFETY: the caller's promise, and each word fits the length that it is chosen for.
+        unsafe {
+            // Short ones are not worth a call, and the registers that it would spill.
+            if self.len > 2 * size_of::<u128>() {
+                self.copy_long(to);
+            } else if self.len >= size_of::<u128>() {
+                self.copy_ends::<u128>(to);
+            } else if self.len >= size_of::<u64>() {
+                self.copy_ends::<u64>(to);
+            } else if self.len >= size_of::<u32>() {
+                self.copy_ends::<u32>(to);
+            } else if self.len >= size_of::<u16>() {
+                self.copy_ends::<u16>(to);
+            } else if self.len == 1 {
+                self.copy_ends::<u8>(to);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy_to_raw`](Self::copy_to_raw).
+    #[inline(never)]
+    unsafe fn copy_long(self, to: *mut u8) {
+        // Past this glibc turns to `rep movsb`, which is slow to start on another core's lines.
+        const PIECE: usize = 2048;
+        let distance = self.start.addr().abs_diff(to.addr());
+        let piece = if self.len <= 4 * PIECE && distance >= self.len { PIECE } else { self.len };
+        let mut at = 0;
+        while at < self.len && distance > 0 {
+            // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.
+            unsafe { ptr::copy(self.start.add(at), to.add(at), piece.min(self.len - at)) };
+            at += piece;
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy_to_raw`](Self::copy_to_raw), and the length is from one word to two.
+    #[inline(always)]
+    unsafe fn copy_ends<Word>(self, to: *mut u8) {
+        let last = self.len - size_of::<Word>();
         // SAFETY: each access lies within `len` bytes, and both loads come before the stores.
         unsafe {
-            match self.len {
-                // Too short to be worth a call, and the registers that it would spill.
-                8..=16 => {
-                    let last = self.len - 8;
-                    let words =
-                        [0, last].map(|at| self.start.add(at).cast::<u64>().read_unaligned());
-                    to.cast::<u64>().write_unaligned(words[0]);
-                    to.add(last).cast::<u64>().write_unaligned(words[1]);
-                }
-                0 => {}
-                _ if ptr::eq(self.start, to) => {}
-                len => ptr::copy(self.start, to, len),
-            }
+            let front = self.start.cast::<Word>().read_unaligned();
+            let back = self.start.add(last).cast::<Word>().read_unaligned();
+            to.cast::<Word>().write_unaligned(front);
+            to.add(last).cast::<Word>().write_unaligned(back);
         }
     }
 

@@ -113,22 +113,31 @@ impl<T: Transport> EndpointHandle<T> {
     #[inline(always)]
     fn copy_out(&self, message: Message<&[u8]>) -> Result<()> {
         self.shared.origin.check()?;
-        let mut locked = self.shared.monitor.lock();
+        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
         let engine = locked.state();
-        if !engine.protocol.send_directly(
-            &mut engine.transport,
-            self.id,
-            &message,
-            message.payload.into(),
-        ) {
-            return Self::finish_post(locked, message.post.more, |protocol, transport| {
-                protocol.send_copy(transport, self.id, message)
-            });
+        if let Some(mut way) = engine.protocol.clearway(self.id, message.post.peer)
+            && let Some(len) = way.emit(&mut engine.transport, &message)
+        {
+            way.end(&engine.transport, message, len);
+            let uncounted = way.uncounted();
+            self.finish_direct_send(locked, uncounted, more_follows);
+            return Ok(());
         }
-        engine.protocol.end_copied(self.id, &message);
-        engine.flush_unless(message.post.more);
+        Self::finish_post(locked, more_follows, |protocol, transport| {
+            protocol.send_copy(transport, self.id, message)
+        })
+    }
+
+    #[inline(always)]
+    fn finish_direct_send(
+        &self,
+        mut locked: Locked<'_, Engine<T>>,
+        uncounted: Option<u64>,
+        more_follows: bool,
+    ) {
+        locked.state().protocol.count_sends(self.id, uncounted);
+        locked.state().flush_unless(more_follows);
         locked.release();
-        Ok(())
     }
 
     fn rma(&self, rma: Rma, access: Access) -> Result<(), Refused> {
@@ -158,29 +167,31 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Refused::new(Error::Forked, message.payload));
         }
+        // As `copy_out`. Handing the message to a function that both share would copy it.
         let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
         let engine = locked.state();
-        if !engine.protocol.start_directly(&mut engine.transport, self.id, &message) {
-            return self.send_in_general(locked, message);
+        if let Some(mut way) = engine.protocol.clearway(self.id, message.post.peer)
+            && let Some(len) = way.emit(&mut engine.transport, &message)
+        {
+            way.end(&engine.transport, message, len);
+            let uncounted = way.uncounted();
+            self.finish_direct_send(locked, uncounted, more_follows);
+            return Ok(());
         }
-        engine.protocol.end_directly(self.id, message);
-        engine.flush_unless(more_follows);
-        locked.release();
-        Ok(())
+        self.send_in_general(locked, message)
     }
 
     fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
         self.shared.origin.check()?;
         self.post(messages.back().is_some_and(|last| last.post.more), |protocol, transport| {
-            while let Some(next) = messages.front() {
-                if protocol.start_directly(transport, self.id, next) {
-                    messages
-                        .pop_front()
-                        .into_iter()
-                        .for_each(|sent| protocol.end_directly(self.id, sent));
-                } else {
-                    let link =
-                        protocol.admit_message(transport, self.id, next, next.payload.len())?;
+            while !messages.is_empty() {
+                if !protocol.send_run(transport, self.id, messages) {
+                    let link = protocol.admit_message(
+                        transport,
+                        self.id,
+                        &messages[0],
+                        messages[0].payload.len(),
+                    )?;
                     messages
                         .pop_front()
                         .into_iter()
@@ -205,10 +216,12 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         }
         let mut locked = self.shared.monitor.lock();
         let engine = locked.state();
-        if !engine.protocol.can_post_directly(self.id, &receive) {
+        let Some(mut vacancy) =
+            engine.protocol.vacancy(self.id).filter(|vacancy| vacancy.takes(&receive))
+        else {
             return self.recv_in_general(locked, receive);
-        }
-        engine.protocol.post_directly(self.id, receive);
+        };
+        vacancy.post(receive);
         engine.flush_unless(false);
         locked.release();
         Ok(())
@@ -217,14 +230,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
         self.shared.origin.check()?;
         self.post(false, |protocol, transport| {
-            while let Some(next) = receives.front() {
-                if protocol.can_post_directly(self.id, next) {
-                    receives
-                        .pop_front()
-                        .into_iter()
-                        .for_each(|next| protocol.post_directly(self.id, next));
-                } else {
-                    protocol.admit_receive(transport, self.id, next)?;
+            while !receives.is_empty() {
+                if !protocol.post_run(self.id, receives) {
+                    protocol.admit_receive(transport, self.id, &receives[0])?;
                     receives
                         .pop_front()
                         .into_iter()

@@ -51,7 +51,7 @@ impl<T: Transport> Shared<T> {
     }
 
     /// Runs `body` under the lock.
-    #[inline]
+    #[inline(always)]
     fn with<R>(&self, body: impl FnOnce(&mut Engine<T>) -> R) -> Result<R> {
         self.origin.check()?;
         Ok(self.monitor.with(body))
@@ -67,12 +67,14 @@ impl<T: Transport> Shared<T> {
     }
 
     /// Makes progress, then runs `body` under the same lock.
-    #[inline]
+    #[inline(always)]
     fn drive<R>(&self, body: impl FnOnce(&mut Engine<T>) -> R) -> Result<R> {
-        self.with(|engine| {
-            engine.progress(Pace::Quick);
-            body(engine)
-        })
+        self.origin.check()?;
+        let mut locked = self.monitor.lock();
+        locked.state().progress(Pace::Quick);
+        let result = body(locked.state());
+        locked.release();
+        Ok(result)
     }
 
     /// Drives the domain until `check` finds something: spinning at first, then asleep.
@@ -84,19 +86,27 @@ impl<T: Transport> Shared<T> {
     ) -> Result<Option<R>> {
         let spin = timeout.map_or(self.spin, |timeout| timeout.min(self.spin));
         let tries = if spin.is_zero() { 1 } else { SPINS_PER_CLOCK };
-        let mut start = None;
+        let (mut times, mut streamed, mut streamed_before) = (None, 0, 0);
         let start = loop {
             for _ in 0..tries {
-                if let Some(found) = self.drive(&mut check)? {
-                    return Ok(Some(found));
+                let found = self.drive(|engine| {
+                    streamed = engine.protocol.streamed;
+                    check(engine)
+                })?;
+                if found.is_some() {
+                    return Ok(found);
                 }
             }
             let now = Instant::now();
-            let start = *start.get_or_insert(now);
-            if now - start >= spin {
-                break start;
+            let (start, spin_start) = times.get_or_insert((now, now));
+            // A peer that is taking a payload in frames would have to wake this side for every few.
+            if mem::replace(&mut streamed_before, streamed) != streamed {
+                *spin_start = now;
             }
-            if now - start >= SPIN_ALONE {
+            if now - *spin_start >= spin || timeout.is_some_and(|timeout| now - *start >= timeout) {
+                break *start;
+            }
+            if now - *spin_start >= SPIN_ALONE {
                 thread::yield_now();
             }
         };

@@ -33,21 +33,34 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
-    pub fn front_mut(&mut self) -> Option<&mut T> {
-        self.slots[self.head].as_mut()
+    pub fn front(&mut self) -> Front<'_, T> {
+        let next = (self.head + 1) & (self.slots.len() - 1);
+        Front { slot: &mut self.slots[self.head], next, head: &mut self.head, len: &mut self.len }
     }
+}
 
-    pub fn pop_front(&mut self) -> Option<T> {
-        let item = self.slots[self.head].take()?;
-        self.drop_front();
-        Some(item)
-    }
+/// The place of the oldest item, looked up once.
+pub(super) struct Front<'a, T> {
+    slot: &'a mut Option<T>,
+    next: usize,
+    head: &'a mut usize,
+    len: &'a mut usize,
+}
 
-    /// The queue must not be empty.
+impl<'a, T> Front<'a, T> {
     #[inline(always)]
-    pub fn drop_front(&mut self) {
-        self.slots[self.head] = None;
-        self.head = (self.head + 1) & (self.slots.len() - 1);
-        self.len -= 1;
+    pub fn item(&mut self) -> Option<&mut T> {
+        self.slot.as_mut()
+    }
+
+    pub fn into_item(self) -> Option<&'a mut T> {
+        self.slot.as_mut()
+    }
+
+    #[inline(always)]
+    pub fn take(self) -> Option<T> {
+        let item = self.slot.take()?;
+        (*self.head, *self.len) = (self.next, *self.len - 1);
+        Some(item)
     }
 }

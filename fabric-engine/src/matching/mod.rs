@@ -3,6 +3,7 @@
 //! Both sides keep newcomers in a plain queue, and index them only when its head misses. Traffic
 //! that matches in order is never hashed, and any other is hashed once.
 
+mod chains;
 mod fifo;
 mod posted;
 #[cfg(test)]

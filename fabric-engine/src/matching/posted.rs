@@ -1,13 +1,23 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
-use rustc_hash::FxHashMap;
 use selvedge_core::{Filter, PeerId};
+use slab::Slab;
 
-use super::fifo::Fifo;
+use super::chains::Chains;
+use super::fifo::{Fifo, Front};
 
-type Key = (Option<u64>, Option<PeerId>);
+/// Receives that ignore no bits are chained by tag and source. The rest share one chain.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Exact(Option<u64>, Option<PeerId>),
+    Masked,
+}
+
+impl Key {
+    fn of(filter: &Filter) -> Self {
+        if filter.ignore == 0 { Self::Exact(filter.tag, filter.source) } else { Self::Masked }
+    }
+}
 
 struct Entry<R> {
     serial: u64,
@@ -19,40 +29,47 @@ struct Entry<R> {
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Fresh,
-    Exact(Key),
-    Masked(usize),
+    Indexed(usize),
 }
 
 pub(crate) struct Posted<R> {
     /// Newer than everything that is indexed.
-    fresh: Fifo<Entry<R>>,
-    exact: FxHashMap<Key, VecDeque<Entry<R>>>,
-    masked: VecDeque<Entry<R>>,
-    /// Emptied buckets, kept to spare the allocator.
-    spare: Vec<VecDeque<Entry<R>>>,
+    fresh: Fifo<(Filter, R)>,
+    indexed: Slab<Entry<R>>,
+    chains: Chains<Key>,
     serial: u64,
 }
 
 #[must_use = "the queue counts it already"]
-pub(crate) struct Slot<'a, R> {
-    serial: u64,
-    place: &'a mut Option<Entry<R>>,
-}
+pub(crate) struct Slot<'a, R>(&'a mut Option<(Filter, R)>);
 
 impl<R> Slot<'_, R> {
     #[inline(always)]
     pub fn fill(self, filter: Filter, receive: R) {
         // The place is empty, and saying so spares a check.
-        std::mem::forget(self.place.replace(Entry { serial: self.serial, filter, receive }));
+        std::mem::forget(self.0.replace((filter, receive)));
     }
 }
 
-const SPARE_BUCKETS: usize = 64;
+/// The oldest receive of all.
+pub(crate) struct Head<'a, R>(Front<'a, (Filter, R)>);
+
+impl<R> Head<'_, R> {
+    #[inline(always)]
+    pub fn receive(&mut self) -> Option<&mut R> {
+        self.0.item().map(|(_, receive)| receive)
+    }
+
+    #[inline(always)]
+    pub fn take(self) -> Option<R> {
+        self.0.take().map(|(_, receive)| receive)
+    }
+}
 
 impl<R> Default for Posted<R> {
     fn default() -> Self {
-        let (fresh, exact, masked, spare) = Default::default();
-        Self { fresh, exact, masked, spare, serial: 0 }
+        let (fresh, indexed, chains) = Default::default();
+        Self { fresh, indexed, chains, serial: 0 }
     }
 }
 
@@ -60,33 +77,31 @@ impl<R> Posted<R> {
     /// Makes room for the newest receive, which is then built in its place.
     #[inline(always)]
     pub fn slot(&mut self) -> Slot<'_, R> {
-        self.serial += 1;
-        Slot { serial: self.serial, place: self.fresh.next_place() }
+        Slot(self.fresh.next_place())
     }
 
-    /// The oldest receive of all, if it takes such a message.
+    /// Whether no receive has been passed over.
     #[inline(always)]
-    pub fn head(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<&mut R> {
-        let head =
-            self.fresh.front_mut().filter(|_| self.exact.is_empty() && self.masked.is_empty())?;
-        head.filter.admits(tag, sender).then_some(&mut head.receive)
+    pub fn is_in_order(&self) -> bool {
+        self.indexed.is_empty()
     }
 
-    /// Drops the receive that [`head`](Self::head) found.
+    /// The oldest receive, if it takes such a message. All must be [in order](Self::is_in_order).
     #[inline(always)]
-    pub fn drop_head(&mut self) {
-        self.fresh.drop_front();
+    pub fn head(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Head<'_, R>> {
+        let mut front = self.fresh.front();
+        front.item()?.0.admits(tag, sender).then_some(Head(front))
     }
 
     /// The oldest receive that takes such a message.
     #[inline]
     pub fn find(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if !(self.exact.is_empty() && self.masked.is_empty())
+        if !self.is_in_order()
             && let Some(place) = self.find_indexed(tag, sender)
         {
             return Some(place);
         }
-        if self.fresh.front_mut()?.filter.admits(tag, sender) {
+        if self.fresh.front().item()?.0.admits(tag, sender) {
             return Some(Place::Fresh);
         }
         self.index();
@@ -94,97 +109,71 @@ impl<R> Posted<R> {
     }
 
     fn find_indexed(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        let head = |key: Key| Some((self.exact.get(&key)?.front()?.serial, Place::Exact(key)));
-        let heads = head((tag, None)).into_iter().chain(sender.and_then(|_| head((tag, sender))));
-        let exact = heads.min_by_key(|(serial, _)| *serial);
-        let before = exact.map_or(u64::MAX, |(serial, _)| serial);
-        let mut older = self.masked.iter().take_while(|entry| entry.serial < before);
-        let masked = older.position(|entry| entry.filter.admits(tag, sender));
-        masked.map(Place::Masked).or(exact.map(|(_, place)| place))
+        let serial = |index: &usize| self.indexed[*index].serial;
+        let first = |source| self.chains.iter(&Key::Exact(tag, source)).next();
+        let exact =
+            first(None).into_iter().chain(sender.and_then(|_| first(sender))).min_by_key(serial);
+        let before = exact.as_ref().map_or(u64::MAX, serial);
+        let mut older = self.chains.iter(&Key::Masked).take_while(|index| serial(index) < before);
+        older
+            .find(|index| self.indexed[*index].filter.admits(tag, sender))
+            .or(exact)
+            .map(Place::Indexed)
     }
 
     fn index(&mut self) {
-        while let Some(entry) = self.fresh.pop_front() {
-            if entry.filter.ignore == 0 {
-                let bucket = self.exact.entry((entry.filter.tag, entry.filter.source));
-                bucket.or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(entry);
-            } else {
-                self.masked.push_back(entry);
-            }
+        while let Some((filter, receive)) = self.fresh.front().take() {
+            self.serial += 1;
+            let index = self.indexed.insert(Entry { serial: self.serial, filter, receive });
+            self.chains.push(Key::of(&filter), index);
         }
     }
 
     #[inline]
     pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
-        let entry = match place {
-            Place::Fresh => self.fresh.front_mut(),
-            Place::Exact(key) => self.exact.get_mut(&key)?.front_mut(),
-            Place::Masked(index) => self.masked.get_mut(index),
-        };
-        entry.map(|entry| &mut entry.receive)
+        match place {
+            Place::Fresh => self.fresh.front().into_item().map(|(_, receive)| receive),
+            Place::Indexed(index) => self.indexed.get_mut(index).map(|entry| &mut entry.receive),
+        }
     }
 
     #[inline]
     pub fn remove(&mut self, place: Place) -> Option<R> {
-        let entry = match place {
-            Place::Fresh => self.fresh.pop_front(),
-            Place::Exact(key) => self.remove_exact(key, 0),
-            Place::Masked(index) => self.masked.remove(index),
-        };
-        entry.map(|entry| entry.receive)
+        match place {
+            Place::Fresh => self.fresh.front().take().map(|(_, receive)| receive),
+            Place::Indexed(index) => Some(self.remove_indexed(index).1),
+        }
     }
 
-    fn remove_exact(&mut self, key: Key, index: usize) -> Option<Entry<R>> {
-        let bucket = self.exact.get_mut(&key)?;
-        let entry = bucket.remove(index);
-        if bucket.is_empty() {
-            let emptied = self.exact.remove(&key);
-            self.spare.extend(emptied.filter(|_| self.spare.len() < SPARE_BUCKETS));
-        }
-        entry
+    fn remove_indexed(&mut self, index: usize) -> (Filter, R) {
+        let Entry { filter, receive, .. } = self.indexed.remove(index);
+        self.chains.remove(Key::of(&filter), index);
+        (filter, receive)
+    }
+
+    /// The serial and index of each receive that passes `test`.
+    fn select(&mut self, test: impl Fn(&Entry<R>) -> bool) -> impl Iterator<Item = (u64, usize)> {
+        self.index();
+        self.indexed
+            .iter()
+            .filter(move |(_, entry)| test(entry))
+            .map(|(index, entry)| (entry.serial, index))
     }
 
     pub fn any(&mut self, test: impl Fn(&Filter) -> bool) -> bool {
-        self.index();
-        self.exact
-            .values()
-            .filter_map(VecDeque::front)
-            .chain(&self.masked)
-            .any(|entry| test(&entry.filter))
+        self.select(|entry| test(&entry.filter)).next().is_some()
     }
 
     /// Removes the oldest receive that passes `test`.
     pub fn remove_first(&mut self, test: impl Fn(&R) -> bool) -> Option<(Filter, R)> {
-        self.index();
-        let first = |entries: &VecDeque<Entry<R>>| {
-            let index = entries.iter().position(|entry| test(&entry.receive))?;
-            Some((entries[index].serial, index))
-        };
-        let exact =
-            self.exact.iter().filter_map(|(key, bucket)| Some((first(bucket)?, *key))).min();
-        let entry = match (exact, first(&self.masked)) {
-            (Some((exact, key)), masked) if masked.is_none_or(|masked| exact < masked) => {
-                self.remove_exact(key, exact.1)
-            }
-            (_, Some((_, index))) => self.masked.remove(index),
-            (_, None) => None,
-        };
-        entry.map(|entry| (entry.filter, entry.receive))
+        let (_, index) = self.select(|entry| test(&entry.receive)).min()?;
+        Some(self.remove_indexed(index))
     }
 
     /// Removes every receive whose filter passes `test`, oldest first.
     pub fn remove_all(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(Filter, R)> {
-        self.index();
-        let mut removed = Vec::new();
-        for entries in self.exact.values_mut().chain([&mut self.masked]) {
-            if entries.iter().any(|entry| test(&entry.filter)) {
-                let leaving: VecDeque<_>;
-                (leaving, *entries) = entries.drain(..).partition(|entry| test(&entry.filter));
-                removed.extend(leaving);
-            }
-        }
-        self.exact.retain(|_, bucket| !bucket.is_empty());
-        removed.sort_by_key(|entry| entry.serial);
-        removed.into_iter().map(|entry| (entry.filter, entry.receive)).collect()
+        let mut leaving: Vec<_> = self.select(|entry| test(&entry.filter)).collect();
+        leaving.sort_unstable();
+        leaving.into_iter().map(|(_, index)| self.remove_indexed(index)).collect()
     }
 }

@@ -78,7 +78,7 @@ proptest! {
             match step {
                 Step::Arrive(tag, sender) => {
                     let letter = Letter { number, tag, sender };
-                    let head = posted.head(tag, sender).copied().inspect(|_| posted.drop_head());
+                    let head = if posted.is_in_order() { posted.head(tag, sender).and_then(|head| head.take()) } else { None };
                     let found = head.or_else(|| posted.find(tag, sender).and_then(|place| posted.remove(place)));
                     prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));
                     if found.is_none() {

@@ -1,9 +1,11 @@
 //! Messages that wait for a receive.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
 use selvedge_core::{Filter, PeerId};
+use slab::Slab;
+
+use super::chains::Chains;
 
 /// What matching sees of a message. The sender may change while it waits; the tag may not.
 pub(crate) trait Addressed {
@@ -15,21 +17,22 @@ pub(crate) trait Addressed {
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Fresh,
-    Indexed(u64),
+    Indexed(usize),
 }
 
 pub(crate) struct Unexpected<M> {
     /// Newer than everything that is indexed.
     fresh: VecDeque<M>,
-    indexed: BTreeMap<u64, M>,
-    by_tag: FxHashMap<Option<u64>, VecDeque<u64>>,
-    serial: u64,
+    indexed: Slab<M>,
+    by_age: Chains<()>,
+    by_tag: Chains<Option<u64>>,
+    by_tag_and_sender: Chains<(Option<u64>, Option<PeerId>)>,
 }
 
 impl<M> Default for Unexpected<M> {
     fn default() -> Self {
-        let (fresh, indexed, by_tag) = Default::default();
-        Self { fresh, indexed, by_tag, serial: 0 }
+        let (fresh, indexed, by_age, by_tag, by_tag_and_sender) = Default::default();
+        Self { fresh, indexed, by_age, by_tag, by_tag_and_sender }
     }
 }
 
@@ -40,7 +43,7 @@ impl<M: Addressed> Unexpected<M> {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.indexed.is_empty()
+        self.fresh.len() | self.indexed.len() == 0
     }
 
     /// The oldest message that the filter takes.
@@ -59,50 +62,52 @@ impl<M: Addressed> Unexpected<M> {
     }
 
     fn find_indexed(&self, filter: &Filter) -> Option<Place> {
-        let takes = |message: &M| filter.admits(message.tag(), message.sender());
-        let serial = if filter.ignore == 0 {
-            self.by_tag.get(&filter.tag)?.iter().find(|serial| takes(&self.indexed[serial]))
-        } else {
-            self.indexed.iter().find(|(_, message)| takes(message)).map(|(serial, _)| serial)
+        let takes = |index: &usize| {
+            filter.admits(self.indexed[*index].tag(), self.indexed[*index].sender())
         };
-        serial.copied().map(Place::Indexed)
+        let index = match (filter.ignore, filter.source) {
+            (0, None) => self.by_tag.iter(&filter.tag).next(),
+            (0, source) => self.by_tag_and_sender.iter(&(filter.tag, source)).next(),
+            _ => self.by_age.iter(&()).find(takes),
+        };
+        index.map(Place::Indexed)
     }
 
     fn index(&mut self) {
         for message in self.fresh.drain(..) {
-            self.serial += 1;
-            self.by_tag.entry(message.tag()).or_default().push_back(self.serial);
-            self.indexed.insert(self.serial, message);
+            let (tag, sender, index) =
+                (message.tag(), message.sender(), self.indexed.insert(message));
+            self.by_age.push((), index);
+            self.by_tag.push(tag, index);
+            self.by_tag_and_sender.push((tag, sender), index);
         }
     }
 
     pub fn get(&self, place: Place) -> Option<&M> {
         match place {
             Place::Fresh => self.fresh.front(),
-            Place::Indexed(serial) => self.indexed.get(&serial),
+            Place::Indexed(index) => self.indexed.get(index),
         }
     }
 
     pub fn remove(&mut self, place: Place) -> Option<M> {
-        let Place::Indexed(serial) = place else { return self.fresh.pop_front() };
-        let message = self.indexed.remove(&serial)?;
-        let bucket = self.by_tag.get_mut(&message.tag())?;
-        bucket.remove(bucket.binary_search(&serial).ok()?);
-        if bucket.is_empty() {
-            self.by_tag.remove(&message.tag());
-        }
+        let Place::Indexed(index) = place else { return self.fresh.pop_front() };
+        let message = self.indexed.try_remove(index)?;
+        self.by_age.remove((), index);
+        self.by_tag.remove(message.tag(), index);
+        self.by_tag_and_sender.remove((message.tag(), message.sender()), index);
         Some(message)
     }
 
     /// Shows `keep` every message, newest first, and drops those that it refuses.
     pub fn revise(&mut self, mut keep: impl FnMut(&mut M) -> bool) {
-        self.index();
-        let newest_first = self.indexed.iter_mut().rev();
-        let refused: Vec<_> = newest_first
-            .filter_map(|(serial, message)| (!keep(message)).then_some(*serial))
-            .collect();
-        for serial in refused {
-            self.remove(Place::Indexed(serial));
+        let Self { fresh, mut indexed, by_age, .. } = std::mem::take(self);
+        let all: Vec<_> =
+            by_age.iter(&()).map(|index| indexed.remove(index)).chain(fresh).collect();
+        for mut message in all.into_iter().rev() {
+            if keep(&mut message) {
+                self.fresh.push_front(message);
+            }
         }
     }
 }

@@ -20,9 +20,13 @@ impl Sink for Protocol {
     }
 
     #[inline(always)]
-    fn frame(&mut self, id: LinkId, header: FrameHeader, payload: Span<'_>) {
-        if let Err(violation) = self.take_frame(id, header, payload) {
-            self.cut_off(id, violation);
+    fn frames<'a>(
+        &mut self,
+        id: LinkId,
+        mut frames: impl Iterator<Item = (FrameHeader, Span<'a>)>,
+    ) {
+        while let Some((header, payload)) = self.deliver_run(id, &mut frames) {
+            self.take_frame(id, header, payload);
         }
     }
 
@@ -80,25 +84,18 @@ impl Protocol {
         self.doom(id, format!("it was cut off, having sent {violation}").into());
     }
 
-    #[inline(always)]
-    fn take_frame(
-        &mut self,
-        id: LinkId,
-        header: FrameHeader,
-        payload: Span<'_>,
-    ) -> Result<(), Violation> {
-        let Some(link) = self.links.get_mut(id) else {
-            self.greet(id, header, payload);
-            return Ok(());
-        };
-        match (link.standing, Frame::decode_plain_eager(header)) {
-            (Standing::Open, Some((label, grant))) => {
-                self.links.take_grant(id, grant, self.shape.share)?;
-                self.on_eager(id, label, payload)
-            }
+    #[inline(never)]
+    fn take_frame(&mut self, id: LinkId, header: FrameHeader, payload: Span<'_>) {
+        let Some(link) = self.links.get_mut(id) else { return self.greet(id, header, payload) };
+        let outcome = match (link.standing, Frame::decode_plain_eager(header)) {
+            (Standing::Open, Some((label, grant))) => self
+                .links
+                .take_grant(id, grant, self.shape.share)
+                .and_then(|()| self.on_eager(id, label, payload)),
             (Standing::Doomed, _) => Ok(()),
             _ => self.take_other_frame(id, header, payload),
-        }
+        };
+        outcome.unwrap_or_else(|violation| self.cut_off(id, violation));
     }
 
     #[inline(never)]
@@ -143,7 +140,9 @@ impl Protocol {
                 self.on_announce(label, len, Announcement { link: id, op, offer });
                 Ok(())
             }
-            Frame::Fetch { op, transfer, len } => self.on_fetch(id, op, transfer, len),
+            Frame::Fetch { op, transfer, len, caching } => {
+                self.on_fetch(id, op, transfer, len, caching)
+            }
             Frame::Chunk { transfer, at } => self.on_chunk(id, transfer, at, body),
             Frame::Reply { op, at } => self.on_reply(id, op, at, body),
             Frame::Done { op, fault } => self.on_done(id, op, fault),
@@ -170,26 +169,21 @@ impl Protocol {
         }
     }
 
-    #[inline(always)]
     fn on_eager(&mut self, id: LinkId, label: Label, bytes: Span<'_>) -> Result<(), Violation> {
         let link = &mut self.links[id];
-        let (endpoint, charge) = (link.endpoint, cost(bytes.len()));
+        let charge = cost(bytes.len());
         link.lent += charge;
         if link.lent > self.shape.share {
             return Err("more than its credit");
         }
         link.owed += charge;
-        let sender = link.peer;
-        if !self.receive_directly(endpoint, sender, label, bytes) {
-            self.match_eager(id, label, bytes);
-        }
+        self.match_eager(id, label, bytes);
         if self.links[id].owes_grant(self.shape.share) {
             self.links.wake(id);
         }
         Ok(())
     }
 
-    #[inline(never)]
     fn match_eager(&mut self, id: LinkId, label: Label, bytes: Span<'_>) {
         let (endpoint, envelope) = (self.links[id].endpoint, self.envelope(id, label, bytes.len()));
         match self.match_posted(endpoint, &envelope) {

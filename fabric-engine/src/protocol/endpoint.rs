@@ -104,18 +104,21 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn count(&self, queues: &mut Queues, class: Counted, succeeded: bool) {
-        for (counted, tally) in &self.bindings.counters {
-            if *counted == class {
-                queues.count(*tally, succeeded);
-            }
-        }
+        self.count_many(queues, class, succeeded, 1);
     }
 
-    #[inline(always)]
-    pub(super) fn count_sent(&mut self, queues: &mut Queues, len: usize) {
-        self.statistics.messages_sent += 1;
-        self.statistics.bytes_sent += len as u64;
-        self.count(queues, Counted::Sends, true);
+    pub(super) fn count_many(
+        &self,
+        queues: &mut Queues,
+        class: Counted,
+        succeeded: bool,
+        amount: u64,
+    ) {
+        for (counted, tally) in &self.bindings.counters {
+            if *counted == class && amount > 0 {
+                queues.count(*tally, succeeded, amount);
+            }
+        }
     }
 
     /// The link that carries posts to `peer`, if there is one yet.
@@ -128,6 +131,15 @@ impl Endpoint {
             }
             (None, Connection::Linked(link)) => Some(*link),
             (None, _) => None,
+        }
+    }
+
+    /// Whether a receive from `source` can wait with nothing done to notice that peer's death.
+    #[inline(always)]
+    pub(super) fn attends(&self, source: Option<PeerId>, needs_probes: bool) -> bool {
+        match source {
+            None => !matches!(self.connection, Connection::Ended(_)),
+            named => self.route(named).is_some() && !needs_probes,
         }
     }
 

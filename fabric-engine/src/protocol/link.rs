@@ -10,8 +10,9 @@ use super::Endpoint;
 use super::lobby::Guest;
 use super::outbound::Op;
 use crate::table::Id;
+use crate::transport::Caching;
 use crate::wire::{Frame, Grant, Reach};
-use crate::{LinkId, Shape, Transport};
+use crate::{LinkId, Outgoing, Shape, Transport};
 
 /// The credit that an eager message of `len` bytes takes: what it costs to store unmatched.
 #[inline]
@@ -21,7 +22,7 @@ pub(super) fn cost(len: usize) -> usize {
 
 /// A payload that the peer asked for, going out in frames.
 pub(super) enum Stream {
-    Message { op: Id<Op>, transfer: u64, at: usize, len: usize },
+    Message { op: Id<Op>, transfer: u64, at: usize, len: usize, caching: Caching },
     Region { op: u64, reach: Reach, at: usize },
 }
 
@@ -116,15 +117,21 @@ impl Link {
     }
 
     /// Hands a frame to the transport, with whatever credit is owed. False if it has no room.
-    #[inline(always)]
     pub fn emit(&mut self, transport: &mut impl Transport, frame: Frame, body: Span<'_>) -> bool {
+        self.emit_with(transport, frame, body, Caching::Usual)
+    }
+
+    pub fn emit_with(
+        &mut self,
+        transport: &mut impl Transport,
+        frame: Frame,
+        body: Span<'_>,
+        caching: Caching,
+    ) -> bool {
         let grant = Grant { credit: self.owed as u32, congested: self.withheld > 0 };
-        if !frame.encode(
-            grant,
-            body,
-            #[inline(always)]
-            |frame| transport.send(self.id, frame),
-        ) {
+        if !frame
+            .encode(grant, body, |frame| transport.send(self.id, Outgoing { caching, ..frame }))
+        {
             return false;
         }
         self.frames_sent += 1;

@@ -27,7 +27,7 @@ mod transfer;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use selvedge_core::Buffer;
 use selvedge_core::provider::{Pool, Rejecter};
 use smallvec::SmallVec;
@@ -35,6 +35,8 @@ use smallvec::SmallVec;
 pub(crate) use endpoint::{Bindings, Endpoint};
 pub(crate) use peers::Vector;
 pub(crate) use queues::{Completions, Events, Tally};
+
+pub(crate) use transfer::{Headway, PULL_BURST, Transfer};
 
 use crate::table::{Id, Table};
 use crate::{Cause, LinkId, Offer, PortId, Shape, Transport};
@@ -59,9 +61,13 @@ pub(crate) struct Protocol {
     lobby: lobby::Lobby,
     links: link::Links,
     ops: Table<outbound::Op>,
-    transfers: Table<transfer::Transfer>,
+    transfers: Table<Transfer>,
     /// Matched messages that are being copied straight from their senders.
-    pulls: VecDeque<Id<transfer::Transfer>>,
+    pulls: VecDeque<Id<Transfer>>,
+    /// Those that frames may bring sooner, for [`Racer`](crate::race::Racer) to see to.
+    pub races: VecDeque<Id<Transfer>>,
+    /// Links on which frames may come for a transfer that is over.
+    raced_links: FxHashSet<LinkId>,
     spent_offers: Vec<(LinkId, Offer)>,
     /// Links to tear down.
     doomed: Vec<(LinkId, Cause)>,
@@ -70,6 +76,8 @@ pub(crate) struct Protocol {
     /// Numbers operations and claims.
     serial: u64,
     stalled: bool,
+    /// Counts the frames sent of payloads that peers asked for.
+    pub streamed: u64,
     pub litter: Litter,
 }
 
@@ -90,36 +98,32 @@ impl Protocol {
             ops: Table::default(),
             transfers: Table::default(),
             pulls: VecDeque::new(),
+            races: VecDeque::new(),
+            raced_links: FxHashSet::default(),
             spent_offers: Vec::new(),
             doomed: Vec::new(),
             cramped: Vec::new(),
             serial: 0,
             stalled: false,
+            streamed: 0,
             litter: Litter::new(),
         }
     }
 
-    /// Whether [`work`](Self::work) has anything to do.
+    /// Whether [`work`](Self::work) has anything to do, or a race waits.
     #[inline]
     pub fn has_work(&self) -> bool {
         self.links.any_ready()
-            || !self.pulls.is_empty()
-            || !self.doomed.is_empty()
-            || !self.spent_offers.is_empty()
-            || self.lobby.has_answers()
-            || !self.links.released_rivals.is_empty()
+            | !self.pulls.is_empty()
+            | !self.races.is_empty()
+            | !self.doomed.is_empty()
+            | !self.spent_offers.is_empty()
+            | self.lobby.has_answers()
+            | !self.links.released_rivals.is_empty()
     }
 
     /// Does a bounded share of what is waiting.
-    #[inline]
     pub fn work(&mut self, transport: &mut impl Transport) {
-        if self.has_work() {
-            self.work_now(transport);
-        }
-    }
-
-    #[inline(never)]
-    fn work_now(&mut self, transport: &mut impl Transport) {
         self.retract_offers(transport);
         self.bury_doomed(transport);
         self.review_rivals();

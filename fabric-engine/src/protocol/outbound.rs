@@ -9,6 +9,7 @@ use selvedge_core::{
 use super::link::Stream;
 use super::{Endpoint, Protocol, Violation};
 use crate::table::Id;
+use crate::transport::Caching;
 use crate::wire::{Label, Reach};
 use crate::{LinkId, Offer};
 
@@ -51,6 +52,29 @@ pub(super) struct Op {
 }
 
 impl Op {
+    pub fn new(
+        link: LinkId,
+        serial: u64,
+        post: Post,
+        work: Work,
+        len: usize,
+        buffer: Option<Buffer>,
+    ) -> Self {
+        Self {
+            link,
+            serial,
+            post,
+            work,
+            buffer,
+            injected: false,
+            len,
+            moved: 0,
+            stage: Stage::Queued,
+            offer: None,
+            device_key: None,
+        }
+    }
+
     /// The buffer's contiguous bytes from `at` on.
     pub fn span_at(&self, at: usize) -> Span<'_> {
         self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.span_at(at))
@@ -97,10 +121,10 @@ impl Protocol {
             Work::Atomic { .. } => (CompletionKind::Atomic, Counted::Writes, None),
         };
         if kind == CompletionKind::Send && error.is_none() {
-            endpoint.count_sent(&mut self.queues, op.len);
-        } else {
-            endpoint.count(&mut self.queues, class, error.is_none());
+            endpoint.statistics.messages_sent += 1;
+            endpoint.statistics.bytes_sent += op.len as u64;
         }
+        endpoint.count(&mut self.queues, class, error.is_none());
         let entry = match error {
             _ if op.post.unreported => return self.litter.extend(op.buffer),
             None if op.post.silent => return self.litter.extend(op.buffer),
@@ -180,6 +204,7 @@ impl Protocol {
         op: u64,
         transfer: u64,
         len: usize,
+        caching: Caching,
     ) -> Result<(), Violation> {
         let found = self.awaiting(link, op)?;
         if found.stage != Stage::Announced || len > found.len {
@@ -191,6 +216,7 @@ impl Protocol {
             transfer,
             at: 0,
             len,
+            caching,
         });
         self.links.wake(link);
         Ok(())

@@ -1,11 +1,11 @@
 //! Accepts or refuses sends, RMA and atomics.
 
 use selvedge_core::{
-    Access, Atomic, Buffer, Completion, CompletionKind, CompletionLevel, EndpointType, Error,
-    Limit, Message, Post, Refused, Remote, Result, Rma,
+    Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Limit, Message, Post, Refused,
+    Remote, Result, Rma,
 };
 
-use super::outbound::{Op, Stage, Work};
+use super::outbound::{Op, Work};
 use super::room::Want;
 use super::{Endpoint, Protocol};
 use crate::table::Id;
@@ -94,17 +94,6 @@ impl Protocol {
         Ok(())
     }
 
-    /// Ends a copied send that went directly.
-    #[inline(always)]
-    pub fn end_copied(&mut self, id: Id<Endpoint>, message: &Message<&[u8]>) {
-        let (post, queue) = (message.post, self.endpoints[id].bindings.send_queue);
-        if !post.silent {
-            let entry =
-                Completion::new(CompletionKind::Send, post.context, message.payload.len(), None);
-            self.queues.slot(queue).fill(entry.with_tag(message.tag).with_peer(post.peer));
-        }
-    }
-
     /// Sends a message that was admitted to `link`.
     pub fn send(&mut self, transport: &mut impl Transport, link: LinkId, message: Message) {
         self.queue_message(transport, link, message, false);
@@ -134,20 +123,7 @@ impl Protocol {
         len: usize,
         buffer: Option<Buffer>,
     ) -> Op {
-        let serial = self.next_serial();
-        Op {
-            link,
-            serial,
-            post,
-            work,
-            buffer,
-            injected: false,
-            len,
-            moved: 0,
-            stage: Stage::Queued,
-            offer: None,
-            device_key: None,
-        }
+        Op::new(link, self.next_serial(), post, work, len, buffer)
     }
 
     fn enrol(&mut self, op: Op) -> Id<Op> {

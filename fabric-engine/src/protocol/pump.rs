@@ -7,6 +7,7 @@ use super::Protocol;
 use super::link::{Standing, Stream, cost};
 use super::outbound::{Op, Stage, Work};
 use crate::table::Id;
+use crate::transport::Caching;
 use crate::wire::{Frame, Label};
 use crate::{LinkId, Transport};
 
@@ -147,14 +148,20 @@ impl Protocol {
     fn pump_stream(&mut self, transport: &mut impl Transport, id: LinkId) -> bool {
         let link = &mut self.links[id];
         let Some(mut stream) = link.streams.pop_front() else { return false };
-        let (frame, bytes, at, len) = match &mut stream {
-            Stream::Message { op, transfer, at, len } => {
+        let (frame, bytes, at, len, caching) = match &mut stream {
+            Stream::Message { op, transfer, at, len, caching } => {
                 let Some(op) = self.ops.get(*op) else { return true };
-                (Frame::Chunk { transfer: *transfer, at: *at }, op.span_at(*at), at, *len)
+                (Frame::Chunk { transfer: *transfer, at: *at }, op.span_at(*at), at, *len, *caching)
             }
             // The key is checked for each frame, since the region may go at any time.
             Stream::Region { op, reach, at } => match self.regions.span(*reach, Access::READ) {
-                Ok(bytes) => (Frame::Reply { op: *op, at: *at }, bytes.skip(*at), at, reach.len),
+                Ok(bytes) => (
+                    Frame::Reply { op: *op, at: *at },
+                    bytes.skip(*at),
+                    at,
+                    reach.len,
+                    Caching::Usual,
+                ),
                 Err(fault) => {
                     self.links.answer(id, *op, Some(fault));
                     return true;
@@ -162,8 +169,9 @@ impl Protocol {
             },
         };
         let bytes = bytes.take((len - *at).min(self.shape.max_body));
-        let sent = link.emit(transport, frame, bytes);
+        let sent = link.emit_with(transport, frame, bytes, caching);
         *at += if sent { bytes.len() } else { 0 };
+        self.streamed += u64::from(sent);
         let endpoint = &self.endpoints[link.endpoint];
         if !sent || *at < len {
             link.streams.push_front(stream);

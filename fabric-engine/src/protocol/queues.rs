@@ -32,15 +32,57 @@ enum Waitable {
     Tally(Id<Tally>),
 }
 
-/// Those whose wait fd may be out of date.
+/// What has changed since the lock was taken.
 #[derive(Default)]
-struct Touched(Vec<Waitable>);
+struct Changes {
+    /// Those whose wait fd may be out of date.
+    touched: Vec<Waitable>,
+    news: bool,
+}
 
-impl Touched {
+impl Changes {
     #[inline(never)]
     fn touch(&mut self, waitable: Waitable) {
-        if self.0.last() != Some(&waitable) {
-            self.0.push(waitable);
+        if self.touched.last() != Some(&waitable) {
+            self.touched.push(waitable);
+        }
+    }
+}
+
+/// A completion queue that has been looked up, to take plain successes.
+pub(crate) struct Outlet<'a> {
+    id: Id<Completions>,
+    queue: &'a mut Completions,
+    changes: &'a mut Changes,
+}
+
+impl Outlet<'_> {
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.queue.is_full()
+    }
+
+    #[inline(always)]
+    pub fn slot(&mut self) -> Slot<'_, Completion> {
+        self.changes.news = true;
+        if self.queue.has_fd {
+            self.changes.touch(Waitable::Completions(self.id));
+        }
+        self.queue.entries.slot()
+    }
+}
+
+impl Completions {
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.entries.len() - self.rooms >= self.size
+    }
+
+    #[cold]
+    fn discount(&mut self, taken: &[Completion]) {
+        for entry in taken {
+            self.rooms -= usize::from(entry.kind() == CompletionKind::Room);
+            self.failures -= usize::from(entry.error().is_some());
         }
     }
 }
@@ -50,8 +92,7 @@ pub(crate) struct Queues {
     completions: Table<Completions>,
     events: Table<Events>,
     tallies: Table<Tally>,
-    touched: Touched,
-    news: bool,
+    changes: Changes,
     /// While this is set, entries go here instead.
     pub diverted: Option<Vec<Completion>>,
 }
@@ -59,21 +100,17 @@ pub(crate) struct Queues {
 impl Queues {
     /// Makes waiters look again, for a change that shows in no queue.
     pub fn stir(&mut self) {
-        self.news = true;
+        self.changes.news = true;
+    }
+
+    #[inline(always)]
+    pub fn is_unsettled(&self) -> bool {
+        !self.changes.touched.is_empty()
     }
 
     /// Brings every wait fd up to date. Returns whether anything was added since the last call.
-    #[inline]
     pub fn settle(&mut self) -> bool {
-        if !self.touched.0.is_empty() {
-            self.settle_touched();
-        }
-        std::mem::take(&mut self.news)
-    }
-
-    #[inline(never)]
-    fn settle_touched(&mut self) {
-        for waitable in self.touched.0.drain(..) {
+        for waitable in self.changes.touched.drain(..) {
             match waitable {
                 Waitable::Completions(id) => self.completions[id].entries.settle(),
                 Waitable::Events(id) => self.events[id].settle(),
@@ -84,6 +121,7 @@ impl Queues {
                 }
             }
         }
+        std::mem::take(&mut self.changes.news)
     }
 
     pub fn open_completions(&mut self, size: usize) -> Id<Completions> {
@@ -103,7 +141,7 @@ impl Queues {
     }
 
     pub fn completions_fd(&mut self, id: Id<Completions>) -> Result<WaitFd> {
-        self.touched.touch(Waitable::Completions(id));
+        self.changes.touch(Waitable::Completions(id));
         self.completions[id].has_fd = true;
         self.completions[id].entries.readiness().wait_fd()
     }
@@ -112,7 +150,7 @@ impl Queues {
     #[inline]
     pub fn full(&self, id: Id<Completions>) -> Option<usize> {
         let queue = &self.completions[id];
-        (queue.entries.len() - queue.rooms >= queue.size).then_some(queue.size)
+        queue.is_full().then_some(queue.size)
     }
 
     pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {
@@ -122,21 +160,15 @@ impl Queues {
         let queue = &mut self.completions[id];
         queue.rooms += usize::from(entry.kind() == CompletionKind::Room);
         queue.failures += usize::from(entry.error().is_some());
-        self.slot(id).fill(entry);
+        self.outlet(id).slot().fill(entry);
     }
 
-    /// Room for a plain success.
     #[inline(always)]
-    pub fn slot(&mut self, id: Id<Completions>) -> Slot<'_, Completion> {
-        self.news = true;
-        let queue = &mut self.completions[id];
-        if queue.has_fd {
-            self.touched.touch(Waitable::Completions(id));
-        }
-        queue.entries.slot()
+    pub fn outlet(&mut self, id: Id<Completions>) -> Outlet<'_> {
+        Outlet { id, queue: &mut self.completions[id], changes: &mut self.changes }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: Id<Completions>, out: &mut Vec<Completion>, max: usize) -> usize {
         let queue = &mut self.completions[id];
         if queue.entries.is_empty() {
@@ -144,13 +176,10 @@ impl Queues {
         }
         let count = queue.entries.take(out, max);
         if queue.rooms + queue.failures > 0 {
-            for entry in &out[out.len() - count..] {
-                queue.rooms -= usize::from(entry.kind() == CompletionKind::Room);
-                queue.failures -= usize::from(entry.error().is_some());
-            }
+            queue.discount(&out[out.len() - count..]);
         }
         if queue.has_fd {
-            self.touched.touch(Waitable::Completions(id));
+            self.changes.touch(Waitable::Completions(id));
         }
         count
     }
@@ -205,12 +234,12 @@ impl Queues {
     }
 
     pub fn events(&mut self, id: Id<Events>) -> &mut Events {
-        self.touched.touch(Waitable::Events(id));
+        self.changes.touch(Waitable::Events(id));
         &mut self.events[id]
     }
 
     pub fn report(&mut self, id: Id<Events>, event: Event) {
-        self.news = true;
+        self.changes.news = true;
         self.events(id).push(event);
     }
 
@@ -225,7 +254,7 @@ impl Queues {
 
     /// A counter. A change that a waiter may want needs a [`stir`](Self::stir) too.
     pub fn tally(&mut self, id: Id<Tally>) -> &mut Tally {
-        self.touched.touch(Waitable::Tally(id));
+        self.changes.touch(Waitable::Tally(id));
         &mut self.tallies[id]
     }
 
@@ -233,10 +262,10 @@ impl Queues {
         self.tallies.get(id).is_some()
     }
 
-    pub fn count(&mut self, id: Id<Tally>, succeeded: bool) {
-        self.news = true;
+    pub fn count(&mut self, id: Id<Tally>, succeeded: bool, amount: u64) {
+        self.changes.news = true;
         let tally = self.tally(id);
         let count = if succeeded { &mut tally.value } else { &mut tally.errors };
-        *count = count.wrapping_add(1);
+        *count = count.wrapping_add(amount);
     }
 }

@@ -8,7 +8,6 @@ use selvedge_core::{
     PeerId, Receive, Result, Room,
 };
 
-use super::endpoint::Connection;
 use super::peers::names_a_peer;
 use super::posting::check_writable;
 use super::room::Want;
@@ -125,15 +124,6 @@ impl Protocol {
         self.attend_source(transport, id, filter)
     }
 
-    /// Whether a receive from `source` can wait with nothing done to notice that peer's death.
-    #[inline(always)]
-    pub(super) fn is_attended(&self, endpoint: &Endpoint, source: Option<PeerId>) -> bool {
-        match source {
-            None => !matches!(endpoint.connection, Connection::Ended(_)),
-            named => endpoint.route(named).is_some() && !self.shape.probes,
-        }
-    }
-
     /// Makes sure that a receive which has to wait will see its source's death.
     fn attend_source(
         &mut self,
@@ -141,7 +131,7 @@ impl Protocol {
         id: Id<Endpoint>,
         filter: &Filter,
     ) -> Result<()> {
-        if self.is_attended(&self.endpoints[id], filter.source) {
+        if self.endpoints[id].attends(filter.source, self.shape.probes) {
             return Ok(());
         }
         self.check_source(id, filter)?;

@@ -63,7 +63,7 @@ impl Regions {
     fn written(&self, reach: Reach, queues: &mut Queues) {
         for tally in self.0.get(&reach.key).into_iter().flat_map(|region| &region.write_counters) {
             if queues.is_open(*tally) {
-                queues.count(*tally, true);
+                queues.count(*tally, true, 1);
             }
         }
     }

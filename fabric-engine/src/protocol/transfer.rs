@@ -6,12 +6,12 @@ use selvedge_core::provider::Span;
 use super::receive::{Envelope, Landing};
 use super::{Protocol, Violation};
 use crate::table::Id;
-use crate::transport::Subject;
+use crate::transport::{Caching, Subject};
 use crate::wire::Frame;
 use crate::{Direction, Far, LinkId, Move, Offer, Ticket, Transport};
 
 /// Bytes to copy directly before other peers and threads get their turn.
-const PULL_BURST: usize = 4 << 20;
+pub(crate) const PULL_BURST: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Announcement {
@@ -20,14 +20,27 @@ pub(super) struct Announcement {
     pub offer: Option<Offer>,
 }
 
-pub(super) struct Transfer {
-    /// Its offer is cleared once the payload has been asked for in frames.
+pub(crate) struct Transfer {
+    /// Its offer is cleared once that is of no more use.
     announcement: Announcement,
     landing: Landing,
     envelope: Envelope,
+    /// How the payload has been asked for in frames, if it has.
+    fetched: Option<Caching>,
+    /// The bytes before `at`, and those from `end` on, have come.
     at: usize,
+    end: usize,
     /// The message's length, or the buffer's if that is less.
     len: usize,
+}
+
+/// How far a transfer has got, while its offer can be pulled.
+#[derive(Clone, Copy)]
+pub(crate) struct Headway {
+    pub link: LinkId,
+    pub len: usize,
+    pub left: usize,
+    pub fetched: Option<Caching>,
 }
 
 impl Protocol {
@@ -39,7 +52,15 @@ impl Protocol {
     ) {
         let len = envelope.len.min(landing.buffer.len());
         self.links[announcement.link].transfers += 1;
-        let id = self.transfers.insert(Transfer { announcement, landing, envelope, at: 0, len });
+        let id = self.transfers.insert(Transfer {
+            announcement,
+            landing,
+            envelope,
+            fetched: None,
+            at: 0,
+            end: len,
+            len,
+        });
         match announcement.offer {
             _ if len == 0 => self.end_transfer(id, None),
             Some(_) => self.pulls.push_back(id),
@@ -47,11 +68,51 @@ impl Protocol {
         }
     }
 
+    /// Gives up on the offer, and asks for the payload in frames.
     fn fetch(&mut self, id: Id<Transfer>) {
-        let Transfer { announcement, at, len, .. } = &mut self.transfers[id];
-        (announcement.offer, *at) = (None, 0);
-        let frame = Frame::Fetch { op: announcement.op, transfer: id.word(), len: *len };
+        self.transfers[id].announcement.offer = None;
+        self.fetch_too(id, Caching::Usual);
+    }
+
+    /// Asks for the payload in frames, unless that has been done.
+    pub fn fetch_too(&mut self, id: Id<Transfer>, caching: Caching) {
+        let Transfer { announcement, fetched, at, len, .. } = &mut self.transfers[id];
+        if fetched.is_some() {
+            return;
+        }
+        (*fetched, *at) = (Some(caching), 0);
+        if announcement.offer.is_some() {
+            self.raced_links.insert(announcement.link);
+        }
+        let frame = Frame::Fetch { op: announcement.op, transfer: id.word(), len: *len, caching };
         self.links.tell(announcement.link, frame, Vec::new());
+    }
+
+    pub fn headway(&self, id: Id<Transfer>) -> Option<Headway> {
+        let &Transfer {
+            announcement: Announcement { link, offer, .. }, fetched, at, end, len, ..
+        } = self.transfers.get(id)?;
+        offer.map(|_| Headway { link, len, left: end - at, fetched })
+    }
+
+    /// Pulls up to `most` bytes from the back, where frames come last.
+    pub fn pull_tail(&mut self, transport: &mut impl Transport, id: Id<Transfer>, most: usize) {
+        let Transfer { announcement: Announcement { link, offer, .. }, landing, at, end, .. } =
+            &mut self.transfers[id];
+        let start = end.saturating_sub(most).max(*at);
+        let mut next = start;
+        while next < *end {
+            match offer.and_then(|offer| {
+                transport.pull(*link, offer, next, *end - next, &mut landing.buffer)
+            }) {
+                Some(copied @ 1..) => next += copied,
+                _ => return self.fetch(id),
+            }
+        }
+        *end = start;
+        if start == *at {
+            self.end_transfer(id, None);
+        }
     }
 
     pub(super) fn run_pulls(&mut self, transport: &mut impl Transport) {
@@ -69,6 +130,10 @@ impl Protocol {
             else {
                 continue;
             };
+            if transport.pulls_slowly(*link, *offer) && *at == 0 {
+                self.races.push_back(id);
+                continue;
+            }
             let (ticket, far) = (Ticket(Subject::Transfer(id.word())), Far::Offered(*offer));
             if *at == 0
                 && transport.start(
@@ -120,9 +185,15 @@ impl Protocol {
         body: Span<'_>,
     ) -> Result<(), Violation> {
         let id = Id::from_word(id);
+        // A pull has overtaken these.
+        if self.transfers.get(id).is_none() && self.raced_links.contains(&link) {
+            return Ok(());
+        }
         let was_asked_for = |transfer: &&mut Transfer| {
-            let Announcement { link: from, offer, .. } = transfer.announcement;
-            from == link && offer.is_none() && transfer.at == at && body.len() <= transfer.len - at
+            transfer.announcement.link == link
+                && transfer.fetched.is_some()
+                && transfer.at == at
+                && body.len() <= transfer.len - at
         };
         let transfer = self
             .transfers
@@ -131,7 +202,7 @@ impl Protocol {
             .ok_or("bytes that nobody asked for")?;
         transfer.landing.buffer.write_at(at, body);
         transfer.at += body.len();
-        if transfer.at == transfer.len {
+        if transfer.at >= transfer.end {
             self.end_transfer(id, None);
         }
         Ok(())
@@ -153,6 +224,7 @@ impl Protocol {
     }
 
     pub(super) fn fail_transfers(&mut self, link: LinkId, error: &Error) {
+        self.raced_links.remove(&link);
         if self.links[link].transfers > 0 {
             for id in self.transfers.select(|transfer| transfer.announcement.link == link) {
                 self.end_transfer(id, Some(error.clone()));

@@ -5,14 +5,16 @@
 //! the reader's position only when the ring seems full. Whatever the peer wrote is untrusted.
 #![allow(unsafe_code)]
 
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use selvedge_core::provider::{Mapping, Span};
 use selvedge_core::{Error, Memory, Result};
 
+use super::prefetch::{self, READ_LEAD, Rhythm, WRITE_LEAD};
+use super::uncached;
 use crate::doorbell::Doorbell;
+use crate::transport::Caching;
 use crate::{FrameHeader, Outgoing};
 
 const LINE: usize = 64;
@@ -45,10 +47,6 @@ pub enum Side {
     Acceptor,
 }
 
-/// The peer wrote something that is no frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Corrupt;
-
 #[derive(Clone, Copy)]
 struct Half {
     control: *const Control,
@@ -66,22 +64,32 @@ pub struct Channel {
     written: u64,
     /// How far this end may write, as of its last look at the reader's position.
     write_limit: u64,
+    /// Before this position, a line may still hold the last lap's payload rather than its mark.
+    payload_until: u64,
+    rhythm: Rhythm,
     read: u64,
     published: u64,
+    /// Whether the peer wrote something that is no frame.
+    pub(super) is_corrupt: bool,
 }
 
 // SAFETY: the pointers lead into `_pages`, which any thread may use.
 unsafe impl Send for Channel {}
 
-#[inline]
-fn mark(position: u64, len: u32) -> u64 {
-    // The top bit keeps a mark from ever equalling fresh, zeroed memory.
-    ((position / LINE as u64) | (1 << 31)) << 32 | u64::from(len)
+/// A mark's upper half. Its low bit keeps it from ever equalling fresh, zeroed memory.
+#[inline(always)]
+fn stamp(position: u64) -> u32 {
+    (position / (LINE / 2) as u64) as u32 | 1
 }
 
-#[inline]
+#[inline(always)]
+fn mark(position: u64, len: u32) -> u64 {
+    u64::from(stamp(position)) << 32 | u64::from(len)
+}
+
+#[inline(always)]
 fn is_mark_for(word: u64, position: u64) -> bool {
-    word >> 32 == mark(position, 0) >> 32
+    (word >> 32) as u32 == stamp(position)
 }
 
 #[inline]
@@ -129,7 +137,19 @@ impl Channel {
 
     fn over(ours: Half, theirs: Half, is_across_bus: bool, _pages: Box<dyn Send>) -> Self {
         let write_limit = RING as u64;
-        Self { ours, theirs, is_across_bus, _pages, written: 0, write_limit, read: 0, published: 0 }
+        Self {
+            ours,
+            theirs,
+            is_across_bus,
+            _pages,
+            written: 0,
+            write_limit,
+            payload_until: 0,
+            rhythm: Rhythm::default(),
+            read: 0,
+            published: 0,
+            is_corrupt: false,
+        }
     }
 
     #[inline]
@@ -166,44 +186,99 @@ impl Channel {
     /// If the payload is longer than [`Self::MAX_PAYLOAD`].
     #[inline(always)]
     pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
-        let len = frame.payload_len();
-        assert!(len <= Self::MAX_PAYLOAD, "the frame is larger than the transport's shape");
-        let (size, to_end) = (footprint(len), RING - self.written as usize % RING);
-        let skipped = if size > to_end { to_end } else { 0 };
-        let end = self.written + (skipped + size) as u64;
-        if (end > self.write_limit && end > self.refresh_limit()) || self.seems_closed() {
-            return false;
+        let position = self.written;
+        let is_plain = frame.payload_len() <= LINE - LEAD
+            && position < self.write_limit
+            && position >= self.payload_until
+            && !self.seems_closed();
+        if !is_plain {
+            let Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching } = frame;
+            return self.push_any(a, b, c, prefix, body, caching);
         }
-        if skipped > 0 {
-            self.commit(WRAP, skipped);
-        }
-        let line = self.line(self.ours, self.written);
-        // SAFETY: the frame's lines lie before the ring's end, and the sources are readable.
-        unsafe {
-            let payload = line.add(LEAD);
-            ptr::copy_nonoverlapping(frame.prefix.as_ptr(), payload, frame.prefix.len());
-            frame.body.copy_to_raw(payload.add(frame.prefix.len()));
-            for (index, word) in frame.header.0.into_iter().enumerate() {
-                line.cast::<u64>().add(1 + index).write_volatile(word);
-            }
-        }
-        self.commit(len as u32, size);
+        self.write(position, frame);
+        self.commit(position, frame.payload_len() as u32, LINE);
+        self.claim_ahead(position);
         true
     }
 
     #[inline(always)]
-    fn commit(&mut self, len: u32, size: usize) {
-        let next = self.written + size as u64;
-        // Old payload where the reader looks next could pass for a mark.
-        let following = self.mark_at(self.ours, next);
-        if is_mark_for(following.load(Relaxed), next) {
-            following.store(0, Relaxed);
+    fn claim_ahead(&mut self, position: u64) {
+        let ahead = self.line(self.ours, position + (WRITE_LEAD * LINE) as u64);
+        self.rhythm.wrote(position / LINE as u64, ahead);
+    }
+
+    /// The frame comes in pieces, or the plain path would have to build it in memory.
+    #[inline(never)]
+    fn push_any(
+        &mut self,
+        a: u64,
+        b: u64,
+        c: u64,
+        prefix: &[u8],
+        body: Span<'_>,
+        caching: Caching,
+    ) -> bool {
+        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching };
+        let len = frame.payload_len();
+        assert!(len <= Self::MAX_PAYLOAD, "the frame is larger than the transport's shape");
+        let (size, to_end) = (footprint(len), RING - self.written as usize % RING);
+        let skipped = if size > to_end { to_end } else { 0 };
+        let (position, end) =
+            (self.written + skipped as u64, self.written + (skipped + size) as u64);
+        if (end > self.write_limit && end > self.refresh_limit()) || self.seems_closed() {
+            return false;
         }
+        if skipped > 0 {
+            self.clear_forgery(position);
+            self.commit(self.written, WRAP, skipped);
+        }
+        if size > LINE {
+            self.payload_until = end + RING as u64;
+        }
+        self.clear_forgery(end);
+        self.write(position, frame);
+        self.commit(position, len as u32, size);
+        if size <= WRITE_LEAD * LINE {
+            (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
+        }
+        true
+    }
+
+    /// Old payload where the reader looks next could pass for a mark.
+    fn clear_forgery(&self, next: u64) {
+        let word = self.mark_at(self.ours, next);
+        if is_mark_for(word.load(Relaxed), next) {
+            word.store(0, Relaxed);
+        }
+    }
+
+    /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
+    #[inline(always)]
+    fn write(&self, position: u64, frame: Outgoing<'_>) {
+        let line = self.line(self.ours, position);
+        // SAFETY: the frame's lines lie before the ring's end, and the sources are readable.
+        unsafe {
+            let payload = line.add(LEAD);
+            Span::from(frame.prefix).copy_to_raw(payload);
+            match frame.caching {
+                Caching::Bypass if frame.body.len() > LINE => {
+                    uncached::copy(frame.body, payload.add(frame.prefix.len()))
+                }
+                _ => frame.body.copy_to_raw(payload.add(frame.prefix.len())),
+            }
+            for (index, word) in frame.header.0.into_iter().enumerate() {
+                line.cast::<u64>().add(1 + index).write_volatile(word);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, position: u64, len: u32, size: usize) {
         if self.is_across_bus {
             fence(SeqCst);
         }
-        self.mark_at(self.ours, self.written).store(mark(self.written, len), Release);
-        self.written = next;
+        self.mark_at(self.ours, position).store(mark(position, len), Release);
+        self.written = position + size as u64;
     }
 
     fn refresh_limit(&mut self) -> u64 {
@@ -222,38 +297,16 @@ impl Channel {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
-    /// Gives `take` the frames that wait, up to one ring's worth.
-    #[inline]
-    pub(super) fn drain(
-        &mut self,
-        mut take: impl FnMut(FrameHeader, Span<'_>),
-    ) -> Result<(), Corrupt> {
-        let stop = self.read + RING as u64;
-        while self.read < stop {
-            let word = self.mark_at(self.theirs, self.read).load(Acquire);
-            if !is_mark_for(word, self.read) {
-                break;
-            }
-            let (len, to_end) = (word as u32 as usize, RING - self.read as usize % RING);
-            if word as u32 == WRAP {
-                self.read += to_end as u64;
-                continue;
-            }
-            if len > Self::MAX_PAYLOAD || footprint(len) > to_end {
-                return Err(Corrupt);
-            }
-            let line = self.line(self.theirs, self.read);
-            // SAFETY: the frame was just checked to lie in the ring. Its header is copied once.
-            let (header, payload) = unsafe {
-                let word = |index| line.cast::<u64>().add(index).read_volatile();
-                (FrameHeader([word(1), word(2), word(3)]), Span::from_raw(line.add(LEAD), len))
-            };
-
-            take(header, payload);
-
-            self.read += footprint(len) as u64;
+    /// The frames that wait, up to one ring's worth. Their space stays theirs until it is given back.
+    #[inline(always)]
+    pub(super) fn frames(&mut self) -> Frames<'_> {
+        self.rhythm.heard(self.written, self.line(self.ours, self.written));
+        Frames {
+            ring: self.theirs.ring,
+            position: self.read,
+            stop: self.read + RING as u64,
+            channel: self,
         }
-        Ok(())
     }
 
     /// Gives drained space back, a quarter of the ring at a time. A writer is stuck only with
@@ -307,6 +360,59 @@ impl Channel {
     }
 }
 
+/// The frames that wait in a [`Channel`].
+pub struct Frames<'a> {
+    channel: &'a mut Channel,
+    ring: *mut u8,
+    position: u64,
+    stop: u64,
+}
+
+impl<'a> Iterator for Frames<'a> {
+    type Item = (FrameHeader, Span<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.position < self.stop {
+            let (position, at) = (self.position, self.position as usize % RING);
+            let line = self.ring.wrapping_add(at);
+            // SAFETY: positions are multiples of a line, so this word is aligned and in the ring.
+            let word = unsafe { AtomicU64::from_ptr(line.cast()) }.load(Acquire);
+            if !is_mark_for(word, position) {
+                break;
+            }
+            if position + RING as u64 != self.stop {
+                prefetch::fetch(self.ring.wrapping_add((at + READ_LEAD * LINE) % RING));
+            }
+            let len = word as u32 as usize;
+            if len <= LINE - LEAD {
+                self.position += LINE as u64;
+            } else if word as u32 == WRAP {
+                self.position += (RING - at) as u64;
+                continue;
+            } else if len <= Channel::MAX_PAYLOAD && at + footprint(len) <= RING {
+                self.position += footprint(len) as u64;
+            } else {
+                self.channel.is_corrupt = true;
+                break;
+            }
+            // SAFETY: the frame was just checked to lie in the ring. Its header is copied once.
+            return Some(unsafe {
+                let word = |index| line.cast::<u64>().add(index).read_volatile();
+                (FrameHeader([word(1), word(2), word(3)]), Span::from_raw(line.add(LEAD), len))
+            });
+        }
+        None
+    }
+}
+
+impl Drop for Frames<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.channel.read = self.position;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -318,12 +424,19 @@ mod tests {
     }
 
     fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
-        channel.push(Outgoing { header: FrameHeader([number; 3]), prefix: &[], body: body.into() })
+        let caching = [Caching::Usual, Caching::Bypass][number as usize % 2];
+        channel.push(Outgoing {
+            header: FrameHeader([number; 3]),
+            prefix: &[],
+            body: body.into(),
+            caching,
+        })
     }
 
     fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
-        let mut frames = Vec::new();
-        channel.drain(|header, payload| frames.push((header.0[2], payload.to_vec()))).unwrap();
+        let frames =
+            channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())).collect();
+        assert!(!channel.is_corrupt);
         channel.give_back();
         frames
     }
@@ -333,7 +446,12 @@ mod tests {
         let (mut writer, mut reader) = pair();
         let mut sent = Vec::new();
         for number in 0..2000 {
-            let body = vec![number as u8; number as usize * 7919 % (Channel::MAX_PAYLOAD + 1)];
+            let len = if number < 200 {
+                number / 2
+            } else {
+                number * 7919 % (Channel::MAX_PAYLOAD as u64 + 1)
+            };
+            let body: Vec<_> = (0..len).map(|index| (index % 251 + number) as u8).collect();
             if !push(&mut writer, number, &body) {
                 assert!(!writer.has_space());
                 assert!(drain(&mut reader) == std::mem::take(&mut sent));
@@ -360,6 +478,6 @@ mod tests {
     fn an_impossible_length_is_corruption() {
         let (writer, mut reader) = pair();
         writer.mark_at(writer.ours, 0).store(mark(0, RING as u32), Release);
-        assert_eq!(reader.drain(|_, _| unreachable!()), Err(Corrupt));
+        assert!(reader.frames().next().is_none() && reader.is_corrupt);
     }
 }

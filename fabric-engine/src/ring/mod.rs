@@ -1,7 +1,9 @@
 //! Frames through memory that two processes share, for transports that have such memory.
 
 mod channel;
+mod prefetch;
 mod set;
+mod uncached;
 
-pub use channel::{Channel, Side};
+pub use channel::{Channel, Frames, Side};
 pub use set::{Reader, Rings};

@@ -2,18 +2,18 @@
 
 use std::mem;
 
-use selvedge_core::provider::Span;
-
-use super::Channel;
-use crate::{FrameHeader, LinkId, Outgoing};
+use super::{Channel, Frames};
+use crate::{LinkId, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
 const ALWAYS_POLLED: usize = 4;
+/// One parked channel is looked at in so many polls, since a spinning caller hears bells only now and then.
+const POLLS_PER_GLANCE: usize = 4;
 
 /// Takes what polling [`Rings`] finds.
 pub trait Reader {
-    /// A frame arrived.
-    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+    /// Frames arrived.
+    fn frames(&mut self, link: LinkId, frames: Frames<'_>);
     /// A channel that refused a frame has space.
     fn writable(&mut self, link: LinkId);
     /// The peer sleeps until it gets space back, and must be woken.
@@ -48,6 +48,31 @@ impl Ring {
         }
         channel.has_frames() || (self.blocked && channel.has_space())
     }
+
+    #[inline(never)]
+    fn look_for_space(&mut self, link: LinkId, reader: &mut impl Reader) -> bool {
+        self.blocked = !self.channel.as_mut().is_some_and(Channel::has_space);
+        if !self.blocked {
+            reader.writable(link);
+        }
+        !self.blocked
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, link: LinkId, reader: &mut impl Reader) {
+        let Some(channel) = &mut self.channel else { return };
+        self.used = true;
+        if mem::take(&mut self.listening) {
+            channel.stop_listening();
+        }
+        reader.frames(link, channel.frames());
+        if channel.give_back() {
+            reader.ring_bell(link);
+        }
+        if channel.is_corrupt {
+            reader.corrupt(link);
+        }
+    }
 }
 
 /// The channels of a transport's links. Idle ones cost nothing to poll: their peers ring a bell,
@@ -56,7 +81,10 @@ impl Ring {
 pub struct Rings {
     rings: Vec<Ring>,
     active: Vec<usize>,
+    /// The link that was sent to last, if it has not been flushed since, and any others.
+    latest: Option<LinkId>,
     unflushed: Vec<usize>,
+    glances: usize,
 }
 
 impl Rings {
@@ -85,6 +113,7 @@ impl Rings {
     }
 
     /// A link's channel, if it is open.
+    #[inline(always)]
     pub fn channel(&self, link: LinkId) -> Option<&Channel> {
         self.rings[link.0].channel.as_ref()
     }
@@ -123,57 +152,66 @@ impl Rings {
         if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
-        if !mem::replace(&mut ring.unflushed, true) {
-            self.unflushed.push(link.0);
+        if let Some(other) = self.latest.replace(link)
+            && other != link
+        {
+            self.leave_unflushed(other);
         }
         true
     }
 
+    #[inline(never)]
+    fn leave_unflushed(&mut self, LinkId(index): LinkId) {
+        if !mem::replace(&mut self.rings[index].unflushed, true) {
+            self.unflushed.push(index);
+        }
+    }
+
     /// Calls `ring_bell` for each peer that would not otherwise notice the frames sent to it.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, mut ring_bell: impl FnMut(LinkId)) {
-        while let Some(index) = self.unflushed.pop() {
-            let ring = &mut self.rings[index];
-            ring.unflushed = false;
-            if ring.channel.as_ref().is_some_and(Channel::must_wake_reader) {
-                ring_bell(LinkId(index));
+        let Some(mut link) = self.latest.take() else { return };
+        loop {
+            if self.channel(link).is_some_and(Channel::must_wake_reader) {
+                ring_bell(link);
             }
+            let Some(index) = self.unflushed.pop() else { return };
+            (self.rings[index].unflushed, link) = (false, LinkId(index));
         }
     }
 
     /// Reports the news of the channels that are not parked. Returns whether there was any.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, reader: &mut impl Reader) -> bool {
+        if self.active.len() < self.rings.len() {
+            self.glance();
+        }
         let mut busy = false;
         for &index in &self.active {
-            busy |= Self::poll_one(&mut self.rings[index], LinkId(index), reader);
+            let ring = &mut self.rings[index];
+            if ring.blocked {
+                busy |= ring.look_for_space(LinkId(index), reader);
+            }
+            if ring.channel.as_ref().is_some_and(Channel::has_frames) {
+                ring.deliver(LinkId(index), reader);
+                busy = true;
+            }
         }
         busy
     }
 
-    #[inline]
-    fn poll_one(ring: &mut Ring, link: LinkId, reader: &mut impl Reader) -> bool {
-        let Some(channel) = &mut ring.channel else { return false };
-        let unblocked = ring.blocked && channel.has_space();
-        if unblocked {
-            ring.blocked = false;
-            reader.writable(link);
+    #[inline(never)]
+    fn glance(&mut self) {
+        self.glances += 1;
+        if self.glances / POLLS_PER_GLANCE >= self.rings.len() {
+            self.glances = 0;
         }
-        if !channel.has_frames() {
-            return unblocked;
+        let link = LinkId(self.glances / POLLS_PER_GLANCE);
+        if self.glances.is_multiple_of(POLLS_PER_GLANCE)
+            && self.channel(link).is_some_and(Channel::has_frames)
+        {
+            self.activate(link);
         }
-        ring.used = true;
-        if mem::take(&mut ring.listening) {
-            channel.stop_listening();
-        }
-        let drained = channel.drain(|header, payload| reader.frame(link, header, payload));
-        if channel.give_back() {
-            reader.ring_bell(link);
-        }
-        if drained.is_err() {
-            reader.corrupt(link);
-        }
-        true
     }
 
     /// Stops polling channels that have been quiet since the last call.

@@ -60,6 +60,14 @@ impl FrameHeader {
 /// Why a link went down, worded to follow "peer … is gone:".
 pub type Cause = Cow<'static, str>;
 
+/// How to write a frame to memory that the peer shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caching {
+    Usual,
+    /// Straight to memory, which a far core reads sooner than it does this core's cache.
+    Bypass,
+}
+
 /// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -70,12 +78,14 @@ pub struct Outgoing<'a> {
     pub prefix: &'a [u8],
     /// The rest of the payload.
     pub body: Span<'a>,
+    pub(crate) caching: Caching,
 }
 
 impl<'a> Outgoing<'a> {
     /// A frame that a transport makes itself.
+    #[inline(always)]
     pub fn new(header: FrameHeader, prefix: &'a [u8], body: Span<'a>) -> Self {
-        Self { header, prefix, body }
+        Self { header, prefix, body, caching: Caching::Usual }
     }
 
     /// The bytes in the payload.
@@ -103,8 +113,14 @@ pub trait Sink {
     /// of [datagrams](Shape::datagrams).
     fn met(&mut self, link: LinkId, port: PortId, address: Address);
 
+    /// Frames arrived. They are all taken, and cost less together than one by one.
+    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>);
+
     /// A frame arrived.
-    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+    #[inline]
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        self.frames(link, std::iter::once((header, payload)));
+    }
 
     /// The `start` of a payload of `len` bytes arrived. On `None` nothing was taken, and the frame
     /// must be given whole.
@@ -225,6 +241,12 @@ pub trait Transport: Send + 'static {
     /// A receive now waits on the link's peer. Called only if the shape [probes](Shape::probes).
     fn watch(&mut self, link: LinkId) {
         let _ = link;
+    }
+
+    /// Whether frames may beat a [`pull`](Self::pull) of this offer. The engine then times both.
+    fn pulls_slowly(&self, link: LinkId, offer: Offer) -> bool {
+        let _ = (link, offer);
+        false
     }
 
     /// Copies up to `len` offered bytes from offset `at` to the same offset of `into`, and returns

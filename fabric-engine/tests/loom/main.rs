@@ -72,6 +72,10 @@ impl Driven for World {
         }
     }
 
+    fn is_untidy(&self) -> bool {
+        true
+    }
+
     fn settle(&mut self) -> bool {
         self.queues.iter_mut().for_each(ExactQueue::settle);
         std::mem::take(&mut self.news)

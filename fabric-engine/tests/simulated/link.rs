@@ -132,13 +132,15 @@ impl Transport for Host {
         assert!(frame.payload_len() <= Shape::MIN_PAYLOAD, "a frame is over the MTU");
         let ends = &mut self.network.0.lock().ends;
         assert_eq!(ends[index].host, Some(self.number), "a closed link was used");
-        ends[index].blocked = ends[index ^ 1].inbox.len() == PIPE_FRAMES;
-        if !ends[index].blocked {
+        let has_room = ends[index ^ 1].inbox.len() < PIPE_FRAMES;
+        // A refusal is owed its report even if a later frame gets through.
+        ends[index].blocked |= !has_room;
+        if has_room {
             ends[index ^ 1]
                 .inbox
                 .push_back((frame.header, [frame.prefix, &frame.body.to_vec()].concat()));
         }
-        !ends[index].blocked
+        has_room
     }
 
     fn flush(&mut self) {}

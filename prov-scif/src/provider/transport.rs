@@ -7,8 +7,8 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use selvedge_core::provider::{EventFd, OsContext, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
-use selvedge_engine::ring::{Channel, Reader, Rings};
-use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::ring::{Channel, Frames, Reader, Rings};
+use selvedge_engine::{Cause, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use super::dial::Dial;
@@ -131,11 +131,9 @@ struct Delivery<'a, S> {
     is_stuck: bool,
 }
 
-impl<S: Sink> Reader for Delivery<'_, S> {
-    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
-        let Some(place) = header.as_private() else {
-            return self.sink.frame(link, header, payload);
-        };
+impl<S: Sink> Delivery<'_, S> {
+    /// Hands on a frame that lies in the bulk window.
+    fn bulk_frame(&mut self, link: LinkId, place: [u64; 2], payload: Span<'_>) {
         let Some(line) = self.links[link.0].line() else { return };
         let Some((header, payload)) =
             line.inlet.as_ref().and_then(|inlet| inlet.frame(place, payload))
@@ -144,6 +142,17 @@ impl<S: Sink> Reader for Delivery<'_, S> {
         };
         self.sink.frame(link, header, payload);
         self.is_stuck |= line.tell(Note::Freed);
+    }
+}
+
+impl<S: Sink> Reader for Delivery<'_, S> {
+    fn frames(&mut self, link: LinkId, frames: Frames<'_>) {
+        for (header, payload) in frames {
+            match header.as_private() {
+                Some(place) => self.bulk_frame(link, place, payload),
+                None => self.sink.frame(link, header, payload),
+            }
+        }
     }
 
     fn writable(&mut self, link: LinkId) {

@@ -1,0 +1,75 @@
+//! Moves a ring's cache lines between the cores early, while there is other work to do.
+//!
+//! A line that the writer has claimed costs the reader a miss to look at, so the writer claims
+//! only those that the rhythm of its traffic says it is about to fill.
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+/// Lines ahead of a writer in a burst. Any further, and the reader's own prefetcher takes them back.
+pub(super) const WRITE_LEAD: usize = 4;
+/// Lines ahead of a reader that has found more than one frame.
+pub(super) const READ_LEAD: usize = 2;
+/// Lines between looks at the clock.
+const SAMPLE: u64 = 32;
+/// A burst writes a sample within this time.
+const SAMPLE_TIME: Duration = Duration::from_micros(16);
+
+#[derive(Default)]
+pub(super) struct Rhythm {
+    /// Whether many frames are going out in a row. The fence after each would wait for its line.
+    is_burst: bool,
+    /// How often the peer was heard from during this sample.
+    turns: u64,
+    sample_start: Option<Instant>,
+    written_when_heard: u64,
+}
+
+impl Rhythm {
+    /// Frames have come. If this side answered the last ones, it will likely answer these, at `next_line`.
+    #[inline(always)]
+    pub fn heard(&mut self, written: u64, next_line: *mut u8) {
+        if std::mem::replace(&mut self.written_when_heard, written) != written {
+            claim(next_line);
+        }
+        self.turns += 1;
+    }
+
+    #[inline(always)]
+    pub fn wrote(&mut self, line_number: u64, line_ahead: *mut u8) {
+        if self.is_burst {
+            claim(line_ahead);
+        }
+        if line_number.is_multiple_of(SAMPLE) {
+            self.review();
+        }
+    }
+
+    #[cold]
+    fn review(&mut self) {
+        let now = (std::mem::take(&mut self.turns) < SAMPLE / 2).then(Instant::now);
+        let start = std::mem::replace(&mut self.sample_start, now);
+        self.is_burst = now.zip(start).is_some_and(|(now, start)| now - start < SAMPLE_TIME);
+    }
+}
+
+macro_rules! prefetch {
+    ($instruction:literal, $line:ident) => {{
+        // SAFETY: a prefetch changes no memory, and faults on no address.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!(concat!($instruction, " [{}]"), in(reg) $line, options(nostack, preserves_flags, readonly));
+        }
+        let _ = $line;
+    }};
+}
+
+#[inline(always)]
+fn claim(line: *mut u8) {
+    prefetch!("prefetchw", line);
+}
+
+#[inline(always)]
+pub(super) fn fetch(line: *mut u8) {
+    prefetch!("prefetcht0", line);
+}
