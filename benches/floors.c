@@ -1,6 +1,6 @@
 // The machine's limits for messaging between two pinned processes.
 // Build: cc -O2 -pthread floors.c -o floors
-// Usage: floors [line|futex|epoll|relay|memcpy|cma]...   Prints "name value unit" per floor.
+// Usage: floors [line|futex|epoll|relay|memcpy[=SIZE]|cma]...   Prints "name value unit" per floor.
 #define _GNU_SOURCE
 #include <linux/futex.h>
 #include <pthread.h>
@@ -89,15 +89,15 @@ static void handoff(const char *name, enum how how, unsigned rounds) {
             else take(how, 1, turn), give(how, 0, turn);
         }
         if (me == 0) printf("%s %.4f us\n", name, (now() - start) / rounds / 2 * 1e6);
-        else usleep(10000);
+        else if (how == RELAY) usleep(10000);
         exit(0);
     }
     while (wait(0) > 0) {}
 }
 
-// One core copying 1 MiB again and again: in user space, or through the kernel.
+// One core copying the same bytes again and again: in user space, or through the kernel.
 static void copy(const char *name, int kernel) {
-    size_t size = 1 << 20, rounds = 4000;
+    size_t size = strchr(name, '=') ? atol(strchr(name, '=') + 1) : 1 << 20, rounds = (1 << 30) / (size + 512);
     char *from = memset(aligned_alloc(4096, size), 1, size), *to = memset(aligned_alloc(4096, size), 2, size);
     pid_t self = getpid();
     double start = now();
@@ -113,11 +113,11 @@ int main(int argc, char **argv) {
     setvbuf(stdout, 0, _IOLBF, 0);
     for (int i = 1; i < argc; i++) {
         const char *name = argv[i];
-        if (!strcmp(name, "line")) handoff(name, LINE, 100000);
+        if (!strcmp(name, "line")) handoff(name, LINE, 30000);
         if (!strcmp(name, "futex")) handoff(name, FUTEX, 20000);
-        if (!strcmp(name, "epoll")) handoff(name, EPOLL, 20000);
-        if (!strcmp(name, "relay")) handoff(name, RELAY, 20000);
-        if (!strcmp(name, "memcpy")) copy(name, 0);
+        if (!strcmp(name, "epoll")) handoff(name, EPOLL, 5000);
+        if (!strcmp(name, "relay")) handoff(name, RELAY, 5000);
+        if (!strncmp(name, "memcpy", 6)) copy(name, 0);
         if (!strcmp(name, "cma")) copy(name, 1);
     }
 }

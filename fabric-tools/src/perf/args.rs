@@ -75,6 +75,9 @@ pub struct Args {
     /// How to wait for completions
     #[arg(long, value_enum, default_value = "block")]
     pub wait: Wait,
+    /// How long --wait block spins before it sleeps, in microseconds [default: 50]
+    #[arg(long, value_name = "MICROSECONDS")]
+    pub spin: Option<u64>,
     /// Pin the server to CPU A and the client to CPU B
     #[arg(long, value_name = "A,B", value_parser = parse_pin)]
     pub pin: Option<[usize; 2]>,
@@ -99,7 +102,13 @@ pub struct StreamArgs {
     /// Receive buffers to recycle [default: 64, or 2 from 64 KiB up]
     #[arg(long, value_name = "N")]
     pub rx_buffers: Option<NonZeroUsize>,
-    /// Sends to post per call
+    /// Send from this many buffers in turn, rather than from views of one
+    #[arg(long, value_name = "N")]
+    pub tx_buffers: Option<NonZeroUsize>,
+    /// Write to all of a buffer before each send from it
+    #[arg(long, requires = "tx_buffers")]
+    pub rewrite: bool,
+    /// Sends, and receives, to post per call
     #[arg(long, value_name = "N", default_value = "1")]
     pub batch: NonZeroUsize,
 }

@@ -54,7 +54,9 @@ pub struct Session {
 
 impl Session {
     pub fn open(args: &Args, candidate: &Candidate, mut control: Control) -> Result<Self> {
-        let domain = candidate.open_with(&DomainOptions::new().pool_cap(usize::MAX))?;
+        let mut options = DomainOptions::new().pool_cap(usize::MAX);
+        options.spin = args.spin.map_or(options.spin, Duration::from_micros);
+        let domain = candidate.open_with(&options)?;
         let queue = domain.completion_queue(QUEUE_SIZE)?;
         let (endpoint, peer) = if args.endpoint_type == EndpointType::Msg {
             (connect(&domain, &queue, &mut control)?, None)

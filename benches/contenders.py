@@ -1,0 +1,92 @@
+"""One run of each contender. Latency is in µs, rate in M/s and bandwidth in GB/s."""
+
+import json
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+
+OUT = "target/benches"
+SELVEDGE = "target/release/selvedge"
+PEER_ENV = {**os.environ, "LD_LIBRARY_PATH": f"{OUT}/peers/lib", "FI_TCP_IFACE": "lo"}
+UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp"}
+
+
+@dataclass(frozen=True)
+class Load:
+    kind: str  # lat, rate or bw
+    size: int
+    count: int
+    provider: str = "shm"
+
+
+def run(*command, env=None):
+    words = [str(word) for word in command]
+    return subprocess.run(words, env=env, check=True, capture_output=True, text=True, timeout=300)
+
+
+def output(*command, env=None):
+    return run(*command, env=env).stdout
+
+
+def selvedge_command(load, flags=""):
+    tool, wait = "pingpong" if load.kind == "lat" else "bw", "" if "--wait" in flags else "--wait spin"
+    common = f"{tool} -p {load.provider} --local --pin 0,1 -m tagged --json -S {load.size} -I {load.count}"
+    return [SELVEDGE, *f"{common} {wait} {flags}".split()]
+
+
+def selvedge(load, flags=""):
+    row = json.loads(output(*selvedge_command(load, flags)))
+    return {"lat": row["usec_per_xfer"], "rate": row["msgs_per_sec"] / 1e6, "bw": row["mb_per_sec"] / 1e3}[load.kind]
+
+
+def probe(provider, case, load, **settings):
+    figure = float(output(f"{OUT}/probe", provider, case, load.size, load.count, env=PEER_ENV | settings).split()[-2])
+    return figure / 1e3 if load.kind == "bw" else figure
+
+
+def libfabric(load, **settings):
+    return probe(load.provider, load.kind, load, **settings)
+
+
+def libfabric_asleep(load):
+    return probe(load.provider, "fdlat", load, TRYWAIT="1")
+
+
+def plug_in(load):
+    return probe("selvedge", load.kind, load, FI_PROVIDER_PATH=f"{OUT}/plug-in", SELVEDGE_PROVIDER=load.provider)
+
+
+def ucx(load):
+    program, test = f"{OUT}/peers/bin/ucx_perftest", "tag_lat" if load.kind == "lat" else "tag_bw"
+    env = {**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS[load.provider]}
+    with subprocess.Popen([program, "-c", "0"], env=env, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not output("ss", "-Hltn") and server.poll() is None:
+                time.sleep(0.005)
+            flags = ["-c", 1, "-t", test, "-s", load.size, "-n", load.count, "-w", load.count // 10, "-f", "-v"]
+            row = output(program, "127.0.0.1", *flags, env=env).splitlines()[-1].split(",")
+        finally:
+            server.kill()
+    # Its "MB/s" is MiB/s.
+    return {"lat": float(row[3]), "rate": float(row[7]) / 1e6, "bw": float(row[5]) * 2**20 / 1e9}[load.kind]
+
+
+def ucx_stream(load, **settings):
+    env = {**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS[load.provider], **settings}
+    per_second = float(output(f"{OUT}/ucx_stream", load.size, load.count, env=env))
+    return per_second / 1e6 if load.kind == "rate" else per_second * load.size / 1e9
+
+
+def floor(name):
+    return float(output(f"{OUT}/floors", name).split()[1])
+
+
+def copy_floor(load):
+    """One copy within a core's own cache, and for latency one cache line as well."""
+    rate = floor(f"memcpy={load.size}") / 1e3
+    return rate if load.kind == "bw" else floor("line") + load.size / rate / 1e3
+
+
+def scale(*args):
+    return [float(word) for word in output(f"{OUT}/scale", *args).split()]

@@ -1,0 +1,121 @@
+"""What is compared with what, and each goal as a ratio of our figure to the best of the others."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Optional
+
+from contenders import Load, floor, libfabric, libfabric_asleep, plug_in, scale, selvedge, ucx, ucx_stream
+
+KIB, MIB = 1 << 10, 1 << 20
+PEERS = ("libfabric", "UCX")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    run: object
+    against: tuple
+    goal: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """Rows whose runs take turns with those of the same others."""
+
+    kind: str
+    others: dict
+    rows: list
+
+
+def beside_peers(load, *rows):
+    others = {"libfabric": partial(libfabric, load), "UCX": partial(ucx, load)}
+    return Work(load.kind, others, [Row(name, run(load), *rest) for name, run, *rest in rows])
+
+
+def ours(flags=""):
+    return lambda load: partial(selvedge, load, flags)
+
+
+def plugged(load):
+    return partial(plug_in, load)
+
+
+def working_set(name, load, flags, **settings):
+    others = {"libfabric": partial(libfabric, load, **settings), "UCX": partial(ucx_stream, load, **settings)}
+    row = lambda kind: Row(f"{name}, {kind}", partial(selvedge, load, f"{flags} --buffers {kind}"), PEERS, 1)
+    return Work("bw", others, [row("pool"), row("heap")])
+
+
+def waiting():
+    load, brief = Load("lat", 8, 5_000), Load("lat", 8, 100_000)
+    others = {
+        "relay floor": partial(floor, "relay"),
+        "epoll floor": partial(floor, "epoll"),
+        "spinning": partial(selvedge, brief),
+    }
+    return Work("lat", others, [
+        Row("shm latency, asleep on the fd", partial(selvedge, load, "--wait fd"), ("relay floor",), 1.1),
+        Row("shm latency, in wait", partial(selvedge, brief, "--wait block"), ("spinning",), 1.5),
+        Row("shm latency, in wait with no spin", partial(selvedge, load, "--wait block --spin 0"), ("epoll floor",), 1.15),
+    ])
+
+
+def tcp_waiting():
+    load = Load("lat", 8, 5_000, "tcp")
+    others = {
+        "libfabric": partial(libfabric_asleep, load),
+        "libfabric and a relay": lambda: libfabric_asleep(load) + floor("relay") - floor("epoll"),
+    }
+    return Work("lat", others, [
+        Row("tcp latency, in wait with no spin", partial(selvedge, load, "--wait block --spin 0"), ("libfabric",), 1),
+        Row("tcp latency, asleep on the fd", partial(selvedge, load, "--wait fd"), ("libfabric and a relay",), 1),
+    ])
+
+
+def first(*args):
+    return lambda: scale(*args)[0]
+
+
+SMALL_STREAM = Load("rate", 8, 1_000_000)
+WORKS = [
+    beside_peers(
+        Load("lat", 8, 100_000),
+        ("shm latency, 8 B", ours(), PEERS, 1),
+        ("plug-in latency, 8 B", plugged, ("libfabric",), 0.8),
+    ),
+    beside_peers(Load("lat", 4 * KIB, 30_000), ("shm latency, 4 KiB", ours(), PEERS, 1)),
+    beside_peers(Load("lat", 64 * KIB, 3_000), ("shm latency, 64 KiB", ours(), PEERS, 0.5)),
+    beside_peers(
+        SMALL_STREAM,
+        ("shm rate, 8 B", ours(), PEERS, 1.2),
+        ("shm rate, 8 B, batches of 16", ours("--batch 16"), PEERS, 2),
+        ("plug-in rate, 8 B", plugged, ("libfabric",), 1.25),
+    ),
+    Work("rate", {"UCX": partial(ucx_stream, SMALL_STREAM)}, [
+        Row("shm rate, 8 B, UCX in windows too", partial(selvedge, SMALL_STREAM), ("UCX",)),
+    ]),
+    beside_peers(
+        Load("bw", MIB, 1280),
+        ("shm bandwidth, pool", ours(), PEERS, 2.5),
+        ("shm bandwidth, heap", ours("--buffers heap"), PEERS, 1.3),
+        ("plug-in bandwidth", plugged, ("libfabric",), 1.25),
+    ),
+    working_set("shm bandwidth, source rewritten", Load("bw", MIB, 640), "--tx-buffers 2 --rewrite", BUFFERS="2", REWRITE="1"),
+    working_set("shm bandwidth, out of cache", Load("bw", MIB, 640), "--tx-buffers 64 --rx-buffers 64", BUFFERS="64"),
+    waiting(),
+    Work("lat", {"no idle peer": first("idle", 0, 0)}, [
+        Row("shm latency, 1,000 idle peers", first("idle", 1000, 1), ("no idle peer",), 1.25),
+    ]),
+    Work("rate", {"one thread": first("threads", "separate", 1)}, [
+        Row("shm rate, two threads, a domain each", first("threads", "separate", 2), ("one thread",)),
+        Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",)),
+    ]),
+    beside_peers(Load("lat", 8, 10_000, "tcp"), ("tcp latency, 8 B", ours(), PEERS, 1)),
+    tcp_waiting(),
+    beside_peers(
+        Load("rate", 8, 32_000, "tcp"),
+        ("tcp rate, 8 B", ours(), PEERS),
+        ("tcp rate, 8 B, batches of 64", ours("--batch 64"), PEERS, 10),
+    ),
+    beside_peers(Load("bw", MIB, 640, "tcp"), ("tcp bandwidth", ours(), PEERS, 1)),
+]
