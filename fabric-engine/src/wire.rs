@@ -31,6 +31,10 @@ pub(crate) struct Reach {
     pub len: usize,
 }
 
+/// Drawn at random when an address is bound, so that two holders of one address can be told apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Identity(pub u64);
+
 /// Flow control, which rides on every frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Grant {
@@ -48,9 +52,11 @@ pub(crate) enum Frame {
         endpoint_type: EndpointType,
         lane: u16,
         address_len: u16,
+        identity: Identity,
     },
     /// The engine turns a link away. The body says why.
     Refuse,
+    /// The body is a listener's private data, or a connectionless endpoint's [`Identity`].
     Accept,
     Reject,
     Credit,
@@ -175,9 +181,9 @@ impl Frame {
             value.unwrap_or_default()
         };
         let (kind, words): (Kind, &[u64]) = match self {
-            Self::Hello { version, endpoint_type, lane, address_len } => {
+            Self::Hello { version, endpoint_type, lane, address_len, identity } => {
                 let packed = u64::from(lane) << 16 | u64::from(address_len);
-                (Kind::Hello, &[version, code(&TYPES, endpoint_type) << 32 | packed])
+                (Kind::Hello, &[version, code(&TYPES, endpoint_type) << 32 | packed, identity.0])
             }
             Self::Refuse => (Kind::Refuse, &[0, 0]),
             Self::Accept => (Kind::Accept, &[0, 0]),
@@ -255,6 +261,7 @@ impl Frame {
                 endpoint_type: *TYPES.get((second >> 32) as usize)?,
                 lane: (second >> 16) as u16,
                 address_len: second as u16,
+                identity: Identity(next()?),
             },
             Kind::Refuse => Self::Refuse,
             Kind::Accept => Self::Accept,
@@ -306,6 +313,7 @@ mod tests {
                 endpoint_type: EndpointType::Dgram,
                 lane: 6,
                 address_len: 7,
+                identity: Identity(8),
             },
             Frame::Refuse,
             Frame::Accept,

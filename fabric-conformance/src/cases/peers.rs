@@ -20,8 +20,9 @@ cases! {
     a_stopped_peer_delays_no_other_and_can_be_removed: RDM, DIRECTED_RECV, TAGGED;
     an_absent_peer_is_an_error_until_it_appears: RDM;
     a_restart_does_not_hide_a_death: RDM, DIRECTED_RECV, TAGGED;
- a_refusal_is_reported: RDM;
- datagrams_to_nobody_vanish: DATAGRAM;
+    a_restart_loses_nothing_and_is_answered: RDM;
+    a_refusal_is_reported: RDM;
+    datagrams_to_nobody_vanish: DATAGRAM;
     a_departure_is_an_event / triggered: RDM, PEER_EVENTS;
 }
 
@@ -344,6 +345,38 @@ fn a_restart_does_not_hide_a_death(rig: &Rig) {
             node.send(node.message(8, 1));
             node.partner.tell(&[]);
             node.expect_ok();
+        },
+    );
+}
+
+fn a_restart_loses_nothing_and_is_answered(rig: &Rig) {
+    const COUNT: u64 = 20;
+    rig.pair(
+        |node| {
+            node.expect_message(8, 0);
+            node.sync();
+            let mut seeds: Vec<_> = (0..=COUNT)
+                .map(|_| {
+                    node.post(room(8));
+                    node.next().ok().unwrap().data().unwrap()
+                })
+                .collect();
+            seeds.sort();
+            assert!(seeds.into_iter().eq(0..=COUNT));
+            node.send_whole(node.message(8, 1));
+            node.sync();
+        },
+        |node| {
+            node.send_whole(node.message(8, 0));
+            node.sync();
+            (0..COUNT).for_each(|seed| node.send_whole(node.message(8, seed).data(seed)));
+            node.endpoint.close(std::time::Duration::MAX).unwrap();
+            let options = EndpointOptions::new(&node.queue).peers(node.endpoint.peers());
+            node.endpoint =
+                node.domain.endpoint(options.address(node.endpoint.address().clone())).unwrap();
+            node.send_whole(node.message(8, COUNT).data(COUNT));
+            node.expect_message(8, 1);
+            node.sync();
         },
     );
 }

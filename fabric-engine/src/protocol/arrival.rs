@@ -124,7 +124,7 @@ impl Protocol {
                 );
                 Ok(())
             }
-            Frame::Accept if kind == EndpointType::Rdm => self.on_confirmed(id),
+            Frame::Accept if kind == EndpointType::Rdm => self.on_confirmed(id, body),
             Frame::Reject if kind == EndpointType::Rdm => Err("an answer to no request"),
             Frame::Accept | Frame::Reject => self.on_answer(id, frame, body),
             Frame::Hello { .. } => Err("a second greeting"),

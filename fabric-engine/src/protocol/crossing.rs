@@ -6,15 +6,17 @@
 
 use std::mem;
 
+use selvedge_core::provider::Span;
 use selvedge_core::{Address, EndpointType};
 
 use super::endpoint::Phase;
 use super::link::{Link, Standing};
 use super::lobby::{Guest, Visit};
+use super::namesakes::Holder;
 use super::{Endpoint, Protocol, Violation};
 use crate::LinkId;
 use crate::table::Id;
-use crate::wire::Frame;
+use crate::wire::{Frame, Identity};
 
 impl Protocol {
     pub(super) fn confirms(&self, id: Id<Endpoint>) -> bool {
@@ -23,7 +25,10 @@ impl Protocol {
 
     /// Answers the greeting of `guest`, which is the peer at `address`.
     pub(super) fn confirm(&mut self, guest: Id<Guest>, id: Id<Endpoint>, address: Address) {
-        let link = self.lobby.guests[guest].link;
+        if self.contest(guest, id, &address) {
+            return;
+        }
+        let Guest { link, holder, .. } = self.lobby.guests[guest];
         let is_unanswered = |own: &&LinkId| self.links[**own].standing == Standing::Requested;
         let own = self.endpoints[id].links.get(&address).into_iter().flatten().find(is_unanswered);
         match own.map(|own| (*own, self.links[*own].known_as.as_ref())) {
@@ -42,7 +47,8 @@ impl Protocol {
                 self.attach(link, id, address);
             }
         }
-        self.links.tell(link, Frame::Accept, Vec::new());
+        self.links[link].holder = Some(holder);
+        self.links.tell(link, Frame::Accept, self.identity(id).0.to_le_bytes().into());
     }
 
     /// Moves all that waits on an unanswered link to `new`.
@@ -64,10 +70,13 @@ impl Protocol {
     }
 
     /// Takes the answer to this side's greeting.
-    pub(super) fn on_confirmed(&mut self, id: LinkId) -> Result<(), Violation> {
+    pub(super) fn on_confirmed(&mut self, id: LinkId, body: Span<'_>) -> Result<(), Violation> {
         if mem::replace(&mut self.links[id].standing, Standing::Open) != Standing::Requested {
             return Err("an answer to no request");
         }
+        let (word, _) = body.split_off().ok_or("an answer with no identity")?;
+        let (identity, since) = (Identity(u64::from_le(word)), self.lobby.latest.advance());
+        self.links[id].holder = Some(Holder { identity, since });
         self.links.release_rivals(id);
         // Any frame but a message tells the peer that the link is wanted.
         self.links.tell(id, Frame::Credit, Vec::new());

@@ -8,6 +8,7 @@ use selvedge_core::{AccessFault, Address, PeerId};
 
 use super::Endpoint;
 use super::lobby::Guest;
+use super::namesakes::Holder;
 use super::outbound::Op;
 use crate::table::Id;
 use crate::transport::Caching;
@@ -46,6 +47,10 @@ pub(super) struct Link {
     pub refused: bool,
     /// The name in this side's greeting.
     pub known_as: Option<Address>,
+    /// Who is at the other end, if it has said.
+    pub holder: Option<Holder>,
+    /// Another has claimed its address, and it ends after what has arrived.
+    pub is_ousted: bool,
     /// Links from the same peer, which wait until this one is answered or lost.
     pub rivals: Vec<Id<Guest>>,
 
@@ -92,6 +97,8 @@ impl Link {
             reached: false,
             refused: false,
             known_as: None,
+            holder: None,
+            is_ousted: false,
             rivals: Vec::new(),
             control: VecDeque::new(),
             control_bytes: 0,

@@ -1,12 +1,13 @@
 //! Bound addresses, and links that have arrived but belong to no endpoint yet.
 
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::Span;
+use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId, Result};
 
+use super::namesakes::{Arrival, Holder};
 use super::{Endpoint, Events, Protocol};
 use crate::table::{Id, Table};
-use crate::wire::{Frame, Grant, MAX_PRIVATE_DATA, VERSION};
+use crate::wire::{Frame, Grant, Identity, MAX_PRIVATE_DATA, VERSION};
 use crate::{FrameHeader, LinkId, PortId, Transport};
 
 #[derive(Clone, Copy)]
@@ -17,6 +18,7 @@ pub(super) enum Tenant {
 
 pub(super) struct Port {
     address: Address,
+    pub identity: Identity,
     lanes: Vec<(u16, Tenant)>,
 }
 
@@ -24,13 +26,15 @@ pub(super) struct Guest {
     pub link: LinkId,
     port: Option<PortId>,
     pub visit: Visit,
+    /// The identity is known once it has greeted.
+    pub holder: Holder,
 }
 
 pub(super) enum Visit {
     Arrived,
     /// A connection request that the program has yet to answer.
     Asking,
-    /// It crossed a link of this endpoint to this address, and waits for that one's fate.
+    /// It crossed or ousted a link of this endpoint to this address, and waits for that one's fate.
     Crossed(Id<Endpoint>, Address),
     /// It was told no, and closes the link once it has heard.
     TurnedAway,
@@ -41,20 +45,22 @@ pub(super) struct Lobby {
     pub guests: Table<Guest>,
     by_link: FxHashMap<LinkId, Id<Guest>>,
     answers: Vec<(Id<Guest>, Frame, Vec<u8>)>,
+    pub latest: Arrival,
 }
 
 impl Lobby {
     pub fn enter(&mut self, link: LinkId, port: PortId) {
-        self.insert(Guest { link, port: Some(port), visit: Visit::Arrived });
+        self.insert(link, Some(port), Visit::Arrived);
     }
 
     /// Takes a link that an endpoint has no more use for, until it is closed.
     pub fn discard(&mut self, link: LinkId) {
-        self.insert(Guest { link, port: None, visit: Visit::TurnedAway });
+        self.insert(link, None, Visit::TurnedAway);
     }
 
-    fn insert(&mut self, guest: Guest) {
-        self.by_link.insert(guest.link, self.guests.insert(guest));
+    fn insert(&mut self, link: LinkId, port: Option<PortId>, visit: Visit) {
+        let holder = Holder { identity: Identity::default(), since: self.latest.advance() };
+        self.by_link.insert(link, self.guests.insert(Guest { link, port, visit, holder }));
     }
 
     pub fn leave(&mut self, link: LinkId) -> Option<Guest> {
@@ -89,8 +95,9 @@ impl Protocol {
         wanted: Option<&Address>,
     ) -> Result<(PortId, Address)> {
         let wanted = wanted.map(|address| transport.resolve(address)).transpose()?;
+        let identity = Identity(random_u64()?);
         let (port, address) = transport.bind(wanted.as_ref())?;
-        self.ports.insert(port, Port { address: address.clone(), lanes: Vec::new() });
+        self.ports.insert(port, Port { address: address.clone(), identity, lanes: Vec::new() });
         Ok((port, address))
     }
 
@@ -151,7 +158,8 @@ impl Protocol {
         frame: Option<(Frame, Grant, Span<'_>)>,
     ) -> Result<(), String> {
         let garbled = || "the greeting was malformed".to_owned();
-        let Some((Frame::Hello { version, endpoint_type, lane, address_len }, _, body)) = frame
+        let Some((Frame::Hello { version, endpoint_type, lane, address_len, identity }, _, body)) =
+            frame
         else {
             return Err(garbled());
         };
@@ -164,7 +172,10 @@ impl Protocol {
         let address = str::from_utf8(address).ok().and_then(|text| text.parse::<Address>().ok());
         let address =
             address.filter(|_| private_data.len() <= MAX_PRIVATE_DATA).ok_or_else(garbled)?;
-        let Guest { link, port: Some(port), .. } = self.lobby.guests[guest] else { return Ok(()) };
+        self.lobby.guests[guest].holder.identity = identity;
+        let Guest { link, port: Some(port), holder, .. } = self.lobby.guests[guest] else {
+            return Ok(());
+        };
         match self.tenant(port, lane).ok_or_else(|| format!("its lane {lane} is not open"))? {
             Tenant::Endpoint(id) if self.endpoints[id].kind == endpoint_type => {
                 tracing::debug!(%address, "peer connected");
@@ -172,7 +183,9 @@ impl Protocol {
                     self.confirm(guest, id, address);
                 } else {
                     self.lobby.leave(link);
-                    self.attach(link, id, address).reached = true;
+                    let link = self.attach(link, id, address.clone());
+                    (link.reached, link.holder) = (true, Some(holder));
+                    self.oust_earlier_holders(id, &address);
                 }
             }
             Tenant::Listener(events) if endpoint_type == EndpointType::Msg => {

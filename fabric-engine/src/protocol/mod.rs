@@ -10,6 +10,7 @@ mod direct;
 mod endpoint;
 mod link;
 mod lobby;
+mod namesakes;
 mod native;
 mod outbound;
 mod parts;

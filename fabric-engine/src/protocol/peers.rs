@@ -158,7 +158,8 @@ impl Protocol {
         let known_as = transport.introduce(link, &endpoint.address);
         let own = known_as.as_str().as_bytes();
         let (endpoint_type, lane, address_len) = (endpoint.kind, endpoint.lane(), own.len() as u16);
-        let hello = Frame::Hello { version: VERSION, endpoint_type, lane, address_len };
+        let identity = self.identity(id);
+        let hello = Frame::Hello { version: VERSION, endpoint_type, lane, address_len, identity };
         self.links.tell(link, hello, [own, private_data].concat());
         self.links[link].known_as = Some(known_as);
         if self.confirms(id) {

@@ -3,13 +3,20 @@
 use selvedge_core::{Completion, EndpointType, Error, EventKind, Filter};
 
 use super::endpoint::{Connection, Phase};
-use super::link::Standing;
+use super::link::{Link, Standing};
 use super::queues::Queues;
-use super::{Endpoint, Protocol};
+use super::{Endpoint, Protocol, namesakes};
 use crate::table::Id;
 use crate::{Cause, LinkId, Transport};
 
 impl Endpoint {
+    /// Makes the next post to the link's peer choose a link again.
+    pub(super) fn unroute(&mut self, link: &Link) {
+        if let Some(route) = link.peer.and_then(|peer| self.routes.get_mut(peer.index())) {
+            route.take_if(|(_, routed)| *routed == link.id);
+        }
+    }
+
     /// A thread in `close` waits for frames that make no entry.
     pub(super) fn stir_if_closing(&self, queues: &mut Queues) {
         if self.phase == Phase::Closing {
@@ -51,8 +58,15 @@ impl Protocol {
         for (id, cause) in std::mem::take(&mut self.doomed) {
             if self.lobby.leave(id).is_some() {
                 self.close_link(transport, id);
-            } else if self.links.get_mut(id).is_some() {
-                self.lose(transport, id, cause);
+            } else if let Some(link) = self.links.get_mut(id) {
+                match (link.is_ousted, link.standing) {
+                    (false, _) => self.lose(transport, id, cause),
+                    (true, Standing::Doomed) => {
+                        let cause = namesakes::cause(&link.address);
+                        self.lose(transport, id, cause);
+                    }
+                    (true, _) => self.hang_up(transport, id, cause),
+                }
             }
         }
     }
@@ -112,9 +126,7 @@ impl Protocol {
         for held in &mut endpoint.held {
             held.writer.take_if(|(writer, _)| *writer == id);
         }
-        if let Some(route) = link.peer.and_then(|peer| endpoint.routes.get_mut(peer.index())) {
-            route.take_if(|(_, routed)| *routed == id);
-        }
+        endpoint.unroute(&link);
         if let Some(links) = endpoint.links.get_mut(&link.address) {
             links.retain(|other| *other != id);
             if links.is_empty() {

@@ -192,6 +192,12 @@ pub trait Transport: Send + 'static {
     /// Ends a link. On return the peer can make no more use of any [`Offer`].
     fn close(&mut self, link: LinkId);
 
+    /// Reports [`Sink::down`] after the frames that are already here, with no wait for the peer.
+    /// Needed only where two live peers can give the same address.
+    fn hang_up(&mut self, link: LinkId) {
+        let _ = link;
+    }
+
     /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
 

@@ -4,6 +4,7 @@ mod opening;
 mod service;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::io::ErrorKind;
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -144,6 +145,11 @@ impl Transport for TcpTransport {
         self.callers.retain(|(other, _)| *other != index);
         self.unflushed.retain(|other| *other != index);
         self.settled.retain(|(other, _)| *other != index);
+    }
+
+    fn hang_up(&mut self, LinkId(index): LinkId) {
+        self.write(index);
+        self.links[index].break_off(ErrorKind::ConnectionAborted.into());
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! What the provider adds to the conformance suite's promises.
 
 mod links;
+mod namesakes;
 #[cfg(feature = "root-tests")]
 mod namespaces;
 mod node;
