@@ -4,6 +4,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::sync::{AtomicU32, fence};
 
+/// How a sleeper wants to be woken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bell {
+    /// In any way, since it polls this link whenever it wakes.
+    Any = 1,
+    /// In a way that tells it which link has news.
+    Named,
+}
+
 /// A flag that a sleeper sets and a publisher tests. Each side writes, fences and then reads, so
 /// either the sleeper sees the news or the publisher sees the flag.
 #[derive(Default)]
@@ -12,21 +21,34 @@ pub(crate) struct Doorbell(AtomicU32);
 
 impl Doorbell {
     /// Asks to be woken. The caller then looks for news once more before it sleeps.
-    pub fn listen(&self) {
-        // Every write is a swap, because loom does not order a store against a concurrent one.
-        self.0.swap(1, Relaxed);
-        fence(SeqCst);
+    pub fn listen(&self, bell: Bell) {
+        // A request that stands has been fenced. A publisher that is taking it away will ring.
+        if self.0.load(Relaxed) != bell as u32 {
+            // Every write is a swap, because loom does not order a store against a concurrent one.
+            self.0.swap(bell as u32, Relaxed);
+            fence(SeqCst);
+        }
     }
 
     /// Withdraws the request.
+    #[inline]
     pub fn ignore(&self) {
-        self.0.swap(0, Relaxed);
+        if self.0.load(Relaxed) != 0 {
+            self.0.swap(0, Relaxed);
+        }
     }
 
-    /// Whether the caller, having published, must wake the other side. True once per request.
+    /// How the caller, having published, must wake the other side. Once per request.
     #[inline]
-    pub fn must_ring(&self) -> bool {
+    pub fn must_ring(&self) -> Option<Bell> {
         fence(SeqCst);
-        self.0.load(Relaxed) != 0 && self.0.swap(0, Relaxed) != 0
+        if self.0.load(Relaxed) == 0 {
+            return None;
+        }
+        match self.0.swap(0, Relaxed) {
+            0 => None,
+            word if word == Bell::Any as u32 => Some(Bell::Any),
+            _ => Some(Bell::Named),
+        }
     }
 }

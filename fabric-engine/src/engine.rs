@@ -110,14 +110,13 @@ impl<T: Transport> Driven for Engine<T> {
     type Litter = Litter;
 
     #[inline(always)]
-    fn progress(&mut self, pace: Pace) {
-        if pace == Pace::Thorough || {
-            let busy = self.transport.poll(&mut self.protocol);
-            self.service_is_due(busy)
-        } {
+    fn progress(&mut self, pace: Pace) -> bool {
+        let busy = pace == Pace::Quick && self.transport.poll(&mut self.protocol);
+        if pace == Pace::Thorough || self.service_is_due(busy) {
             self.serve();
         }
         self.push_out();
+        busy
     }
 
     #[inline(always)]

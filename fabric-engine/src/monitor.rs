@@ -3,6 +3,9 @@
 //! One thread at a time, the driver, sleeps on the transport; other waiters follow on a condition
 //! variable. The progress thread drives only while no caller waits. Whenever the lock is free and
 //! a driver sleeps, either the transport is armed or the driver has been kicked.
+//!
+//! A sleeper that wakes looks quickly first, since that mostly finds the news. If the transport's fd
+//! still needs serving, it ends the next sleep at once.
 
 use std::time::Instant;
 
@@ -24,7 +27,8 @@ pub(crate) trait Driven {
     /// What must be dropped outside the lock.
     type Litter;
 
-    fn progress(&mut self, pace: Pace);
+    /// Returns whether a quick look found anything.
+    fn progress(&mut self, pace: Pace) -> bool;
     /// Whether there is anything to settle or sweep, even with nobody asleep.
     fn is_untidy(&self) -> bool;
     /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
@@ -107,17 +111,18 @@ impl<S: Driven> Monitor<S> {
         mut check: impl FnMut(&mut S) -> Option<R>,
     ) -> Option<R> {
         self.inner.lock().waiters += 1;
-        let mut pace = Pace::Thorough;
+        let mut pace = Pace::Quick;
         loop {
             let mut inner = self.inner.lock();
-            // What woke it can mostly be had without a system call. The fd is then served by the next sleeper.
+
             inner.state.progress(Pace::Quick);
             let mut found = check(&mut inner.state);
-            if found.is_none() && pace == Pace::Thorough {
-                inner.state.progress(pace);
+            let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if found.is_none() && (is_late || pace == Pace::Thorough) {
+                inner.state.progress(Pace::Thorough);
                 found = check(&mut inner.state);
             }
-            if found.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if found.is_some() || is_late {
                 inner.waiters -= 1;
                 if inner.driver.is_none() {
                     let next = if inner.waiters > 0 { &self.followers } else { &self.standby };
@@ -142,7 +147,9 @@ impl<S: Driven> Monitor<S> {
                 self.followers.notify_all();
                 self.standby.wait(inner, None);
             } else {
-                inner.state.progress(pace);
+                if !inner.state.progress(Pace::Quick) && pace == Pace::Thorough {
+                    inner.state.progress(pace);
+                }
                 pace = self.rest(inner, Role::ProgressThread, None);
             }
         }
@@ -179,12 +186,12 @@ impl<S: Driven> Monitor<S> {
         let until = timer.into_iter().chain(deadline).min();
         inner.driver = Some(Driver { role, until, kicked: false });
         drop(inner);
-        self.bed.sleep(until);
+        let pace = self.bed.sleep(until);
         let mut inner = self.inner.lock();
         if inner.driver.take().is_some_and(|driver| driver.kicked) {
             self.bed.kick.lower();
         }
-        Pace::Thorough
+        pace
     }
 
     #[inline(always)]

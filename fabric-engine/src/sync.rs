@@ -1,15 +1,22 @@
 //! The primitives of the sleep code. The loom model compiles that code against its own.
 
-use std::os::fd::OwnedFd;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 pub(crate) use std::sync::atomic::{AtomicU32, fence};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use parking_lot::{Mutex, MutexGuard};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_core::Result;
 use selvedge_core::provider::{EventFd, OsContext};
 
 use crate::Transport;
+use crate::monitor::Pace;
+
+const EPOLL_GRAIN: Duration = Duration::from_millis(1);
+/// epoll takes no more than 24 days.
+const LONGEST_SLEEP: Duration = Duration::from_secs(20 * 24 * 3600);
 
 #[derive(Default)]
 pub(crate) struct Condvar(parking_lot::Condvar);
@@ -27,24 +34,51 @@ impl Condvar {
     }
 }
 
+/// What can end a sleep.
+#[derive(Clone, Copy)]
+enum Source {
+    Transport,
+    BellOrKick,
+}
+
 /// Where one thread sleeps until the transport has news, or another thread kicks it.
 pub(crate) struct Bed {
-    transport: OwnedFd,
+    epoll: OwnedFd,
     pub kick: EventFd,
 }
 
 impl Bed {
     pub fn new(transport: &impl Transport) -> Result<Self> {
-        let transport = transport.fd().try_clone_to_owned().os("copy the transport's fd")?;
-        Ok(Self { transport, kick: EventFd::new()? })
+        let (epoll, kick) =
+            (epoll::create(CreateFlags::CLOEXEC).os("make an epoll fd")?, EventFd::new()?);
+        let watch = |fd, source: Source, mode| {
+            epoll::add(&epoll, fd, EventData::new_u64(source as u64), EventFlags::IN | mode)
+                .os("watch the transport")
+        };
+        watch(transport.fd(), Source::Transport, EventFlags::empty())?;
+        watch(kick.as_fd(), Source::BellOrKick, EventFlags::empty())?;
+        transport.bell().map_or(Ok(()), |bell| watch(bell, Source::BellOrKick, EventFlags::ET))?;
+        Ok(Self { epoll, kick })
     }
 
-    pub fn sleep(&self, deadline: Option<Instant>) {
+    /// Returns how to look for the news. It may return early, as for a signal.
+    pub fn sleep(&self, deadline: Option<Instant>) -> Pace {
+        let timespec = |left: Duration| Timespec::try_from(left).unwrap_or_default();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut fds =
-            [PollFd::new(&self.transport, PollFlags::IN), PollFd::new(&self.kick, PollFlags::IN)];
-        // A signal only ends the sleep early, and the caller looks again anyway.
-        let _ = poll(&mut fds, timeout.as_ref());
+        // epoll rounds up to its grain, so the last stretch is slept in ppoll.
+        let coarse = left.map(|left| left.saturating_sub(EPOLL_GRAIN).min(LONGEST_SLEEP));
+        if coarse == Some(Duration::ZERO) {
+            let _ =
+                poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], left.map(timespec).as_ref());
+        }
+        let mut space = [MaybeUninit::uninit(); 3];
+        match epoll::wait(&self.epoll, &mut space, coarse.map(timespec).as_ref()) {
+            Ok((events @ [_, ..], _))
+                if events.iter().all(|event| { event.data }.u64() == Source::BellOrKick as u64) =>
+            {
+                Pace::Quick
+            }
+            _ => Pace::Thorough,
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! `shm://name` is an abstract socket. `shm:///path` is a socket file, for containers that share a
 //! folder but no network namespace.
 
+mod bell;
 mod copy;
 mod link;
 mod meeting;

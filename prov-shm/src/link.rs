@@ -7,10 +7,11 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use selvedge_core::Error;
-use selvedge_core::provider::{Credentials, Mapping, OsContext};
+use selvedge_core::provider::{Credentials, EventFd, Mapping, OsContext};
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, PortId};
 
+use crate::bell::QuickBell;
 use crate::note::{Note, VERSION};
 
 pub(crate) enum Phase {
@@ -61,6 +62,8 @@ pub(crate) struct Link {
     pub exited: bool,
     /// The peer's pid, while `process_vm_readv` is worth trying.
     pub readable_pid: Option<Pid>,
+    pub quick_bell: Option<QuickBell>,
+    pub rings_heard: u32,
     pub shared_chunks: FxHashSet<u64>,
     pub peer_chunks: FxHashMap<u64, Mapping>,
 }
@@ -74,6 +77,8 @@ impl Link {
             watching_pidfd: false,
             exited: false,
             readable_pid: None,
+            quick_bell: None,
+            rings_heard: 0,
             shared_chunks: FxHashSet::default(),
             peer_chunks: FxHashMap::default(),
         }
@@ -153,11 +158,12 @@ impl Link {
     }
 
     /// Acts on the notes that wait. The error says why the link is over.
-    pub fn read_notes(&mut self) -> Result<(), Cause> {
+    pub fn read_notes(&mut self, own_bell: &EventFd) -> Result<(), Cause> {
         loop {
             match Note::receive(&self.socket, RecvFlags::empty()) {
                 Err(Errno::AGAIN) => return Ok(()),
-                Ok((Note::Bell, _)) => {}
+                Ok((Note::Bell, _)) => self.count_ring(own_bell),
+                Ok((Note::QuickBell, Some(fd))) => self.quick_bell = QuickBell::keep(fd),
                 // Without a chunk, its messages come by a slower path.
                 Ok((Note::Chunk { .. }, _)) if self.peer_chunks.len() >= MOST_CHUNKS => {}
                 Ok((Note::Chunk { id }, Some(memfd))) => {
@@ -179,11 +185,5 @@ impl Link {
                 Err(_) => return Err(ENDED.into()),
             }
         }
-    }
-
-    #[cold]
-    pub fn ring_bell(&self) {
-        // If the socket is full the peer has notes to wake it, and if it is closed we'll hear.
-        let _ = Note::Bell.send(&self.socket, None);
     }
 }

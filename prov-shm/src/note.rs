@@ -28,6 +28,8 @@ pub(crate) enum Note {
     WantPidfd,
     /// Comes with the sender's pidfd.
     Pidfd,
+    /// Comes with an eventfd that wakes the sender.
+    QuickBell,
 }
 
 impl Note {
@@ -39,6 +41,7 @@ impl Note {
             Self::Chunk { id } => [4, id],
             Self::WantPidfd => [5, 0],
             Self::Pidfd => [6, 0],
+            Self::QuickBell => [7, 0],
         };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -75,6 +78,7 @@ impl Note {
             [4, id] => Self::Chunk { id },
             [5, _] => Self::WantPidfd,
             [6, _] => Self::Pidfd,
+            [7, _] => Self::QuickBell,
             _ => return Err(Errno::PROTO),
         };
         Ok((note, fd))

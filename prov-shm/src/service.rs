@@ -139,7 +139,7 @@ impl ShmTransport {
     }
 
     pub fn read_notes(&mut self, index: usize) {
-        if let Err(cause) = self.links[index].read_notes() {
+        if let Err(cause) = self.links[index].read_notes(&self.bell) {
             self.dying.push((index, cause));
         }
         self.follow(index);

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
-use selvedge_core::provider::{Mapping, OsContext};
+use selvedge_core::provider::{EventFd, Mapping, OsContext};
 use selvedge_core::{Address, Buffer, Result};
-use selvedge_engine::ring::{Channel, Frames, Reader, Rings, Side};
+use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings, Side};
 use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
@@ -26,6 +26,7 @@ pub(crate) struct ShmTransport {
     pub arriving: FxHashSet<usize>,
     pub doors: Slab<Door>,
     pub epoll: OwnedFd,
+    pub bell: EventFd,
     pub retries: Vec<Source>,
     pub retry_at: Option<Instant>,
     pub settings: Shm,
@@ -40,6 +41,7 @@ impl ShmTransport {
             arriving: FxHashSet::default(),
             doors: Slab::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
+            bell: EventFd::new()?,
             retries: Vec::new(),
             retry_at: None,
             settings,
@@ -74,8 +76,8 @@ impl<S: Sink> Reader for Delivery<'_, S> {
         self.sink.writable(link);
     }
 
-    fn ring_bell(&mut self, link: LinkId) {
-        self.links[link.0].ring_bell();
+    fn ring_bell(&mut self, link: LinkId, bell: Bell) {
+        self.links[link.0].ring(bell);
     }
 
     fn corrupt(&mut self, link: LinkId) {
@@ -91,6 +93,10 @@ impl Transport for ShmTransport {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
+    }
+
+    fn bell(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.bell.as_fd())
     }
 
     fn resolve(&self, address: &Address) -> Result<Address> {
@@ -149,7 +155,7 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn flush(&mut self) {
-        self.rings.flush(|link| self.links[link.0].ring_bell());
+        self.rings.flush(|link, bell| self.links[link.0].ring(bell));
     }
 
     #[inline(always)]

@@ -13,12 +13,14 @@ use selvedge_core::{Error, Memory, Result};
 
 use super::prefetch::{self, READ_LEAD, Rhythm, WRITE_LEAD};
 use super::uncached;
-use crate::doorbell::Doorbell;
+use crate::doorbell::{Bell, Doorbell};
 use crate::transport::Caching;
 use crate::{FrameHeader, Outgoing};
 
 const LINE: usize = 64;
 const RING: usize = 64 << 10;
+/// Space goes back in portions. A writer is stuck only with over half in use, so it always gets some.
+const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
 const CONTROL: usize = 4096;
 /// The mark and the header.
 const LEAD: usize = 32;
@@ -64,6 +66,8 @@ pub struct Channel {
     written: u64,
     /// How far this end may write, as of its last look at the reader's position.
     write_limit: u64,
+    /// Where the frame that was last refused would have ended.
+    wanted: u64,
     /// Before this position, a line may still hold the last lap's payload rather than its mark.
     payload_until: u64,
     rhythm: Rhythm,
@@ -102,6 +106,7 @@ impl Channel {
     pub const SIZE: usize = CONTROL + 2 * RING;
     /// The bytes of zeroed memory that each end needs, [where each has its own](Self::between).
     pub const END_SIZE: usize = CONTROL + RING;
+    pub(super) const PORTIONS: usize = 4;
     /// The most payload in a frame: a quarter of the ring.
     pub const MAX_PAYLOAD: usize = RING / 4 - LEAD;
 
@@ -144,6 +149,7 @@ impl Channel {
             _pages,
             written: 0,
             write_limit,
+            wanted: 0,
             payload_until: 0,
             rhythm: Rhythm::default(),
             read: 0,
@@ -226,6 +232,7 @@ impl Channel {
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
         if (end > self.write_limit && end > self.refresh_limit()) || self.seems_closed() {
+            self.wanted = end;
             return false;
         }
         if skipped > 0 {
@@ -286,9 +293,14 @@ impl Channel {
         self.write_limit
     }
 
-    /// Whether any frame would now fit.
+    /// Makes [`has_space`](Self::has_space) ask about any frame, rather than the one last refused.
+    pub(super) fn want_any_frame(&mut self) {
+        self.wanted = self.written + RING as u64 / 2;
+    }
+
+    /// Whether the frame that was last refused would now fit.
     pub(super) fn has_space(&mut self) -> bool {
-        self.written + RING as u64 / 2 <= self.refresh_limit() && !self.seems_closed()
+        self.wanted <= self.refresh_limit() && !self.seems_closed()
     }
 
     /// Whether a frame waits.
@@ -297,49 +309,56 @@ impl Channel {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
-    /// The frames that wait, up to one ring's worth. Their space stays theirs until it is given back.
+    /// Notes that frames are about to be taken.
+    #[inline(always)]
+    pub(super) fn heard(&mut self) {
+        self.rhythm.heard(self.written, self.line(self.ours, self.written));
+    }
+
+    /// The frames that wait, until there is space to [give back](Self::give_back).
     #[inline(always)]
     pub(super) fn frames(&mut self) -> Frames<'_> {
-        self.rhythm.heard(self.written, self.line(self.ours, self.written));
         Frames {
             ring: self.theirs.ring,
             position: self.read,
-            stop: self.read + RING as u64,
+            stop: self.published + PORTION,
             channel: self,
         }
     }
 
-    /// Gives drained space back, a quarter of the ring at a time. A writer is stuck only with
-    /// over half in use, so it always gets some. Returns whether the peer must be woken.
-    #[inline]
-    pub(super) fn give_back(&mut self) -> bool {
-        if self.read - self.published < RING as u64 / 4 {
-            return false;
-        }
+    /// Whether [`frames`](Self::frames) stopped for that reason.
+    #[inline(always)]
+    pub(super) fn has_space_to_give(&self) -> bool {
+        self.read - self.published >= PORTION
+    }
+
+    /// Gives drained space back. Returns how the peer must be woken, if it must.
+    pub(super) fn give_back(&mut self) -> Option<Bell> {
         self.published = self.read;
         self.ours().consumed.0.store(self.read, Release);
         self.theirs().wants_space.0.must_ring()
     }
 
-    /// Whether the peer must be woken for the frames pushed so far.
+    /// How the peer must be woken for the frames pushed so far, if it must.
     #[inline]
-    pub(super) fn must_wake_reader(&self) -> bool {
+    pub(super) fn must_wake_reader(&self) -> Option<Bell> {
         self.theirs().wants_frames.0.must_ring()
     }
 
     /// Asks to be woken by the next frame. Check [`has_frames`](Self::has_frames) afterwards.
-    pub(super) fn listen_for_frames(&self) {
-        self.ours().wants_frames.0.listen();
+    pub(super) fn listen_for_frames(&self, bell: Bell) {
+        self.ours().wants_frames.0.listen(bell);
     }
 
     /// Withdraws that request.
+    #[inline]
     pub(super) fn stop_listening(&self) {
         self.ours().wants_frames.0.ignore();
     }
 
     /// Asks to be woken when space comes back. Check [`has_space`](Self::has_space) afterwards.
-    pub(super) fn listen_for_space(&self) {
-        self.ours().wants_space.0.listen();
+    pub(super) fn listen_for_space(&self, bell: Bell) {
+        self.ours().wants_space.0.listen(bell);
     }
 
     /// Tells the peer that buffers offered to it may change from now on.
@@ -381,7 +400,7 @@ impl<'a> Iterator for Frames<'a> {
             if !is_mark_for(word, position) {
                 break;
             }
-            if position + RING as u64 != self.stop {
+            if position != self.channel.read {
                 prefetch::fetch(self.ring.wrapping_add((at + READ_LEAD * LINE) % RING));
             }
             let len = word as u32 as usize;
@@ -434,10 +453,13 @@ mod tests {
     }
 
     fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
-        let frames =
-            channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())).collect();
+        let mut frames = Vec::new();
+        for _ in 0..Channel::PORTIONS {
+            frames
+                .extend(channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())));
+            channel.give_back();
+        }
         assert!(!channel.is_corrupt);
-        channel.give_back();
         frames
     }
 

@@ -7,3 +7,5 @@ mod uncached;
 
 pub use channel::{Channel, Frames, Side};
 pub use set::{Reader, Rings};
+
+pub use crate::doorbell::Bell;

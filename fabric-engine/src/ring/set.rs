@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{Channel, Frames};
+use super::{Bell, Channel, Frames};
 use crate::{LinkId, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
@@ -17,7 +17,7 @@ pub trait Reader {
     /// A channel that refused a frame has space.
     fn writable(&mut self, link: LinkId);
     /// The peer sleeps until it gets space back, and must be woken.
-    fn ring_bell(&mut self, link: LinkId);
+    fn ring_bell(&mut self, link: LinkId, bell: Bell);
     /// The peer wrote something that is no frame.
     fn corrupt(&mut self, link: LinkId);
 }
@@ -27,8 +27,7 @@ struct Ring {
     channel: Option<Channel>,
     /// Whether it is in the list that is polled.
     active: bool,
-    /// Whether the peer has been asked to ring for its next frame.
-    listening: bool,
+
     /// Whether a frame was refused, and space is awaited.
     blocked: bool,
     unflushed: bool,
@@ -38,13 +37,11 @@ struct Ring {
 
 impl Ring {
     /// Asks the peer to ring for any news. Returns whether there is news already.
-    fn listen(&mut self) -> bool {
+    fn listen(&mut self, bell: Bell) -> bool {
         let Some(channel) = &mut self.channel else { return false };
-        if !mem::replace(&mut self.listening, true) {
-            channel.listen_for_frames();
-        }
+        channel.listen_for_frames(bell);
         if self.blocked {
-            channel.listen_for_space();
+            channel.listen_for_space(bell);
         }
         channel.has_frames() || (self.blocked && channel.has_space())
     }
@@ -62,12 +59,17 @@ impl Ring {
     fn deliver(&mut self, link: LinkId, reader: &mut impl Reader) {
         let Some(channel) = &mut self.channel else { return };
         self.used = true;
-        if mem::take(&mut self.listening) {
-            channel.stop_listening();
-        }
-        reader.frames(link, channel.frames());
-        if channel.give_back() {
-            reader.ring_bell(link);
+        channel.heard();
+        channel.stop_listening();
+        // One more than a ring's worth, since the first portion may be nearly used.
+        for _ in 0..=Channel::PORTIONS {
+            reader.frames(link, channel.frames());
+            if !channel.has_space_to_give() {
+                break;
+            }
+            if let Some(bell) = channel.give_back() {
+                reader.ring_bell(link, bell);
+            }
         }
         if channel.is_corrupt {
             reader.corrupt(link);
@@ -120,7 +122,6 @@ impl Rings {
 
     /// Notes that the link's bell may have rung.
     pub fn hear_bell(&mut self, link: LinkId) {
-        self.rings[link.0].listening = false;
         self.activate(link);
     }
 
@@ -135,7 +136,11 @@ impl Rings {
 
     /// Whether any frame would now fit. If not, [`Reader::writable`] follows.
     pub fn has_space(&mut self, link: LinkId) -> bool {
-        self.rings[link.0].channel.as_mut().is_some_and(Channel::has_space) || self.block(link)
+        let fits = |channel: &mut Channel| {
+            channel.want_any_frame();
+            channel.has_space()
+        };
+        self.rings[link.0].channel.as_mut().is_some_and(fits) || self.block(link)
     }
 
     #[cold]
@@ -169,11 +174,11 @@ impl Rings {
 
     /// Calls `ring_bell` for each peer that would not otherwise notice the frames sent to it.
     #[inline(always)]
-    pub fn flush(&mut self, mut ring_bell: impl FnMut(LinkId)) {
+    pub fn flush(&mut self, mut ring_bell: impl FnMut(LinkId, Bell)) {
         let Some(mut link) = self.latest.take() else { return };
         loop {
-            if self.channel(link).is_some_and(Channel::must_wake_reader) {
-                ring_bell(link);
+            if let Some(bell) = self.channel(link).and_then(Channel::must_wake_reader) {
+                ring_bell(link, bell);
             }
             let Some(index) = self.unflushed.pop() else { return };
             (self.rings[index].unflushed, link) = (false, LinkId(index));
@@ -219,7 +224,7 @@ impl Rings {
         if self.active.len() > ALWAYS_POLLED {
             self.active.retain(|index| {
                 let ring = &mut self.rings[*index];
-                ring.active = mem::take(&mut ring.used) || ring.listen();
+                ring.active = mem::take(&mut ring.used) || ring.listen(Bell::Named);
                 ring.active
             });
         }
@@ -227,6 +232,6 @@ impl Rings {
 
     /// Asks every peer to ring for any news. Returns whether there is news already.
     pub fn listen(&mut self) -> bool {
-        self.active.iter().any(|index| self.rings[*index].listen())
+        self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
     }
 }

@@ -165,6 +165,12 @@ pub trait Transport: Send + 'static {
     /// An fd that is readable while [`service`](Self::service) has work, such as an epoll fd.
     fn fd(&self) -> BorrowedFd<'_>;
 
+    /// An eventfd that peers write to have this side [`poll`](Self::poll). It is watched for edges and
+    /// never read, which makes it the quickest way to wake a sleeper.
+    fn bell(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Checks an address, and returns the spelling that [`bind`](Self::bind) would give it.
     fn resolve(&self, address: &Address) -> Result<Address>;
 
@@ -207,7 +213,7 @@ pub trait Transport: Send + 'static {
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
-    /// Reports what its fd and timers have to tell. Called after a sleep, and now and then.
+    /// Reports what its fd and timers have to tell. Called when they ask, and now and then.
     /// [`poll`](Self::poll) always follows.
     fn service(&mut self, sink: &mut impl Sink) {
         let _ = sink;

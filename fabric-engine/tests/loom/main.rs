@@ -11,7 +11,7 @@ mod sync;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use doorbell::Doorbell;
+use doorbell::{Bell, Doorbell};
 use loom::thread::{self, JoinHandle};
 use monitor::{Driven, Monitor, Pace};
 use selvedge_core::provider::{ExactQueue, Signal};
@@ -28,7 +28,7 @@ struct Wire {
 impl Wire {
     fn publish(&self, count: u32) {
         self.published.store(count, Release);
-        if self.bell.must_ring() {
+        if self.bell.must_ring().is_some() {
             self.socket.raise();
         }
     }
@@ -39,7 +39,7 @@ struct World {
     /// The queue that each frame completes on; `None` for one that makes no entry.
     script: &'static [Option<usize>],
     consumed: usize,
-    listening: bool,
+
     queues: [ExactQueue<usize, Fd>; 2],
     news: bool,
 }
@@ -58,18 +58,17 @@ impl World {
 impl Driven for World {
     type Litter = ();
 
-    fn progress(&mut self, pace: Pace) {
+    fn progress(&mut self, pace: Pace) -> bool {
+        let before = self.consumed;
         if pace == Pace::Thorough && self.wire.socket.is_readable() {
             self.wire.socket.lower();
-            self.listening = false;
         }
         while self.has_frames() {
-            if std::mem::take(&mut self.listening) {
-                self.wire.bell.ignore();
-            }
+            self.wire.bell.ignore();
             self.script[self.consumed].into_iter().for_each(|queue| self.push(queue));
             self.consumed += 1;
         }
+        self.consumed > before
     }
 
     fn is_untidy(&self) -> bool {
@@ -82,9 +81,7 @@ impl Driven for World {
     }
 
     fn arm(&mut self) -> Rest {
-        if !std::mem::replace(&mut self.listening, true) {
-            self.wire.bell.listen();
-        }
+        self.wire.bell.listen(Bell::Any);
         if self.has_frames() { Rest::Busy } else { Rest::Until(None) }
     }
 
@@ -106,14 +103,7 @@ impl Domain {
             Arc::new(Wire { published: AtomicU32::new(0), bell: Doorbell::default(), socket });
         let peer = wire.clone();
         thread::spawn(move || (1..=script.len() as u32).for_each(|count| peer.publish(count)));
-        let world = World {
-            wire,
-            script,
-            consumed: 0,
-            listening: false,
-            queues: Default::default(),
-            news: false,
-        };
+        let world = World { wire, script, consumed: 0, queues: Default::default(), news: false };
         Self(Arc::new(Monitor::new(world, Bed { kick })))
     }
 
@@ -193,7 +183,9 @@ fn two_waiters_pass_the_driving_between_them() {
 fn a_thread_that_takes_the_bell_leaves_the_sleeper_armed() {
     explore(3, || {
         let domain = Domain::new(&[None, Some(0)]);
-        let other = domain.spawn(|domain| domain.0.with(|world| world.progress(Pace::Thorough)));
+        let other = domain.spawn(|domain| {
+            domain.0.with(|world| world.progress(Pace::Thorough));
+        });
         domain.wait(0);
         other.join().unwrap();
     });

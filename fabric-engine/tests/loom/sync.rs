@@ -7,6 +7,8 @@ pub use loom::sync::MutexGuard;
 pub use loom::sync::atomic::{AtomicU32, fence};
 use selvedge_core::provider::Signal;
 
+use crate::monitor::Pace;
+
 pub struct Mutex<T>(loom::sync::Mutex<T>);
 
 impl<T> Mutex<T> {
@@ -83,7 +85,8 @@ pub struct Bed {
 }
 
 impl Bed {
-    pub fn sleep(&self, _deadline: Option<Instant>) {
+    pub fn sleep(&self, _deadline: Option<Instant>) -> Pace {
         self.kick.poll(false);
+        Pace::Thorough
     }
 }

@@ -290,3 +290,24 @@ fn a_message_lost_with_its_sender_fails_its_receive_if_a_later_one_arrived() {
     assert_eq!(nodes[1].entries[&contexts[1]].bytes(), [7]);
     assert_eq!(nodes[1].endpoint.statistics().unwrap().unexpected_bytes, 0);
 }
+
+#[test]
+fn the_later_of_two_namesakes_takes_the_address_on_unconfirmed_links() {
+    let network = Network::default();
+    let (mut nodes, [mut second, _]) = (Node::pair(&network), Node::pair(&network));
+    let early = nodes[0].send(vec![1], 1, CompletionLevel::Delivery);
+    assert!(run_until(&mut nodes, |nodes| nodes[0].entries.contains_key(&early)));
+    nodes[1].send(vec![0], 9, CompletionLevel::Transmit);
+    let waiting = nodes[0].recv(1, 0);
+    (0..10).for_each(|_| nodes.iter_mut().for_each(Node::read));
+
+    second.peer = second.endpoint.peers().insert(nodes[1].endpoint.address()).ok();
+    let answer = second.recv(1, 0);
+    network.damage(0, |(_, hello)| *hello.last_mut().unwrap() = b'0');
+    (0..10).for_each(|_| nodes[1].read());
+    nodes[1].send(vec![2], 0, CompletionLevel::Transmit);
+    assert!(run_until(&mut nodes, |nodes| nodes[0].entries.contains_key(&waiting)));
+    second.read();
+    assert_eq!(second.entries[&answer].bytes(), [2]);
+    assert!(nodes[0].entries[&waiting].error().unwrap().to_string().contains("claimed"));
+}

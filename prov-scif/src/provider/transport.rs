@@ -7,7 +7,7 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use selvedge_core::provider::{EventFd, OsContext, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
-use selvedge_engine::ring::{Channel, Frames, Reader, Rings};
+use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings};
 use selvedge_engine::{Cause, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
@@ -159,7 +159,7 @@ impl<S: Sink> Reader for Delivery<'_, S> {
         self.sink.writable(link);
     }
 
-    fn ring_bell(&mut self, link: LinkId) {
+    fn ring_bell(&mut self, link: LinkId, _: Bell) {
         self.is_stuck |= self.links[link.0].line().is_some_and(|line| line.tell(Note::Bell));
     }
 
@@ -231,7 +231,7 @@ impl Transport for ScifTransport {
 
     fn flush(&mut self) {
         let mut is_stuck = false;
-        self.rings.flush(|link| {
+        self.rings.flush(|link, _| {
             is_stuck |= self.links[link.0].line().is_some_and(|line| line.tell(Note::Bell));
         });
         if is_stuck {
