@@ -99,7 +99,7 @@ impl<'a> Span<'a> {
         // Past this glibc turns to `rep movsb`, which is slow to start on another core's lines.
         const PIECE: usize = 2048;
         let distance = self.start.addr().abs_diff(to.addr());
-        let piece = if self.len <= 4 * PIECE && distance >= self.len { PIECE } else { self.len };
+        let piece = if self.len <= 8 * PIECE && distance >= self.len { PIECE } else { self.len };
         let mut at = 0;
         while at < self.len && distance > 0 {
             // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.

@@ -74,7 +74,7 @@ impl Protocol {
             Work::Send { label, level } => return self.pump_message(transport, id, label, level),
             Work::Write { reach, data } => (
                 Frame::Write { op: word, reach, at: op.moved, data },
-                op.span_at(op.moved).take(self.shape.max_body),
+                self.shape.cut(op.span_at(op.moved)),
             ),
             Work::Read { reach } => (Frame::Read { op: word, reach }, Span::EMPTY),
             Work::Atomic { reach, action, element, ref body } => (
@@ -168,7 +168,7 @@ impl Protocol {
                 }
             },
         };
-        let bytes = bytes.take((len - *at).min(self.shape.max_body));
+        let bytes = self.shape.cut(bytes.take(len - *at));
         let sent = link.emit_with(transport, frame, bytes, caching);
         *at += if sent { bytes.len() } else { 0 };
         self.streamed += u64::from(sent);
