@@ -233,7 +233,20 @@ impl Frame {
         send(Outgoing::new(header, extra[..words.len() - 2].as_bytes(), body))
     }
 
-    /// A short cut for the commonest frame, whose payload is all body.
+    /// A short cut to the header of the commonest frame, from a side that is not congested.
+    #[inline(always)]
+    pub fn plain_eager(Label { tag, data }: Label, credit: u32) -> FrameHeader {
+        let bit = |flag: Flags, word: Option<u64>| {
+            u64::from(word.is_some()) * (u64::from(flag.bits()) << 8)
+        };
+        let control = Kind::Eager as u64
+            | bit(Flags::TAG, tag)
+            | bit(Flags::DATA, data)
+            | u64::from(credit) << 32;
+        FrameHeader([control, tag.unwrap_or_default(), data.unwrap_or_default()])
+    }
+
+    /// A short cut for that frame, whose payload is all body.
     #[inline(always)]
     pub fn decode_plain_eager(header: FrameHeader) -> Option<(Label, Grant)> {
         let flags = Flags::from_bits_retain((header.0[0] >> 8) as u8);

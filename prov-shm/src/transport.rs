@@ -154,6 +154,11 @@ impl Transport for ShmTransport {
     }
 
     #[inline(always)]
+    fn send_all<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = Outgoing<'a>>) -> usize {
+        self.rings.send_all(link, frames)
+    }
+
+    #[inline(always)]
     fn flush(&mut self) {
         self.rings.flush(|link, bell| self.links[link.0].ring(bell));
     }

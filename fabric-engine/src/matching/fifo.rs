@@ -32,35 +32,24 @@ impl<T> Fifo<T> {
         self.slots = slots.into();
     }
 
-    #[inline(always)]
-    pub fn front(&mut self) -> Front<'_, T> {
-        let next = (self.head + 1) & (self.slots.len() - 1);
-        Front { slot: &mut self.slots[self.head], next, head: &mut self.head, len: &mut self.len }
-    }
-}
-
-/// The place of the oldest item, looked up once.
-pub(super) struct Front<'a, T> {
-    slot: &'a mut Option<T>,
-    next: usize,
-    head: &'a mut usize,
-    len: &'a mut usize,
-}
-
-impl<'a, T> Front<'a, T> {
-    #[inline(always)]
-    pub fn item(&mut self) -> Option<&mut T> {
-        self.slot.as_mut()
+    pub fn front_mut(&mut self) -> Option<&mut T> {
+        self.slots[self.head].as_mut()
     }
 
-    pub fn into_item(self) -> Option<&'a mut T> {
-        self.slot.as_mut()
+    pub fn pop_front(&mut self) -> Option<T> {
+        self.slots[self.head].take().inspect(|_| self.skip(1))
     }
 
+    /// The places from the front on, as far as they are adjacent. Those past the back are empty.
     #[inline(always)]
-    pub fn take(self) -> Option<T> {
-        let item = self.slot.take()?;
-        (*self.head, *self.len) = (self.next, *self.len - 1);
-        Some(item)
+    pub fn front_places(&mut self) -> &mut [Option<T>] {
+        &mut self.slots[self.head..]
+    }
+
+    /// Moves past so many places at the front, which the caller has emptied.
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.head = (self.head + count) & (self.slots.len() - 1);
+        self.len -= count;
     }
 }

@@ -4,7 +4,7 @@ use selvedge_core::{Filter, PeerId};
 use slab::Slab;
 
 use super::chains::Chains;
-use super::fifo::{Fifo, Front};
+use super::fifo::Fifo;
 
 /// Receives that ignore no bits are chained by tag and source. The rest share one chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,21 +51,6 @@ impl<R> Slot<'_, R> {
     }
 }
 
-/// The oldest receive of all.
-pub(crate) struct Head<'a, R>(Front<'a, (Filter, R)>);
-
-impl<R> Head<'_, R> {
-    #[inline(always)]
-    pub fn receive(&mut self) -> Option<&mut R> {
-        self.0.item().map(|(_, receive)| receive)
-    }
-
-    #[inline(always)]
-    pub fn take(self) -> Option<R> {
-        self.0.take().map(|(_, receive)| receive)
-    }
-}
-
 impl<R> Default for Posted<R> {
     fn default() -> Self {
         let (fresh, indexed, chains) = Default::default();
@@ -80,28 +65,27 @@ impl<R> Posted<R> {
         Slot(self.fresh.next_place())
     }
 
-    /// Whether no receive has been passed over.
+    /// Some of the oldest receives, in order; none while any has been passed over. The caller may
+    /// take them from the front, and then calls [`took`](Self::took).
     #[inline(always)]
-    pub fn is_in_order(&self) -> bool {
-        self.indexed.is_empty()
+    pub fn oldest(&mut self) -> &mut [Option<(Filter, R)>] {
+        if self.indexed.is_empty() { self.fresh.front_places() } else { &mut [] }
     }
 
-    /// The oldest receive, if it takes such a message. All must be [in order](Self::is_in_order).
     #[inline(always)]
-    pub fn head(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Head<'_, R>> {
-        let mut front = self.fresh.front();
-        front.item()?.0.admits(tag, sender).then_some(Head(front))
+    pub fn took(&mut self, count: usize) {
+        self.fresh.skip(count);
     }
 
     /// The oldest receive that takes such a message.
     #[inline]
     pub fn find(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if !self.is_in_order()
+        if !self.indexed.is_empty()
             && let Some(place) = self.find_indexed(tag, sender)
         {
             return Some(place);
         }
-        if self.fresh.front().item()?.0.admits(tag, sender) {
+        if self.fresh.front_mut()?.0.admits(tag, sender) {
             return Some(Place::Fresh);
         }
         self.index();
@@ -122,7 +106,7 @@ impl<R> Posted<R> {
     }
 
     fn index(&mut self) {
-        while let Some((filter, receive)) = self.fresh.front().take() {
+        while let Some((filter, receive)) = self.fresh.pop_front() {
             self.serial += 1;
             let index = self.indexed.insert(Entry { serial: self.serial, filter, receive });
             self.chains.push(Key::of(&filter), index);
@@ -132,7 +116,7 @@ impl<R> Posted<R> {
     #[inline]
     pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
         match place {
-            Place::Fresh => self.fresh.front().into_item().map(|(_, receive)| receive),
+            Place::Fresh => self.fresh.front_mut().map(|(_, receive)| receive),
             Place::Indexed(index) => self.indexed.get_mut(index).map(|entry| &mut entry.receive),
         }
     }
@@ -140,7 +124,7 @@ impl<R> Posted<R> {
     #[inline]
     pub fn remove(&mut self, place: Place) -> Option<R> {
         match place {
-            Place::Fresh => self.fresh.front().take().map(|(_, receive)| receive),
+            Place::Fresh => self.fresh.pop_front().map(|(_, receive)| receive),
             Place::Indexed(index) => Some(self.remove_indexed(index).1),
         }
     }

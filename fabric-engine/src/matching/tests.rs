@@ -78,7 +78,8 @@ proptest! {
             match step {
                 Step::Arrive(tag, sender) => {
                     let letter = Letter { number, tag, sender };
-                    let head = if posted.is_in_order() { posted.head(tag, sender).and_then(|head| head.take()) } else { None };
+                    let head = posted.oldest().first_mut().and_then(|place| place.take_if(|(filter, _)| filter.admits(tag, sender)));
+                    let head = head.map(|(_, number)| number).inspect(|_| posted.took(1));
                     let found = head.or_else(|| posted.find(tag, sender).and_then(|place| posted.remove(place)));
                     prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));
                     if found.is_none() {

@@ -170,13 +170,7 @@ impl Protocol {
     }
 
     fn on_eager(&mut self, id: LinkId, label: Label, bytes: Span<'_>) -> Result<(), Violation> {
-        let link = &mut self.links[id];
-        let charge = cost(bytes.len());
-        link.lent += charge;
-        if link.lent > self.shape.share {
-            return Err("more than its credit");
-        }
-        link.owed += charge;
+        self.links[id].charge(cost(bytes.len()), self.shape.share)?;
         self.match_eager(id, label, bytes);
         if self.links[id].owes_grant(self.shape.share) {
             self.links.wake(id);

@@ -6,10 +6,10 @@ use std::ops::{Index, IndexMut};
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, PeerId};
 
-use super::Endpoint;
 use super::lobby::Guest;
 use super::namesakes::Holder;
 use super::outbound::Op;
+use super::{Endpoint, Violation};
 use crate::table::Id;
 use crate::transport::Caching;
 use crate::wire::{Frame, Grant, Reach};
@@ -152,6 +152,19 @@ impl Link {
         self.known_as.is_some() && self.frames_sent + self.control.len() as u64 == 1
     }
 
+    #[inline(always)]
+    pub fn take_grant(&mut self, grant: Grant, share: usize) -> Result<(), Violation> {
+        (self.credit, self.peer_congested) = (self.credit + grant.credit as usize, grant.congested);
+        if self.credit > share { Err("more credit than it was given") } else { Ok(()) }
+    }
+
+    /// Counts the cost of eager messages that have come as owed.
+    #[inline(always)]
+    pub fn charge(&mut self, cost: usize, share: usize) -> Result<(), Violation> {
+        (self.lent, self.owed) = (self.lent + cost, self.owed + cost);
+        if self.lent > share { Err("more than its credit") } else { Ok(()) }
+    }
+
     /// Whether flow control has news that can't wait for another frame to ride on.
     #[inline]
     pub fn owes_grant(&self, share: usize) -> bool {
@@ -197,20 +210,9 @@ impl Links {
     }
 
     /// Takes the credit that a frame brought, which the backlog may be waiting for.
-    #[inline(always)]
-    pub fn take_grant(
-        &mut self,
-        id: LinkId,
-        grant: Grant,
-        share: usize,
-    ) -> Result<(), super::Violation> {
-        let link = &mut self[id];
-        link.credit += grant.credit as usize;
-        link.peer_congested = grant.congested;
-        if link.credit > share {
-            return Err("more credit than it was given");
-        }
-        if !link.backlog.is_empty() {
+    pub fn take_grant(&mut self, id: LinkId, grant: Grant, share: usize) -> Result<(), Violation> {
+        self[id].take_grant(grant, share)?;
+        if !self[id].backlog.is_empty() {
             self.wake(id);
         }
         Ok(())

@@ -58,17 +58,28 @@ pub(crate) struct Outlet<'a> {
 
 impl Outlet<'_> {
     #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.queue.is_full()
+    pub fn room(&self) -> usize {
+        self.queue.size.saturating_sub(self.queue.entries.len() - self.queue.rooms)
     }
 
     #[inline(always)]
     pub fn slot(&mut self) -> Slot<'_, Completion> {
+        self.announce();
+        self.quiet_slot()
+    }
+
+    /// For a run of entries, which is [announced](Self::announce) once.
+    #[inline(always)]
+    pub fn quiet_slot(&mut self) -> Slot<'_, Completion> {
+        self.queue.entries.slot()
+    }
+
+    #[inline(always)]
+    pub fn announce(&mut self) {
         self.changes.news = true;
         if self.queue.has_fd {
             self.changes.touch(Waitable::Completions(self.id));
         }
-        self.queue.entries.slot()
     }
 }
 

@@ -209,8 +209,10 @@ impl Channel {
 
     #[inline(always)]
     fn claim_ahead(&mut self, position: u64) {
-        let ahead = self.line(self.ours, position + (WRITE_LEAD * LINE) as u64);
-        self.rhythm.wrote(position / LINE as u64, ahead);
+        let ring = self.ours.ring;
+        self.rhythm.wrote(position / LINE as u64, |lead| {
+            ring.wrapping_add((position as usize + lead * LINE) % RING)
+        });
     }
 
     /// The frame comes in pieces, or the plain path would have to build it in memory.
@@ -306,6 +308,8 @@ impl Channel {
     /// Whether a frame waits.
     #[inline]
     pub(super) fn has_frames(&self) -> bool {
+        // The writer's own prefetcher takes the next line along, and this has both misses overlap.
+        prefetch::fetch(self.line(self.theirs, self.read + LINE as u64));
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 

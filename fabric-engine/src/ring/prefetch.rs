@@ -36,9 +36,11 @@ impl Rhythm {
     }
 
     #[inline(always)]
-    pub fn wrote(&mut self, line_number: u64, line_ahead: *mut u8) {
+    pub fn wrote(&mut self, line_number: u64, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {
-            claim(line_ahead);
+            claim(line_ahead(WRITE_LEAD));
+            // A reader that is close behind may have taken it back.
+            claim(line_ahead(1));
         }
         if line_number.is_multiple_of(SAMPLE) {
             self.review();

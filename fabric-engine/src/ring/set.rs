@@ -157,12 +157,39 @@ impl Rings {
         if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
+        self.owe_flush(link);
+        true
+    }
+
+    /// [Sends](Self::send) frames until one is refused, and returns how many went.
+    #[inline(never)]
+    pub fn send_all<'a>(
+        &mut self,
+        link: LinkId,
+        mut frames: impl Iterator<Item = Outgoing<'a>>,
+    ) -> usize {
+        let mut sent = 0;
+        self.owe_flush(link);
+        if let Some(channel) = &mut self.rings[link.0].channel {
+            loop {
+                let Some(frame) = frames.next() else { return sent };
+                if !channel.push(frame) {
+                    break;
+                }
+                sent += 1;
+            }
+        }
+        self.block(link);
+        sent
+    }
+
+    #[inline(always)]
+    fn owe_flush(&mut self, link: LinkId) {
         if let Some(other) = self.latest.replace(link)
             && other != link
         {
             self.leave_unflushed(other);
         }
-        true
     }
 
     #[inline(never)]

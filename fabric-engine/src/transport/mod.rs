@@ -207,6 +207,11 @@ pub trait Transport: Send + 'static {
     /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
 
+    /// [Sends](Self::send) frames until one is refused, and returns how many went.
+    fn send_all<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = Outgoing<'a>>) -> usize {
+        frames.take_while(|frame| self.send(link, *frame)).count()
+    }
+
     /// Makes sure that peers will notice the frames sent so far.
     fn flush(&mut self) {}
 

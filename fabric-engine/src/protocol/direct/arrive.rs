@@ -8,7 +8,7 @@ use selvedge_core::{Completion, CompletionKind, Counted, EndpointType};
 use crate::protocol::Protocol;
 use crate::protocol::link::{Standing, cost};
 use crate::protocol::receive::{Target, Waiting};
-use crate::wire::Frame;
+use crate::wire::{Frame, Grant};
 use crate::{FrameHeader, LinkId};
 
 type Arrival<'a> = (FrameHeader, Span<'a>);
@@ -25,35 +25,31 @@ impl Protocol {
         else {
             return frames.next();
         };
-        let (endpoint, sender, share) =
-            (&mut self.endpoints[link.endpoint], link.peer, self.shape.share);
-        if sender.is_none() && endpoint.kind != EndpointType::Msg || !endpoint.posted.is_in_order()
-        {
+        let (endpoint, sender) = (&mut self.endpoints[link.endpoint], link.peer);
+        if sender.is_none() && endpoint.kind != EndpointType::Msg {
             return frames.next();
         }
-        let (mut outlet, receives) =
-            (self.queues.outlet(endpoint.bindings.recv_queue), endpoint.receives);
+        let mut outlet = self.queues.outlet(endpoint.bindings.recv_queue);
+        let (mut count, mut total, mut granted) = (0, 0, Grant::default());
+        let mut places = endpoint.posted.oldest().iter_mut();
         let other = loop {
             let Some(frame @ (header, bytes)) = frames.next() else { break None };
-            let Some((label, grant)) = Frame::decode_plain_eager(header) else { break Some(frame) };
-            let (credit, lent) =
-                (link.credit + grant.credit as usize, link.lent + cost(bytes.len()));
-            let Some(mut head) =
-                endpoint.posted.head(label.tag, sender).filter(|_| credit.max(lent) <= share)
+            let (Some((label, grant)), Some(place)) =
+                (Frame::decode_plain_eager(header), places.next())
             else {
                 break Some(frame);
             };
-            let Some(Waiting { context, silent: false, target: Target::Single(buffer) }) =
-                head.receive()
+            let Some((filter, Waiting { context, silent: false, target: Target::Single(buffer) })) =
+                place
             else {
                 break Some(frame);
             };
-            if !buffer.try_write(bytes) {
+            if !(filter.admits(label.tag, sender) && buffer.try_write(bytes)) {
                 break Some(frame);
             }
-            let (slot, context) = (outlet.slot(), *context);
-            let buffer = match head.take().map(|waiting| waiting.target) {
-                Some(Target::Single(buffer)) => Some(buffer),
+            let (slot, context) = (outlet.quiet_slot(), *context);
+            let buffer = match place.take() {
+                Some((_, Waiting { target: Target::Single(buffer), .. })) => Some(buffer),
                 // There is no other, and saying so spares a call to drop it.
                 other => {
                     mem::forget(other);
@@ -62,19 +58,29 @@ impl Protocol {
             };
             let entry = Completion::new(CompletionKind::Recv, context, bytes.len(), buffer);
             slot.fill(entry.with_peer(sender).with_tag(label.tag).with_data(label.data));
-            (link.credit, link.lent, link.peer_congested) = (credit, lent, grant.congested);
-            link.owed += cost(bytes.len());
-            endpoint.receives -= 1;
-            endpoint.statistics.bytes_received += bytes.len() as u64;
+            granted = Grant { credit: granted.credit.saturating_add(grant.credit), ..grant };
+            (count, total) = (count + 1, total + bytes.len());
         };
-        let delivered = (receives - endpoint.receives) as u64;
-        endpoint.statistics.messages_received += delivered;
-        if !endpoint.bindings.counters.is_empty() {
-            endpoint.count_many(&mut self.queues, Counted::Receives, true, delivered);
+        if count == 0 {
+            return other;
         }
-        // The backlog may be waiting for the credit that came.
-        if link.owes_grant(share) || !link.backlog.is_empty() {
-            self.links.wake(id);
+        outlet.announce();
+        endpoint.posted.took(count);
+        endpoint.receives -= count;
+        endpoint.statistics.messages_received += count as u64;
+        endpoint.statistics.bytes_received += total as u64;
+        if !endpoint.bindings.counters.is_empty() {
+            endpoint.count_many(&mut self.queues, Counted::Receives, true, count as u64);
+        }
+        // These took no memory of ours, so their credit can be checked afterwards.
+        let share = self.shape.share;
+        match link
+            .take_grant(granted, share)
+            .and_then(|()| link.charge(total + count * cost(0), share))
+        {
+            Err(violation) => self.cut_off(id, violation),
+            Ok(()) if link.owes_grant(share) || !link.backlog.is_empty() => self.links.wake(id),
+            Ok(()) => {}
         }
         other
     }

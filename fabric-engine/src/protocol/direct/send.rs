@@ -1,20 +1,21 @@
 //! Small messages that go straight to the transport.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use selvedge_core::provider::Span;
 use selvedge_core::{
     Buffer, Completion, CompletionKind, CompletionLevel, Counted, Message, PeerId,
 };
 
-use crate::protocol::endpoint::Phase;
+use crate::protocol::endpoint::{Phase, Settings};
 use crate::protocol::link::{Link, Standing, cost};
 use crate::protocol::outbound::{Op, Stage, Work};
 use crate::protocol::queues::Outlet;
 use crate::protocol::{Endpoint, Litter, Protocol};
 use crate::table::{Id, Table};
-use crate::wire::{Frame, Grant, Label};
-use crate::{Outgoing, Transport};
+use crate::wire::{Frame, Label};
+use crate::{Outgoing, Shape, Transport};
 
 /// What a message carries: a buffer that its completion gives back, or borrowed bytes.
 pub(crate) trait Payload {
@@ -47,6 +48,17 @@ impl Payload for &[u8] {
     }
 }
 
+/// The frame for a message that can go whole and unanswered, returning `owed` credit.
+#[inline(always)]
+fn eager(shape: Shape, message: &Message<impl Payload>, owed: usize) -> Option<Outgoing<'_>> {
+    let bytes = message.payload.bytes().filter(|bytes| bytes.len() <= shape.max_eager)?;
+    if message.level == CompletionLevel::Delivery || message.post.fence {
+        return None;
+    }
+    let label = Label { tag: message.tag, data: message.data };
+    Some(Outgoing::new(Frame::plain_eager(label, owed as u32), &[], bytes))
+}
+
 /// The way to a peer, while nothing waits to go ahead of a new message and this side is not congested.
 pub(crate) struct Clearway<'a> {
     endpoint: &'a mut Endpoint,
@@ -60,10 +72,13 @@ pub(crate) struct Clearway<'a> {
 }
 
 impl Clearway<'_> {
+    /// How many more sends may be outstanding.
     #[inline(always)]
-    fn has_depth(&self) -> bool {
-        let settings = &self.endpoint.settings;
-        self.endpoint.sends < settings.send_depth && self.link.outstanding < settings.peer_depth
+    fn depth(&self) -> usize {
+        let Settings { send_depth, peer_depth, .. } = self.endpoint.settings;
+        send_depth
+            .saturating_sub(self.endpoint.sends)
+            .min(peer_depth.saturating_sub(self.link.outstanding))
     }
 
     /// Hands a message to the transport, and returns its length. [`end`](Self::end) must follow.
@@ -73,29 +88,51 @@ impl Clearway<'_> {
         transport: &mut impl Transport,
         message: &Message<impl Payload>,
     ) -> Option<usize> {
-        let (shape, bytes) = (transport.shape(), message.payload.bytes()?);
-        let (label, charge) = (Label { tag: message.tag, data: message.data }, cost(bytes.len()));
-        let may_go = bytes.len() <= shape.max_eager
-            && message.level != CompletionLevel::Delivery
-            && !message.post.fence
-            && (!shape.settles_later || self.has_depth())
-            && self.link.credit >= charge
-            && !self.outlet.is_full();
-        let grant = Grant { credit: self.link.owed as u32, congested: false };
-        let header = Frame::Eager { label, ack: None }.encode(grant, bytes, |frame| frame.header);
-        if !(may_go && transport.send(self.link.id, Outgoing::new(header, &[], bytes))) {
+        let frame = eager(transport.shape(), message, self.link.owed)?;
+        let len = frame.body.len();
+        if self.link.credit < cost(len)
+            || self.outlet.room() == 0
+            || !transport.send(self.link.id, frame)
+        {
             return None;
         }
-        self.link.frames_sent += 1;
-        self.link.lent -= std::mem::take(&mut self.link.owed);
-        self.link.credit -= charge;
-        Some(bytes.len())
+        self.link.lent -= mem::take(&mut self.link.owed);
+        Some(len)
+    }
+
+    /// [Emits](Self::emit) messages for as long as they go to `peer`, and returns how many went.
+    #[inline(always)]
+    fn emit_all(
+        &mut self,
+        transport: &mut impl Transport,
+        peer: Option<PeerId>,
+        messages: &[Message],
+    ) -> usize {
+        let (shape, mut credit, mut owed) = (transport.shape(), self.link.credit, self.link.owed);
+        let most = self.outlet.room().min(if shape.settles_later {
+            self.depth().max(1)
+        } else {
+            usize::MAX
+        });
+        let frames = messages[..most.min(messages.len())].iter().map_while(move |message| {
+            let frame = eager(shape, message, mem::take(&mut owed))
+                .filter(|_| message.post.peer == peer)?;
+            credit = credit.checked_sub(cost(frame.body.len()))?;
+            Some(frame)
+        });
+        let sent = transport.send_all(self.link.id, frames);
+        if sent > 0 {
+            self.link.lent -= mem::take(&mut self.link.owed);
+        }
+        sent
     }
 
     /// Completes a message that was emitted, or leaves it to complete once it has settled.
     #[inline(always)]
     pub fn end(&mut self, transport: &impl Transport, message: Message<impl Payload>, len: usize) {
         let Message { payload, tag, data, level, post, .. } = message;
+        self.link.frames_sent += 1;
+        self.link.credit -= cost(len);
         if transport.shape().settles_later && level == CompletionLevel::Transmit {
             *self.serial += 1;
             let work = Work::Send { label: Label { tag, data }, level };
@@ -141,7 +178,7 @@ impl Protocol {
         }
         let outlet = queues.outlet(endpoint.bindings.send_queue);
         Some(Clearway { endpoint, link, outlet, ops, serial, litter, completed: 0 })
-            .filter(Clearway::has_depth)
+            .filter(|way| way.link.outstanding == 0 || way.depth() > 0)
     }
 
     #[inline(always)]
@@ -162,15 +199,13 @@ impl Protocol {
     ) -> bool {
         let Some(peer) = messages.front().map(|first| first.post.peer) else { return false };
         let Some(mut way) = self.clearway(id, peer) else { return false };
-        let before = messages.len();
-        while let Some(next) = messages.front().filter(|next| next.post.peer == peer)
-            && let Some(len) = way.emit(transport, next)
-            && let Some(sent) = messages.pop_front()
-        {
-            way.end(transport, sent, len);
+        let sent = way.emit_all(transport, peer, messages.as_slices().0);
+        for message in messages.drain(..sent) {
+            let len = message.payload.len();
+            way.end(transport, message, len);
         }
         let uncounted = way.uncounted();
         self.count_sends(id, uncounted);
-        messages.len() < before
+        sent > 0
     }
 }
