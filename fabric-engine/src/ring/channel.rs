@@ -106,7 +106,7 @@ impl Channel {
     pub const SIZE: usize = CONTROL + 2 * RING;
     /// The bytes of zeroed memory that each end needs, [where each has its own](Self::between).
     pub const END_SIZE: usize = CONTROL + RING;
-    pub(super) const PORTIONS: usize = 4;
+    pub(super) const PORTIONS: usize = 8;
     /// The most payload in a frame: a quarter of the ring.
     pub const MAX_PAYLOAD: usize = RING / 4 - LEAD;
 
@@ -267,15 +267,16 @@ impl Channel {
         let line = self.line(self.ours, position);
         // SAFETY: the frame's lines lie before the ring's end, and the sources are readable.
         unsafe {
-            let payload = line.add(LEAD);
-            Span::from(frame.prefix).copy_to_raw(payload);
+            let (payload, body) = (line.add(LEAD), line.add(LEAD + frame.prefix.len()));
+            // The reader is watching the first line, and would take it back if that were written first.
+            let (front, back) = (frame.body.take(LINE - LEAD), frame.body.skip(LINE - LEAD));
             match frame.caching {
-                Caching::Bypass if frame.body.len() > LINE => {
-                    uncached::copy(frame.body, payload.add(frame.prefix.len()))
-                }
-                _ => frame.body.copy_to_raw(payload.add(frame.prefix.len())),
+                Caching::Usual => back.copy_to_raw(body.add(front.len())),
+                Caching::Bypass => uncached::copy(back, body.add(front.len())),
             }
-            for (index, word) in frame.header.0.into_iter().enumerate() {
+            front.copy_to_raw(body);
+            Span::from(frame.prefix).copy_to_raw(payload);
+for (index, word) in frame.header.0.into_iter().enumerate() {
                 line.cast::<u64>().add(1 + index).write_volatile(word);
             }
         }
@@ -309,14 +310,14 @@ impl Channel {
     #[inline]
     pub(super) fn has_frames(&self) -> bool {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        prefetch::fetch(self.line(self.theirs, self.read + LINE as u64));
+        if self.rhythm.awaits_answer(self.written) { prefetch::fetch(self.line(self.theirs, self.read + LINE as u64)); }
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
     /// Notes that frames are about to be taken.
     #[inline(always)]
     pub(super) fn heard(&mut self) {
-        self.rhythm.heard(self.written, self.line(self.ours, self.written));
+        self.rhythm.heard(self.written);
     }
 
     /// The frames that wait, until there is space to [give back](Self::give_back).

@@ -26,16 +26,19 @@ pub(super) struct Rhythm {
 }
 
 impl Rhythm {
-    /// Frames have come. If this side answered the last ones, it will likely answer these, at `next_line`.
+    /// Frames have come, and this side has written so much.
     #[inline(always)]
-    pub fn heard(&mut self, written: u64, next_line: *mut u8) {
-        if std::mem::replace(&mut self.written_when_heard, written) != written {
-            claim(next_line);
-        }
-        self.turns += 1;
+    pub fn heard(&mut self, written: u64) {
+        (self.turns, self.written_when_heard) = (self.turns + 1, written);
     }
 
+    /// Whether this side spoke last, so that a lone frame is likely to come.
     #[inline(always)]
+    pub fn awaits_answer(&self, written: u64) -> bool {
+        written != self.written_when_heard
+    }
+
+#[inline(always)]
     pub fn wrote(&mut self, line_number: u64, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {
             claim(line_ahead(WRITE_LEAD));
