@@ -3,6 +3,7 @@
 
 mod chain;
 mod pool;
+mod spare;
 mod view;
 
 use std::mem::{self, ManuallyDrop};
@@ -50,10 +51,12 @@ unsafe impl Send for Header {}
 unsafe impl Sync for Header {}
 
 impl Buffer {
+    #[inline(never)]
     fn over(base: *mut u8, capacity: usize, writable: bool, owner: Owner) -> Self {
         Self::of(Box::new(Header { base, offset: 0, len: capacity, capacity, writable, owner }))
     }
 
+    #[inline]
     fn of(header: Box<Header>) -> Self {
         Self(ManuallyDrop::new(header))
     }
@@ -78,8 +81,15 @@ impl Buffer {
     /// they are writable if anything is to be written. While an operation holds the buffer, no
     /// Rust reference to them is in use, except shared ones during a send. Posted raw buffers may
     /// overlap. While the buffer is borrowed as a slice, the rules for that slice hold.
+    #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self::over(if len == 0 { ptr::dangling_mut() } else { start }, len, true, Owner::Raw)
+        let base = if len == 0 { ptr::dangling_mut() } else { start };
+        let Some(mut header) = spare::take() else {
+            return Self::over(base, len, true, Owner::Raw);
+        };
+        (header.base, header.offset, header.len, header.capacity, header.writable) =
+            (base, 0, len, len, true);
+        Self::of(header)
     }
 
     /// The length of the selected range.
@@ -305,9 +315,11 @@ impl From<Buffer> for bytes::Bytes {
 }
 
 impl Drop for Buffer {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: the header is not used again.
-        pool::release(unsafe { ManuallyDrop::take(&mut self.0) });
+        let header = unsafe { ManuallyDrop::take(&mut self.0) };
+        if matches!(header.owner, Owner::Raw) { spare::keep(header) } else { pool::release(header) }
     }
 }
 

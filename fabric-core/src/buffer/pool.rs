@@ -155,6 +155,7 @@ impl Pool {
 }
 
 /// Puts a pool buffer back on its shelf, and frees any other.
+#[inline(never)]
 pub(super) fn release(header: Box<Header>) {
     let Owner::Pool(lease) = &header.owner else { return };
     if lease.origin.is_inherited() {

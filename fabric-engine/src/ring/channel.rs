@@ -276,7 +276,7 @@ impl Channel {
             }
             front.copy_to_raw(body);
             Span::from(frame.prefix).copy_to_raw(payload);
-for (index, word) in frame.header.0.into_iter().enumerate() {
+            for (index, word) in frame.header.0.into_iter().enumerate() {
                 line.cast::<u64>().add(1 + index).write_volatile(word);
             }
         }
@@ -310,7 +310,9 @@ for (index, word) in frame.header.0.into_iter().enumerate() {
     #[inline]
     pub(super) fn has_frames(&self) -> bool {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        if self.rhythm.awaits_answer(self.written) { prefetch::fetch(self.line(self.theirs, self.read + LINE as u64)); }
+        if self.rhythm.awaits_answer(self.written) {
+            prefetch::fetch(self.line(self.theirs, self.read + LINE as u64));
+        }
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 

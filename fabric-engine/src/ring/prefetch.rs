@@ -38,7 +38,7 @@ impl Rhythm {
         written != self.written_when_heard
     }
 
-#[inline(always)]
+    #[inline(always)]
     pub fn wrote(&mut self, line_number: u64, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {
             claim(line_ahead(WRITE_LEAD));

@@ -27,11 +27,13 @@ unsafe fn storing(
     let size = queue.entry_size;
     // SAFETY: the queue gives at most `count` entries, and each format is the start of `CqEntry`.
     Ok(move |index: usize, entry: CqEntry, source| unsafe {
-        let to = entries.add(index * size);
-        if size == size_of::<CqEntry>() {
-            to.cast::<CqEntry>().write_unaligned(entry);
-        } else {
-            ptr::copy_nonoverlapping(ptr::from_ref(&entry).cast(), to, size);
+        let CqEntry { op_context, flags, len, buf, data, tag } = entry;
+        let words = [op_context as u64, flags.bits(), len as u64, buf as u64, data, tag];
+        // Word by word, since a copy of the whole would wait for the stores that built it.
+        for (at, word) in words.into_iter().enumerate() {
+            if at * size_of::<u64>() < size {
+                entries.add(index * size).cast::<u64>().add(at).write_unaligned(word);
+            }
         }
         if !sources.is_null() {
             sources.add(index).write(source);

@@ -109,24 +109,34 @@ impl CompletionQueue {
         max: usize,
         store: &mut impl FnMut(usize, CqEntry, PeerIndex),
     ) -> Result<usize> {
-        let mut read =
-            |batch: &mut Vec<Completion>| self.read_through(batch, own_sleepers, max, store);
+        // The outcome is not returned from the closure, which would copy it in a way that stalls.
+        let mut outcome = (0, Code::EAGAIN);
+        let mut read = |batch: &mut Vec<Completion>| {
+            outcome = self.read_through(batch, own_sleepers, max, store)
+        };
         // A thread's storage is gone by the time its exit handlers run.
-        BATCH
-            .try_with(|batch| read(&mut batch.borrow_mut()))
-            .unwrap_or_else(|_| read(&mut Vec::new()))
+        if BATCH.try_with(|batch| read(&mut batch.borrow_mut())).is_err() {
+            read(&mut Vec::new());
+        }
+        match outcome {
+            (0, if_none) => Err(if_none),
+            (stored, _) => Ok(stored),
+        }
     }
 
-    #[inline(always)]
+    /// Returns how many were stored, and what to say if that is none.
+    #[inline(never)]
     fn read_through(
         &self,
         batch: &mut Vec<Completion>,
         own_sleepers: usize,
         max: usize,
         store: &mut impl FnMut(usize, CqEntry, PeerIndex),
-    ) -> Result<usize> {
+    ) -> (usize, Code) {
         // What a panic left here would overrun the caller's array.
-        batch.clear();
+        if !batch.is_empty() {
+            batch.clear();
+        }
         let (mut stored, mut signals) = (0, 0);
         let if_none = loop {
             match self.inner.read_successes(batch, max - stored) {
@@ -142,6 +152,7 @@ impl CompletionQueue {
                 } else {
                     store(stored, translate(entry), PeerIndex::of(entry.peer()));
                     stored += 1;
+                    drop(entry.take_buffer());
                 }
             }
             batch.clear();
@@ -154,10 +165,11 @@ impl CompletionQueue {
         if signals > 0
             && self.sleepers.load(SeqCst) > own_sleepers
             && self.is_signalled.load(SeqCst)
+            && let Err(error) = self.inner.push(0)
         {
-            self.inner.push(0)?;
+            return (stored, error.into());
         }
-        if stored == 0 { Err(if_none) } else { Ok(stored) }
+        (stored, if_none)
     }
 
     pub fn read_within(

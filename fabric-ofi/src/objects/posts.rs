@@ -160,19 +160,43 @@ impl Endpoint {
         {
             filter.source = Some(vector.peer(from.peer)?);
         }
-        if flags.intersects(Flags::PEEK | Flags::DISCARD | Flags::TRIGGER) {
-            return self.look(&**inner, outlet, filter, context, flags);
-        }
+        let silent = outlet.is_selective && !flags.contains(Flags::COMPLETION);
         // As a default, the flag applies only to untagged receives.
-        let is_multi = flags.contains(Flags::MULTI_RECV)
-            && (from.tag.is_none() || matches!(call, Call::Flagged(..)));
+        let is_plain_tagged = from.tag.is_some() && matches!(call, Call::Plain(_));
+        let flags = if is_plain_tagged { flags - Flags::MULTI_RECV } else { flags };
+        if flags.intersects(
+            Flags::PEEK | Flags::DISCARD | Flags::TRIGGER | Flags::MULTI_RECV | Flags::CLAIM,
+        ) {
+            return self.recv_specially(parts, filter, context, silent, flags);
+        }
+        let mut receive = Receive::new(parts.buffer());
+        (receive.filter, receive.context, receive.silent) = (filter, context as u64, silent);
+        match inner.recv(receive) {
+            Ok(()) => Ok(()),
+            Err(refused) => flush_receive(bindings, refused.error, filter, context, false),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_specially(
+        &self,
+        parts: Parts<'_>,
+        filter: Filter,
+        context: Opaque,
+        silent: bool,
+        flags: Flags,
+    ) -> Result<()> {
+        let Active { inner, bindings } = self.active()?;
+        if flags.intersects(Flags::PEEK | Flags::DISCARD | Flags::TRIGGER) {
+            return self.look(&**inner, outlet(&bindings.receives)?, filter, context, flags);
+        }
+        let is_multi = flags.contains(Flags::MULTI_RECV);
         let mut receive = if is_multi {
             Receive::multi(parts.buffer(), self.min_multi_recv.load(Relaxed))
         } else {
             Receive::new(parts.buffer())
         };
-        (receive.filter, receive.context) = (filter, context as u64);
-        receive.silent = outlet.is_selective && !flags.contains(Flags::COMPLETION);
+        (receive.filter, receive.context, receive.silent) = (filter, context as u64, silent);
         if flags.contains(Flags::CLAIM) {
             return self.use_claim(context, |claim| Ok(inner.recv(receive.claimed(claim))?));
         }

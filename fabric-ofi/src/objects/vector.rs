@@ -60,7 +60,7 @@ impl Vector {
     }
 
     /// The id at an index. If the index is free, selvedge refuses the id.
-    #[inline]
+    #[inline(always)]
     pub fn peer(&self, PeerIndex(index): PeerIndex) -> Result<PeerId> {
         let index = index as usize;
         let peer = if self.has_removed.load(Acquire) {
