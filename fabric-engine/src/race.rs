@@ -14,7 +14,7 @@ use crate::transport::Caching;
 use crate::{LinkId, Transport};
 
 /// How long frames may pause.
-const PATIENCE: Duration = Duration::from_micros(4);
+const PATIENCE: Duration = Duration::from_micros(8);
 /// Each further pull during one pause is twice as long.
 const FIRST_PULL: usize = 32 << 10;
 /// Another way than the best is tried once in so many messages.

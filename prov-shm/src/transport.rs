@@ -18,12 +18,16 @@ use crate::service::Source;
 
 pub(crate) const SHAPE: Shape = Shape::new(Channel::MAX_PAYLOAD).max_eager(8 << 10);
 
+/// Wide frames leave 512 KiB resident, so only this many of a domain's links may send them.
+const WIDE_LINKS: usize = 8;
+
 pub(crate) struct ShmTransport {
     pub links: Slab<Link>,
     pub rings: Rings,
     /// Dead links, to report once all that their peers sent has been delivered.
     pub dying: Vec<(usize, Cause)>,
     pub arriving: FxHashSet<usize>,
+    wide: FxHashSet<LinkId>,
     pub doors: Slab<Door>,
     pub epoll: OwnedFd,
     pub bell: EventFd,
@@ -39,6 +43,7 @@ impl ShmTransport {
             rings: Rings::default(),
             dying: Vec::new(),
             arriving: FxHashSet::default(),
+            wide: FxHashSet::default(),
             doors: Slab::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
             bell: EventFd::new()?,
@@ -146,11 +151,18 @@ impl Transport for ShmTransport {
         self.dying.retain(|(other, _)| *other != index);
         self.retries.retain(|source| *source != Source::Socket(index));
         self.arriving.remove(&index);
+        self.wide.remove(&LinkId(index));
     }
 
     #[inline(always)]
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         self.rings.send(link, frame)
+    }
+
+    fn widen(&mut self, link: LinkId) -> Option<usize> {
+        let may =
+            self.wide.contains(&link) || self.wide.len() < WIDE_LINKS && self.wide.insert(link);
+        may.then_some(Channel::MAX_WIDE_PAYLOAD)
     }
 
     #[inline(always)]

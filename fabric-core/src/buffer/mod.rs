@@ -205,23 +205,7 @@ impl Buffer {
 
     /// Copies as much of `bytes` as fits to `offset`.
     #[inline]
-    pub fn write_at(&mut self, offset: usize, bytes: Span<'_>) {
-        self.write_runs(offset, bytes, Span::copy_to_raw);
-    }
-
-    /// Like [`write_at`](Self::write_at), and faster for bytes that are in no cache.
-    pub fn write_uncached_at(&mut self, offset: usize, bytes: Span<'_>) {
-        // SAFETY: `write_runs` gives it room for the run.
-        self.write_runs(offset, bytes, |run, to| unsafe { ptr::copy(run.as_ptr(), to, run.len()) });
-    }
-
-    #[inline(always)]
-    fn write_runs<'a>(
-        &mut self,
-        mut offset: usize,
-        mut bytes: Span<'a>,
-        copy: unsafe fn(Span<'a>, *mut u8),
-    ) {
+    pub fn write_at(&mut self, mut offset: usize, mut bytes: Span<'_>) {
         while !bytes.is_empty() {
             let room = self.room_at(offset);
             let len = room.len().min(bytes.len());
@@ -229,7 +213,7 @@ impl Buffer {
                 return;
             }
             // SAFETY: `room` is this buffer's writable memory, and `bytes` is readable.
-            unsafe { copy(bytes.take(len), room.cast()) };
+            unsafe { bytes.take(len).copy_to_raw(room.cast()) };
             (offset, bytes) = (offset + len, bytes.skip(len));
         }
     }

@@ -96,10 +96,12 @@ impl<'a> Span<'a> {
     /// As for [`copy_to_raw`](Self::copy_to_raw).
     #[inline(never)]
     unsafe fn copy_long(self, to: *mut u8) {
-        // Past this glibc turns to `rep movsb`, which is slow to start on another core's lines.
+        // Past this glibc turns to `rep movsb`. On AMD's cores that is slow to start on another core's
+        // lines, and several times slower unless both sides are aligned alike.
         const PIECE: usize = 2048;
         let distance = self.start.addr().abs_diff(to.addr());
-        let piece = if self.len <= 8 * PIECE && distance >= self.len { PIECE } else { self.len };
+        let is_awkward = self.len <= 8 * PIECE || !distance.is_multiple_of(32);
+        let piece = if is_awkward && distance >= self.len { PIECE } else { self.len };
         let mut at = 0;
         while at < self.len && distance > 0 {
             // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.

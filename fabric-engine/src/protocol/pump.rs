@@ -8,11 +8,25 @@ use super::link::{Standing, Stream, cost};
 use super::outbound::{Op, Stage, Work};
 use crate::table::Id;
 use crate::transport::Caching;
-use crate::wire::{Frame, Label};
+use crate::wire::{Frame, Label, MAX_EXTRA};
 use crate::{LinkId, Transport};
 
 /// Frames from one link before the others, and other threads, get their turn.
 const BURST: usize = 256;
+/// With less than this to go, narrow frames let the peer start sooner.
+const WORTH_WIDENING: usize = 128 << 10;
+const CACHE_LINE: usize = 64;
+
+/// As much of `bytes` as goes in one frame. The rest starts on a cache line, which copies faster.
+fn cut<'a>(transport: &mut impl Transport, link: LinkId, bytes: Span<'a>) -> Span<'a> {
+    let wide = if bytes.len() >= WORTH_WIDENING { transport.widen(link) } else { None };
+    let most = wide.map_or(transport.shape().max_body, |payload| payload - MAX_EXTRA);
+    if bytes.len() <= most {
+        bytes
+    } else {
+        bytes.take(most - (bytes.as_ptr().addr() + most) % CACHE_LINE)
+    }
+}
 
 impl Protocol {
     pub(super) fn pump_ready(&mut self, transport: &mut impl Transport) {
@@ -74,7 +88,7 @@ impl Protocol {
             Work::Send { label, level } => return self.pump_message(transport, id, label, level),
             Work::Write { reach, data } => (
                 Frame::Write { op: word, reach, at: op.moved, data },
-                self.shape.cut(op.span_at(op.moved)),
+                cut(transport, link_id, op.span_at(op.moved)),
             ),
             Work::Read { reach } => (Frame::Read { op: word, reach }, Span::EMPTY),
             Work::Atomic { reach, action, element, ref body } => (
@@ -168,7 +182,7 @@ impl Protocol {
                 }
             },
         };
-        let bytes = self.shape.cut(bytes.take(len - *at));
+        let bytes = cut(transport, id, bytes.take(len - *at));
         let sent = link.emit_with(transport, frame, bytes, caching);
         *at += if sent { bytes.len() } else { 0 };
         self.streamed += u64::from(sent);

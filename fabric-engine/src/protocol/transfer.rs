@@ -200,10 +200,7 @@ impl Protocol {
             .get_mut(id)
             .filter(was_asked_for)
             .ok_or("bytes that nobody asked for")?;
-        match transfer.fetched {
-            Some(Caching::Bypass) => transfer.landing.buffer.write_uncached_at(at, body),
-            _ => transfer.landing.buffer.write_at(at, body),
-        }
+        transfer.landing.buffer.write_at(at, body);
         transfer.at += body.len();
         if transfer.at >= transfer.end {
             self.end_transfer(id, None);

@@ -207,6 +207,13 @@ pub trait Transport: Send + 'static {
     /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
 
+    /// A long payload is going out in frames. Returns the most that each may hold on this link, if
+    /// that is more than the shape says.
+    fn widen(&mut self, link: LinkId) -> Option<usize> {
+        let _ = link;
+        None
+    }
+
     /// [Sends](Self::send) frames until one is refused, and returns how many went.
     fn send_all<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = Outgoing<'a>>) -> usize {
         frames.take_while(|frame| self.send(link, *frame)).count()

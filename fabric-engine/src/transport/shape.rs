@@ -1,11 +1,9 @@
 //! A transport's fixed traits, and what the engine can offer on them.
 
-use selvedge_core::provider::Span;
 use selvedge_core::{Address, Capabilities, EndpointType, Info, Limits};
 
 use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
 
-const CACHE_LINE: usize = 64;
 const USUAL_SHARE: u32 = 128 << 10;
 
 /// A transport's fixed traits. Both ends of a link must have the same.
@@ -79,12 +77,6 @@ impl Shape {
     pub const fn datagrams(self) -> Self {
         // Credit that can't run out needs no test on the path of each message.
         Self { is_lossy: true, share: usize::MAX / 4, ..self.types(&[EndpointType::Dgram]) }
-    }
-
-    /// As much of `bytes` as goes in one frame. The rest starts on a cache line, which copies faster.
-    pub(crate) fn cut(self, bytes: Span<'_>) -> Span<'_> {
-        let excess = (bytes.as_ptr().addr() + self.max_body) % CACHE_LINE;
-        if bytes.len() <= self.max_body { bytes } else { bytes.take(self.max_body - excess) }
     }
 
     /// The credit that a link starts with. A lossy link's leaves room for any stray grant.

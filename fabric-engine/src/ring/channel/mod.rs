@@ -3,15 +3,23 @@
 //! A frame starts on a cache line with a mark (its position and length) and its header, so a
 //! small one crosses in that one line. The reader watches the next mark, and the writer looks at
 //! the reader's position only when the ring seems full. Whatever the peer wrote is untrusted.
+//!
+//! A wide frame's payload lies in a bay beside the ring. The frame takes up a portion of the ring,
+//! and each portion has a bay, so a bay is free whenever its frame's space is.
 #![allow(unsafe_code)]
+
+mod frames;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+pub use frames::Frames;
 use selvedge_core::provider::{Mapping, Span};
 use selvedge_core::{Error, Memory, Result};
 
-use super::prefetch::{self, READ_LEAD, Rhythm, WRITE_LEAD};
+use super::prefetch::{self, Rhythm, WRITE_LEAD};
 use super::uncached;
 use crate::doorbell::{Bell, Doorbell};
 use crate::transport::Caching;
@@ -21,6 +29,7 @@ const LINE: usize = 64;
 const RING: usize = 64 << 10;
 /// Space goes back in portions. A writer is stuck only with over half in use, so it always gets some.
 const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
+const BAYS: usize = Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD;
 const CONTROL: usize = 4096;
 /// The mark and the header.
 const LEAD: usize = 32;
@@ -53,6 +62,26 @@ pub enum Side {
 struct Half {
     control: *const Control,
     ring: *mut u8,
+    /// Null if there are none.
+    bays: *mut u8,
+}
+
+impl Half {
+    fn bay(self, position: u64) -> *mut u8 {
+        self.bays.wrapping_add(
+            (position / PORTION) as usize % Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD,
+        )
+    }
+
+    /// The ring space that a frame takes, if it can be that long.
+    fn footprint(self, payload_len: usize) -> Option<usize> {
+        if payload_len <= Channel::MAX_PAYLOAD {
+            Some((LEAD + payload_len).next_multiple_of(LINE))
+        } else {
+            (payload_len <= Channel::MAX_WIDE_PAYLOAD && !self.bays.is_null())
+                .then_some(PORTION as usize)
+        }
+    }
 }
 
 /// One end of a pair of rings.
@@ -96,19 +125,18 @@ fn is_mark_for(word: u64, position: u64) -> bool {
     (word >> 32) as u32 == stamp(position)
 }
 
-#[inline]
-fn footprint(payload_len: usize) -> usize {
-    (LEAD + payload_len + LINE - 1) & !(LINE - 1)
-}
-
 impl Channel {
     /// The bytes of zeroed shared memory that a channel needs.
-    pub const SIZE: usize = CONTROL + 2 * RING;
+    pub const SIZE: usize = CONTROL + 2 * (RING + BAYS);
     /// The bytes of zeroed memory that each end needs, [where each has its own](Self::between).
     pub const END_SIZE: usize = CONTROL + RING;
     pub(super) const PORTIONS: usize = 8;
     /// The most payload in a frame: a quarter of the ring.
     pub const MAX_PAYLOAD: usize = RING / 4 - LEAD;
+
+    /// The most payload in a wide frame, which only a channel made by [`new`](Self::new) takes.
+    /// They move bulk data faster, but touch another 512 KiB.
+    pub const MAX_WIDE_PAYLOAD: usize = 64 << 10;
 
     /// Takes one end of the channel in `pages`.
     pub fn new(pages: Mapping, side: Side) -> Result<Self> {
@@ -118,6 +146,7 @@ impl Channel {
         let half = |side: usize| Half {
             control: pages.as_ptr().wrapping_add(side * size_of::<Control>()).cast(),
             ring: pages.as_ptr().wrapping_add(CONTROL + side * RING),
+            bays: pages.as_ptr().wrapping_add(CONTROL + 2 * RING + side * BAYS),
         };
         Ok(Self::over(half(side as usize), half(side as usize ^ 1), false, Box::new(pages)))
     }
@@ -136,6 +165,7 @@ impl Channel {
         let half = |writer: *mut u8, reader: *mut u8| Half {
             control: writer.cast(),
             ring: reader.wrapping_add(CONTROL),
+            bays: std::ptr::null_mut(),
         };
         Ok(Self::over(half(here, there), half(there, here), true, Box::new((near, far))))
     }
@@ -189,7 +219,7 @@ impl Channel {
     /// Copies a frame in, or returns false if the ring is too full or the peer has closed.
     ///
     /// # Panics
-    /// If the payload is longer than [`Self::MAX_PAYLOAD`].
+    /// If the payload is longer than any frame of this channel holds.
     #[inline(always)]
     pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
         let position = self.written;
@@ -201,7 +231,7 @@ impl Channel {
             let Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching } = frame;
             return self.push_any(a, b, c, prefix, body, caching);
         }
-        self.write(position, frame);
+        self.write(position, self.line(self.ours, position).wrapping_add(LEAD), frame);
         self.commit(position, frame.payload_len() as u32, LINE);
         self.claim_ahead(position);
         true
@@ -228,8 +258,9 @@ impl Channel {
     ) -> bool {
         let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching };
         let len = frame.payload_len();
-        assert!(len <= Self::MAX_PAYLOAD, "the frame is larger than the transport's shape");
-        let (size, to_end) = (footprint(len), RING - self.written as usize % RING);
+        let size =
+            self.ours.footprint(len).expect("the frame is no larger than the transport's shape");
+        let to_end = RING - self.written as usize % RING;
         let skipped = if size > to_end { to_end } else { 0 };
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
@@ -245,7 +276,12 @@ impl Channel {
             self.payload_until = end + RING as u64;
         }
         self.clear_forgery(end);
-        self.write(position, frame);
+        let inline = self.line(self.ours, position).wrapping_add(LEAD);
+        self.write(
+            position,
+            if len > Self::MAX_PAYLOAD { self.ours.bay(position) } else { inline },
+            frame,
+        );
         self.commit(position, len as u32, size);
         if size <= WRITE_LEAD * LINE {
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
@@ -263,11 +299,11 @@ impl Channel {
 
     /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
     #[inline(always)]
-    fn write(&self, position: u64, frame: Outgoing<'_>) {
+    fn write(&self, position: u64, payload: *mut u8, frame: Outgoing<'_>) {
         let line = self.line(self.ours, position);
-        // SAFETY: the frame's lines lie before the ring's end, and the sources are readable.
+        // SAFETY: the frame lies before the ring's end, or its payload in a bay, and the sources are readable.
         unsafe {
-            let (payload, body) = (line.add(LEAD), line.add(LEAD + frame.prefix.len()));
+            let body = payload.add(frame.prefix.len());
             // The reader is watching the first line, and would take it back if that were written first.
             let (front, back) = (frame.body.take(LINE - LEAD), frame.body.skip(LINE - LEAD));
             match frame.caching {
@@ -322,17 +358,6 @@ impl Channel {
         self.rhythm.heard(self.written);
     }
 
-    /// The frames that wait, until there is space to [give back](Self::give_back).
-    #[inline(always)]
-    pub(super) fn frames(&mut self) -> Frames<'_> {
-        Frames {
-            ring: self.theirs.ring,
-            position: self.read,
-            stop: self.published + PORTION,
-            channel: self,
-        }
-    }
-
     /// Whether [`frames`](Self::frames) stopped for that reason.
     #[inline(always)]
     pub(super) fn has_space_to_give(&self) -> bool {
@@ -383,130 +408,5 @@ impl Channel {
     #[inline]
     fn seems_closed(&self) -> bool {
         self.theirs().closed.0.load(Relaxed) != 0
-    }
-}
-
-/// The frames that wait in a [`Channel`].
-pub struct Frames<'a> {
-    channel: &'a mut Channel,
-    ring: *mut u8,
-    position: u64,
-    stop: u64,
-}
-
-impl<'a> Iterator for Frames<'a> {
-    type Item = (FrameHeader, Span<'a>);
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Self::Item> {
-        while self.position < self.stop {
-            let (position, at) = (self.position, self.position as usize % RING);
-            let line = self.ring.wrapping_add(at);
-            // SAFETY: positions are multiples of a line, so this word is aligned and in the ring.
-            let word = unsafe { AtomicU64::from_ptr(line.cast()) }.load(Acquire);
-            if !is_mark_for(word, position) {
-                break;
-            }
-            if position != self.channel.read {
-                prefetch::fetch(self.ring.wrapping_add((at + READ_LEAD * LINE) % RING));
-            }
-            let len = word as u32 as usize;
-            if len <= LINE - LEAD {
-                self.position += LINE as u64;
-            } else if word as u32 == WRAP {
-                self.position += (RING - at) as u64;
-                continue;
-            } else if len <= Channel::MAX_PAYLOAD && at + footprint(len) <= RING {
-                self.position += footprint(len) as u64;
-            } else {
-                self.channel.is_corrupt = true;
-                break;
-            }
-            // SAFETY: the frame was just checked to lie in the ring. Its header is copied once.
-            return Some(unsafe {
-                let word = |index| line.cast::<u64>().add(index).read_volatile();
-                (FrameHeader([word(1), word(2), word(3)]), Span::from_raw(line.add(LEAD), len))
-            });
-        }
-        None
-    }
-}
-
-impl Drop for Frames<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.channel.read = self.position;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pair() -> (Channel, Channel) {
-        let (pages, fd) = Mapping::share("test", Channel::SIZE, true).unwrap();
-        let other = Channel::new(Mapping::attach(fd, true).unwrap(), Side::Acceptor).unwrap();
-        (Channel::new(pages, Side::Connector).unwrap(), other)
-    }
-
-    fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
-        let caching = [Caching::Usual, Caching::Bypass][number as usize % 2];
-        channel.push(Outgoing {
-            header: FrameHeader([number; 3]),
-            prefix: &[],
-            body: body.into(),
-            caching,
-        })
-    }
-
-    fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
-        let mut frames = Vec::new();
-        for _ in 0..Channel::PORTIONS {
-            frames
-                .extend(channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())));
-            channel.give_back();
-        }
-        assert!(!channel.is_corrupt);
-        frames
-    }
-
-    #[test]
-    fn frames_of_any_size_cross_in_order_and_a_full_ring_recovers() {
-        let (mut writer, mut reader) = pair();
-        let mut sent = Vec::new();
-        for number in 0..2000 {
-            let len = if number < 200 {
-                number / 2
-            } else {
-                number * 7919 % (Channel::MAX_PAYLOAD as u64 + 1)
-            };
-            let body: Vec<_> = (0..len).map(|index| (index % 251 + number) as u8).collect();
-            if !push(&mut writer, number, &body) {
-                assert!(!writer.has_space());
-                assert!(drain(&mut reader) == std::mem::take(&mut sent));
-                assert!(writer.has_space() && push(&mut writer, number, &body));
-            }
-            sent.push((number, body));
-        }
-    }
-
-    #[test]
-    fn old_payload_is_never_taken_for_a_mark() {
-        let (mut writer, mut reader) = pair();
-        let mut forged = [0; LINE];
-        forged[LINE - LEAD..][..8].copy_from_slice(&mark((RING + LINE) as u64, 0).to_ne_bytes());
-        assert!(push(&mut writer, 0, &forged));
-        assert_eq!(drain(&mut reader).len(), 1);
-        for number in 0..(RING / LINE) as u64 {
-            assert!(push(&mut writer, number, &[]));
-            assert_eq!(drain(&mut reader), [(number, vec![])]);
-        }
-    }
-
-    #[test]
-    fn an_impossible_length_is_corruption() {
-        let (writer, mut reader) = pair();
-        writer.mark_at(writer.ours, 0).store(mark(0, RING as u32), Release);
-        assert!(reader.frames().next().is_none() && reader.is_corrupt);
     }
 }
