@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_micros(8);
 /// Each further pull during one pause is twice as long.
 const FIRST_PULL: usize = 32 << 10;
 /// Another way than the best is tried once in so many messages.
-const RETRIAL: usize = 16;
+const RETRIAL: usize = 32;
 
 /// A pull alone, or frames too.
 type Way = Option<Caching>;
@@ -121,9 +121,9 @@ fn every_way_is_tried_and_the_fastest_is_kept_through_a_disturbance() {
         uses
     };
     assert_eq!(uses(3, [3.0, 1.0, 2.0]), [1, 1, 1]);
-    assert_eq!(uses(29, [3.0, 1.0, 2.0]), [1, 27, 1]);
+    assert_eq!(uses(61, [3.0, 1.0, 2.0]), [1, 59, 1]);
     assert_eq!(uses(1, [1000.0; 3]), [0, 1, 0]);
-    assert_eq!(uses(31, [3.0, 1.0, 2.0]), [1, 29, 1]);
-    uses(32, [3.0, 4.0, 2.0]);
-    assert_eq!(uses(32, [3.0, 4.0, 2.0]), [1, 1, 30]);
+    assert_eq!(uses(63, [3.0, 1.0, 2.0]), [1, 61, 1]);
+    uses(64, [3.0, 4.0, 2.0]);
+    assert_eq!(uses(64, [3.0, 4.0, 2.0]), [1, 1, 62]);
 }
