@@ -5,9 +5,16 @@ use selvedge::{Access, Address, Buffer, EndpointOptions, Hints, Message, Receive
 
 #[test]
 fn addresses_and_tokens_keep_their_stored_forms() {
-    let stored = r#"["tcp://[::1]:7000",[1,2,7,0,0,0,0,0,0,0,0,16,0,0,0,0,0,0,0,0,0,0,0]]"#;
+    let stored =
+        r#"["tcp://[::1]:7000",[1,2,7,0,0,0,0,0,0,0,0,16,0,0,0,0,0,0,9,0,0,0,0,0,0,0,0,0,0,0,0]]"#;
     let pair: (Address, Token) = serde_json::from_str(stored).unwrap();
-    assert_eq!(pair, ("tcp://[::1]:7000".parse().unwrap(), Token::new(7, 4096, Access::WRITE)));
+    assert_eq!(
+        pair,
+        (
+            "tcp://[::1]:7000".parse().unwrap(),
+            Token::new(7, 4096, Access::WRITE).with_first_offset(9)
+        )
+    );
     assert_eq!(serde_json::to_string(&pair).unwrap(), stored);
 }
 

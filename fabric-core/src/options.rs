@@ -40,7 +40,8 @@ impl DomainOptions {
         Self { pool_cap, ..self }
     }
 
-    /// Sets how long a `wait` spins before it sleeps. Use zero with more processes than cores.
+    /// Sets how long a `wait` spins before it sleeps, counted afresh while it is copying a large
+    /// message out. Use zero with more processes than cores.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }

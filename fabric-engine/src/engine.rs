@@ -4,7 +4,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::monitor::{Driven, Pace};
 use crate::protocol::{Litter, Protocol};
-use crate::race::Racer;
+
 use crate::{Rest, Transport};
 
 /// A spinning caller serves the transport's fd on each tick of the coarse clock, and after this many
@@ -18,7 +18,7 @@ pub(crate) struct Engine<T> {
     pub protocol: Protocol,
     /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
     pub honours_more: bool,
-    racer: Racer,
+
     busy_polls: u32,
     idle_polls: u32,
     served: Timespec,
@@ -30,36 +30,23 @@ impl<T: Transport> Engine<T> {
             transport,
             protocol,
             honours_more: true,
-            racer: Racer::default(),
+
             busy_polls: 0,
             idle_polls: 0,
             served: Timespec::default(),
         }
     }
 
-    #[inline(always)]
-    fn work(&mut self) {
-        if self.protocol.has_work() {
-            self.work_now();
-        }
-    }
-
-    #[inline(never)]
-    fn work_now(&mut self) {
-        self.protocol.work(&mut self.transport);
-        self.racer.run(&mut self.protocol, &mut self.transport);
-    }
-
     /// Sends what a call left to send.
     #[inline(always)]
     pub fn push_out(&mut self) {
-        self.work();
+        self.protocol.work(&mut self.transport);
         self.transport.flush();
     }
 
     /// Follows a post. If it was held up, a program that only posts must still get somewhere.
     pub fn after_post(&mut self, more_follows: bool) {
-        self.work();
+        self.protocol.work(&mut self.transport);
         if self.protocol.take_stalled() {
             self.progress(Pace::Quick);
         } else {
@@ -111,6 +98,7 @@ impl<T: Transport> Driven for Engine<T> {
 
     #[inline(always)]
     fn progress(&mut self, pace: Pace) -> bool {
+        self.protocol.streamed = false;
         let busy = pace == Pace::Quick && self.transport.poll(&mut self.protocol);
         if pace == Pace::Thorough || self.service_is_due(busy) {
             self.serve();

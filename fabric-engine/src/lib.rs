@@ -9,7 +9,7 @@ mod handles;
 mod matching;
 mod monitor;
 mod protocol;
-mod race;
+
 pub mod reliable;
 pub mod ring;
 mod sync;

@@ -86,11 +86,11 @@ impl<T: Transport> Shared<T> {
     ) -> Result<Option<R>> {
         let spin = timeout.map_or(self.spin, |timeout| timeout.min(self.spin));
         let tries = if spin.is_zero() { 1 } else { SPINS_PER_CLOCK };
-        let (mut times, mut streamed, mut streamed_before) = (None, 0, 0);
+        let (mut times, mut streamed) = (None, false);
         let start = loop {
             for _ in 0..tries {
                 let found = self.drive(|engine| {
-                    streamed = engine.protocol.streamed;
+                    streamed |= engine.protocol.streamed;
                     check(engine)
                 })?;
                 if found.is_some() {
@@ -100,7 +100,7 @@ impl<T: Transport> Shared<T> {
             let now = Instant::now();
             let (start, spin_start) = times.get_or_insert((now, now));
             // A peer that is taking a payload in frames would have to wake this side for every few.
-            if mem::replace(&mut streamed_before, streamed) != streamed {
+            if mem::take(&mut streamed) {
                 *spin_start = now;
             }
             if now - *spin_start >= spin || timeout.is_some_and(|timeout| now - *start >= timeout) {

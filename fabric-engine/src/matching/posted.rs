@@ -19,6 +19,9 @@ impl Key {
     }
 }
 
+/// The place of a receive that has not been passed over.
+type Fresh<R> = Option<(Filter, R)>;
+
 struct Entry<R> {
     serial: u64,
     filter: Filter,
@@ -32,16 +35,43 @@ pub(crate) enum Place {
     Indexed(usize),
 }
 
+/// Receives that a message has passed over.
+pub(crate) struct Indexed<R> {
+    entries: Slab<Entry<R>>,
+    chains: Chains<Key>,
+}
+
+impl<R> Indexed<R> {
+    /// The oldest that takes such a message.
+    #[inline(always)]
+    pub fn find(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
+        if self.entries.is_empty() { None } else { self.search(tag, sender) }
+    }
+
+    #[inline(never)]
+    fn search(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
+        let serial = |index: &usize| self.entries[*index].serial;
+        let first = |source| self.chains.iter(&Key::Exact(tag, source)).next();
+        let exact =
+            first(None).into_iter().chain(sender.and_then(|_| first(sender))).min_by_key(serial);
+        let before = exact.as_ref().map_or(u64::MAX, serial);
+        let mut older = self.chains.iter(&Key::Masked).take_while(|index| serial(index) < before);
+        older
+            .find(|index| self.entries[*index].filter.admits(tag, sender))
+            .or(exact)
+            .map(Place::Indexed)
+    }
+}
+
 pub(crate) struct Posted<R> {
     /// Newer than everything that is indexed.
     fresh: Fifo<(Filter, R)>,
-    indexed: Slab<Entry<R>>,
-    chains: Chains<Key>,
+    indexed: Indexed<R>,
     serial: u64,
 }
 
 #[must_use = "the queue counts it already"]
-pub(crate) struct Slot<'a, R>(&'a mut Option<(Filter, R)>);
+pub(crate) struct Slot<'a, R>(&'a mut Fresh<R>);
 
 impl<R> Slot<'_, R> {
     #[inline(always)]
@@ -53,8 +83,8 @@ impl<R> Slot<'_, R> {
 
 impl<R> Default for Posted<R> {
     fn default() -> Self {
-        let (fresh, indexed, chains) = Default::default();
-        Self { fresh, indexed, chains, serial: 0 }
+        let (fresh, entries, chains) = Default::default();
+        Self { fresh, indexed: Indexed { entries, chains }, serial: 0 }
     }
 }
 
@@ -65,11 +95,11 @@ impl<R> Posted<R> {
         Slot(self.fresh.next_place())
     }
 
-    /// Some of the oldest receives, in order; none while any has been passed over. The caller may
-    /// take them from the front, and then calls [`took`](Self::took).
+    /// Some of the receives that have not been passed over, oldest first, and all those that have,
+    /// which are older. The caller may take from the front, and then calls [`took`](Self::took).
     #[inline(always)]
-    pub fn oldest(&mut self) -> &mut [Option<(Filter, R)>] {
-        if self.indexed.is_empty() { self.fresh.front_places() } else { &mut [] }
+    pub fn next_up(&mut self) -> (&mut [Fresh<R>], &Indexed<R>) {
+        (self.fresh.front_places(), &self.indexed)
     }
 
     #[inline(always)]
@@ -80,36 +110,21 @@ impl<R> Posted<R> {
     /// The oldest receive that takes such a message.
     #[inline]
     pub fn find(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if !self.indexed.is_empty()
-            && let Some(place) = self.find_indexed(tag, sender)
-        {
+        if let Some(place) = self.indexed.find(tag, sender) {
             return Some(place);
         }
         if self.fresh.front_mut()?.0.admits(tag, sender) {
             return Some(Place::Fresh);
         }
         self.index();
-        self.find_indexed(tag, sender)
-    }
-
-    fn find_indexed(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        let serial = |index: &usize| self.indexed[*index].serial;
-        let first = |source| self.chains.iter(&Key::Exact(tag, source)).next();
-        let exact =
-            first(None).into_iter().chain(sender.and_then(|_| first(sender))).min_by_key(serial);
-        let before = exact.as_ref().map_or(u64::MAX, serial);
-        let mut older = self.chains.iter(&Key::Masked).take_while(|index| serial(index) < before);
-        older
-            .find(|index| self.indexed[*index].filter.admits(tag, sender))
-            .or(exact)
-            .map(Place::Indexed)
+        self.indexed.find(tag, sender)
     }
 
     fn index(&mut self) {
         while let Some((filter, receive)) = self.fresh.pop_front() {
             self.serial += 1;
-            let index = self.indexed.insert(Entry { serial: self.serial, filter, receive });
-            self.chains.push(Key::of(&filter), index);
+            let index = self.indexed.entries.insert(Entry { serial: self.serial, filter, receive });
+            self.indexed.chains.push(Key::of(&filter), index);
         }
     }
 
@@ -117,7 +132,9 @@ impl<R> Posted<R> {
     pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
         match place {
             Place::Fresh => self.fresh.front_mut().map(|(_, receive)| receive),
-            Place::Indexed(index) => self.indexed.get_mut(index).map(|entry| &mut entry.receive),
+            Place::Indexed(index) => {
+                self.indexed.entries.get_mut(index).map(|entry| &mut entry.receive)
+            }
         }
     }
 
@@ -130,8 +147,8 @@ impl<R> Posted<R> {
     }
 
     fn remove_indexed(&mut self, index: usize) -> (Filter, R) {
-        let Entry { filter, receive, .. } = self.indexed.remove(index);
-        self.chains.remove(Key::of(&filter), index);
+        let Entry { filter, receive, .. } = self.indexed.entries.remove(index);
+        self.indexed.chains.remove(Key::of(&filter), index);
         (filter, receive)
     }
 
@@ -139,6 +156,7 @@ impl<R> Posted<R> {
     fn select(&mut self, test: impl Fn(&Entry<R>) -> bool) -> impl Iterator<Item = (u64, usize)> {
         self.index();
         self.indexed
+            .entries
             .iter()
             .filter(move |(_, entry)| test(entry))
             .map(|(index, entry)| (entry.serial, index))

@@ -78,7 +78,10 @@ proptest! {
             match step {
                 Step::Arrive(tag, sender) => {
                     let letter = Letter { number, tag, sender };
-                    let head = posted.oldest().first_mut().and_then(|place| place.take_if(|(filter, _)| filter.admits(tag, sender)));
+                    let head = {
+                        let (places, older) = posted.next_up();
+                        places[0].take_if(|(filter, _)| filter.admits(tag, sender) && older.find(tag, sender).is_none())
+                    };
                     let head = head.map(|(_, number)| number).inspect(|_| posted.took(1));
                     let found = head.or_else(|| posted.find(tag, sender).and_then(|place| posted.remove(place)));
                     prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));

@@ -9,6 +9,7 @@ use selvedge_core::{AccessFault, Address, PeerId};
 use super::lobby::Guest;
 use super::namesakes::Holder;
 use super::outbound::Op;
+use super::race::Records;
 use super::{Endpoint, Violation};
 use crate::table::Id;
 use crate::transport::Caching;
@@ -79,6 +80,8 @@ pub(super) struct Link {
     pub told_congested: bool,
     pub announced: usize,
     pub transfers: usize,
+    /// Made for its first race. From then on, frames may come for a transfer that is over.
+    pub races: Option<Box<Records>>,
     /// Entries for its writes that wait for room in the queue.
     pub held: usize,
     /// What the peer's current write has broken, if anything.
@@ -117,6 +120,7 @@ impl Link {
             told_congested: false,
             announced: 0,
             transfers: 0,
+            races: None,
             held: 0,
             write_fault: None,
             is_ready: false,

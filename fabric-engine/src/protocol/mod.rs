@@ -1,4 +1,4 @@
-//! A domain's protocol state. It reads no clock and does no I/O of its own.
+//! A domain's protocol state. It does no I/O of its own, and only [`race`] reads a clock.
 //!
 //! Frames arrive through [`Sink`](crate::Sink), whose handlers only change state and note what is
 //! to be sent. [`Protocol::work`] then hands that to the transport.
@@ -18,6 +18,7 @@ mod peers;
 mod posting;
 mod pump;
 mod queues;
+mod race;
 mod receive;
 mod room;
 mod stored;
@@ -28,7 +29,7 @@ mod transfer;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use selvedge_core::Buffer;
 use selvedge_core::provider::{Pool, Rejecter};
 use smallvec::SmallVec;
@@ -37,7 +38,7 @@ pub(crate) use endpoint::{Bindings, Endpoint};
 pub(crate) use peers::Vector;
 pub(crate) use queues::{Completions, Events, Tally};
 
-pub(crate) use transfer::{Headway, PULL_BURST, Transfer};
+use transfer::Transfer;
 
 use crate::table::{Id, Table};
 use crate::{Cause, LinkId, Offer, PortId, Shape, Transport};
@@ -65,10 +66,8 @@ pub(crate) struct Protocol {
     transfers: Table<Transfer>,
     /// Matched messages that are being copied straight from their senders.
     pulls: VecDeque<Id<Transfer>>,
-    /// Those that frames may bring sooner, for [`Racer`](crate::race::Racer) to see to.
-    pub races: VecDeque<Id<Transfer>>,
-    /// Links on which frames may come for a transfer that is over.
-    raced_links: FxHashSet<LinkId>,
+    /// Those that frames may bring sooner.
+    races: VecDeque<Id<Transfer>>,
     spent_offers: Vec<(LinkId, Offer)>,
     /// Links to tear down.
     doomed: Vec<(LinkId, Cause)>,
@@ -77,8 +76,8 @@ pub(crate) struct Protocol {
     /// Numbers operations and claims.
     serial: u64,
     stalled: bool,
-    /// Counts the frames sent of payloads that peers asked for.
-    pub streamed: u64,
+    /// Set when part of a message that a peer asked for goes out.
+    pub streamed: bool,
     pub litter: Litter,
 }
 
@@ -100,18 +99,18 @@ impl Protocol {
             transfers: Table::default(),
             pulls: VecDeque::new(),
             races: VecDeque::new(),
-            raced_links: FxHashSet::default(),
+
             spent_offers: Vec::new(),
             doomed: Vec::new(),
             cramped: Vec::new(),
             serial: 0,
             stalled: false,
-            streamed: 0,
+            streamed: false,
             litter: Litter::new(),
         }
     }
 
-    /// Whether [`work`](Self::work) has anything to do, or a race waits.
+    /// Whether [`work`](Self::work) has anything to do.
     #[inline]
     pub fn has_work(&self) -> bool {
         self.links.any_ready()
@@ -124,12 +123,21 @@ impl Protocol {
     }
 
     /// Does a bounded share of what is waiting.
+    #[inline(always)]
     pub fn work(&mut self, transport: &mut impl Transport) {
+        if self.has_work() {
+            self.work_now(transport);
+        }
+    }
+
+    #[inline(never)]
+    fn work_now(&mut self, transport: &mut impl Transport) {
         self.retract_offers(transport);
         self.bury_doomed(transport);
         self.review_rivals();
         self.lobby.send_answers(transport);
         self.run_pulls(transport);
+        self.run_races(transport);
         self.pump_ready(transport);
     }
 

@@ -185,7 +185,7 @@ impl Protocol {
         let bytes = cut(transport, id, bytes.take(len - *at));
         let sent = link.emit_with(transport, frame, bytes, caching);
         *at += if sent { bytes.len() } else { 0 };
-        self.streamed += u64::from(sent);
+        self.streamed |= sent && matches!(frame, Frame::Chunk { .. });
         let endpoint = &self.endpoints[link.endpoint];
         if !sent || *at < len {
             link.streams.push_front(stream);

@@ -3,6 +3,7 @@
 use selvedge_core::Error;
 use selvedge_core::provider::Span;
 
+use super::link::Standing;
 use super::receive::{Envelope, Landing};
 use super::{Protocol, Violation};
 use crate::table::Id;
@@ -11,7 +12,7 @@ use crate::wire::Frame;
 use crate::{Direction, Far, LinkId, Move, Offer, Ticket, Transport};
 
 /// Bytes to copy directly before other peers and threads get their turn.
-pub(crate) const PULL_BURST: usize = 4 << 20;
+pub(super) const PULL_BURST: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Announcement {
@@ -20,7 +21,7 @@ pub(super) struct Announcement {
     pub offer: Option<Offer>,
 }
 
-pub(crate) struct Transfer {
+pub(super) struct Transfer {
     /// Its offer is cleared once that is of no more use.
     announcement: Announcement,
     landing: Landing,
@@ -34,9 +35,9 @@ pub(crate) struct Transfer {
     len: usize,
 }
 
-/// How far a transfer has got, while its offer can be pulled.
+/// How far a transfer has got, while its offer can be pulled and its link lives.
 #[derive(Clone, Copy)]
-pub(crate) struct Headway {
+pub(super) struct Headway {
     pub link: LinkId,
     pub len: usize,
     pub left: usize,
@@ -75,28 +76,39 @@ impl Protocol {
     }
 
     /// Asks for the payload in frames, unless that has been done.
-    pub fn fetch_too(&mut self, id: Id<Transfer>, caching: Caching) {
-        let Transfer { announcement, fetched, at, len, .. } = &mut self.transfers[id];
-        if fetched.is_some() {
-            return;
+    pub(super) fn fetch_too(&mut self, id: Id<Transfer>, caching: Caching) {
+        let Transfer { announcement, fetched, end, .. } = &mut self.transfers[id];
+        if fetched.is_none() {
+            *fetched = Some(caching);
+            let frame =
+                Frame::Fetch { op: announcement.op, transfer: id.word(), len: *end, caching };
+            self.links.tell(announcement.link, frame, Vec::new());
         }
-        (*fetched, *at) = (Some(caching), 0);
-        if announcement.offer.is_some() {
-            self.raced_links.insert(announcement.link);
-        }
-        let frame = Frame::Fetch { op: announcement.op, transfer: id.word(), len: *len, caching };
-        self.links.tell(announcement.link, frame, Vec::new());
     }
 
-    pub fn headway(&self, id: Id<Transfer>) -> Option<Headway> {
+    pub(super) fn is_over(&self, id: Id<Transfer>) -> bool {
+        self.transfers.get(id).is_none()
+    }
+
+    pub(super) fn headway(&self, id: Id<Transfer>) -> Option<Headway> {
         let &Transfer {
             announcement: Announcement { link, offer, .. }, fetched, at, end, len, ..
         } = self.transfers.get(id)?;
-        offer.map(|_| Headway { link, len, left: end - at, fetched })
+        (offer.is_some() && self.links[link].standing == Standing::Open).then_some(Headway {
+            link,
+            len,
+            left: end - at,
+            fetched,
+        })
     }
 
     /// Pulls up to `most` bytes from the back, where frames come last.
-    pub fn pull_tail(&mut self, transport: &mut impl Transport, id: Id<Transfer>, most: usize) {
+    pub(super) fn pull_tail(
+        &mut self,
+        transport: &mut impl Transport,
+        id: Id<Transfer>,
+        most: usize,
+    ) {
         let Transfer { announcement: Announcement { link, offer, .. }, landing, at, end, .. } =
             &mut self.transfers[id];
         let start = end.saturating_sub(most).max(*at);
@@ -123,41 +135,31 @@ impl Protocol {
             let Some(Transfer {
                 announcement: Announcement { link, offer: Some(offer), .. },
                 landing,
-                at,
+                end,
                 len,
                 ..
             }) = self.transfers.get_mut(id)
             else {
                 continue;
             };
-            if transport.pulls_slowly(*link, *offer) && *at == 0 {
-                self.races.push_back(id);
-                continue;
-            }
-            let (ticket, far) = (Ticket(Subject::Transfer(id.word())), Far::Offered(*offer));
-            if *at == 0
-                && transport.start(
-                    *link,
-                    Move {
-                        ticket,
-                        direction: Direction::Read,
-                        far,
-                        len: *len,
-                        buffer: &mut landing.buffer,
-                    },
-                )
-            {
-                continue;
-            }
-            let wanted = (*len - *at).min(PULL_BURST);
-            let pulled = transport.pull(*link, *offer, *at, wanted, &mut landing.buffer);
-            let Some(copied) = pulled.filter(|copied| *copied > 0) else {
-                self.fetch(id);
-                continue;
+            let (ticket, far, left) =
+                (Ticket(Subject::Transfer(id.word())), Far::Offered(*offer), *end);
+            let job = Move {
+                ticket,
+                direction: Direction::Read,
+                far,
+                len: *len,
+                buffer: &mut landing.buffer,
             };
-            *at += copied;
-            budget = budget.saturating_sub(copied);
-            if at < len { self.pulls.push_back(id) } else { self.end_transfer(id, None) }
+            if transport.pulls_slowly(*link, *offer) {
+                self.races.push_back(id);
+            } else if left < *len || !transport.start(*link, job) {
+                self.pull_tail(transport, id, PULL_BURST);
+                budget = budget.saturating_sub(left);
+                if self.transfers.get(id).is_some_and(|rest| rest.fetched.is_none()) {
+                    self.pulls.push_back(id);
+                }
+            }
         }
     }
 
@@ -186,7 +188,7 @@ impl Protocol {
     ) -> Result<(), Violation> {
         let id = Id::from_word(id);
         // A pull has overtaken these.
-        if self.transfers.get(id).is_none() && self.raced_links.contains(&link) {
+        if self.is_over(id) && self.links[link].races.is_some() {
             return Ok(());
         }
         let was_asked_for = |transfer: &&mut Transfer| {
@@ -224,7 +226,6 @@ impl Protocol {
     }
 
     pub(super) fn fail_transfers(&mut self, link: LinkId, error: &Error) {
-        self.raced_links.remove(&link);
         if self.links[link].transfers > 0 {
             for id in self.transfers.select(|transfer| transfer.announcement.link == link) {
                 self.end_transfer(id, Some(error.clone()));

@@ -1,4 +1,4 @@
-//! A transport unlike shared memory: tiny frames, a short pipe, no single copy, and a frame is
+//! A transport unlike shared memory: tiny frames, a short pipe, seldom a single copy, and a frame is
 //! safe only once the other side has taken it. Nothing moves unless a test reads a queue.
 
 use std::collections::VecDeque;
@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use selvedge_core::provider::{EventFd, HeapArena};
-use selvedge_core::{Address, Capabilities, Domain, DomainOptions, Error, Result};
+use selvedge_core::{Address, Buffer, Capabilities, Domain, DomainOptions, Error, Result};
 use selvedge_engine::{
-    FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport, open_domain,
+    FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport, open_domain,
 };
 
 const PIPE_FRAMES: usize = 3;
@@ -34,6 +34,10 @@ struct State {
     hosts: usize,
     ports: Vec<Option<(Address, usize)>>,
     ends: Vec<End>,
+    offered: Vec<Vec<u8>>,
+    /// So many bytes can be pulled before pulls fail.
+    pullable: usize,
+    pulls_slowly: bool,
 }
 
 #[derive(Clone, Default)]
@@ -49,6 +53,11 @@ impl Network {
         };
         let offers = SHAPE.offers("sim", "sim", "sim", Capabilities::LOCAL_COMM);
         open_domain(host, HeapArena, &offers[0], &DomainOptions::new()).unwrap()
+    }
+
+    pub fn allow_pulls(&self, bytes: usize, slowly: bool) {
+        let mut state = self.0.lock();
+        (state.pullable, state.pulls_slowly) = (bytes, slowly);
     }
 
     /// Changes the `choice`th frame in flight, if there is any.
@@ -172,6 +181,32 @@ impl Transport for Host {
     }
 
     fn service(&mut self, _: &mut impl Sink) {}
+
+    fn offer(&mut self, _: LinkId, buffer: &Buffer) -> Option<Offer> {
+        let mut state = self.network.0.lock();
+        (state.pullable > 0).then(|| {
+            state.offered.push(buffer.to_vec());
+            Offer([state.offered.len() as u64 - 1; 3])
+        })
+    }
+
+    fn pulls_slowly(&self, _: LinkId, _: Offer) -> bool {
+        self.network.0.lock().pulls_slowly
+    }
+
+    fn pull(
+        &mut self,
+        _: LinkId,
+        offer: Offer,
+        at: usize,
+        len: usize,
+        into: &mut Buffer,
+    ) -> Option<usize> {
+        let mut state = self.network.0.lock();
+        state.pullable = state.pullable.checked_sub(len)?;
+        into.write_at(at, state.offered[offer.0[0] as usize][at..][..len].into());
+        Some(len)
+    }
 
     fn arm(&mut self) -> Rest {
         Rest::Busy

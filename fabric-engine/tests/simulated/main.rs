@@ -311,3 +311,26 @@ fn the_later_of_two_namesakes_takes_the_address_on_unconfirmed_links() {
     assert_eq!(second.entries[&answer].bytes(), [2]);
     assert!(nodes[0].entries[&waiting].error().unwrap().to_string().contains("claimed"));
 }
+
+#[test]
+fn a_message_whose_pulls_fail_midway_arrives_and_spares_its_link() {
+    const LEN: usize = 5 << 20;
+    for slowly in [false, true] {
+        let network = Network::default();
+        let mut nodes = Node::pair(&network);
+        // The later rounds are races, if pulls are slow.
+        for round in 0..4 {
+            network.allow_pulls(LEN - (100 << 10), slowly);
+            nodes[0].send(bytes(LEN, round), 0, CompletionLevel::Transmit);
+            let context = nodes[1].recv(LEN, 0);
+            assert!(run_until(&mut nodes, |nodes| nodes.iter().all(Node::is_done)), "stuck");
+            assert!(nodes[1].entries[&context].bytes() == bytes(LEN, round));
+        }
+        assert!(
+            nodes
+                .iter()
+                .flat_map(|node| node.entries.values())
+                .all(|entry| entry.error().is_none())
+        );
+    }
+}

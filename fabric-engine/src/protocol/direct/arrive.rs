@@ -1,4 +1,4 @@
-//! Small messages from a known sender, each of which fits the oldest receive.
+//! Small messages from a known sender, that match plain receives in the order posted.
 
 use std::mem;
 
@@ -31,7 +31,8 @@ impl Protocol {
         }
         let mut outlet = self.queues.outlet(endpoint.bindings.recv_queue);
         let (mut count, mut total, mut granted) = (0, 0, Grant::default());
-        let mut places = endpoint.posted.oldest().iter_mut();
+        let (places, older) = endpoint.posted.next_up();
+        let mut places = places.iter_mut();
         let other = loop {
             let Some(frame @ (header, bytes)) = frames.next() else { break None };
             let (Some((label, grant)), Some(place)) =
@@ -44,7 +45,10 @@ impl Protocol {
             else {
                 break Some(frame);
             };
-            if !(filter.admits(label.tag, sender) && buffer.try_write(bytes)) {
+            if !filter.admits(label.tag, sender)
+                || older.find(label.tag, sender).is_some()
+                || !buffer.try_write(bytes)
+            {
                 break Some(frame);
             }
             let (slot, context) = (outlet.quiet_slot(), *context);
@@ -61,6 +65,7 @@ impl Protocol {
             granted = Grant { credit: granted.credit.saturating_add(grant.credit), ..grant };
             (count, total) = (count + 1, total + bytes.len());
         };
+
         if count == 0 {
             return other;
         }

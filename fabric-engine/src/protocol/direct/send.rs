@@ -72,7 +72,7 @@ pub(crate) struct Clearway<'a> {
 }
 
 impl Clearway<'_> {
-    /// How many more sends may be outstanding.
+    /// How many more sends may be outstanding. A peer with none may have one regardless.
     #[inline(always)]
     fn depth(&self) -> usize {
         let Settings { send_depth, peer_depth, .. } = self.endpoint.settings;

@@ -5,7 +5,7 @@
 //! the reader's position only when the ring seems full. Whatever the peer wrote is untrusted.
 //!
 //! A wide frame's payload lies in a bay beside the ring. The frame takes up a portion of the ring,
-//! and each portion has a bay, so a bay is free whenever its frame's space is.
+//! and each portion has a bay. Space comes back in whole frames, so no two in flight share one.
 #![allow(unsafe_code)]
 
 mod frames;
@@ -269,7 +269,6 @@ impl Channel {
             return false;
         }
         if skipped > 0 {
-            self.clear_forgery(position);
             self.commit(self.written, WRAP, skipped);
         }
         if size > LINE {
@@ -358,7 +357,7 @@ impl Channel {
         self.rhythm.heard(self.written);
     }
 
-    /// Whether [`frames`](Self::frames) stopped for that reason.
+    /// Whether a portion has been read, after which [`frames`](Self::frames) stops.
     #[inline(always)]
     pub(super) fn has_space_to_give(&self) -> bool {
         self.read - self.published >= PORTION

@@ -6,12 +6,11 @@
 
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
-use crate::protocol::{Headway, PULL_BURST, Protocol, Transfer};
+use super::Protocol;
+use super::transfer::{Headway, PULL_BURST, Transfer};
+use crate::Transport;
 use crate::table::Id;
 use crate::transport::Caching;
-use crate::{LinkId, Transport};
 
 /// How long frames may pause.
 const PATIENCE: Duration = Duration::from_micros(8);
@@ -55,54 +54,63 @@ impl Record {
     }
 }
 
+/// A link's records: for under 16 KiB, and each for four times as much as the one before.
 #[derive(Default)]
-pub(crate) struct Racer {
-    records: FxHashMap<(LinkId, u32), Record>,
-}
+pub(super) struct Records([Record; 5]);
 
-impl Racer {
-    /// Moves a bounded share of what waits.
-    pub fn run(&mut self, protocol: &mut Protocol, transport: &mut impl Transport) {
-        let mut budget = PULL_BURST;
-        while budget > 0
-            && let Some(id) = protocol.races.pop_front()
-        {
-            let Some(Headway { link, len, left, fetched }) = protocol.headway(id) else {
-                continue;
-            };
-            let record = self.records.entry((link, len.ilog2().min(20) / 2)).or_default();
-            let (start, way) =
-                (Instant::now(), if left == len { record.choose() } else { fetched });
-            if let Some(caching) = way {
-                protocol.fetch_too(id, caching);
-                race(protocol, transport, id, left.saturating_sub(PULL_BURST));
-            } else {
-                protocol.pull_tail(transport, id, PULL_BURST);
-            }
-            let rest = protocol.headway(id).inspect(|_| protocol.races.push_back(id));
-            let moved = (left - rest.map_or(0, |rest| rest.left)).max(1);
-            record.learn(way, start.elapsed().as_secs_f32() / moved as f32);
-            budget = budget.saturating_sub(moved);
-            protocol.work(transport);
-        }
+impl Records {
+    fn of(&mut self, len: usize) -> &mut Record {
+        &mut self.0[(len.ilog2().clamp(12, 20) as usize - 12) / 2]
     }
 }
 
-/// Goes on until no more than `goal` bytes are left.
-fn race(protocol: &mut Protocol, transport: &mut impl Transport, id: Id<Transfer>, goal: usize) {
-    let (mut left, mut pause, mut pull) = (usize::MAX, None, FIRST_PULL);
-    loop {
-        protocol.work(transport);
-        transport.flush();
-        transport.poll(protocol);
-        let Some(headway) = protocol.headway(id).filter(|headway| headway.left > goal) else {
-            return;
-        };
-        if std::mem::replace(&mut left, headway.left) != headway.left {
-            (pause, pull) = (None, FIRST_PULL);
-        } else if pause.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
-            protocol.pull_tail(transport, id, pull);
-            (left, pull) = (left.saturating_sub(pull), pull * 2);
+impl Protocol {
+    /// Moves a bounded share of what waits.
+    pub(super) fn run_races(&mut self, transport: &mut impl Transport) {
+        let mut budget = PULL_BURST;
+        while budget > 0
+            && let Some(id) = self.races.pop_front()
+        {
+            let Some(Headway { link, len, left, fetched }) = self.headway(id) else { continue };
+            let record = self.links[link].races.get_or_insert_default().of(len);
+            let (start, way) =
+                (Instant::now(), if left == len { record.choose() } else { fetched });
+            if let Some(caching) = way {
+                self.fetch_too(id, caching);
+                self.race(transport, id, left.saturating_sub(PULL_BURST));
+            } else {
+                self.pull_tail(transport, id, PULL_BURST);
+            }
+            let moved = match self.headway(id) {
+                Some(rest) => {
+                    self.races.push_back(id);
+                    left - rest.left
+                }
+                None if self.is_over(id) => left,
+                None => continue,
+            };
+            let record = self.links[link].races.get_or_insert_default().of(len);
+            record.learn(way, start.elapsed().as_secs_f32() / moved as f32);
+            budget = budget.saturating_sub(moved);
+            // The sender hears at once that it is done.
+            self.pump(transport, link);
+        }
+    }
+
+    /// Goes on until no more than `goal` bytes are left.
+    fn race(&mut self, transport: &mut impl Transport, id: Id<Transfer>, goal: usize) {
+        let (mut left, mut pause, mut pull) = (usize::MAX, None, FIRST_PULL);
+        while let Some(headway) = self.headway(id).filter(|headway| headway.left > goal) {
+            if std::mem::replace(&mut left, headway.left) != headway.left {
+                (pause, pull) = (None, FIRST_PULL);
+            } else if pause.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+                self.pull_tail(transport, id, pull);
+                (left, pull) = (left.saturating_sub(pull), pull * 2);
+            }
+            // The peer may be racing for a message from this side.
+            self.pump(transport, headway.link);
+            transport.flush();
+            transport.poll(self);
         }
     }
 }
