@@ -113,6 +113,7 @@ impl<T: Transport> Driven for Engine<T> {
     }
 
     fn settle(&mut self) -> bool {
+        self.transport.report_flushed(&mut self.protocol);
         if self.protocol.is_cramped() {
             self.give_room();
         }

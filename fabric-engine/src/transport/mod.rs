@@ -222,6 +222,11 @@ pub trait Transport: Send + 'static {
     /// Makes sure that peers will notice the frames sent so far.
     fn flush(&mut self) {}
 
+    /// Reports what flushes have learnt, with no system call, so that no sleeper is woken just for that.
+    fn report_flushed(&mut self, sink: &mut impl Sink) {
+        let _ = sink;
+    }
+
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 

@@ -177,6 +177,10 @@ impl Transport for TcpTransport {
         }
     }
 
+    fn report_flushed(&mut self, sink: &mut impl Sink) {
+        self.report_settled(sink);
+    }
+
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let busy = match self.has_one_plain_link() {
             true => self.read(self.latest, sink),
