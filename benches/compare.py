@@ -37,7 +37,8 @@ def report(kind, row, figures):
 
 
 def compare(only, rounds):
-    print_head("Work", "Cache line", "Runs", "selvedge", "Against", "Ratio", "Goal")
+    if any(re.search(only, row.name) for work in WORKS for row in work.rows):
+        print_head("Work", "Cache line", "Runs", "selvedge", "Against", "Ratio", "Goal")
     for work in WORKS:
         if rows := [row for row in work.rows if re.search(only, row.name)]:
             others = {name: work.others[name] for row in rows for name in row.against}
