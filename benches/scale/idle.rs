@@ -52,10 +52,7 @@ impl Player {
         while self.node.queue.read(&mut self.entries, 1)? == 0 {}
         let mut entry = self.entries.remove(0).ok()?;
         self.buffer = entry.take_buffer();
-        match entry.unknown_sender() {
-            Some(address) => Ok(self.node.endpoint.peers().insert(address)?),
-            None => entry.peer().context("no sender"),
-        }
+        self.node.endpoint.sender(&entry)?.context("no sender")
     }
 
     fn answer(&mut self, count: u32) -> Result<()> {

@@ -317,6 +317,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_short_cut_writes_the_same_eager_header() {
+        let (grant, words) =
+            (Grant { credit: u32::MAX, congested: false }, [None, Some(0), Some(u64::MAX)]);
+        for label in words.into_iter().flat_map(|tag| words.map(|data| Label { tag, data })) {
+            let header =
+                Frame::Eager { label, ack: None }.encode(grant, Span::EMPTY, |out| out.header);
+            assert_eq!(Frame::plain_eager(label, grant.credit), header);
+            assert_eq!(Frame::decode_plain_eager(header), Some((label, grant)));
+        }
+    }
+
+    #[test]
     fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
         let (label, reach) =
             (Label { tag: Some(1), data: None }, Reach { key: 2, offset: 3, len: 4 });

@@ -59,7 +59,7 @@ pub(crate) struct Outlet<'a> {
 impl Outlet<'_> {
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.queue.size.saturating_sub(self.queue.entries.len() - self.queue.rooms)
+        self.queue.room()
     }
 
     #[inline(always)]
@@ -85,8 +85,8 @@ impl Outlet<'_> {
 
 impl Completions {
     #[inline(always)]
-    fn is_full(&self) -> bool {
-        self.entries.len() - self.rooms >= self.size
+    fn room(&self) -> usize {
+        self.size.saturating_sub(self.entries.len() - self.rooms)
     }
 
     #[cold]
@@ -161,7 +161,7 @@ impl Queues {
     #[inline]
     pub fn full(&self, id: Id<Completions>) -> Option<usize> {
         let queue = &self.completions[id];
-        queue.is_full().then_some(queue.size)
+        (queue.room() == 0).then_some(queue.size)
     }
 
     pub fn complete(&mut self, id: Id<Completions>, entry: Completion) {

@@ -53,7 +53,7 @@ fn reclaim(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buf
 
 fn inspect(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
     entry.error().cloned().map_or(Ok(()), Err)?;
-    let size = expected.unwrap_or(entry.len());
+    let Some(size) = expected else { return Ok(entry.take_buffer()) };
     pattern::verify(entry.bytes(), size, size as u64)?;
     let mut buffer = entry.take_buffer();
     buffer.iter_mut().for_each(|buffer| buffer.fill(0));
