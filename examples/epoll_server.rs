@@ -140,7 +140,7 @@ fn call(
     endpoint.connect(address, &[])?;
     let next = || {
         Ok::<_, Box<dyn Error>>(
-            queue.next(Some(Duration::from_secs(60)))?.ok_or("no answer")?.ok()?,
+            queue.next(Some(Duration::from_secs(60)))?.ok_or("no answer")?.into_result()?,
         )
     };
     for number in 0..echoes {

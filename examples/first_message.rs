@@ -13,7 +13,7 @@ fn main() -> selvedge::Result<()> {
     bob.recv(Receive::pooled(64).tag(7))?;
     alice.inject(Message::borrowed(b"hello").to(to_bob).tag(7))?;
 
-    let entry = queue.next(None)?.expect("there is no time-out").ok()?;
+    let entry = queue.next(None)?.expect("there is no time-out").into_result()?;
     println!("Bob got {:?} at {}", String::from_utf8_lossy(entry.bytes()), bob.address());
     Ok(())
 }

@@ -78,7 +78,7 @@ fn serve(
             }
             endpoint.recv(Receive::pooled(LONGEST))?;
             // One publisher's long line or death is no reason to stop serving the others.
-            match entry.ok() {
+            match entry.into_result() {
                 Ok(line) => subscribers
                     .values_mut()
                     .for_each(|to| to.unsent.extend([line.bytes(), b"\n"].concat())),
@@ -99,7 +99,7 @@ fn demonstrate(server: &Address, subscriptions: SocketAddr) -> Result<()> {
     let server = endpoint.peers().insert(server)?;
     let publish = |line: &str| {
         endpoint.send(Message::new(line.as_bytes()).to(server))?;
-        anyhow::Ok(queue.next(None)?.context("there is no time-out")?.ok()?)
+        anyhow::Ok(queue.next(None)?.context("there is no time-out")?.into_result()?)
     };
     publish(&"too long ".repeat(LONGEST / 8))?;
     for line in (0..LINES).map(|number| format!("line {number}")) {

@@ -14,9 +14,9 @@ use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use selvedge::provider::{HeapArena, OsContext, Uninherited, random_u64};
 use selvedge::{Address, Capabilities, Domain, DomainOptions, Error, Info, Provider, Result};
 use selvedge_conformance::{Outcome, Suite};
+use selvedge_core::provider::{HeapArena, OsContext, Uninherited, random_u64};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
@@ -185,9 +185,9 @@ fn main() -> Result<ExitCode> {
         match suite.run(&trial) {
             Outcome::Pass => passed += 1,
             Outcome::Skip(_) => skipped += 1,
-            Outcome::Fail(reason) => {
+            other => {
                 failed += 1;
-                eprintln!("{} {}: {reason}", trial.endpoint_type(), trial.name());
+                eprintln!("{} {}: {other:?}", trial.endpoint_type(), trial.name());
             }
         }
     }

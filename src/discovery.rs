@@ -41,7 +41,7 @@ pub fn discover(hints: &Hints) -> Discovery {
 /// Opens the domain of the best offer that matches.
 ///
 /// ```
-/// let error = selvedge::open(&selvedge::Hints::new().provider("udp")).err().unwrap().to_string();
+/// let error = selvedge::open(&selvedge::Hints::new().provider("udp")).unwrap_err().to_string();
 /// assert!(error.starts_with("no provider matches: udp: no provider has that name; this build has"));
 /// assert!(selvedge::providers().iter().all(|provider| error.contains(provider.name())));
 /// ```

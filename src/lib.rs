@@ -13,12 +13,14 @@
 //! bob.recv(Receive::new(domain.alloc(64)?).tag(7))?;
 //! alice.inject(Message::borrowed(b"hello").to(to_bob).tag(7))?;
 //!
-//! let entry = queue.next(None)?.expect("there is no time-out").ok()?;
+//! let entry = queue.next(None)?.expect("there is no time-out").into_result()?;
 //! assert_eq!(entry.bytes(), b"hello");
 //! # Ok::<(), selvedge::Error>(())
 //! ```
 //!
 //! [`WaitFd`] states the readiness contract, and [`Endpoint`] what a post promises.
+//!
+//! Items that are hidden from these pages serve selvedge's own crates, and may change in any release.
 
 mod discovery;
 mod group;
@@ -27,7 +29,17 @@ pub mod tokio;
 
 pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};
-pub use selvedge_core::*;
+pub use selvedge_core::{
+    Access, AccessFault, Address, AddressVector, Atomic, AtomicOp, Buffer, Candidate, Capabilities,
+    Claim, Completion, CompletionKind, CompletionLevel, CompletionQueue, ConnectRequest, Counted,
+    Counter, Discovery, Domain, DomainOptions, Element, ElementType, Endpoint, EndpointOptions,
+    EndpointType, Error, Event, EventKind, EventQueue, Failure, Hints, Info, KeyChoice, Limit,
+    Limits, Listener, Memory, Message, Mismatch, ObjectId, Peek, PeerId, Provider, Receive, Region,
+    RegionOptions, Remote, Result, Rma, Setting, SharedBuffer, Statistics, Token, WaitFd,
+    WaitObject,
+};
+#[cfg(feature = "tokio")]
+use selvedge_core::{Filter, Room, provider};
 #[cfg(feature = "scif")]
 pub use selvedge_scif::{self as scif, Scif};
 #[cfg(feature = "shm")]

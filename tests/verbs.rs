@@ -47,13 +47,13 @@ fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
         initiator.endpoint.write(rma(stale, 0)).unwrap();
         assert_eq!(initiator.next_with(&target).error(), Some(&Error::Access(AccessFault::Key)));
         initiator.endpoint.write(rma(region.token(), 0)).unwrap();
-        initiator.next_with(&target).ok().unwrap();
+        initiator.next_with(&target).into_result().unwrap();
 
         // From here the target makes no call, and has no thread.
         initiator.endpoint.write(rma(region.token(), byte)).unwrap();
         initiator.endpoint.read(rma(region.token(), 0).fence()).unwrap();
         let [_, read] =
-            [0; 2].map(|_| initiator.queue.next(WATCHDOG).unwrap().unwrap().ok().unwrap());
+            [0; 2].map(|_| initiator.queue.next(WATCHDOG).unwrap().unwrap().into_result().unwrap());
         assert!(read.bytes() == [byte; LEN] && region.load(LEN - 1) == Ok(byte));
     }
     assert_eq!(initiator.endpoint.statistics().unwrap().retries, 2);
@@ -68,7 +68,7 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
     // The first opens the queue pairs, which takes both sides.
     send(Buffer::zeroed(LEN));
     receiver.endpoint.recv(Receive::pooled(LEN)).unwrap();
-    receiver.next_with(&sender).ok().unwrap();
+    receiver.next_with(&sender).into_result().unwrap();
     for mut buffer in [Buffer::zeroed(LEN), sender.domain.alloc(LEN).unwrap()] {
         buffer.fill(7);
         send(buffer);
@@ -87,7 +87,7 @@ fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
         node.endpoint
             .send(Message::new(vec![1]).to(peer).level(CompletionLevel::Delivery))
             .unwrap();
-        node.next_with(&other).ok().unwrap();
+        node.next_with(&other).into_result().unwrap();
         node.endpoint.recv(Receive::pooled(1).from(peer)).unwrap();
         (node, other)
     });

@@ -50,7 +50,7 @@ impl Player {
     fn receive(&mut self) -> Result<PeerId> {
         self.node.endpoint.recv(Receive::new(self.buffer.take().context("no buffer")?).tag(1))?;
         while self.node.queue.read(&mut self.entries, 1)? == 0 {}
-        let mut entry = self.entries.remove(0).ok()?;
+        let mut entry = self.entries.remove(0).into_result()?;
         self.buffer = entry.take_buffer();
         self.node.endpoint.sender(&entry)?.context("no sender")
     }

@@ -51,7 +51,7 @@ pub fn run(is_posted: bool, by_source: bool, depth: u64, count: u64) -> Result<(
         send(key)?;
         receive(key, spare)?;
         queue.wait(&mut entries, 1, None)?;
-        let mut entry = entries.remove(0).ok()?;
+        let mut entry = entries.remove(0).into_result()?;
         ensure!(entry.tag() == Some(parts(key).1), "the wrong message matched");
         spare = entry.take_buffer().unwrap_or_else(|| Buffer::zeroed(8));
     }

@@ -221,7 +221,7 @@ impl<'a> Node<'a> {
 
     #[track_caller]
     pub fn expect_ok(&self) -> Completion {
-        self.next().ok().unwrap()
+        self.next().into_result().unwrap()
     }
 
     /// The next `count` entries, ordered by context.

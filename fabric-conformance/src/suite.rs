@@ -1,6 +1,7 @@
 //! Plans the cases, and runs each in a process of its own.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,12 @@ pub struct Trial {
     case: &'static Case,
 }
 
+impl fmt::Debug for Trial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Trial({} {})", self.endpoint_type(), self.name)
+    }
+}
+
 impl Trial {
     /// The case's name, such as `readiness::quiet_after_each_read/edge`.
     pub fn name(&self) -> &str {
@@ -33,6 +40,7 @@ impl Trial {
 
 /// How a [`Trial`] ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// It held.
     Pass,
@@ -49,6 +57,12 @@ pub struct Suite {
     launcher: Launcher,
     hints: Hints,
     watchdog: Duration,
+}
+
+impl fmt::Debug for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Suite").field(&self.provider).field(&self.hints).finish()
+    }
 }
 
 impl Suite {

@@ -26,7 +26,7 @@ struct Parts {
 const SEPARATOR: &str = "://";
 
 impl Address {
-    /// The most bytes in a printed address.
+    /// The most bytes in a printed address. A later release may raise it.
     pub const MAX_LEN: usize = 128;
 
     /// Joins a scheme and a location.

@@ -1,10 +1,10 @@
-use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+use zerocopy::IntoBytes;
 
 use crate::message::post_builders;
 use crate::{Access, Buffer, Error, Post, Remote, Result};
 
 /// What an atomic does to each element. The meanings are libfabric's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum AtomicOp {
@@ -51,9 +51,18 @@ pub enum AtomicOp {
 }
 
 impl AtomicOp {
+    /// Every operation. A later release may add to the end.
+    pub const ALL: &[Self] = {
+        use AtomicOp::*;
+        &[
+            Min, Max, Sum, Diff, Prod, LogicalOr, LogicalAnd, LogicalXor, BitOr, BitAnd, BitXor,
+            Read, Write, SwapIfEq, SwapIfNe, SwapIfLe, SwapIfLt, SwapIfGe, SwapIfGt, MaskedSwap,
+        ]
+    };
+
     /// Whether it needs values to compare with.
     pub fn compares(self) -> bool {
-        self as u8 >= Self::SwapIfEq as u8
+        (Self::SwapIfEq as u8..=Self::MaskedSwap as u8).contains(&(self as u8))
     }
 
     /// Whether it is defined for this type.
@@ -63,6 +72,7 @@ impl AtomicOp {
     }
 
     /// The rights that it needs, given whether it returns the old values.
+    #[doc(hidden)]
     pub fn access(self, fetches: bool) -> Access {
         match (self, fetches) {
             (Self::Read, _) => Access::READ,
@@ -102,7 +112,10 @@ impl AtomicOp {
 }
 
 pub(crate) mod sealed {
-    pub trait Arithmetic: Copy + PartialOrd {
+    #[doc(hidden)]
+    pub trait Arithmetic: Copy + PartialOrd + Send + Sync + 'static {
+        fn bytes_of(values: &[Self]) -> &[u8];
+        fn bytes_of_mut(values: &mut [Self]) -> &mut [u8];
         fn sum(self, other: Self) -> Self;
         fn diff(self, other: Self) -> Self;
         fn prod(self, other: Self) -> Self;
@@ -113,7 +126,7 @@ pub(crate) mod sealed {
 }
 
 /// A number that atomics work on.
-pub trait Element: sealed::Arithmetic + FromBytes + IntoBytes + Immutable {
+pub trait Element: sealed::Arithmetic {
     /// Its name at run time.
     const TYPE: ElementType;
 }
@@ -121,7 +134,7 @@ pub trait Element: sealed::Arithmetic + FromBytes + IntoBytes + Immutable {
 macro_rules! elements {
     ($($name:ident: $number:ident as $bits:ident, $sum:expr, $diff:expr, $prod:expr;)*) => {
         /// The type of an atomic's elements.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u8)]
         #[non_exhaustive]
         pub enum ElementType {
@@ -129,6 +142,9 @@ macro_rules! elements {
         }
 
         impl ElementType {
+            /// Every type. A later release may add to the end.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
             /// The bytes in one element, which is also its alignment.
             pub fn size(self) -> usize {
                 match self { $(Self::$name => size_of::<$number>(),)* }
@@ -151,6 +167,8 @@ macro_rules! elements {
         }
 
         impl sealed::Arithmetic for $number {
+            fn bytes_of(values: &[Self]) -> &[u8] { values.as_bytes() }
+            fn bytes_of_mut(values: &mut [Self]) -> &mut [u8] { values.as_mut_bytes() }
             fn sum(self, other: Self) -> Self { $sum(self, other) }
             fn diff(self, other: Self) -> Self { $diff(self, other) }
             fn prod(self, other: Self) -> Self { $prod(self, other) }
@@ -179,32 +197,32 @@ elements! {
 #[non_exhaustive]
 #[must_use]
 pub struct Atomic {
-    /// The operation.
+    #[doc(hidden)]
     pub op: AtomicOp,
-    /// The type of the elements.
+    #[doc(hidden)]
     pub element: ElementType,
-    /// The operands, one for each element, in native byte order.
+    #[doc(hidden)]
     pub operands: Vec<u8>,
-    /// The values to compare with, and their type.
+    #[doc(hidden)]
     pub compare: Option<(ElementType, Vec<u8>)>,
-    /// Where the old values go.
+    #[doc(hidden)]
     pub result: Option<Buffer>,
-    /// The first element, aligned to its size.
+    #[doc(hidden)]
     pub remote: Remote,
-    /// Its peer, context and flags.
+    #[doc(hidden)]
     pub post: Post,
 }
 
 impl Atomic {
     /// Applies `op` to one element for each operand, starting at `remote`.
     pub fn new<T: Element>(op: AtomicOp, operands: &[T], remote: Remote) -> Self {
-        let (operands, post) = (operands.as_bytes().to_vec(), Post::default());
+        let (operands, post) = (T::bytes_of(operands).to_vec(), Post::default());
         Self { op, element: T::TYPE, operands, compare: None, result: None, remote, post }
     }
 
     /// Gives a swap its values to compare with, one for each operand.
     pub fn compare<T: Element>(self, values: &[T]) -> Self {
-        Self { compare: Some((T::TYPE, values.as_bytes().to_vec())), ..self }
+        Self { compare: Some((T::TYPE, T::bytes_of(values).to_vec())), ..self }
     }
 
     /// Returns the old values in `result`, in native byte order.
@@ -215,6 +233,7 @@ impl Atomic {
     post_builders!();
 
     /// Checks that its parts agree with each other.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         let (op, element, len) = (self.op, self.element, self.operands.len());
         let compared = self.compare.as_ref().map(|(element, values)| (*element, values.len()));
@@ -236,5 +255,19 @@ impl Atomic {
             return Ok(());
         };
         Err(Error::invalid(format!("atomic {op:?} on {element:?} {fault}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The wire names each by its place.
+    #[test]
+    fn the_lists_are_in_order() {
+        assert!(AtomicOp::ALL.iter().map(|op| *op as u8).eq(0..=AtomicOp::MaskedSwap as u8));
+        assert!(
+            ElementType::ALL.iter().map(|element| *element as u8).eq(0..=ElementType::F64 as u8)
+        );
     }
 }

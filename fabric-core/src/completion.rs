@@ -1,6 +1,6 @@
 use std::mem::ManuallyDrop;
 
-use crate::{Address, Buffer, Error, PeerId, Refused, Result};
+use crate::{Address, Buffer, Error, Failure, PeerId, Result};
 
 /// What a [`Completion`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +33,7 @@ pub struct Claim(u64);
 
 impl Claim {
     /// The claim with this number, which its provider never uses twice.
+    #[doc(hidden)]
     pub fn new(serial: u64) -> Self {
         Self(serial)
     }
@@ -167,15 +168,16 @@ impl Completion {
 
     /// The entry if it succeeded; otherwise its error and buffer, ready for `?`.
     #[inline]
-    pub fn ok(mut self) -> Result<Self, Refused> {
+    pub fn into_result(mut self) -> Result<Self, Failure> {
         match self.error() {
             None => Ok(self),
-            Some(error) => Err(Refused::new(error.clone(), self.take_buffer())),
+            Some(error) => Err(Failure::new(error.clone(), self.take_buffer())),
         }
     }
 }
 
-/// How providers make entries.
+/// How the engine makes entries.
+#[doc(hidden)]
 impl Completion {
     /// A success that moved `len` bytes.
     #[inline]

@@ -1,5 +1,5 @@
-use std::fmt;
 use std::sync::Arc;
+use std::{env, fmt};
 
 use crate::{Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Result};
 
@@ -39,6 +39,17 @@ impl Setting {
     /// Describes a variable.
     pub const fn new(name: &'static str, kind: &'static str, help: &'static str) -> Self {
         Self { name, kind, help }
+    }
+
+    /// The variable as a boolean, in libfabric's spellings. `None` if it is unset or empty.
+    pub fn flag(&self) -> Result<Option<bool>> {
+        let value = env::var_os(self.name).unwrap_or_default();
+        match value.to_string_lossy().to_lowercase().as_str() {
+            "" => Ok(None),
+            "1" | "true" | "yes" | "on" => Ok(Some(true)),
+            "0" | "false" | "no" | "off" => Ok(Some(false)),
+            _ => Err(Error::invalid(format!("{} is {value:?}; set it to 0 or 1", self.name))),
+        }
     }
 }
 

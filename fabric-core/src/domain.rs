@@ -21,10 +21,17 @@ pub trait Domain: Send + Sync {
     fn address_vector(&self) -> Result<Arc<dyn AddressVector>>;
 
     /// Makes an endpoint.
+    ///
+    /// # Errors
+    /// [`Error::AddressInUse`] or [`Error::BadAddress`] for the address in its options, and
+    /// [`Error::Invalid`] if they name another domain's object.
     fn endpoint(&self, options: EndpointOptions) -> Result<Arc<dyn Endpoint>>;
 
     /// Takes a buffer of `len` bytes from the domain's pool, the fastest kind to send and receive.
     /// It holds zeroes, or whatever its last user left. Dropping it puts it back.
+    ///
+    /// # Errors
+    /// [`Error::PoolExhausted`] at the pool's cap, and [`Error::Os`] at a limit of the system.
     fn alloc(&self, len: usize) -> Result<Buffer>;
 
     /// Makes a queue for connection and peer events.
@@ -38,6 +45,9 @@ pub trait Domain: Send + Sync {
     }
 
     /// Listens for connected endpoints at `address`, or at a fresh one. Requests go to `events`.
+    ///
+    /// # Errors
+    /// As for [`endpoint`](Self::endpoint).
     fn listen(
         &self,
         address: Option<&Address>,
@@ -49,14 +59,16 @@ pub trait Domain: Send + Sync {
 
     /// Opens `memory` to any peer of this domain that holds the region's token.
     fn register(&self, memory: Memory, access: Access) -> Result<Region> {
-        let _ = (memory, access);
-        Err(Error::unsupported("memory regions"))
+        self.register_with(memory, RegionOptions::new(access))
     }
 
     /// Like [`register`](Self::register), for a program with its own way of naming regions.
+    ///
+    /// # Errors
+    /// [`Error::KeyInUse`] for a given key, and [`Error::Os`] if a device can't pin the memory.
     fn register_with(&self, memory: Memory, options: RegionOptions) -> Result<Region> {
         let _ = (memory, options);
-        Err(Error::unsupported("region options"))
+        Err(Error::unsupported("memory regions"))
     }
 
     /// Counts peers' writes and atomic updates to one region, for as long as both it and `counter`
@@ -85,6 +97,7 @@ pub struct ObjectId {
     index: u64,
 }
 
+#[doc(hidden)]
 impl ObjectId {
     /// The id of object `index` in the domain with this serial number.
     pub fn new(domain: u64, index: u64) -> Self {

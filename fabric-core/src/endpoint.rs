@@ -3,8 +3,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Message, ObjectId,
-    Peek, PeerId, Receive, Refused, Result, Rma,
+    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Failure, Message,
+    ObjectId, Peek, PeerId, Receive, Result, Rma,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -67,13 +67,29 @@ pub trait Endpoint: Send + Sync {
     fn peers(&self) -> &Arc<dyn AddressVector>;
 
     /// Sends a message. By default, one that has completed survives the sender's exit.
-    fn send(&self, message: Message) -> Result<(), Refused>;
+    ///
+    /// # Errors
+    /// Any post can be refused with these, and the others say what they add:
+    /// - [`Error::WouldBlock`]: read the queue, and post it again.
+    /// - [`Error::UnknownPeer`] or [`Error::NotConnected`]: there is nobody to post to.
+    /// - [`Error::PeerGone`]: the connection has ended, or the peer turned this endpoint away.
+    /// - [`Error::Closed`], [`Error::Forked`], or [`Error::Invalid`] for options that make no sense.
+    /// - [`Error::Os`]: a new link needs an fd or memory that the system refused.
+    ///
+    /// A datagram that is too long gives [`Error::TooLarge`].
+    fn send(&self, message: Message) -> Result<(), Failure>;
 
     /// Sends a copy of a short message. It completes only if it fails.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send), and [`Error::TooLarge`] past [`max_inject`](crate::Limits::max_inject).
     fn inject(&self, message: Message<&[u8]>) -> Result<()>;
 
-    /// Posts a receive.
-    fn recv(&self, receive: Receive) -> Result<(), Refused>;
+    /// Posts a receive. A message that is too long completes it with [`Error::Truncated`].
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send).
+    fn recv(&self, receive: Receive) -> Result<(), Failure>;
 
     /// Sends from the front of `messages`, locking once. On an error, the refused message and
     /// those after it are still there.
@@ -133,19 +149,29 @@ pub trait Endpoint: Send + Sync {
         Err(Error::unsupported("peek"))
     }
 
-    /// Fills the buffer from a peer's region.
-    fn read(&self, rma: Rma) -> Result<(), Refused> {
-        Err(Refused::new(Error::unsupported("RMA"), rma.buffer))
+    /// Fills the buffer from a peer's region. A wrong key, range or right completes it with
+    /// [`Error::Access`], as it does a write or an atomic.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send), and [`Error::Unsupported`] on a datagram endpoint.
+    fn read(&self, rma: Rma) -> Result<(), Failure> {
+        Err(Failure::new(Error::unsupported("RMA"), rma.buffer))
     }
 
     /// Writes the buffer to a peer's region. It completes once the bytes are there.
-    fn write(&self, rma: Rma) -> Result<(), Refused> {
-        Err(Refused::new(Error::unsupported("RMA"), rma.buffer))
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read).
+    fn write(&self, rma: Rma) -> Result<(), Failure> {
+        Err(Failure::new(Error::unsupported("RMA"), rma.buffer))
     }
 
     /// Updates elements of a peer's region, each one atomically.
-    fn atomic(&self, atomic: Atomic) -> Result<(), Refused> {
-        Err(Refused::new(Error::unsupported("atomics"), atomic.result))
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read), and [`Error::TooLarge`] past [`max_atomic`](crate::Limits::max_atomic).
+    fn atomic(&self, atomic: Atomic) -> Result<(), Failure> {
+        Err(Failure::new(Error::unsupported("atomics"), atomic.result))
     }
 
     /// Asks the listener at `address` for a connection. The answer is an [`Event`](crate::Event).

@@ -9,7 +9,7 @@ use crate::{Address, Buffer, Mismatch, PeerId};
 /// A result whose error is an [`Error`] unless stated.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call or an operation failed.
+/// Why a call or an operation failed. Match on the variant: the text is for people, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -17,18 +17,20 @@ pub enum Error {
     #[error("would block: {0}")]
     WouldBlock(Limit),
     /// The message was longer than the receive buffer, which holds its start.
-    #[error("a message of {len} bytes was cut to fit a receive of {room} bytes")]
+    #[error("a message of {len} bytes was cut to fit a receive of {capacity} bytes")]
+    #[non_exhaustive]
     Truncated {
         /// The length that was sent.
         len: usize,
         /// The length that fitted.
-        room: usize,
+        capacity: usize,
     },
     /// The operation was cancelled, or its endpoint closed first.
     #[error("the operation was cancelled")]
     Cancelled,
     /// The peer died, left, was removed or could not be reached.
     #[error("peer {address} is gone: {cause}")]
+    #[non_exhaustive]
     PeerGone {
         /// The peer.
         address: Address,
@@ -49,6 +51,7 @@ pub enum Error {
     UnknownPeer(PeerId),
     /// Something is larger than a fixed limit.
     #[error("{what} of {len} bytes is over the limit of {limit} bytes")]
+    #[non_exhaustive]
     TooLarge {
         /// What was too large.
         what: &'static str,
@@ -62,6 +65,7 @@ pub enum Error {
         "the buffer pool has no room for {len} bytes under its cap of {cap} bytes; \
          drop buffers or raise DomainOptions::pool_cap"
     )]
+    #[non_exhaustive]
     PoolExhausted {
         /// The length asked for.
         len: usize,
@@ -70,6 +74,7 @@ pub enum Error {
     },
     /// The text is not an address that this provider can use.
     #[error("bad address {text:?}: {reason}")]
+    #[non_exhaustive]
     BadAddress {
         /// The text given.
         text: String,
@@ -99,6 +104,7 @@ pub enum Error {
     Forked,
     /// A system call failed.
     #[error("could not {action}: {}{}", io::Error::from_raw_os_error(*errno), remedy(*errno))]
+    #[non_exhaustive]
     Os {
         /// What was being done.
         action: Cow<'static, str>,
@@ -123,6 +129,26 @@ impl Error {
         Self::BadAddress { text: text.to_owned(), reason: reason.into() }
     }
 
+    /// An [`Error::Truncated`].
+    pub fn truncated(len: usize, capacity: usize) -> Self {
+        Self::Truncated { len, capacity }
+    }
+
+    /// An [`Error::PeerGone`].
+    pub fn peer_gone(address: Address, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::PeerGone { address, cause: cause.into() }
+    }
+
+    /// An [`Error::TooLarge`].
+    pub fn too_large(what: &'static str, len: usize, limit: usize) -> Self {
+        Self::TooLarge { what, len, limit }
+    }
+
+    /// An [`Error::Os`]. `action` is worded to follow "could not".
+    pub fn os(action: impl Into<Cow<'static, str>>, errno: i32) -> Self {
+        Self::Os { action: action.into(), errno }
+    }
+
     /// Whether the same call can succeed later.
     pub fn is_would_block(&self) -> bool {
         matches!(self, Self::WouldBlock(_))
@@ -135,6 +161,28 @@ fn remedy(errno: i32) -> String {
     }
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     format!("; RLIMIT_NOFILE is {limit}, raise it with ulimit -n")
+}
+
+/// Keeps the error, and gives it the nearest kind.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match &error {
+            Error::WouldBlock(_) => Kind::WouldBlock,
+            Error::PeerGone { .. } => Kind::ConnectionReset,
+            Error::Closed | Error::NotConnected => Kind::NotConnected,
+            Error::AddressInUse(_) => Kind::AddrInUse,
+            Error::TimedOut(_) => Kind::TimedOut,
+            Error::Unsupported(_) => Kind::Unsupported,
+            Error::PoolExhausted { .. } => Kind::OutOfMemory,
+            Error::Invalid(_) | Error::BadAddress { .. } | Error::TooLarge { .. } => {
+                Kind::InvalidInput
+            }
+            Error::Os { errno, .. } => Self::from_raw_os_error(*errno).kind(),
+            _ => Kind::Other,
+        };
+        Self::new(kind, error)
+    }
 }
 
 /// The limit behind an [`Error::WouldBlock`], with its value.
@@ -175,20 +223,20 @@ pub enum AccessFault {
 
 /// An operation that failed, with its buffer.
 ///
-/// From a post, it means that the post was not accepted, and no completion follows. From
-/// [`Completion::ok`](crate::Completion::ok) or a future, the operation may have taken effect in
-/// part: the buffer of a truncated receive holds the start of the message.
+/// From a post, it means that the post was refused, and no completion follows. From
+/// [`Completion::into_result`](crate::Completion::into_result) or a future, the operation may have
+/// taken effect in part: the buffer of a truncated receive holds the start of the message.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
-pub struct Refused {
+pub struct Failure {
     /// Why.
     pub error: Error,
     /// The post's buffer, if it had one.
     pub buffer: Option<Buffer>,
 }
 
-impl Refused {
+impl Failure {
     /// Pairs an error with the buffer to give back.
     #[cold]
     pub fn new(error: Error, buffer: impl Into<Option<Buffer>>) -> Self {
@@ -196,21 +244,27 @@ impl Refused {
     }
 }
 
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Self {
-        refused.error
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
     }
 }
 
 /// Turns the failure of a system call into an [`Error::Os`].
-pub trait OsContext<T> {
+pub trait OsContext<T>: sealed::SystemResult {
     /// Names what was being done, to follow "could not".
     fn os(self, action: impl fmt::Display) -> Result<T>;
 }
 
+mod sealed {
+    pub trait SystemResult {}
+    impl<T> SystemResult for rustix::io::Result<T> {}
+    impl<T> SystemResult for std::io::Result<T> {}
+}
+
 impl<T> OsContext<T> for Result<T, Errno> {
     fn os(self, action: impl fmt::Display) -> Result<T> {
-        self.map_err(|e| Error::Os { action: action.to_string().into(), errno: e.raw_os_error() })
+        self.map_err(|e| Error::os(action.to_string(), e.raw_os_error()))
     }
 }
 

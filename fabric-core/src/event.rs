@@ -15,6 +15,7 @@ pub struct Event {
 
 impl Event {
     /// An event for the object with this context.
+    #[doc(hidden)]
     pub fn new(context: u64, kind: EventKind) -> Self {
         Self { context, kind }
     }
@@ -27,11 +28,13 @@ pub enum EventKind {
     /// A peer asks a listener for a connection.
     ConnectRequest(ConnectRequest),
     /// The connection is up. Both ends get this.
+    #[non_exhaustive]
     Connected {
         /// What the accepting end sent; empty at that end.
         private_data: Vec<u8>,
     },
     /// The listener said no.
+    #[non_exhaustive]
     Rejected {
         /// What it sent with its answer.
         private_data: Vec<u8>,
@@ -41,6 +44,7 @@ pub enum EventKind {
     /// The other end shut down, closed or died.
     Shutdown(Error),
     /// A peer of a connectionless endpoint closed or died.
+    #[non_exhaustive]
     PeerLeft {
         /// Its address.
         address: Address,
@@ -49,6 +53,21 @@ pub enum EventKind {
     },
     /// The program pushed this event.
     User,
+}
+
+#[doc(hidden)]
+impl EventKind {
+    pub fn connected(private_data: Vec<u8>) -> Self {
+        Self::Connected { private_data }
+    }
+
+    pub fn rejected(private_data: Vec<u8>) -> Self {
+        Self::Rejected { private_data }
+    }
+
+    pub fn peer_left(address: Address, peer: Option<PeerId>) -> Self {
+        Self::PeerLeft { address, peer }
+    }
 }
 
 /// Turns a request down, for [`ConnectRequest`].
@@ -69,6 +88,7 @@ pub struct ConnectRequest {
 
 impl ConnectRequest {
     /// A request from `peer` that arrived at `listener`.
+    #[doc(hidden)]
     pub fn new(
         id: ObjectId,
         listener: Address,
@@ -80,6 +100,7 @@ impl ConnectRequest {
     }
 
     /// Its identity within its domain.
+    #[doc(hidden)]
     pub fn id(&self) -> ObjectId {
         self.id
     }

@@ -51,7 +51,7 @@ impl FromStr for EndpointType {
 bitflags::bitflags! {
     /// What an endpoint can do. The names are libfabric's, without `FI_`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Capabilities: u32 {
+    pub struct Capabilities: u64 {
         /// Untagged messages.
         const MSG = 1;
         /// Tagged messages.

@@ -1,10 +1,16 @@
 //! The vocabulary and traits of selvedge. Programs use them through the `selvedge` crate;
-//! providers implement them, with the parts in [`provider`].
+//! providers implement them through `selvedge-engine`, with the parts in [`provider`].
+//!
+//! Items that are hidden from these pages serve selvedge's own crates, and may change in any release.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("selvedge needs 64-bit Linux");
 
 mod address;
 mod atomic;
 mod buffer;
 mod completion;
+mod debug;
 mod discovery;
 mod domain;
 mod endpoint;
@@ -30,11 +36,13 @@ pub use completion::{Claim, Completion, CompletionKind};
 pub use discovery::{Candidate, Discovery, Hints, Mismatch, Provider, Setting};
 pub use domain::{Domain, ObjectId};
 pub use endpoint::{Endpoint, Listener, Statistics};
-pub use error::{AccessFault, Error, Limit, Refused, Result};
+pub use error::{AccessFault, Error, Failure, Limit, Result};
 pub use event::{ConnectRequest, Event, EventKind};
 pub use info::{Capabilities, EndpointType, Info, Limits};
 pub use memory::{Memory, Region};
-pub use message::{CompletionLevel, Filter, Message, Peek, Post, Receive, Room};
+pub use message::{CompletionLevel, Message, Peek, Receive};
+#[doc(hidden)]
+pub use message::{Filter, Post, Room};
 pub use options::{Counted, DomainOptions, EndpointOptions, KeyChoice, RegionOptions};
 pub use peer::{AddressVector, PeerId};
 pub use queue::{CompletionQueue, Counter, EventQueue};
@@ -43,12 +51,14 @@ pub use wait::{WaitFd, WaitObject};
 
 /// Parts for those who write a provider.
 pub mod provider {
-    pub use crate::buffer::{Arena, Carver, Chunk, HeapArena, Pool, Site};
+    pub use crate::buffer::{Arena, Chunk, HeapArena, Site};
     pub use crate::error::OsContext;
-    pub use crate::event::Rejecter;
-    pub use crate::exact::{ExactQueue, Readiness, Signal};
-    pub use crate::sys::{
-        Credentials, EventFd, Mapping, Origin, Slot, Span, Uninherited, random_u64,
-        spawn_without_signals,
+    pub use crate::sys::{Mapping, Origin, Span, Uninherited, random_u64};
+    #[doc(hidden)]
+    pub use crate::{
+        buffer::{Carver, Pool},
+        event::Rejecter,
+        exact::{ExactQueue, Readiness, Signal},
+        sys::{Credentials, EventFd, Slot, fence_bus, spawn_without_signals},
     };
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::{fmt, io, ptr};
+use std::{fmt, hint, io, ptr};
 
 use crate::provider::{Mapping, Origin, OsContext, Span};
 use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
@@ -13,7 +13,7 @@ use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
 /// Whole pages, zeroed at first, that can be [registered](crate::Domain::register).
 ///
 /// Clones share the pages. A copy that races with a write may see part of it; a completion, a
-/// counter or an atomic tells when the bytes are whole.
+/// counter or an atomic tells when the bytes are whole. A race detector reports such a copy.
 #[derive(Clone)]
 pub struct Memory {
     /// Exposed, since a caller's memory may be named by address alone.
@@ -31,6 +31,7 @@ impl Memory {
     }
 
     /// The first `len` bytes of pages that a provider mapped.
+    #[doc(hidden)]
     pub fn over(pages: Mapping, len: usize) -> Result<Self> {
         if len > pages.size() || !pages.is_writable() {
             return Err(Error::invalid("the pages are too few, or read-only"));
@@ -49,7 +50,7 @@ impl Memory {
     }
 
     /// The address of its first byte.
-    pub fn address(&self) -> usize {
+    pub fn addr(&self) -> usize {
         self.start
     }
 
@@ -84,26 +85,42 @@ impl Memory {
 
     /// Fills `out` from `offset`.
     pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.span(offset, out.len())?.copy_to(out);
+        let start = self.locate(offset, out.len())?;
+        // SAFETY: the range is mapped, and `out` is exclusive.
+        unsafe { copy_racing(start, out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
     /// Stores `bytes` at `offset`.
-    pub fn copy_in<'a>(&self, offset: usize, bytes: impl Into<Span<'a>>) -> Result<()> {
-        let bytes = bytes.into();
+    pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.copy_span_in(offset, bytes.into())
+    }
+
+    /// [`copy_in`](Self::copy_in), for a provider.
+    pub fn copy_span_in(&self, offset: usize, bytes: Span<'_>) -> Result<()> {
         let start = self.locate(offset, bytes.len())?;
         // SAFETY: both ranges are mapped, and no reference to these pages exists.
-        unsafe { ptr::copy(bytes.as_ptr(), start, bytes.len()) };
+        unsafe { copy_racing(bytes.as_ptr(), start, bytes.len()) };
         Ok(())
     }
 
     /// Reads the element at `offset` atomically.
     pub fn load<T: Element>(&self, offset: usize) -> Result<T> {
-        self.atomic(offset, AtomicOp::Read, T::truth(false), T::truth(false))
+        self.atomic(offset, AtomicOp::Read, T::truth(false))
     }
 
     /// Applies `op` to the element at `offset`, atomically with peers' atomics. Returns the old value.
-    pub fn atomic<T: Element>(
+    pub fn atomic<T: Element>(&self, offset: usize, op: AtomicOp, operand: T) -> Result<T> {
+        if op.compares() {
+            return Err(Error::invalid(format!(
+                "{op:?} needs a value to compare with; use compare_atomic"
+            )));
+        }
+        self.compare_atomic(offset, op, operand, operand)
+    }
+
+    /// Like [`atomic`](Self::atomic), for an operation that [compares](AtomicOp::compares).
+    pub fn compare_atomic<T: Element>(
         &self,
         offset: usize,
         op: AtomicOp,
@@ -114,6 +131,7 @@ impl Memory {
     }
 
     /// [`atomic`](Self::atomic) for a type known only at run time; values are in the low bits.
+    #[doc(hidden)]
     pub fn atomic_bits(
         &self,
         offset: usize,
@@ -133,7 +151,8 @@ impl Memory {
                 let cell = unsafe { <$atomic>::from_ptr(start.cast()) };
                 let changed = |old| {
                     let new = element.apply(op, [u64::from(old), operand, compare]);
-                    (new != u64::from(old)).then_some(new as _)
+                    // Even an unchanged value is stored, or earlier stores could pass it.
+                    (op != AtomicOp::Read).then_some(new as _)
                 };
                 u64::from(cell.try_update(SeqCst, SeqCst, changed).unwrap_or_else(|same| same))
             }};
@@ -147,18 +166,28 @@ impl Memory {
     }
 
     /// One `read` from `fd` into up to `len` bytes at `offset`. Returns the bytes read.
-    pub fn read_from(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
+    pub fn read_fd(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
         let start = self.locate(offset, len)?;
         // SAFETY: the range is mapped and writable, and no reference to it exists.
         moved(unsafe { libc::read(fd.as_fd().as_raw_fd(), start.cast(), len) }).os("read the fd")
     }
 
     /// One `write` to `fd` of up to `len` bytes at `offset`. Returns the bytes written.
-    pub fn write_to(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
+    pub fn write_fd(&self, fd: impl AsFd, offset: usize, len: usize) -> Result<usize> {
         let start = self.locate(offset, len)?;
         // SAFETY: the range is mapped.
         moved(unsafe { libc::write(fd.as_fd().as_raw_fd(), start.cast(), len) }).os("write the fd")
     }
+}
+
+/// A copy that the compiler can't see into, so that it assumes nothing of bytes that others change.
+///
+/// # Safety
+/// `len` bytes are readable at `from` and writable at `to`.
+unsafe fn copy_racing(from: *const u8, to: *mut u8, len: usize) {
+    let copy: unsafe extern "C" fn(_, _, _) -> _ = hint::black_box(libc::memmove);
+    // SAFETY: the caller's promise.
+    unsafe { copy(to.cast(), from.cast(), len) };
 }
 
 fn moved(count: isize) -> io::Result<usize> {
@@ -180,6 +209,7 @@ pub struct Region {
 
 impl Region {
     /// A region that stays registered until `registration` is dropped.
+    #[doc(hidden)]
     pub fn new(memory: Memory, token: Token, registration: impl Send + Sync + 'static) -> Self {
         Self { _registration: Box::new(registration), memory, token }
     }

@@ -1,7 +1,7 @@
 use crate::{Buffer, Claim, PeerId};
 
 /// How far a send must get before it completes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum CompletionLevel {
     /// The buffer can be used again.
@@ -86,13 +86,13 @@ pub(crate) use post_builders;
 pub struct Message<P = Buffer> {
     /// The bytes.
     pub payload: P,
-    /// The tag. Tagged and untagged messages never match each other's receives.
+    #[doc(hidden)]
     pub tag: Option<u64>,
-    /// The remote CQ data.
+    #[doc(hidden)]
     pub data: Option<u64>,
-    /// When it completes.
+    #[doc(hidden)]
     pub level: CompletionLevel,
-    /// Its peer, context and flags.
+    #[doc(hidden)]
     pub post: Post,
 }
 
@@ -127,8 +127,8 @@ impl<P> Message<P> {
 
     /// Adds a word that appears in the receiver's completion.
     #[inline]
-    pub fn data(self, data: u64) -> Self {
-        Self { data: Some(data), ..self }
+    pub fn data(self, data: impl Into<Option<u64>>) -> Self {
+        Self { data: data.into(), ..self }
     }
 
     /// Sets when it completes.
@@ -229,15 +229,15 @@ impl Room {
 #[non_exhaustive]
 #[must_use]
 pub struct Receive {
-    /// Where the message goes.
+    #[doc(hidden)]
     pub room: Room,
-    /// Which messages it takes.
+    #[doc(hidden)]
     pub filter: Filter,
-    /// The claimed message that it takes, whatever the filter.
+    #[doc(hidden)]
     pub claim: Option<Claim>,
-    /// Comes back in the completion.
+    #[doc(hidden)]
     pub context: u64,
-    /// Whether success goes unreported.
+    #[doc(hidden)]
     pub silent: bool,
 }
 
@@ -279,6 +279,11 @@ impl Receive {
     }
 
     filter_builders!();
+
+    /// Gives its buffer back, as for a receive that a batch left unposted.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.room.into_buffer()
+    }
 }
 
 /// A look at messages that no receive has taken.
@@ -286,13 +291,13 @@ impl Receive {
 #[non_exhaustive]
 #[must_use]
 pub struct Peek {
-    /// Which messages it sees.
+    #[doc(hidden)]
     pub filter: Filter,
-    /// Whether it sets the message aside.
+    #[doc(hidden)]
     pub claim: bool,
-    /// Whether it leaves the domain undriven.
+    #[doc(hidden)]
     pub passive: bool,
-    /// Comes back in the completion.
+    #[doc(hidden)]
     pub context: u64,
 }
 

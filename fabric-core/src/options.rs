@@ -10,11 +10,11 @@ use crate::{
 #[non_exhaustive]
 #[must_use]
 pub struct DomainOptions {
-    /// Whether the progress thread starts at once.
+    #[doc(hidden)]
     pub automatic_progress: bool,
-    /// The most bytes that the buffer pool may hold.
+    #[doc(hidden)]
     pub pool_cap: usize,
-    /// How long a `wait` spins before it sleeps.
+    #[doc(hidden)]
     pub spin: Duration,
 }
 
@@ -48,7 +48,7 @@ impl DomainOptions {
 }
 
 /// Where a region's key comes from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum KeyChoice {
     /// 64 random bits.
@@ -62,15 +62,15 @@ pub enum KeyChoice {
 }
 
 /// How to [register](crate::Domain::register_with) memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
 pub struct RegionOptions {
-    /// What peers may do.
+    #[doc(hidden)]
     pub access: Access,
-    /// Where the key comes from.
+    #[doc(hidden)]
     pub key: KeyChoice,
-    /// The offset by which peers name the first byte.
+    #[doc(hidden)]
     pub first_offset: u64,
 }
 
@@ -92,7 +92,7 @@ impl RegionOptions {
 }
 
 /// The operations that a [`Counter`] can count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Counted {
     /// Sends and injects.
@@ -111,37 +111,37 @@ pub enum Counted {
 }
 
 /// How to make an [`Endpoint`]. Every object named here must come from the same domain.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
 pub struct EndpointOptions {
-    /// Where sends, RMA and atomics complete.
+    #[doc(hidden)]
     pub send_queue: Arc<dyn CompletionQueue>,
-    /// Where receives, peeks and peers' writes with data complete.
+    #[doc(hidden)]
     pub recv_queue: Arc<dyn CompletionQueue>,
-    /// The type, if not the domain's.
+    #[doc(hidden)]
     pub endpoint_type: Option<EndpointType>,
-    /// The address to bind, if not a fresh one.
+    #[doc(hidden)]
     pub address: Option<Address>,
-    /// The endpoint whose address this one shares, and the lane that tells them apart.
+    #[doc(hidden)]
     pub lane: Option<(Arc<dyn Endpoint>, u16)>,
-    /// The address vector, if not one of its own.
+    #[doc(hidden)]
     pub peers: Option<Arc<dyn AddressVector>>,
-    /// Where connections and departures are reported.
+    #[doc(hidden)]
     pub events: Option<Arc<dyn EventQueue>>,
-    /// The counters, with what each counts.
+    #[doc(hidden)]
     pub counters: Vec<(Counted, Arc<dyn Counter>)>,
-    /// The context of its events, room entries and peers' writes.
+    #[doc(hidden)]
     pub context: u64,
-    /// Whether a *would block* is followed by a room entry.
+    #[doc(hidden)]
     pub room_entries: bool,
-    /// The most outstanding sends, RMA and atomics.
+    #[doc(hidden)]
     pub send_depth: usize,
-    /// The most of those to one peer.
+    #[doc(hidden)]
     pub peer_depth: usize,
-    /// The most outstanding receives and standing peeks.
+    #[doc(hidden)]
     pub recv_depth: usize,
-    /// The bytes of unmatched messages to hold, beyond each peer's own share.
+    #[doc(hidden)]
     pub unexpected_cap: usize,
 }
 

@@ -12,9 +12,11 @@ pub struct PeerId(NonZeroU32);
 
 impl PeerId {
     /// The most peers in one address vector.
+    #[doc(hidden)]
     pub const CAPACITY: usize = 1 << 23;
 
     /// The id for a place, as an address vector gives it out. `index` is below [`Self::CAPACITY`].
+    #[doc(hidden)]
     pub fn new(index: usize, generation: u8) -> Self {
         // The low bit is always set, so that an optional id is no larger.
         Self(NonZeroU32::MIN | (index as u32) << 9 | u32::from(generation) << 1)
@@ -23,6 +25,7 @@ impl PeerId {
     /// The id of the first peer to be given `index`. Until a vector has removed a peer, this
     /// finds its ids without the lock that [`AddressVector::peer_at`] takes.
     #[inline]
+    #[doc(hidden)]
     pub fn first_at(index: usize) -> Option<Self> {
         (index < Self::CAPACITY).then(|| Self::new(index, 0))
     }
@@ -53,6 +56,9 @@ pub trait AddressVector: Send + Sync {
 
     /// Adds a peer at the lowest free index, or returns the id that it already has.
     /// Nothing is sent: the first operation that names the peer connects.
+    ///
+    /// # Errors
+    /// [`Error::BadAddress`](crate::Error::BadAddress) if this provider can't use the address.
     fn insert(&self, address: &Address) -> Result<PeerId>;
 
     /// A peer's address.

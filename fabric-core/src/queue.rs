@@ -35,7 +35,7 @@ pub trait CompletionQueue: WaitObject {
     }
 
     /// Waits until an entry is pending, and leaves it there. Returns `false` once `timeout` has passed.
-    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
         let _ = timeout;
         Err(Error::unsupported("waiting without reading"))
     }
@@ -69,7 +69,7 @@ pub trait EventQueue: WaitObject {
     fn push(&self, context: u64) -> Result<()>;
 
     /// Waits until an event is pending, and leaves it there. Returns `false` once `timeout` has passed.
-    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
         let _ = timeout;
         Err(Error::unsupported("waiting without reading"))
     }

@@ -43,6 +43,7 @@ const TOKEN_VERSION: u8 = 1;
 
 impl Token {
     /// The token of a region, as its provider makes it.
+    #[doc(hidden)]
     pub fn new(key: u64, len: u64, access: Access) -> Self {
         Self { key, len, first_offset: 0, access, device_key: None }
     }
@@ -53,6 +54,7 @@ impl Token {
     }
 
     /// Sets [`first_offset`](Self::first_offset).
+    #[doc(hidden)]
     pub fn with_first_offset(self, first_offset: u64) -> Self {
         Self { first_offset, ..self }
     }
@@ -63,11 +65,13 @@ impl Token {
     }
 
     /// Adds the key by which a device serves the region without its program.
+    #[doc(hidden)]
     pub fn with_device_key(self, device_key: Option<u32>) -> Self {
         Self { device_key, ..self }
     }
 
     /// That key, if there is one.
+    #[doc(hidden)]
     pub fn device_key(&self) -> Option<u32> {
         self.device_key
     }
@@ -93,6 +97,7 @@ impl Token {
     }
 
     /// Checks an access of `len` bytes at `offset`.
+    #[doc(hidden)]
     pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), AccessFault> {
         if !self.access.contains(access) {
             return Err(AccessFault::Rights);
@@ -171,7 +176,7 @@ impl fmt::Debug for Token {
 /// Rma::new(bytes, pointer as u64)
 /// # }
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Remote {
     /// The region.
@@ -185,13 +190,13 @@ pub struct Remote {
 #[non_exhaustive]
 #[must_use]
 pub struct Rma {
-    /// The local bytes; its length is the length moved.
+    #[doc(hidden)]
     pub buffer: Buffer,
-    /// The remote place.
+    #[doc(hidden)]
     pub remote: Remote,
-    /// The remote CQ data of a write.
+    #[doc(hidden)]
     pub data: Option<u64>,
-    /// Its peer, context and flags.
+    #[doc(hidden)]
     pub post: Post,
 }
 
@@ -202,8 +207,8 @@ impl Rma {
     }
 
     /// Makes a write give the target an entry with this word, once the bytes have landed.
-    pub fn data(self, data: u64) -> Self {
-        Self { data: Some(data), ..self }
+    pub fn data(self, data: impl Into<Option<u64>>) -> Self {
+        Self { data: data.into(), ..self }
     }
 
     post_builders!();

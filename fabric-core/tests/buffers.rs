@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use selvedge_core::provider::{Carver, HeapArena, Pool};
+use selvedge_core::provider::{Arena, Carver, Chunk, HeapArena, Mapping, Pool};
 use selvedge_core::{AtomicOp, Buffer, Error, Memory, SharedBuffer};
 
 fn text(bytes: &str) -> Buffer {
@@ -63,7 +63,7 @@ fn carved_pieces_are_apart_and_rejoin() {
 fn a_pool_recycles_and_stops_at_its_cap() {
     let pool = Pool::new(Box::new(HeapArena), 1 << 20);
     let (first, second) = (pool.alloc(300_000).unwrap(), pool.alloc(1 << 19).unwrap());
-    assert_eq!(pool.alloc(1).unwrap_err(), Error::PoolExhausted { len: 1, cap: 1 << 20 });
+    assert!(matches!(pool.alloc(1), Err(Error::PoolExhausted { len: 1, cap: 0x10_0000, .. })));
     assert!(pool.alloc(usize::MAX).is_err());
     let place = first.as_ptr();
     drop(first);
@@ -75,7 +75,7 @@ fn a_pool_recycles_and_stops_at_its_cap() {
 #[test]
 fn memory_checks_range_and_alignment() {
     let memory = Memory::new(16).unwrap();
-    assert_eq!(memory.atomic(8, AtomicOp::Diff, 2i32, 0), Ok(0));
+    assert_eq!(memory.atomic(8, AtomicOp::Diff, 2i32), Ok(0));
     assert_eq!(memory.load::<i32>(8), Ok(-2));
     assert!(memory.load::<u64>(4).is_err() && memory.load::<u8>(16).is_err());
     assert!(memory.copy_in(usize::MAX, b"ab").is_err());
@@ -85,9 +85,21 @@ fn memory_checks_range_and_alignment() {
 fn memory_moves_to_and_from_an_fd() {
     let (memory, (mut reader, mut writer)) = (Memory::new(8).unwrap(), std::io::pipe().unwrap());
     writer.write_all(b"abc").unwrap();
-    assert_eq!(memory.read_from(&reader, 1, 7), Ok(3));
-    assert_eq!(memory.write_to(&writer, 0, 3), Ok(3));
+    assert_eq!(memory.read_fd(&reader, 1, 7), Ok(3));
+    assert_eq!(memory.write_fd(&writer, 0, 3), Ok(3));
     let mut back = [9; 3];
     reader.read_exact(&mut back).unwrap();
     assert_eq!(&back, b"\0ab");
+}
+
+#[test]
+fn a_pool_refuses_pages_that_others_can_write() {
+    struct Aliased;
+    impl Arena for Aliased {
+        fn grow(&self, len: usize) -> selvedge_core::Result<Chunk> {
+            Mapping::share("aliased", len, true).map(|(pages, _)| Chunk::new(pages, ()))
+        }
+    }
+    let error = Pool::new(Box::new(Aliased), 1 << 20).alloc(1).unwrap_err();
+    assert!(error.to_string().contains("others can write"), "{error}");
 }

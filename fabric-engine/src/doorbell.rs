@@ -42,11 +42,12 @@ impl Doorbell {
     #[inline]
     pub fn must_ring(&self) -> Option<Bell> {
         fence(SeqCst);
-        if self.0.load(Relaxed) == 0 {
+        let seen = self.0.load(Relaxed);
+        if seen == 0 {
             return None;
         }
-        match self.0.swap(0, Relaxed) {
-            0 => None,
+        // Across a bus the swap is not atomic, and may erase a request that it did not read.
+        match self.0.swap(0, Relaxed).max(seen) {
             word if word == Bell::Any as u32 => Some(Bell::Any),
             _ => Some(Bell::Named),
         }

@@ -10,7 +10,11 @@ mod matching;
 mod monitor;
 mod protocol;
 
+#[doc(hidden)]
+#[allow(missing_debug_implementations)]
 pub mod reliable;
+#[doc(hidden)]
+#[allow(missing_debug_implementations)]
 pub mod ring;
 mod sync;
 mod table;

@@ -230,10 +230,10 @@ impl<S: Driven> Monitor<S> {
         let Some(driver) = inner.driver.as_mut().filter(|driver| !driver.kicked) else { return };
         let must_wake = (news && driver.role == Role::Caller)
             || match inner.state.arm() {
-                Rest::Busy => true,
                 Rest::Until(timer) => {
                     timer.is_some_and(|at| driver.until.is_none_or(|until| at < until))
                 }
+                _ => true,
             };
         if must_wake {
             self.kick(driver);

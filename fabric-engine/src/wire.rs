@@ -303,8 +303,8 @@ impl Frame {
             Kind::Atomic => Self::Atomic {
                 op: first,
                 reach: reach()?,
-                action: AtomicOp::try_read_from_bytes(&[(second >> 8) as u8]).ok()?,
-                element: ElementType::try_read_from_bytes(&[second as u8]).ok()?,
+                action: *AtomicOp::ALL.get(usize::from((second >> 8) as u8))?,
+                element: *ElementType::ALL.get(usize::from(second as u8))?,
                 fetches: flags.contains(Flags::FETCHES),
             },
         };

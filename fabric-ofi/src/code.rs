@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use selvedge::{AccessFault, Error, Refused};
+use selvedge::{AccessFault, Error, Failure};
 
 pub use crate::abi::Code;
 use crate::settings::log;
@@ -47,8 +47,8 @@ impl From<Error> for Code {
     }
 }
 
-impl From<Refused> for Code {
-    fn from(refused: Refused) -> Self {
+impl From<Failure> for Code {
+    fn from(refused: Failure) -> Self {
         refused.error.into()
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
-use selvedge::provider::random_u64;
 use selvedge::{Address, Error, Info};
+use selvedge_core::provider::random_u64;
 
 use crate::abi::AddressFormat;
 use crate::code::{Code, Result};

@@ -52,12 +52,13 @@ pub fn run(args: &Args) -> Result<()> {
             Outcome::Pass => ("pass", ""),
             Outcome::Skip(reason) => ("skip", reason.as_str()),
             Outcome::Fail(reason) => ("fail", reason.as_str()),
+            _ => ("fail", ""),
         };
-        failed += usize::from(matches!(outcome, Outcome::Fail(_)));
-        skipped += usize::from(matches!(outcome, Outcome::Skip(_)));
+        failed += usize::from(result == "fail");
+        skipped += usize::from(result == "skip");
         let line = if args.json {
             let provider = &candidate.info.provider;
-            json!({ "provider": provider, "endpoint": endpoint, "case": case, "result": result, "detail": detail }).to_string()
+            json!({ "provider": provider, "endpoint_type": endpoint, "case": case, "result": result, "detail": detail }).to_string()
         } else {
             detail.lines().fold(format!("{result}  {endpoint:<5}  {case}"), |all, line| {
                 format!("{all}\n      {line}")

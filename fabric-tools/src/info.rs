@@ -102,7 +102,7 @@ fn offer_json(candidate: &Candidate) -> Value {
         "fabric": info.fabric,
         "domain": info.domain,
         "version": candidate.provider.version(),
-        "endpoint": info.endpoint_type.name(),
+        "endpoint_type": info.endpoint_type.name(),
         "caps": capability_names(candidate),
     });
     limits(candidate).into_iter().for_each(|(name, value)| object[name] = value.into());

@@ -143,7 +143,10 @@ fn mistakes_give_one_line() {
 fn info_lists_filters_and_explains() {
     assert!(text("info -p shm -t FI_EP_MSG -v").contains("    type: FI_EP_MSG\n"));
     assert_eq!(
-        rows("info -p shm -c FI_MSG|FI_RMA").iter().map(|row| &row["endpoint"]).collect::<Vec<_>>(),
+        rows("info -p shm -c FI_MSG|FI_RMA")
+            .iter()
+            .map(|row| &row["endpoint_type"])
+            .collect::<Vec<_>>(),
         ["rdm", "msg"]
     );
     assert!(text("info -l").contains("shm:\n    version: "));
@@ -156,7 +159,7 @@ fn conform_reports_each_case_and_fails_on_a_hang() {
     assert!(
         rows.len() >= 8
             && rows.iter().all(|row| row["result"] == "pass"
-                && row["endpoint"] == "msg"
+                && row["endpoint_type"] == "msg"
                 && row["provider"] == "shm")
     );
     assert_one_line(run("conform -p shm -e rdm --case clause4 --watchdog 0"), "2 failed");

@@ -75,7 +75,7 @@ impl From<Error> for io::Error {
 
 impl From<Error> for selvedge_core::Error {
     fn from(error: Error) -> Self {
-        let action = format!("{} ({})", error.action, error.reason).into();
-        Self::Os { action, errno: error.errno() }
+        let action = format!("{} ({})", error.action, error.reason);
+        Self::os(action, error.errno())
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 use rustix::param::page_size;
 use selvedge_core::Memory;
-use selvedge_core::provider::{Mapping, Origin};
+use selvedge_core::provider::{Mapping, Origin, fence_bus};
 
 use crate::backend::Hold;
 use crate::error::errno_of;
@@ -51,9 +51,9 @@ impl Pages {
         self.0.copy_out(within, out).map_err(failed)
     }
 
-    /// Reads the word at `within`, a multiple of 8, in one piece.
+    /// Reads the word at `within`, a multiple of 8, in one piece and before later loads.
     pub fn load(&self, within: usize) -> Result<u64> {
-        self.0.load(within).map_err(failed)
+        self.0.load(within).inspect(|_| fence_bus()).map_err(failed)
     }
 
     /// Writes the word at `within`, a multiple of 8, in one piece and after earlier stores.
@@ -63,12 +63,12 @@ impl Pages {
 
     /// One `read` from `fd` into up to `len` bytes at `within`. Returns the bytes read.
     pub fn read_fd(&self, fd: impl AsFd, within: usize, len: usize) -> Result<usize> {
-        self.0.read_from(fd, within, len).map_err(failed)
+        self.0.read_fd(fd, within, len).map_err(failed)
     }
 
     /// One `write` to `fd` of up to `len` bytes at `within`. Returns the bytes written.
     pub fn write_fd(&self, fd: impl AsFd, within: usize, len: usize) -> Result<usize> {
-        self.0.write_to(fd, within, len).map_err(failed)
+        self.0.write_fd(fd, within, len).map_err(failed)
     }
 }
 
@@ -97,7 +97,7 @@ pub struct ReadOnlyPages {
 }
 
 impl ReadOnlyPages {
-    /// Fills `out` from `within`.
+    /// Fills `out` from `within`, before any later load.
     pub fn copy_out(&self, within: usize, out: &mut [u8]) -> Result<()> {
         self.origin.check().map_err(failed)?;
         let (bytes, size) = (self.mapping.span().take(self.len).skip(within), self.len);
@@ -106,6 +106,7 @@ impl ReadOnlyPages {
             return Err(Error::new(Errno::INVAL, "read a mapping", reason));
         }
         bytes.copy_to(out);
+        fence_bus();
         Ok(())
     }
 }

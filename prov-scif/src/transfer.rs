@@ -62,14 +62,18 @@ impl Connection {
         self.transfer(access, |_| Near::ReadToMemory(room), how)
     }
 
-    /// Copies ordinary memory, such as a `&[u8]`, to the peer's window.
-    pub fn vwrite_to<'a>(
+    /// Copies ordinary memory to the peer's window.
+    pub fn vwrite_to(&self, bytes: &[u8], remote: RemoteOffset, how: Transfer) -> Result<()> {
+        self.write_span(bytes.into(), remote, how)
+    }
+
+    pub(crate) fn write_span(
         &self,
-        bytes: impl Into<Span<'a>>,
+        bytes: Span<'_>,
         remote: RemoteOffset,
         how: Transfer,
     ) -> Result<()> {
-        let (bytes, remote) = (bytes.into(), Some((remote, Protection::WRITE)));
+        let remote = Some((remote, Protection::WRITE));
         let access = Access { verb: "write", len: bytes.len(), local: None, remote };
         self.transfer(access, |_| Near::WriteFromMemory(bytes), how)
     }

@@ -52,7 +52,7 @@ fn another_version_and_a_stranger_are_named() {
         endpoint.send(Message::new(vec![7]).to(peer.clone().unwrap())).unwrap();
         let connection = listener.accept().unwrap();
         connection.send_all(answer).unwrap();
-        let error = queue.next(WATCHDOG).unwrap().unwrap().ok().unwrap_err().error;
+        let error = queue.next(WATCHDOG).unwrap().unwrap().into_result().unwrap_err().error;
         assert!(
             matches!(error, Error::PeerGone { .. }) && error.to_string().contains(cause),
             "{error}"

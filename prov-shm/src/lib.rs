@@ -46,7 +46,7 @@ impl Default for Shm {
     fn default() -> Self {
         Self {
             folder: env::var_os(FOLDER.name).filter(|path| !path.is_empty()).map(PathBuf::from),
-            cross_memory: env::var_os(CROSS_MEMORY.name).is_none_or(|value| value != "0"),
+            cross_memory: CROSS_MEMORY.flag() != Ok(Some(false)),
         }
     }
 }
@@ -82,6 +82,7 @@ impl Provider for Shm {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
+        CROSS_MEMORY.flag()?;
         selvedge_engine::open_domain(
             ShmTransport::new(self.clone())?,
             copy::SharedArena,

@@ -98,6 +98,7 @@ macro_rules! identity {
 /// Reliable endpoints on connected queue pairs, and datagram endpoints on a datagram one.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
+#[must_use]
 pub struct Verbs;
 
 impl Verbs {
@@ -127,6 +128,7 @@ impl Provider for Verbs {
 /// Reliable connectionless endpoints on one datagram queue pair.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
+#[must_use]
 pub struct VerbsUd;
 
 impl VerbsUd {

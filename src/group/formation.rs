@@ -48,7 +48,7 @@ fn greet(lane: &mut Lane, size: usize) -> Result<Buffer> {
             .endpoint
             .send(hello)
             .map_err(Error::from)
-            .and_then(|()| Ok(lane.next(|| "rank 0".to_owned())?.ok()?));
+            .and_then(|()| Ok(lane.next(|| "rank 0".to_owned())?.into_result()?));
         let refused = match delivered.and_then(|_| lane.receive(0, Step::Members)) {
             Err(refused @ Error::PeerGone { .. }) => refused,
             answer => return answer,
@@ -73,7 +73,7 @@ fn gather(lane: &Lane, size: usize) -> Result<Vec<Address>> {
             let first = (0..size).find(|rank| !members.contains_key(rank)).unwrap_or_default();
             format!("{} members, rank {first} among them,", size - members.len())
         };
-        let hello = lane.next(absent)?.ok()?;
+        let hello = lane.next(absent)?.into_result()?;
         let (Some(address), Some(rank)) = (hello.unknown_sender(), hello.data()) else { continue };
         if hello.bytes() != (size as u64).to_le_bytes() || rank >= size as u64 {
             return Err(Error::invalid(format!(

@@ -161,7 +161,7 @@ impl Lane {
                 Some(Error::Cancelled) => return Err(self.reported(&[], rank)),
                 // A member that could not tell whether its greeting arrived has repeated it.
                 None if entry.tag() == Some(Step::Hello as u64) => {}
-                _ => break entry.ok()?,
+                _ => break entry.into_result()?,
             }
         };
         if entry.tag() == Some(Step::Abort as u64) {
@@ -188,6 +188,6 @@ impl Lane {
     fn reported(&self, note: &[u8], rank: usize) -> Error {
         let named = str::from_utf8(note).ok().and_then(|text| text.parse().ok());
         let address = named.unwrap_or_else(|| self.addresses[rank].clone());
-        Error::PeerGone { address, cause: "it died, failed or left its group".into() }
+        Error::peer_gone(address, "it died, failed or left its group")
     }
 }

@@ -3,27 +3,26 @@
 mod formation;
 mod lane;
 
-use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, iter};
 
 use lane::{Lane, Step};
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Error, Result, SharedBuffer};
-use zerocopy::IntoBytes;
 
 /// How to form a [`Group`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GroupOptions {
     lane: u16,
-    deadline: Duration,
+    join_timeout: Duration,
     timeout: Option<Duration>,
 }
 
 impl Default for GroupOptions {
     fn default() -> Self {
-        Self { lane: 1, deadline: Duration::from_secs(60), timeout: None }
+        Self { lane: 1, join_timeout: Duration::from_secs(60), timeout: None }
     }
 }
 
@@ -39,8 +38,8 @@ impl GroupOptions {
     }
 
     /// Sets how long to wait for the other members to start.
-    pub fn deadline(self, deadline: Duration) -> Self {
-        Self { deadline, ..self }
+    pub fn join_timeout(self, join_timeout: Duration) -> Self {
+        Self { join_timeout, ..self }
     }
 
     /// Limits each operation, so that a member that is stuck but alive is an error too.
@@ -59,6 +58,12 @@ impl GroupOptions {
 pub struct Group {
     lane: Lane,
     timeout: Option<Duration>,
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
 }
 
 impl Group {
@@ -93,7 +98,7 @@ impl Group {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }
         let mut lane = Lane::open(domain, endpoint, options.lane, rank)?;
-        lane.run(Some(options.deadline), |lane| formation::form(lane, size, first))?;
+        lane.run(Some(options.join_timeout), |lane| formation::form(lane, size, first))?;
         Ok(Self { lane, timeout: options.timeout })
     }
 
@@ -163,20 +168,20 @@ impl Group {
         {
             return Err(Error::invalid(format!("{op:?} is no reduction on {:?}", T::TYPE)));
         }
-        let (own, mut theirs) = (values.as_bytes().to_vec(), values.to_vec());
+        let (own, mut theirs) = (T::bytes_of(values).to_vec(), values.to_vec());
         let combine = |own: &mut Vec<u8>, other: &[u8]| {
             if other.len() != own.len() {
                 return Err(Error::invalid("the members passed different numbers of values"));
             }
-            theirs.as_mut_bytes().copy_from_slice(other);
+            T::bytes_of_mut(&mut theirs).copy_from_slice(other);
             iter::zip(&mut *values, &theirs)
                 .for_each(|(own, other)| *own = op.apply(*own, *other, *other));
-            own.copy_from_slice(values.as_bytes());
+            own.copy_from_slice(T::bytes_of(values));
             Ok(())
         };
         let all =
             self.lane.run(self.timeout, |lane| up_and_down(lane, Step::Allreduce, own, combine))?;
-        Span::from(&*all).copy_to(values.as_mut_bytes());
+        Span::from(&*all).copy_to(T::bytes_of_mut(values));
         Ok(())
     }
 }

@@ -38,14 +38,14 @@ type Adjust<'a> = Box<dyn FnOnce(EndpointOptions) -> EndpointOptions + Send + 'a
 /// # Ok(()) }
 /// ```
 #[must_use]
-pub struct Builder<'a> {
+pub struct EndpointBuilder<'a> {
     domain: &'a Arc<dyn Domain>,
     queue_size: usize,
     private_data: &'a [u8],
     adjust: Adjust<'a>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> EndpointBuilder<'a> {
     pub(super) fn new(domain: &'a Arc<dyn Domain>) -> Self {
         Self { domain, queue_size: 4096, private_data: &[], adjust: Box::new(|options| options) }
     }
@@ -83,12 +83,12 @@ impl<'a> Builder<'a> {
         parts.shared.endpoint.connect(address, private_data)?;
         loop {
             match events.next().await.unwrap_or(Err(Error::Closed))?.kind {
-                EventKind::Connected { private_data } => {
+                EventKind::Connected { private_data, .. } => {
                     return Ok(parts.start(Some(events), private_data)?);
                 }
-                EventKind::Rejected { private_data } => {
-                    let (address, cause) = (address.clone(), "it rejected the connection".into());
-                    let error = Error::PeerGone { address, cause };
+                EventKind::Rejected { private_data, .. } => {
+                    let (address, cause) = (address.clone(), "it rejected the connection");
+                    let error = Error::peer_gone(address, cause);
                     return Err(ConnectError { error, rejection: Some(private_data) });
                 }
                 EventKind::ConnectFailed(error) | EventKind::Shutdown(error) => {
@@ -115,7 +115,7 @@ impl<'a> Builder<'a> {
         let mut options = (self.adjust)(EndpointOptions::new(&queue)).room_entries();
         if [options.send_queue.id(), options.recv_queue.id()] != [queue.id(); 2] {
             return Err(Error::invalid(
-                "a tokio endpoint has a completion queue of its own; use Builder::queue_size",
+                "a tokio endpoint has a completion queue of its own; use EndpointBuilder::queue_size",
             ));
         }
         let kind = options.endpoint_type.unwrap_or(self.domain.info().endpoint_type);
@@ -136,9 +136,11 @@ impl<'a> Builder<'a> {
     }
 }
 
-impl fmt::Debug for Builder<'_> {
+impl fmt::Debug for EndpointBuilder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("queue_size", &self.queue_size).finish_non_exhaustive()
+        f.debug_struct("EndpointBuilder")
+            .field("queue_size", &self.queue_size)
+            .finish_non_exhaustive()
     }
 }
 
@@ -158,7 +160,7 @@ impl Parts {
     }
 }
 
-/// Why [`Builder::connect`] failed. `?` turns it into an [`Error`].
+/// Why [`EndpointBuilder::connect`] failed. `?` turns it into an [`Error`].
 ///
 /// ```
 /// # use selvedge::tokio::{Endpoint, Listener};

@@ -9,17 +9,17 @@ use tokio::runtime::Handle;
 use super::driver::{LINGER, Shared};
 use super::label::Terms;
 use super::request::Request;
-use super::{Builder, Completions, Receiver};
+use super::{Completions, EndpointBuilder, Receiver};
 use crate::{
-    Address, AddressVector, Atomic, Buffer, Completion, Domain, Error, Message, PeerId, Receive,
-    Refused, Result, Rma, Statistics,
+    Address, AddressVector, Atomic, Buffer, Completion, Domain, Error, Failure, Message, PeerId,
+    Receive, Result, Rma, Statistics,
 };
 
 /// An [endpoint](crate::Endpoint) whose operations are futures. Clones share it.
 ///
 /// An operation starts when its future is first polled. If a limit is reached it waits for room,
 /// behind earlier posts to the same peer, and never fails with *would block*. A failure is a
-/// [`Refused`], which gives the buffer back. `silent` and `unreported` have no effect.
+/// [`Failure`], which gives the buffer back. `silent` and `unreported` have no effect.
 ///
 /// # Dropping a future
 ///
@@ -67,8 +67,8 @@ impl Endpoint {
     }
 
     /// Starts on an endpoint with other than the defaults.
-    pub fn builder(domain: &Arc<dyn Domain>) -> Builder<'_> {
-        Builder::new(domain)
+    pub fn builder(domain: &Arc<dyn Domain>) -> EndpointBuilder<'_> {
+        EndpointBuilder::new(domain)
     }
 
     /// Where peers reach it.
@@ -98,16 +98,16 @@ impl Endpoint {
 
     /// Sends a message, and gives its buffer back. One longer than
     /// [`max_eager`](crate::Limits::max_eager) ends only after the peer has received it.
-    pub async fn send(&self, message: Message) -> Result<Buffer, Refused> {
+    pub async fn send(&self, message: Message) -> Result<Buffer, Failure> {
         self.transfer(Request::Send(message)).await
     }
 
     /// Receives one message, into the receive's buffer or a pooled one. This is
     /// [cancel safe](Self#dropping-a-future).
-    pub async fn recv(&self, receive: Receive) -> Result<Completion, Refused> {
+    pub async fn recv(&self, receive: Receive) -> Result<Completion, Failure> {
         let terms = match Terms::of(&receive) {
             Ok(terms) => terms,
-            Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
+            Err(error) => return Err(Failure::new(error, receive.into_buffer())),
         };
         let (entry, own_buffer) = self.shared().perform(Request::Recv(receive)).await;
         terms.apply(entry, own_buffer)
@@ -134,12 +134,12 @@ impl Endpoint {
     /// assert_eq!(&read[..], b"ello");
     /// # Ok(()) }
     /// ```
-    pub async fn read(&self, rma: Rma) -> Result<Buffer, Refused> {
+    pub async fn read(&self, rma: Rma) -> Result<Buffer, Failure> {
         self.transfer(Request::Read(rma)).await
     }
 
     /// Writes the buffer to a peer's region, and gives it back once the bytes are there.
-    pub async fn write(&self, rma: Rma) -> Result<Buffer, Refused> {
+    pub async fn write(&self, rma: Rma) -> Result<Buffer, Failure> {
         self.transfer(Request::Write(rma)).await
     }
 
@@ -159,14 +159,14 @@ impl Endpoint {
     /// assert_eq!(alice.atomic(add().fetch(vec![0; 8])).await?[..], 5u64.to_ne_bytes());
     /// # Ok(()) }
     /// ```
-    pub async fn atomic(&self, atomic: Atomic) -> Result<Buffer, Refused> {
+    pub async fn atomic(&self, atomic: Atomic) -> Result<Buffer, Failure> {
         self.transfer(Request::Atomic(atomic)).await
     }
 
     /// The entries that no future waits for: peers' writes with [data](Rma::data), and failures of
     /// sends, RMA and atomics whose futures were dropped. It ends when the endpoint is closed.
     ///
-    /// While such a stream exists none is lost: with [`queue_size`](Builder::queue_size) of them
+    /// While such a stream exists none is lost: with [`queue_size`](EndpointBuilder::queue_size) of them
     /// unread, the whole endpoint waits. While none exists, only that many of the newest are kept.
     /// Several streams share the entries between them.
     ///
@@ -218,9 +218,9 @@ impl Endpoint {
         cause.unwrap_or(Error::Closed)
     }
 
-    async fn transfer(&self, request: Request) -> Result<Buffer, Refused> {
+    async fn transfer(&self, request: Request) -> Result<Buffer, Failure> {
         let (entry, _) = self.shared().perform(request).await;
-        Ok(entry.ok()?.take_buffer().unwrap_or_else(|| Buffer::zeroed(0)))
+        Ok(entry.into_result()?.take_buffer().unwrap_or_else(|| Buffer::zeroed(0)))
     }
 
     pub(super) fn new(shared: Arc<Shared>, runtime: Handle, connection: Option<Vec<u8>>) -> Self {

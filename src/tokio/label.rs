@@ -1,6 +1,6 @@
 //! Turns the ledger's entries into the ones that the program asked for.
 
-use crate::{Buffer, Completion, Error, PeerId, Receive, Refused, Room};
+use crate::{Buffer, Completion, Error, Failure, PeerId, Receive, Room};
 
 /// A copy of `entry` with these parts changed.
 pub(super) fn relabel(
@@ -48,7 +48,7 @@ impl Terms {
         self,
         mut entry: Completion,
         own_buffer: Option<Buffer>,
-    ) -> Result<Completion, Refused> {
+    ) -> Result<Completion, Failure> {
         let len = entry.len().min(self.room);
         let buffer = match own_buffer {
             Some(mut own) => {
@@ -69,8 +69,8 @@ impl Terms {
             _ => entry.len(),
         };
         if sent > len {
-            result = result.with_error(Error::Truncated { len: sent, room: len });
+            result = result.with_error(Error::truncated(sent, len));
         }
-        result.ok()
+        result.into_result()
     }
 }

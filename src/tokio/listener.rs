@@ -53,7 +53,7 @@ impl Listener {
     }
 
     /// The next request, to [reject](ConnectRequest::reject) or to
-    /// [accept](super::Builder::accept). This is cancel safe.
+    /// [accept](super::EndpointBuilder::accept). This is cancel safe.
     pub async fn request(&self) -> Result<ConnectRequest> {
         loop {
             if let EventKind::ConnectRequest(request) = self.events.next_shared().await?.kind {

@@ -39,7 +39,7 @@ mod request;
 mod streams;
 mod watched;
 
-pub use builder::{Builder, ConnectError};
+pub use builder::{ConnectError, EndpointBuilder};
 pub use endpoint::Endpoint;
 pub use listener::Listener;
 pub use receiver::Receiver;

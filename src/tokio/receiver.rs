@@ -12,7 +12,7 @@ use super::Endpoint;
 use super::label::Terms;
 use super::ledger::OpId;
 use super::request::Request;
-use crate::{Completion, Error, Filter, Receive, Refused, Result, Room};
+use crate::{Completion, Error, Failure, Filter, Receive, Result, Room};
 
 /// The messages that pass one filter, in the order they matched. See [`Endpoint::receiver`].
 ///
@@ -69,7 +69,7 @@ impl Receiver {
     }
 
     /// The next message, or `None` once the stream has ended. This is cancel safe.
-    pub async fn next(&mut self) -> Option<Result<Completion, Refused>> {
+    pub async fn next(&mut self) -> Option<Result<Completion, Failure>> {
         poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
     }
 
@@ -107,7 +107,7 @@ impl Receiver {
 }
 
 impl Stream for Receiver {
-    type Item = Result<Completion, Refused>;
+    type Item = Result<Completion, Failure>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.top_up();

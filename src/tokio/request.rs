@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::{
-    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Message, PeerId, Receive, Refused,
+    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Failure, Message, PeerId, Receive,
     Result, Rma,
 };
 
@@ -58,7 +58,7 @@ impl Request {
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Send(message) => Some(message.payload),
-            Self::Recv(receive) => receive.room.into_buffer(),
+            Self::Recv(receive) => receive.into_buffer(),
             Self::Read(rma) | Self::Write(rma) => Some(rma.buffer),
             Self::Atomic(atomic) => atomic.result,
         }
@@ -105,11 +105,11 @@ fn post_alone<P>(
 
 fn post_rma(
     rma: Rma,
-    start: impl FnOnce(Rma) -> Result<(), Refused>,
+    start: impl FnOnce(Rma) -> Result<(), Failure>,
     wrap: fn(Rma) -> Request,
 ) -> Result<(), Refusal> {
     let Rma { remote, data, post, .. } = rma;
-    start(rma).map_err(|Refused { error, buffer, .. }| {
+    start(rma).map_err(|Failure { error, buffer, .. }| {
         let again = buffer.map(|buffer| {
             let mut again = Rma::new(buffer, remote);
             (again.data, again.post) = (data, post);

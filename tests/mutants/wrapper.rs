@@ -137,18 +137,18 @@ impl Endpoint for Mutant<dyn Endpoint> {
         address() -> &Address;
         peers() -> &Arc<dyn AddressVector>;
         inject(message: Message<&[u8]>) -> Result<()>;
-        recv(receive: Receive) -> Result<(), Refused>;
+        recv(receive: Receive) -> Result<(), Failure>;
         send_batch(messages: &mut VecDeque<Message>) -> Result<()>;
         recv_batch(receives: &mut VecDeque<Receive>) -> Result<()>;
         cancel(context: u64) -> Result<bool>;
         close(timeout: Duration) -> Result<()>;
         statistics() -> Result<Statistics>;
         peek(peek: Peek) -> Result<Option<Completion>>;
-        read(rma: Rma) -> Result<(), Refused>;
-        atomic(atomic: Atomic) -> Result<(), Refused>;
+        read(rma: Rma) -> Result<(), Failure>;
+        atomic(atomic: Atomic) -> Result<(), Failure>;
     }
 
-    fn send(&self, mut message: Message) -> Result<(), Refused> {
+    fn send(&self, mut message: Message) -> Result<(), Failure> {
         if self.strikes(Fault::FlippedByte) {
             let (mut bytes, middle) = (message.payload.to_vec(), message.payload.len() / 2);
             bytes[middle] ^= 1;
@@ -161,7 +161,7 @@ impl Endpoint for Mutant<dyn Endpoint> {
         HELD_BACK.lock().unwrap().take().map_or(Ok(()), |held| self.inner.send(held))
     }
 
-    fn write(&self, mut rma: Rma) -> Result<(), Refused> {
+    fn write(&self, mut rma: Rma) -> Result<(), Failure> {
         if self.fault == Fault::IgnoredKey {
             let token = rma.remote.token;
             rma.remote.token =

@@ -30,7 +30,7 @@ fn receive(receiver: &Node, number: usize) {
     let buffer = if number.is_multiple_of(3) { Buffer::chain(parts) } else { Buffer::zeroed(room) };
     receiver.endpoint.recv(Receive::new(buffer)).unwrap();
     let entry = receiver.next();
-    assert_eq!(entry.error().cloned(), (room < len).then_some(Error::Truncated { len, room }));
+    assert_eq!(entry.error().cloned(), (room < len).then_some(Error::truncated(len, room)));
     assert!(entry.bytes() == &sent[..room], "message {number} is corrupt");
 }
 
@@ -40,7 +40,7 @@ fn they_arrive_while_their_sender_makes_no_call() {
     for number in 0..MESSAGES / 4 {
         post(&sender, &receiver, number);
         receive(&receiver, number);
-        sender.next().ok().unwrap();
+        sender.next().into_result().unwrap();
     }
 }
 
@@ -55,7 +55,7 @@ fn they_arrive_from_a_sender_that_works_in_fits_and_starts() {
             while sender.queue.read(&mut entries, 1).unwrap() == 0 {
                 (0..number % 7 * number % 40).for_each(|_| thread::yield_now());
             }
-            entries.remove(0).ok().unwrap();
+            entries.remove(0).into_result().unwrap();
         }
     });
 }

@@ -31,7 +31,7 @@ fn containers_that_share_a_folder_talk_and_see_death() {
         let mut peer = None;
         for _ in LENS {
             node.endpoint.recv(Receive::pooled(usize::MAX)).unwrap();
-            let mut entry = node.next().ok().unwrap();
+            let mut entry = node.next().into_result().unwrap();
             peer = peer.or_else(|| node.endpoint.peers().insert(entry.unknown_sender()?).ok());
             node.endpoint
                 .send(Message::new(entry.take_buffer().unwrap()).to(peer).silent())

@@ -24,12 +24,12 @@ fn receive_from_child(test: &str, len: usize, send: impl FnOnce() -> Buffer) -> 
     if let Some(address) = part() {
         let peer = node.endpoint.peers().insert(&address.parse().unwrap()).unwrap();
         node.endpoint.send(Message::new(send()).to(peer)).unwrap();
-        assert_eq!(node.next().ok().unwrap().len(), len);
+        assert_eq!(node.next().into_result().unwrap().len(), len);
         return None;
     }
     let child = start(&[], test, node.endpoint.address().as_str());
     node.endpoint.recv(Receive::new(vec![0; len])).unwrap();
-    let entry = node.next().ok().unwrap();
+    let entry = node.next().into_result().unwrap();
     await_success(child);
     Some(entry)
 }
@@ -174,7 +174,7 @@ fn resident_kib() -> usize {
 fn serve_clients(node: &Node, events: &Arc<dyn EventQueue>, count: usize) {
     for _ in 0..count {
         node.endpoint.recv(Receive::pooled(1 << 20)).unwrap();
-        let request = node.next().ok().unwrap();
+        let request = node.next().into_result().unwrap();
         let peer = node.endpoint.peers().insert(request.unknown_sender().unwrap()).unwrap();
         node.endpoint.inject(Message::borrowed(b"bye").to(peer)).unwrap();
         let (mut connection, mut departures) = (None, 0);

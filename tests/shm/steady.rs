@@ -58,7 +58,9 @@ fn nothing_is_allocated_in_order_out_of_order_or_unexpected() {
             sender.queue.read(&mut entries, usize::MAX).unwrap();
             receiver.queue.read(&mut entries, usize::MAX).unwrap();
         }
-        buffers.extend(entries.drain(..).map(|entry| entry.ok().unwrap().take_buffer().unwrap()));
+        buffers.extend(
+            entries.drain(..).map(|entry| entry.into_result().unwrap().take_buffer().unwrap()),
+        );
     };
     (0..1000).for_each(&mut round);
     let before = ALLOCATIONS.get();

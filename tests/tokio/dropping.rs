@@ -29,7 +29,7 @@ fn a_dropped_receivers_messages_go_to_the_receives_that_want_them() {
         assert_eq!(two.take_buffer().unwrap().len(), 99);
 
         let cut = bob.recv(Receive::pooled(10).tag(1)).await.unwrap_err();
-        assert_eq!(cut.error, Error::Truncated { len: 16, room: 10 });
+        assert_eq!(cut.error, Error::truncated(16, 10));
         for rest in [0, 3] {
             assert_eq!(number_in(bob.recv(Receive::pooled(64).ignore(!0)).await?.bytes()), rest);
         }
@@ -154,7 +154,7 @@ fn dropped_rma_takes_effect_and_a_dropped_posts_failure_is_reported() {
         drop(bob);
         let failed = alice.completions().next().await.unwrap()?;
         assert_eq!((failed.kind(), failed.context()), (CompletionKind::Send, 44));
-        let refused = failed.ok().unwrap_err();
+        let refused = failed.into_result().unwrap_err();
         assert_eq!(number_in(refused.buffer.as_ref().unwrap()), 4);
         assert!(is_peer_gone(refused));
         Ok(())

@@ -2,7 +2,7 @@
 
 use selvedge::tokio::{Completions, Endpoint};
 use selvedge::{
-    Access, AccessFault, Atomic, AtomicOp, EndpointType, Error, Memory, Receive, Refused, Rma,
+    Access, AccessFault, Atomic, AtomicOp, EndpointType, Error, Failure, Memory, Receive, Rma,
 };
 
 use crate::rig::*;
@@ -29,7 +29,7 @@ fn a_reply_reaches_an_unknown_sender_and_buffers_come_back() {
 fn failures_give_the_buffer_back() {
     everywhere(|fabric| async move {
         let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair()?;
-        let parts = |refused: Refused| (refused.error, refused.buffer.unwrap().len());
+        let parts = |refused: Failure| (refused.error, refused.buffer.unwrap().len());
 
         let nameless = alice.send(numbered(0, 11)).await.unwrap_err();
         assert!(matches!(parts(nameless), (Error::Invalid(_), 11)));
@@ -38,7 +38,7 @@ fn failures_give_the_buffer_back() {
 
         alice.send(numbered(0, 20).to(to_bob)).await?;
         let cut = bob.recv(Receive::new(vec![0; 13])).await.unwrap_err();
-        assert_eq!(parts(cut), (Error::Truncated { len: 20, room: 13 }, 13));
+        assert_eq!(parts(cut), (Error::truncated(20, 13), 13));
 
         let region = bobs_domain.register(Memory::new(64)?, Access::READ)?;
         let write = alice.write(Rma::new(vec![0; 14], region.token().at(0)).to(to_bob));

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{join_all, poll_immediate};
-use selvedge::{Completion, EndpointOptions, PeerId, Receive, Refused, Result};
+use selvedge::{Completion, EndpointOptions, Failure, PeerId, Receive, Result};
 use tokio::task::{JoinSet, coop, yield_now};
 use tokio::time::{Instant, timeout_at};
 
@@ -28,7 +28,7 @@ async fn race_against_time_outs(
     Pair { alice, bob, to_bob, .. }: Pair,
     count: u64,
     order: InOrder,
-    mut receive_by: impl AsyncFnMut(Instant) -> Option<Result<Completion, Refused>>,
+    mut receive_by: impl AsyncFnMut(Instant) -> Option<Result<Completion, Failure>>,
 ) -> Result<()> {
     const BURST: u64 = 50;
     let len = |number: u64| if number.is_multiple_of(997) { LONG / 4 } else { 8 };

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use futures_util::future::join_all;
 use selvedge::tokio::Endpoint;
-use selvedge::{Access, Atomic, AtomicOp, Buffer, Error, Memory, Receive, Refused, Result, Rma};
+use selvedge::{Access, Atomic, AtomicOp, Buffer, Error, Failure, Memory, Receive, Result, Rma};
 
 use crate::rig::*;
 
@@ -40,7 +40,7 @@ fn rma_and_atomics_wait_for_room() {
             let swap = Atomic::new(AtomicOp::SwapIfEq, &[n + 1], at(n)).compare(&[n]);
             alice.atomic(swap.fetch(vec![0; 8]).to(to_bob))
         };
-        let numbers = |results: Vec<Result<Buffer, Refused>>| {
+        let numbers = |results: Vec<Result<Buffer, Failure>>| {
             results.into_iter().map(|result| number_in(&result.unwrap()))
         };
         assert!(numbers(join_all((0..200).map(write)).await).eq(0..200));

@@ -35,7 +35,7 @@ fn a_receiver_goes_on_after_a_truncation_and_a_full_pool() {
                 other => break other,
             }
         };
-        assert_eq!(cut, Error::Truncated { len: LONG + 1, room: LONG });
+        assert_eq!(cut, Error::truncated(LONG + 1, LONG));
         send.await?;
         alice.send(numbered(2, LONG).to(to_bob)).await?;
         assert_eq!(number_in(receiver.next().await.unwrap()?.bytes()), 2);

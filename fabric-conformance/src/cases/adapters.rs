@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use selvedge::{
@@ -37,11 +38,11 @@ fn alone(rig: &Rig, part: impl FnOnce(&mut Node)) {
 fn failures_are_read_apart_and_keep_the_fd_exact(rig: &Rig) {
     alone(rig, |Node { queue, .. }| {
         let (watcher, mut entries) = (Watcher::new(&**queue, rig.trigger()), Vec::new());
-        assert_eq!(queue.await_pending(Some(QUIET)), Ok(false));
+        assert_eq!(queue.wait_pending(Some(QUIET)), Ok(false));
         let failure =
             Completion::new(CompletionKind::Peek, 2, 0, None).with_error(Error::Cancelled);
         queue.push(1).and(queue.push_entry(failure)).and(queue.push(3)).unwrap();
-        assert_eq!(queue.await_pending(None), Ok(true));
+        assert_eq!(queue.wait_pending(None), Ok(true));
         assert!(watcher.fires_now() && queue.read_failure().unwrap().is_none());
         assert_eq!(queue.read_successes(&mut entries, 0), Ok(Some(0)));
         assert_eq!(queue.read_successes(&mut entries, 8), Ok(Some(1)));
@@ -70,10 +71,10 @@ fn an_event_that_is_put_back_is_the_oldest(rig: &Rig) {
 
 fn awaiting_an_event_leaves_it_pending(rig: &Rig) {
     let events = rig.open().event_queue().unwrap();
-    assert_eq!(events.await_pending(Some(QUIET)), Ok(false));
+    assert_eq!(events.wait_pending(Some(QUIET)), Ok(false));
     std::thread::scope(|scope| {
         scope.spawn(|| events.push(1).unwrap());
-        assert_eq!(events.await_pending(None), Ok(true));
+        assert_eq!(events.wait_pending(None), Ok(true));
     });
     assert_eq!(events.read().unwrap().map(|event| event.context), Some(1));
 }
@@ -209,11 +210,13 @@ fn a_given_key_reaches_a_callers_memory(rig: &Rig) {
     const KEY: u64 = 5;
     rig.pair(
         |node| {
-            let mut words = [0u64; 4];
-            // SAFETY: the words outlive the region, and are not used until it is gone.
-            let memory = unsafe { Memory::from_raw(words.as_mut_ptr().cast::<u8>().add(1), 16) };
+            // Static, since a faulty provider may go on using them.
+            static WORDS: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
+            // SAFETY: the words last for ever, and are not used until the region is gone.
+            let memory =
+                unsafe { Memory::from_raw(WORDS.as_ptr().cast_mut().cast::<u8>().add(1), 16) };
             let options = RegionOptions::new(Access::WRITE).key(KeyChoice::Given(KEY));
-            let region = node.domain.register_with(memory, options).unwrap();
+            let region = node.domain.register_with(memory, options.clone()).unwrap();
             let again = node.domain.register_with(Memory::new(8).unwrap(), options);
             assert_eq!(again.unwrap_err(), Error::KeyInUse(KEY));
             let counter = node.domain.counter().unwrap();
@@ -222,7 +225,7 @@ fn a_given_key_reaches_a_callers_memory(rig: &Rig) {
             node.sync();
             assert_eq!(counter.value(), Ok(2));
             drop(region);
-            let bytes = words.map(u64::to_ne_bytes).concat();
+            let bytes = WORDS.each_ref().map(|word| word.load(SeqCst).to_ne_bytes()).concat();
             assert_eq!(bytes, [&[0, 3][..], &[1; 15], &[0; 15]].concat());
         },
         |node| {

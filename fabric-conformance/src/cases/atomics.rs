@@ -69,17 +69,17 @@ fn check_type<T: Element + Debug>(node: &Node, remote: Remote, convert: fn(i8) -
         let fetched = run(node, if fetches { atomic.fetch(result()) } else { atomic });
         assert_eq!(
             fetched,
-            if fetches { before.as_bytes() } else { &[] },
+            if fetches { T::bytes_of(&before) } else { &[] },
             "{op:?} on {:?}",
             T::TYPE
         );
-        assert_eq!(current(), after.map(convert).as_bytes(), "{op:?} on {:?}", T::TYPE);
+        assert_eq!(current(), T::bytes_of(&after.map(convert)), "{op:?} on {:?}", T::TYPE);
     }
     // Signed and floating types order -1 below 1; unsigned ones see a large number.
     let (minus_one, one) = (convert(-1), convert(1));
     run(node, Atomic::new(Write, &[one; 4], remote));
     run(node, Atomic::new(Min, &[minus_one; 4], remote));
-    assert_eq!(current(), [if minus_one < one { minus_one } else { one }; 4].as_bytes());
+    assert_eq!(current(), T::bytes_of(&[if minus_one < one { minus_one } else { one }; 4]));
 }
 
 /// Runs `part` against a region of the other process.
@@ -138,7 +138,7 @@ fn remote_and_local_updates_are_atomic(rig: &Rig) {
             region.copy_in(0, &[0; 8]).unwrap();
             node.partner.sync();
             let mut own = 0;
-            while region.atomic(0, Sum, 1u64, 0).unwrap() - own < COUNT {
+            while region.atomic(0, Sum, 1u64).unwrap() - own < COUNT {
                 own += 1;
             }
             node.sync();

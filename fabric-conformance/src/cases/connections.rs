@@ -67,7 +67,7 @@ fn set_up_goes_on_asleep_with_private_data(rig: &Rig) {
         let event = side.wake(&watcher);
         assert!(
             event.context == 7
-                && matches!(event.kind, EventKind::Connected { private_data } if private_data == theirs)
+                && matches!(event.kind, EventKind::Connected { private_data, .. } if private_data == theirs)
         );
         (0..2).for_each(|_| assert_holds(&next(&side.queue), 8, 1));
     };
@@ -112,7 +112,7 @@ fn a_rejection_carries_data_and_ends_posts(rig: &Rig) {
                 let endpoint = side.endpoint(0);
                 endpoint.recv(room(8)).unwrap();
                 endpoint.connect(&address, &[]).unwrap();
-                assert!(matches!(next_event(&side.events), EventKind::Rejected { private_data } if private_data == expected));
+                assert!(matches!(next_event(&side.events), EventKind::Rejected { private_data, .. } if private_data == expected));
                 assert_peer_gone(&next(&side.queue));
                 assert!(side.events.read().unwrap().is_none());
             }

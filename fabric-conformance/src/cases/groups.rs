@@ -166,7 +166,7 @@ fn members_may_start_before_rank_0(rig: &Rig) {
 fn forming_has_a_deadline(rig: &Rig) {
     let (member, absent) =
         (Member::new(rig, None), Member::new(rig, None).endpoint.address().clone());
-    let options = GroupOptions::new().deadline(QUIET);
+    let options = GroupOptions::new().join_timeout(QUIET);
     for (rank, first) in [(0, member.endpoint.address()), (1, &absent)] {
         assert!(matches!(member.join(rank, 2, first, &options), Err(Error::TimedOut(_))));
     }

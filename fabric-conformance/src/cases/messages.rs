@@ -1,6 +1,7 @@
 //! What is sent arrives, from every kind of buffer and in every way of sending.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
 use selvedge::{
     Buffer, CompletionKind, CompletionLevel, EndpointOptions, Error, Message, Peek, Receive,
@@ -154,7 +155,7 @@ fn truncation_names_both_lengths(rig: &Rig) {
                 let mut entry = node.next();
                 assert_eq!(
                     (entry.error(), entry.len()),
-                    (Some(&Error::Truncated { len, room }), room)
+                    (Some(&Error::truncated(len, room)), room)
                 );
                 let mut buffer = entry.take_buffer().unwrap();
                 buffer.select(..).unwrap();
@@ -219,7 +220,9 @@ fn one_buffer_serves_many_sends(rig: &Rig) {
 fn raw_buffers_may_overlap(rig: &Rig) {
     let part = |node: &mut Node| {
         let len = node.large();
-        let (mut outgoing, mut incoming) = (pattern(len, 5), vec![0; len]);
+        // A faulty provider may go on using them after a failure here.
+        let (mut outgoing, mut incoming) =
+            (ManuallyDrop::new(pattern(len, 5)), ManuallyDrop::new(vec![0; len]));
         let (from, to) = (outgoing.as_mut_ptr(), incoming.as_mut_ptr());
         for _ in 0..4 {
             // SAFETY: both vectors are left alone until all eight entries have been dropped.
@@ -228,7 +231,7 @@ fn raw_buffers_may_overlap(rig: &Rig) {
             node.send(Message::new(from).to(node.peer));
         }
         node.expect_successes(8);
-        assert!(incoming == outgoing);
+        assert!(ManuallyDrop::into_inner(incoming) == ManuallyDrop::into_inner(outgoing));
     };
     rig.pair(part, part);
 }

@@ -312,7 +312,7 @@ fn a_departure_is_an_event(rig: &Rig) {
             watcher.sleep();
             let expected = node.endpoint.peers().lookup(node.peer.unwrap()).unwrap();
             let event = node.events.read().unwrap().expect("an empty wake-up").kind;
-            assert!(matches!(event, EventKind::PeerLeft { address, peer } if address == expected && peer == node.peer));
+            assert!(matches!(event, EventKind::PeerLeft { address, peer, .. } if address == expected && peer == node.peer));
             watcher.assert_quiet();
             node.events.push(0).unwrap();
             watcher.sleep();
@@ -358,7 +358,7 @@ fn a_restart_loses_nothing_and_is_answered(rig: &Rig) {
             let mut seeds: Vec<_> = (0..=COUNT)
                 .map(|_| {
                     node.post(room(8));
-                    node.next().ok().unwrap().data().unwrap()
+                    node.next().into_result().unwrap().data().unwrap()
                 })
                 .collect();
             seeds.sort();
@@ -386,7 +386,8 @@ fn a_refusal_is_reported(rig: &Rig) {
         |node| {
             let options = EndpointOptions::new(&node.queue).peers(node.endpoint.peers());
             let lonely = node.domain.endpoint(options.lane(&node.endpoint, 7)).unwrap();
-            let attempt = || lonely.send(node.message(8, 0)).and_then(|()| node.next().ok());
+            let attempt =
+                || lonely.send(node.message(8, 0)).and_then(|()| node.next().into_result());
             let refusal = std::iter::repeat_with(attempt).find_map(Result::err).unwrap();
             assert!(refusal.to_string().contains("lane 7 is not open"), "{refusal}");
         },

@@ -185,10 +185,7 @@ fn clause2_pushed_entries_and_errors_wake(rig: &Rig) {
             assert_eq!((pushed.kind(), pushed.context()), (CompletionKind::User, 7));
             node.post(room(4));
             node.partner.sync();
-            assert_eq!(
-                watcher.collect(&*node.queue, 1)[0].error(),
-                Some(&Error::Truncated { len: 8, room: 4 })
-            );
+            assert_eq!(watcher.collect(&*node.queue, 1)[0].error(), Some(&Error::truncated(8, 4)));
             watcher.assert_quiet();
         },
         |node| {

@@ -85,7 +85,7 @@ fn a_pooled_receive_fits_any_size_up_to_its_cap(rig: &Rig) {
                 assert_eq!(entry.take_buffer().unwrap().len(), len);
             }
             node.post(Receive::pooled(10));
-            assert_eq!(node.next().error(), Some(&Error::Truncated { len: 100, room: 10 }));
+            assert_eq!(node.next().error(), Some(&Error::truncated(100, 10)));
         },
         |node| {
             node.sizes()
@@ -113,7 +113,7 @@ fn an_exhausted_pool_keeps_the_message(rig: &Rig) {
             node.sync();
             let mut entries = node.sorted(2);
             entries.sort_by_key(|entry| entry.len());
-            assert_eq!(entries[0].error(), Some(&Error::Truncated { len: 1025, room: 0 }));
+            assert_eq!(entries[0].error(), Some(&Error::truncated(1025, 0)));
             assert_holds(&entries[1], 100, 2);
         },
         |node| {

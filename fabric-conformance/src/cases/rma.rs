@@ -197,7 +197,7 @@ fn deregistered_memory_is_never_touched(rig: &Rig) {
             let remote = node.token().at(0);
             let failed = loop {
                 write(node, Rma::new(vec![0xff; SPAN], remote));
-                if let Err(refused) = node.next().ok() {
+                if let Err(refused) = node.next().into_result() {
                     break refused.error;
                 }
             };

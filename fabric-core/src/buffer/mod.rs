@@ -24,6 +24,8 @@ use crate::{Error, Result};
 /// A buffer has a selected range, at first all of it. That range is what it dereferences to, and
 /// what a post sends or fills. Changing a shared view, or a chain as one slice, first turns it
 /// into a private copy.
+///
+/// A forked child lacks the pool's pages, so whoever forks must see that it only drops pool buffers.
 pub struct Buffer(ManuallyDrop<Box<Header>>);
 
 struct Header {
@@ -185,6 +187,7 @@ impl Buffer {
 
     /// All the bytes, unless it is a chain.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn span(&self) -> Option<Span<'_>> {
         let Header { base, offset, len, .. } = **self.0;
         // SAFETY: the selected range lies in memory that the owner keeps alive.
@@ -193,6 +196,7 @@ impl Buffer {
 
     /// Copies `bytes` to the start if they fit, and it is writable and no chain. Returns whether it did.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
         let Header { base, offset, len, writable, .. } = **self.0;
         let fits = writable && !base.is_null() && bytes.len() <= len;
@@ -278,6 +282,13 @@ impl From<Vec<u8>> for Buffer {
 /// Copies the bytes to the heap.
 impl From<&[u8]> for Buffer {
     fn from(bytes: &[u8]) -> Self {
+        bytes.to_vec().into()
+    }
+}
+
+/// Copies the bytes to the heap.
+impl<const N: usize> From<&[u8; N]> for Buffer {
+    fn from(bytes: &[u8; N]) -> Self {
         bytes.to_vec().into()
     }
 }

@@ -1,8 +1,8 @@
 //! Buffers in size classes, cut from chunks that a provider prepares once.
 
 use std::any::Any;
-use std::mem;
 use std::sync::{Arc, Weak};
+use std::{fmt, mem};
 
 use parking_lot::Mutex;
 
@@ -17,11 +17,12 @@ const LARGEST_CHUNK: usize = 64 << 20;
 
 /// Where a pool gets its memory.
 pub trait Arena: Send + Sync {
-    /// Maps and prepares `len` writable bytes.
+    /// Maps and prepares `len` bytes that only that mapping can write.
     fn grow(&self, len: usize) -> Result<Chunk>;
 }
 
 /// Pages of a pool, with whatever the provider needs to use them, such as a memfd or a key.
+#[derive(Debug)]
 pub struct Chunk {
     // Declared first, so that a device forgets the pages before they are unmapped.
     registration: Box<dyn Any + Send + Sync>,
@@ -99,6 +100,12 @@ pub struct Pool {
     origin: Origin,
 }
 
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("cap", &self.cap).finish_non_exhaustive()
+    }
+}
+
 impl Pool {
     /// An empty pool that may take `cap` bytes from `arena`.
     pub fn new(arena: Box<dyn Arena>, cap: usize) -> Self {
@@ -137,8 +144,10 @@ impl Pool {
                     return Ok(None);
                 }
                 let chunk = self.arena.grow(len)?;
-                if chunk.pages.size() < len || !chunk.pages.is_writable() {
-                    return Err(Error::invalid("the provider's pool memory is short or read-only"));
+                if chunk.pages.size() < len || !chunk.pages.is_sole_writer {
+                    return Err(Error::invalid(
+                        "the provider's pool memory is short, or others can write it",
+                    ));
                 }
                 shelf.bytes += len;
                 shelves.bytes += len;

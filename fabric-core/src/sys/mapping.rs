@@ -15,6 +15,8 @@ pub struct Mapping {
     start: *mut u8,
     len: usize,
     writable: bool,
+    /// Whether nothing but this mapping can change the pages, so that they can be lent as slices.
+    pub(crate) is_sole_writer: bool,
     origin: Origin,
 }
 
@@ -32,7 +34,9 @@ impl Mapping {
         let start = unsafe {
             mm::mmap_anonymous(ptr::null_mut(), len.max(1), READ_WRITE, MapFlags::PRIVATE)
         };
-        Self::adopt(start, len, true)
+        let mut mapping = Self::adopt(start, len, true)?;
+        mapping.is_sole_writer = true;
+        Ok(mapping)
     }
 
     /// Zeroed pages in a new memfd, which can't be resized. Unless `peers_write`, only this
@@ -42,10 +46,11 @@ impl Mapping {
         let fd =
             fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).os(action)?;
         fs::ftruncate(&fd, len as u64).os(action)?;
-        let mapping = Self::of_range(&fd, 0, len, true)?;
+        let mut mapping = Self::of_range(&fd, 0, len, true)?;
         let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, !peers_write);
         fs::fcntl_add_seals(&fd, seals).os(action)?;
+        mapping.is_sole_writer = !peers_write;
         Ok((mapping, fd))
     }
 
@@ -59,6 +64,7 @@ impl Mapping {
     }
 
     /// `len` bytes of a device, or of a file that can't shrink, from a page-aligned `offset`.
+    /// Touching bytes past a file's end raises `SIGBUS`.
     pub fn of_range(fd: impl AsFd, offset: u64, len: usize, writable: bool) -> Result<Self> {
         let rights = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel chooses an unused range.
@@ -72,7 +78,13 @@ impl Mapping {
         writable: bool,
     ) -> Result<Self> {
         let start = start.os(format_args!("map {len} bytes"))?;
-        let mapping = Self { start: start.cast(), len, writable, origin: Origin::current() };
+        let mapping = Self {
+            start: start.cast(),
+            len,
+            writable,
+            is_sole_writer: false,
+            origin: Origin::current(),
+        };
         // SAFETY: the range was just mapped, and this advice changes nothing in this process.
         unsafe { mm::madvise(start, len.max(1), Advice::LinuxDontFork) }
             .os("keep memory from forked children")?;
@@ -96,7 +108,7 @@ impl Mapping {
         self.writable
     }
 
-    /// All the bytes.
+    /// All the bytes. Whoever forks must see that the child does not use them.
     #[inline]
     pub fn span(&self) -> Span<'_> {
         // SAFETY: the pages stay mapped while `self` is borrowed.

@@ -1,5 +1,6 @@
 //! What the core needs from Linux.
 
+mod bus;
 mod credentials;
 mod eventfd;
 mod mapping;
@@ -8,6 +9,7 @@ mod slot;
 mod span;
 mod uninherited;
 
+pub use bus::fence_bus;
 pub use credentials::Credentials;
 pub use eventfd::EventFd;
 pub use mapping::Mapping;

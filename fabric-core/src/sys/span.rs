@@ -151,6 +151,7 @@ impl<'a> Span<'a> {
 
     /// Copies a `T` from the front, and returns it with the rest.
     #[inline]
+    #[doc(hidden)]
     pub fn split_off<T: FromBytes + IntoBytes>(self) -> Option<(T, Self)> {
         let mut front = T::new_zeroed();
         self.copy_to(front.as_mut_bytes());

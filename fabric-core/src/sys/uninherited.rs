@@ -16,14 +16,20 @@ static WATCHING: AtomicBool = AtomicBool::new(false);
 extern "C" fn blank_marked() {
     // SAFETY: these calls are allowed after a fork, and each marked fd stays open for its owner.
     unsafe {
-        let blank = libc::eventfd(0, libc::EFD_CLOEXEC);
         for (index, word) in MARKED.iter().enumerate().take(WORDS_USED.load(SeqCst)) {
             let bits = word.swap(0, SeqCst);
-            for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                libc::dup3(blank, (index * 64 + bit) as RawFd, libc::O_CLOEXEC);
+            for fd in
+                (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| (index * 64 + bit) as RawFd)
+            {
+                // Closing first makes room at the fd limit. No other thread is here to take the number.
+                libc::close(fd);
+                let blank = libc::eventfd(0, libc::EFD_CLOEXEC);
+                if blank != fd {
+                    libc::dup3(blank, fd, libc::O_CLOEXEC);
+                    libc::close(blank);
+                }
             }
         }
-        libc::close(blank);
     }
 }
 
@@ -34,7 +40,8 @@ pub struct Uninherited<T> {
     number: usize,
 }
 
-impl<T: AsFd> Uninherited<T> {
+// A borrowed fd could be closed and reused while a forgotten owner left it marked.
+impl<T: AsFd + 'static> Uninherited<T> {
     /// Keeps the fd of `owner` from children.
     pub fn new(owner: T) -> Self {
         // Not a `Once`, which a fork could leave locked. Registering twice does no harm.

@@ -5,9 +5,9 @@ use parking_lot::Mutex;
 use rustix::param::page_size;
 use selvedge_core::provider::{Arena, Origin, Pool, Rejecter};
 use selvedge_core::{
-    Access, Address, AddressVector, Buffer, CompletionQueue, Counter, Domain, DomainOptions,
-    Endpoint, EndpointOptions, Error, EventQueue, Info, KeyChoice, Listener, Memory, ObjectId,
-    Region, RegionOptions, Result, Token,
+    Address, AddressVector, Buffer, CompletionQueue, Counter, Domain, DomainOptions, Endpoint,
+    EndpointOptions, Error, EventQueue, Info, KeyChoice, Listener, Memory, ObjectId, Region,
+    RegionOptions, Result, Token,
 };
 
 use super::endpoint::EndpointHandle;
@@ -109,17 +109,13 @@ impl<T: Transport> Domain for DomainHandle<T> {
         self.pool.alloc(len)
     }
 
-    fn register(&self, memory: Memory, access: Access) -> Result<Region> {
-        self.register_with(memory, RegionOptions::new(access))
-    }
-
     fn register_with(&self, memory: Memory, options: RegionOptions) -> Result<Region> {
         let token = self.shared.act(|Engine { protocol, transport, .. }| {
             let key = protocol.regions.choose_key(options.key)?;
             let token = Token::new(key, memory.len() as u64, options.access)
                 .with_first_offset(options.first_offset);
             // A device maps whole pages, so an offset must lie where its address does within one.
-            let skew = (memory.address() as u64).wrapping_sub(options.first_offset);
+            let skew = (memory.addr() as u64).wrapping_sub(options.first_offset);
             let is_native = !memory.is_empty()
                 && !matches!(options.key, KeyChoice::Given(_))
                 && skew.is_multiple_of(page_size() as u64)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use selvedge_core::{
     Access, Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint,
-    EndpointOptions, EndpointType, Error, Message, ObjectId, Peek, Receive, Refused, Result, Rma,
+    EndpointOptions, EndpointType, Error, Failure, Message, ObjectId, Peek, Receive, Result, Rma,
     Statistics,
 };
 
@@ -85,11 +85,11 @@ impl<T: Transport> EndpointHandle<T> {
         &self,
         locked: Locked<'_, Engine<T>>,
         message: Message,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), Failure> {
         Self::finish_post(locked, message.post.more, |protocol, transport| {
             match protocol.admit_message(transport, self.id, &message, message.payload.len()) {
                 Ok(link) => protocol.send(transport, link, message),
-                Err(error) => return Err(Refused::new(error, message.payload)),
+                Err(error) => return Err(Failure::new(error, message.payload)),
             }
             Ok(())
         })
@@ -100,11 +100,11 @@ impl<T: Transport> EndpointHandle<T> {
         &self,
         locked: Locked<'_, Engine<T>>,
         receive: Receive,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), Failure> {
         Self::finish_post(locked, false, |protocol, transport| {
             match protocol.admit_receive(transport, self.id, &receive) {
                 Ok(()) => protocol.recv(transport, self.id, receive),
-                Err(error) => return Err(Refused::new(error, receive.room.into_buffer())),
+                Err(error) => return Err(Failure::new(error, receive.into_buffer())),
             }
             Ok(())
         })
@@ -140,9 +140,9 @@ impl<T: Transport> EndpointHandle<T> {
         locked.release();
     }
 
-    fn rma(&self, rma: Rma, access: Access) -> Result<(), Refused> {
+    fn rma(&self, rma: Rma, access: Access) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
-            return Err(Refused::new(Error::Forked, rma.buffer));
+            return Err(Failure::new(Error::Forked, rma.buffer));
         }
         self.post(rma.post.more, |protocol, transport| {
             protocol.rma(transport, self.id, rma, access)
@@ -163,9 +163,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         &self.peers
     }
 
-    fn send(&self, message: Message) -> Result<(), Refused> {
+    fn send(&self, message: Message) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
-            return Err(Refused::new(Error::Forked, message.payload));
+            return Err(Failure::new(Error::Forked, message.payload));
         }
         // As `copy_out`. Handing the message to a function that both share would copy it.
         let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
@@ -210,9 +210,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.copy_out(message)
     }
 
-    fn recv(&self, receive: Receive) -> Result<(), Refused> {
+    fn recv(&self, receive: Receive) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
-            return Err(Refused::new(Error::Forked, receive.room.into_buffer()));
+            return Err(Failure::new(Error::Forked, receive.into_buffer()));
         }
         let mut locked = self.shared.monitor.lock();
         let engine = locked.state();
@@ -257,17 +257,17 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.shared.act(|engine| engine.protocol.discard(self.id, claim))
     }
 
-    fn read(&self, rma: Rma) -> Result<(), Refused> {
+    fn read(&self, rma: Rma) -> Result<(), Failure> {
         self.rma(rma, Access::READ)
     }
 
-    fn write(&self, rma: Rma) -> Result<(), Refused> {
+    fn write(&self, rma: Rma) -> Result<(), Failure> {
         self.rma(rma, Access::WRITE)
     }
 
-    fn atomic(&self, atomic: Atomic) -> Result<(), Refused> {
+    fn atomic(&self, atomic: Atomic) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
-            return Err(Refused::new(Error::Forked, atomic.result));
+            return Err(Failure::new(Error::Forked, atomic.result));
         }
         self.post(atomic.post.more, |protocol, transport| {
             protocol.atomic(transport, self.id, atomic)

@@ -59,7 +59,7 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
         self.shared.drive(|engine| engine.protocol.queues.take_failure(self.id))
     }
 
-    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
         let found = self
             .shared
             .wait(timeout, |engine| engine.protocol.queues.is_pending(self.id).then_some(()))?;
@@ -108,7 +108,7 @@ impl<T: Transport> EventQueue for EventsHandle<T> {
         })
     }
 
-    fn await_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
         let found = self.shared.wait(timeout, |engine| {
             (!engine.protocol.queues.events(self.id).is_empty()).then_some(())
         })?;

@@ -46,7 +46,12 @@ impl Sink for Protocol {
         self.begin_parts(link, header, start, len)
     }
 
-    fn resume_frame(&mut self, link: LinkId, rest: &mut Remainder, fill: impl FnOnce(&mut Blank)) {
+    fn resume_frame(
+        &mut self,
+        link: LinkId,
+        rest: &mut Remainder,
+        fill: impl FnOnce(&mut Blank<'_>),
+    ) {
         self.take_part(link, rest, fill);
     }
 

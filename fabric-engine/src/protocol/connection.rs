@@ -13,11 +13,7 @@ use crate::{LinkId, Transport};
 
 fn check_private_data(data: &[u8]) -> Result<()> {
     if data.len() > MAX_PRIVATE_DATA {
-        return Err(Error::TooLarge {
-            what: "private data",
-            len: data.len(),
-            limit: MAX_PRIVATE_DATA,
-        });
+        return Err(Error::too_large("private data", data.len(), MAX_PRIVATE_DATA));
     }
     Ok(())
 }
@@ -73,10 +69,7 @@ impl Protocol {
         check_private_data(private_data)?;
         let address = request.peer().clone();
         let Some(guest) = self.asking_guest(request.id())? else {
-            return Err(Error::PeerGone {
-                address,
-                cause: "it gave up before it was accepted".into(),
-            });
+            return Err(Error::peer_gone(address, "it gave up before it was accepted"));
         };
         let link = self.lobby.guests[guest].link;
         self.lobby.leave(link);
@@ -84,7 +77,7 @@ impl Protocol {
         self.links.tell(link, Frame::Accept, private_data.into());
         let endpoint = &mut self.endpoints[id];
         (endpoint.connection, endpoint.was_connected) = (Connection::Linked(link), true);
-        endpoint.report(&mut self.queues, EventKind::Connected { private_data: Vec::new() });
+        endpoint.report(&mut self.queues, EventKind::connected(Vec::new()));
         Ok(())
     }
 
@@ -122,13 +115,13 @@ impl Protocol {
         let (endpoint, private_data) = (&mut self.endpoints[link.endpoint], body.to_vec());
         if answer == Frame::Accept {
             (link.standing, endpoint.was_connected) = (Standing::Open, true);
-            endpoint.report(&mut self.queues, EventKind::Connected { private_data });
+            endpoint.report(&mut self.queues, EventKind::connected(private_data));
             self.links.wake(id);
         } else {
             let cause = "it rejected the connection";
-            let error = Error::PeerGone { address: link.address.clone(), cause: cause.into() };
+            let error = Error::peer_gone(link.address.clone(), cause);
             endpoint.connection = Connection::Ended(error);
-            endpoint.report(&mut self.queues, EventKind::Rejected { private_data });
+            endpoint.report(&mut self.queues, EventKind::rejected(private_data));
             self.doom(id, cause.into());
         }
         Ok(())

@@ -37,7 +37,7 @@ impl Protocol {
         &mut self,
         link: LinkId,
         rest: &mut Remainder,
-        fill: impl FnOnce(&mut Blank),
+        fill: impl FnOnce(&mut Blank<'_>),
     ) {
         let mut spare = Vec::new();
         let room =

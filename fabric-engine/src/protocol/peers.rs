@@ -86,8 +86,8 @@ impl Protocol {
         peer: PeerId,
     ) -> Result<()> {
         let address = self.vectors[vector].remove(peer)?;
-        let cause = "it was removed from the address vector".into();
-        let error = Error::PeerGone { address: address.clone(), cause };
+        let cause = "it was removed from the address vector";
+        let error = Error::peer_gone(address.clone(), cause);
         for id in self.users_of(vector) {
             for link in self.endpoints[id].links.get(&address).cloned().unwrap_or_default() {
                 self.cut(transport, link, &error);

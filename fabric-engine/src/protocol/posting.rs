@@ -1,7 +1,7 @@
 //! Accepts or refuses sends, RMA and atomics.
 
 use selvedge_core::{
-    Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Limit, Message, Post, Refused,
+    Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Failure, Limit, Message, Post,
     Remote, Result, Rma,
 };
 
@@ -17,7 +17,7 @@ pub(super) const MAX_INJECTED_BYTES: usize = 16 << 20;
 
 #[inline]
 fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
-    if len > limit { Err(Error::TooLarge { what, len, limit }) } else { Ok(()) }
+    if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }
 
 pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
@@ -181,7 +181,7 @@ impl Protocol {
         id: Id<Endpoint>,
         rma: Rma,
         access: Access,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), Failure> {
         let Rma { buffer, remote, data, post, .. } = rma;
         let reach = Reach { key: remote.token.key(), offset: remote.offset, len: buffer.len() };
         let (work, checked) = match (access, data) {
@@ -193,7 +193,7 @@ impl Protocol {
         };
         let link = match checked.and_then(|()| self.admit_remote(transport, id, post)) {
             Ok(link) => link,
-            Err(error) => return Err(Refused::new(error, buffer)),
+            Err(error) => return Err(Failure::new(error, buffer)),
         };
         let op = self.new_op(link, post, work, reach.len, Some(buffer));
         self.queue_remote(transport, op, remote, access);
@@ -205,7 +205,7 @@ impl Protocol {
         transport: &mut impl Transport,
         id: Id<Endpoint>,
         atomic: Atomic,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), Failure> {
         let (len, limit) = (atomic.operands.len(), self.shape.limits(EndpointType::Rdm).max_atomic);
         let admitted = atomic
             .check()
@@ -217,7 +217,7 @@ impl Protocol {
         } = atomic;
         let link = match admitted {
             Ok(link) => link,
-            Err(error) => return Err(Refused::new(error, result)),
+            Err(error) => return Err(Failure::new(error, result)),
         };
         body.extend(compare.into_iter().flat_map(|(_, values)| values));
         let (reach, access) = (

@@ -87,7 +87,7 @@ impl Waiting {
             Target::Pooled(cap) => match pool.alloc(len.min(cap)) {
                 Ok(buffer) => (buffer, None),
                 // Keeping a message that no pool buffer could ever hold would fail every later receive.
-                Err(Error::PoolExhausted { len, cap })
+                Err(Error::PoolExhausted { len, cap, .. })
                     if len.checked_next_power_of_two().is_none_or(|size| size > cap) =>
                 {
                     (Buffer::zeroed(0), None)
@@ -237,7 +237,7 @@ impl Protocol {
         let endpoint = &mut self.endpoints[id];
         endpoint.statistics.messages_received += 1;
         endpoint.statistics.bytes_received += len.min(room) as u64;
-        let error = (len > room).then_some(Error::Truncated { len, room });
+        let error = (len > room).then_some(Error::truncated(len, room));
         self.end_landing(id, landing, envelope, len.min(room), error);
     }
 

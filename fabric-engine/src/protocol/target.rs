@@ -107,7 +107,7 @@ impl Protocol {
         let link = &mut self.links[id];
         if link.write_fault.is_none() {
             let store = |(memory, start): (&Memory, usize)| {
-                memory.copy_in(start + at, body).map_err(|_| AccessFault::Range)
+                memory.copy_span_in(start + at, body).map_err(|_| AccessFault::Range)
             };
             link.write_fault = self.regions.open(reach, Access::WRITE).and_then(store).err();
         }
@@ -159,7 +159,7 @@ impl Protocol {
         }
         // A caller's memory may start anywhere, so an aligned offset can still be a misaligned address.
         let is_aligned = |(memory, start): &(&Memory, usize)| {
-            memory.address().wrapping_add(*start).is_multiple_of(size)
+            memory.addr().wrapping_add(*start).is_multiple_of(size)
         };
         let opened = self.regions.open(reach, action.access(fetches));
         let (memory, start) = match opened

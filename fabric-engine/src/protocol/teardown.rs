@@ -77,7 +77,7 @@ impl Protocol {
         let (id, address, peer, reached) =
             (lost.endpoint, lost.address.clone(), lost.peer, lost.reached);
         tracing::debug!(%address, %cause, "link down");
-        let error = Error::PeerGone { address: address.clone(), cause };
+        let error = Error::peer_gone(address.clone(), cause);
         let lost_sends = lost.refused && lost.frames_sent > 1 && lost.outstanding == 0;
         self.cut(transport, link, &error);
         let endpoint = &mut self.endpoints[id];
@@ -99,7 +99,7 @@ impl Protocol {
         }
         let was_last = !endpoint.links.contains_key(&address);
         if reached && was_last {
-            endpoint.report(&mut self.queues, EventKind::PeerLeft { address, peer });
+            endpoint.report(&mut self.queues, EventKind::peer_left(address, peer));
         }
         // A link that is left may be that of a new process at the same address.
         if (reached || was_last) && peer.is_some() && endpoint.kind == EndpointType::Rdm {

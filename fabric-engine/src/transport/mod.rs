@@ -97,6 +97,7 @@ impl<'a> Outgoing<'a> {
 
 /// Whether a thread may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Rest {
     /// No: there is work to do now.
     Busy,
@@ -104,8 +105,13 @@ pub enum Rest {
     Until(Option<Instant>),
 }
 
+mod sealed {
+    pub trait Engine {}
+    impl Engine for crate::protocol::Protocol {}
+}
+
 /// Takes a transport's news. No method calls back into the transport.
-pub trait Sink {
+pub trait Sink: sealed::Engine {
     /// A peer connected to `port`. The link has room for a frame.
     fn accepted(&mut self, link: LinkId, port: PortId);
 
@@ -133,7 +139,12 @@ pub trait Sink {
     ) -> Option<Remainder>;
 
     /// Lets `fill` put the next bytes of a begun frame where they belong.
-    fn resume_frame(&mut self, link: LinkId, rest: &mut Remainder, fill: impl FnOnce(&mut Blank));
+    fn resume_frame(
+        &mut self,
+        link: LinkId,
+        rest: &mut Remainder,
+        fill: impl FnOnce(&mut Blank<'_>),
+    );
 
     /// A link that refused a frame is worth trying again.
     fn writable(&mut self, link: LinkId);

@@ -23,10 +23,12 @@ pub enum Direction {
 
 /// The peer's side of a [`Move`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Far {
     /// A buffer that it offered.
     Offered(Offer),
     /// A place in a region that it [exposed](super::Transport::expose).
+    #[non_exhaustive]
     Region {
         /// The token's key.
         key: u64,

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
 
 use selvedge_core::provider::Span;
@@ -36,13 +37,15 @@ impl Remainder {
 
 /// The memory where the next bytes of a frame belong.
 #[derive(Debug)]
-pub struct Blank {
+pub struct Blank<'a> {
     room: *mut [u8],
+    /// Keeps it from being swapped with a blank that is lent for longer.
+    lent: PhantomData<&'a mut [u8]>,
     ends_frame: bool,
     filled: usize,
 }
 
-impl Blank {
+impl Blank<'_> {
     /// Lends `room` to `fill`, and then gives `take` the part that was filled.
     ///
     /// # Safety
@@ -50,11 +53,12 @@ impl Blank {
     pub(crate) unsafe fn lend<R>(
         room: *mut [u8],
         left: usize,
-        fill: impl FnOnce(&mut Self),
+        fill: impl FnOnce(&mut Blank<'_>),
         take: impl FnOnce(Span<'_>) -> R,
     ) -> R {
         let room = std::ptr::slice_from_raw_parts_mut(room.cast(), room.len().min(left));
-        let mut blank = Self { room, ends_frame: room.len() == left, filled: 0 };
+        let mut blank =
+            Blank { room, lent: PhantomData, ends_frame: room.len() == left, filled: 0 };
         fill(&mut blank);
         // SAFETY: the caller's promise, and `filled` is within the room.
         take(unsafe { Span::from_raw(room.cast(), blank.filled) })

@@ -11,6 +11,7 @@ const USUAL_SHARE: u32 = 128 << 10;
 pub struct Shape {
     pub(crate) max_body: usize,
     pub(crate) max_eager: usize,
+    asked_share: u32,
     pub(crate) share: usize,
     pub(crate) settles_later: bool,
     pub(crate) probes: bool,
@@ -19,9 +20,11 @@ pub struct Shape {
     pub(crate) types: &'static [EndpointType],
 }
 
+const _: () = assert!(Shape::MIN_PAYLOAD >= MAX_EXTRA + Address::MAX_LEN + MAX_PRIVATE_DATA);
+
 impl Shape {
-    /// The least payload that a frame must hold, so that a greeting fits in one.
-    pub const MIN_PAYLOAD: usize = MAX_EXTRA + Address::MAX_LEN + MAX_PRIVATE_DATA;
+    /// The least payload that a frame must hold, so that a greeting fits in one. It never rises.
+    pub const MIN_PAYLOAD: usize = 424;
 
     /// Frames hold up to `max_payload` bytes after the header.
     ///
@@ -33,6 +36,7 @@ impl Shape {
         Self {
             max_body,
             max_eager: max_body,
+            asked_share: 0,
             share: 0,
             settles_later: false,
             probes: false,
@@ -46,14 +50,22 @@ impl Shape {
     /// Messages longer than this wait for their receive. By default, those that fill a frame.
     pub const fn max_eager(self, len: usize) -> Self {
         Self { max_eager: if len < self.max_body { len } else { self.max_body }, ..self }
-            .share(USUAL_SHARE)
+            .share(self.asked_share)
     }
 
     /// Each peer's sure share of credit in bytes: 128 KiB by default, and at least four eager
-    /// messages. Set it after [`max_eager`](Self::max_eager).
+    /// messages.
     pub const fn share(self, bytes: u32) -> Self {
-        let (share, least) = (bytes as usize, 4 * self.max_eager);
-        Self { share: if share > least { share } else { least }, ..self }
+        let (asked, least) = (bytes as usize, 4 * self.max_eager);
+        // Credit that can't run out needs no test on the path of each message.
+        let share = if self.is_lossy {
+            usize::MAX / 4
+        } else if asked > least {
+            asked
+        } else {
+            least
+        };
+        Self { asked_share: bytes, share, ..self }
     }
 
     /// A sent frame survives this process only once [`Sink::settled`](super::Sink::settled) has counted it.
@@ -73,10 +85,9 @@ impl Shape {
     }
 
     /// Its frames may be lost, and its links are only names for addresses: they have no greeting
-    /// and no credit, and carry datagram endpoints alone. Set this last.
+    /// and no credit, and carry datagram endpoints alone.
     pub const fn datagrams(self) -> Self {
-        // Credit that can't run out needs no test on the path of each message.
-        Self { is_lossy: true, share: usize::MAX / 4, ..self.types(&[EndpointType::Dgram]) }
+        Self { is_lossy: true, ..self.types(&[EndpointType::Dgram]) }.share(self.asked_share)
     }
 
     /// The credit that a link starts with. A lossy link's leaves room for any stray grant.
@@ -131,4 +142,16 @@ fn capabilities(endpoint_type: EndpointType) -> Capabilities {
     all.set(C::RMA | C::ATOMIC | C::FENCE, endpoint_type != EndpointType::Dgram);
     all.set(C::SOURCE | C::DIRECTED_RECV, endpoint_type != EndpointType::Msg);
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_settings_does_not_matter() {
+        let shape = Shape::new(16 << 10);
+        assert_eq!(shape.share(1 << 20).max_eager(1024).share, 1 << 20);
+        assert_eq!(shape.datagrams().max_eager(1024).share(0).share, shape.datagrams().share);
+    }
 }

@@ -47,8 +47,8 @@ impl Node {
     }
 
     /// Files a refusal as a failed entry, since it too ends the post and gives the buffer back.
-    fn post(&mut self, context: u64, posted: Result<(), Refused>) {
-        if let Err(Refused { error, buffer, .. }) = posted {
+    fn post(&mut self, context: u64, posted: Result<(), Failure>) {
+        if let Err(Failure { error, buffer, .. }) = posted {
             assert!(buffer.is_some(), "a refusal kept the buffer");
             self.entries.insert(
                 context,
@@ -203,7 +203,7 @@ proptest! {
         for (side, node) in nodes.iter().enumerate() {
             for (sent, (context, room)) in ledger.sent[1 - side].iter().flatten().zip(ledger.posted[side].iter().flatten()) {
                 let (entry, len) = (&node.entries[context], sent.len());
-                prop_assert_eq!(entry.error().cloned(), (len > *room).then_some(Error::Truncated { len, room: *room }));
+                prop_assert_eq!(entry.error().cloned(), (len > *room).then_some(Error::truncated(len, *room)));
                 prop_assert!(entry.bytes() == &sent[..len.min(*room)]);
             }
             prop_assert!(ledger.read_back[side].iter().all(|(context, written)| node.entries[context].bytes() == written));

@@ -126,8 +126,17 @@ pub fn give<T: Kind>(
     context: Opaque,
     body: Result<T>,
 ) -> Result<()> {
+    give_and_share(out, context, body).map(drop)
+}
+
+pub fn give_and_share<T: Kind>(
+    out: Out<'_, *const Object<T>>,
+    context: Opaque,
+    body: Result<T>,
+) -> Result<Shared<T>> {
     require(out.is_some(), Code::EINVAL, "there is nowhere to put the new object")?;
-    store(out, Arc::into_raw(Object::new(body?, context)))
+    let object = Object::new(body?, context);
+    store(out, Arc::into_raw(object.clone())).map(|()| object)
 }
 
 /// An open object, as the first argument of one of its own functions. Only C and [`AnyFid`] make one.
@@ -139,14 +148,15 @@ impl<T> Deref for Handle<T> {
 
     #[inline(always)]
     fn deref(&self) -> &Object<T> {
-        // SAFETY: it came from `give`, and a program may not close an object during a call on it.
+        // SAFETY: it came from `give`, or is an open request that its fabric keeps, and a program may
+        // not close an object during a call on it.
         unsafe { &*self.0 }
     }
 }
 
 impl<T> Handle<T> {
     pub fn share(&self) -> Shared<T> {
-        // SAFETY: it came from `Arc::into_raw`, and C's share is still there.
+        // SAFETY: it came from `Arc::into_raw`, and C's share is still there. No request gets here.
         unsafe {
             Arc::increment_strong_count(self.0);
             Arc::from_raw(self.0)

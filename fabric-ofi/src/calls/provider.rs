@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::ptr;
 
 use super::fid::with_wait;
-use super::object::{AnyFid, Handle, give};
+use super::object::{AnyFid, Handle, give, give_and_share};
 use super::pointers::{Out, array, given, store, string};
 use super::{Object, UNSUPPORTED, guard, info};
 use crate::abi::{EqAttr, FabricAttr, Flags, Info, Opaque, Provider, Version};
@@ -43,7 +43,7 @@ extern "C" fn fi_prov_ini() -> *mut Provider {
 /// Replaces the open objects that hints name by what those stand for.
 ///
 /// # Safety
-/// Each such pointer is null or an open object.
+/// Its fabric and domain are each null or an open object.
 unsafe fn follow_objects(mut hints: Description) -> Result<Description> {
     // SAFETY: the caller vouches for them.
     let [fabric, domain] =
@@ -54,8 +54,7 @@ unsafe fn follow_objects(mut hints: Description) -> Result<Description> {
     if hints.domain.domain != 0 {
         hints.domain_name = Some(domain.expect::<Domain>()?.fabric.name.clone());
     }
-    // SAFETY: as above.
-    if let Some(listener) = unsafe { AnyFid::new(hints.handle) }.get::<PassiveEndpoint>() {
+    if let Some(listener) = PassiveEndpoint::with_handle(hints.handle) {
         hints.source = Some(listener.name()?);
     }
     Ok(hints)
@@ -113,7 +112,8 @@ table! { fi_ops_fabric {
         fabric: Handle<Fabric>, info: Option<&Info>, out: Out<'_, *const Object<PassiveEndpoint>>,
         context: Opaque,
     ) -> c_int {
-        give(out, context, PassiveEndpoint::open(fabric.share(), info::read(info)?))
+        let opened = PassiveEndpoint::open(fabric.share(), info::read(info)?);
+        give_and_share(out, context, opened).map(PassiveEndpoint::remember)
     }
     fn eq_open(
         fabric: Handle<Fabric>, attr: Option<&EqAttr>, out: Out<'_, *const Object<EventQueue>>,

@@ -1,16 +1,20 @@
 //! The functions of completion queues, event queues and counters.
 
 use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
 use std::{io, ptr};
 
 use super::info;
 use super::object::Handle;
 use super::pointers::{Out, array, copy_out, given, store, write_text};
 use crate::abi::{
-    CmEntry, CqEntry, EqError, EventType, Flags, LongCqError, Opaque, PeerIndex, Version,
+    CmEntry, CqEntry, CqError, EqError, EventType, Flags, LongCqError, Opaque, PeerIndex, Version,
 };
 use crate::code::{Code, Result, require};
 use crate::objects::{CompletionQueue, Counter, EventQueue, Failure, Notice, timeout_of};
+
+/// Before this version, error entries end at `err_data`.
+const ERROR_DATA_SIZE_SINCE: Version = Version::new(1, 5);
 
 /// What stores each entry in the caller's arrays.
 ///
@@ -57,6 +61,11 @@ table! { fi_ops_cq {
     fn readerr(queue: Handle<CompletionQueue>, out: *mut LongCqError) -> isize {
         let out = given(ptr::NonNull::new(out))?.as_ptr();
         let LongCqError { mut start, src_addr } = queue.read_error()?;
+        if queue.domain.fabric.version < ERROR_DATA_SIZE_SINCE {
+            let len = offset_of!(CqError, err_data_size);
+            ptr::copy_nonoverlapping((&raw const start).cast::<u8>(), out.cast(), len);
+            return Ok(1);
+        }
         // The caller may use its buffer for error data again.
         if (*out).start.err_data_size > 0 {
             start.err_data = (*out).start.err_data;
@@ -129,7 +138,7 @@ unsafe fn store_failure(
     Failure { fid, context, code, data, .. }: &Failure,
     version: Version,
 ) {
-    let (err_data, err_data_size) = if out.err_data_size > 0 && version >= Version::new(1, 5) {
+    let (err_data, err_data_size) = if out.err_data_size > 0 && version >= ERROR_DATA_SIZE_SINCE {
         // SAFETY: the caller vouches for it.
         (out.err_data, unsafe { copy_out(data, out.err_data, out.err_data_size) })
     } else if data.is_empty() {

@@ -181,7 +181,7 @@ impl CompletionQueue {
         require(max > 0, Code::EINVAL, "a blocking read must take at least one entry")?;
         self.sleepers.fetch_add(1, SeqCst);
         let wait =
-            |left| Ok(!self.is_signalled.swap(false, SeqCst) && self.inner.await_pending(left)?);
+            |left| Ok(!self.is_signalled.swap(false, SeqCst) && self.inner.wait_pending(left)?);
         let outcome = read_within(timeout, || self.read_as(1, max, &mut store), wait);
         self.sleepers.fetch_sub(1, SeqCst);
         outcome
@@ -197,7 +197,8 @@ impl CompletionQueue {
         let mut entry = self.inner.read_failure()?.ok_or(Code::EAGAIN)?;
         let error = entry.error().cloned().ok_or(Code::EOTHER)?;
         let (err, src_addr) = (code_of(&entry, &error), PeerIndex::of(entry.peer()));
-        let olen = if let Error::Truncated { len, room } = error { len - room } else { 0 };
+        let olen =
+            if let Error::Truncated { len, capacity, .. } = error { len - capacity } else { 0 };
         *self.last_error.lock() = Some((err, error));
         let CqEntry { op_context, flags, len, buf, data, tag } = translate(&mut entry);
         let start = CqError {

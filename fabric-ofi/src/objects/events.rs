@@ -88,14 +88,14 @@ impl State {
                 });
                 Some(Ok(Notice::Request { fid: *fid, info, request, data }))
             }
-            (EventKind::Connected { private_data }, Some(_)) => {
+            (EventKind::Connected { private_data, .. }, Some(_)) => {
                 notice(EventType::CONNECTED, private_data)
             }
             (EventKind::Shutdown(_), Some(connection)) if !connection.has_ended => {
                 connection.has_ended = true;
                 notice(EventType::SHUTDOWN, Vec::new())
             }
-            (EventKind::Rejected { private_data }, Some(connection)) => {
+            (EventKind::Rejected { private_data, .. }, Some(connection)) => {
                 connection.has_ended = true;
                 refusal(
                     connection.context,
@@ -211,7 +211,7 @@ impl EventQueue {
         flags: Flags,
     ) -> Result<Notice> {
         let inner = self.inner()?;
-        read_within(timeout, || self.read(room, flags), |left| Ok(inner.await_pending(left)?))
+        read_within(timeout, || self.read(room, flags), |left| Ok(inner.wait_pending(left)?))
     }
 
     /// Shows `store` the oldest event, if it is an error. Its data stays in place until the next one.

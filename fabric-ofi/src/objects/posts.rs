@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge::{
-    Buffer, Completion, CompletionKind, CompletionLevel, Counted, EndpointType, Error, Filter,
-    Message, Peek, Post, Receive, Remote, Rma,
+    Buffer, Completion, CompletionKind, CompletionLevel, Counted, EndpointType, Error, Message,
+    Peek, Receive, Remote, Rma,
 };
+use selvedge_core::{Filter, Post};
 
 use super::endpoint::{Active, Bindings, Outlet};
 use super::{Endpoint, region};
@@ -242,8 +243,7 @@ impl Endpoint {
             // messages ahead of MPICH's own shared memory, and its probe and receive would disagree.
             let mut peek = Peek::new().passive().context(context as u64);
             (peek.filter, peek.claim) = (filter, flags.intersects(Flags::CLAIM | Flags::DISCARD));
-            let nothing =
-                Error::Os { action: "find a matching message".into(), errno: Code::ENOMSG.0 };
+            let nothing = Error::os("find a matching message", Code::ENOMSG.0);
             inner.peek(peek)?.unwrap_or_else(|| blank().with_error(nothing))
         } else {
             require(

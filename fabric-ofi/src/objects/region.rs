@@ -1,7 +1,7 @@
 //! Memory regions, and how a token fits in libfabric's 64-bit key.
 
-use selvedge::provider::random_u64;
 use selvedge::{Access, Error, KeyChoice, Memory, RegionOptions, Remote, Token};
+use selvedge_core::provider::random_u64;
 
 use super::{Counter, Domain, Shared};
 use crate::abi::{Flags, MemoryKind, MrAttr, MrMode};
@@ -32,7 +32,7 @@ impl Domain {
         requested: u64,
     ) -> Result<selvedge::Region> {
         let (info, has_device) = (&self.info, is_served_by_device(self.inner.info()));
-        let under = |key| self.inner.register_with(memory.clone(), options.key(key));
+        let under = |key| self.inner.register_with(memory.clone(), options.clone().key(key));
         let spare_bits = if has_device { u32::BITS } else { 0 };
         let fits = requested.leading_zeros() >= spare_bits;
         if !info.domain.mr_mode.intersects(MrMode::PROV_KEY | MrMode::BASIC) {
@@ -78,7 +78,7 @@ impl Region {
             return Ok(Self { inner: None, key: attr.requested_key, domain });
         }
         let is_virtual = domain.info.domain.mr_mode.intersects(MrMode::VIRT_ADDR | MrMode::BASIC);
-        let first_offset = if is_virtual { memory.address() as u64 } else { 0 };
+        let first_offset = if is_virtual { memory.addr() as u64 } else { 0 };
         let options = RegionOptions::new(access).first_offset(first_offset);
         let inner = domain.register(&memory, options, attr.requested_key)?;
         let token = inner.token();

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use selvedge::provider::OsContext;
 use selvedge::{WaitFd, WaitObject};
+use selvedge_core::provider::OsContext;
 
 use crate::abi::WaitKind;
 use crate::code::{Code, Result, require};

@@ -54,8 +54,9 @@ pub struct Session {
 
 impl Session {
     pub fn open(args: &Args, candidate: &Candidate, mut control: Control) -> Result<Self> {
-        let mut options = DomainOptions::new().pool_cap(usize::MAX);
-        options.spin = args.spin.map_or(options.spin, Duration::from_micros);
+        let options = DomainOptions::new().pool_cap(usize::MAX);
+        let options =
+            args.spin.map(Duration::from_micros).into_iter().fold(options, DomainOptions::spin);
         let domain = candidate.open_with(&options)?;
         let queue = domain.completion_queue(QUEUE_SIZE)?;
         let (endpoint, peer) = if args.endpoint_type == EndpointType::Msg {

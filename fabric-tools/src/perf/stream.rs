@@ -91,10 +91,8 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
         }
         // A window's last message says how many have been sent, and asks for the answer.
         let mut window = free.drain(..posts).map(|buffer| {
-            let mut message = session.addressed(Message::new(buffer));
             sent += 1;
-            message.data = (sent == end).then_some(sent);
-            message
+            session.addressed(Message::new(buffer)).data((sent == end).then_some(sent))
         });
         while window.len() > 0 {
             if batch == 1 {

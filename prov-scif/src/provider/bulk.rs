@@ -47,7 +47,7 @@ impl Outlet {
     ) -> Result<R> {
         // DMA is direct only where source and destination lie alike within a cache line.
         let at = self.sent % SLOTS * SLOT + MARGIN - LINE + frame.body.as_ptr().addr() % LINE;
-        connection.vwrite_to(frame.body, self.token.at(at), Transfer::empty())?;
+        connection.write_span(frame.body, self.token.at(at), Transfer::empty())?;
         connection.fence(Initiator::This)?;
         self.sent += 1;
         let place = FrameHeader::private([at as u64, frame.body.len() as u64]);
@@ -70,7 +70,7 @@ impl Inlet {
         let ((header, prefix), Pages(memory)) = (FrameHeader::split_off(lead)?, &self.0);
         let start = (at as usize).checked_sub(prefix.len())?;
         let len = (len as usize).checked_add(prefix.len()).filter(|len| *len <= MAX_PAYLOAD)?;
-        memory.copy_in(start, prefix).ok()?;
+        memory.copy_span_in(start, prefix).ok()?;
         Some((header, memory.span(start, len).ok()?))
     }
 }

@@ -59,6 +59,7 @@ impl Provider for Scif {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
+        LATE_SETTING.flag()?;
         let node =
             if info.domain == SOFTWARE { self.software.clone().into() } else { Node::device()? };
         let mut options = options.clone();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
 
 use rustix::io::{Result, pread, retry_on_intr};
@@ -49,6 +50,36 @@ fn read_all(space: &Space, offset: u64, room: &mut [u8]) -> Result<()> {
 
 fn range(start: u64, len: usize) -> Range<u64> {
     start..start + len as u64
+}
+
+/// A transfer as two, parted where its destination's last cache line starts, and that place.
+fn split_off_last_line<'a>(near: &Near<'a>, far: u64) -> Option<(Near<'a>, usize, Near<'a>)> {
+    const LINE: u64 = 64;
+    let place = |to: u64, len: usize| {
+        let in_last_line = (to.wrapping_add(len as u64).wrapping_sub(1) % LINE) as usize + 1;
+        len.checked_sub(in_last_line).filter(|at| *at > 0)
+    };
+    match *near {
+        Near::ReadToWindow { offset, len } => place(offset, len).map(|at| {
+            (
+                Near::ReadToWindow { offset, len: at },
+                at,
+                Near::ReadToWindow { offset: offset + at as u64, len: len - at },
+            )
+        }),
+        Near::WriteFromWindow { offset, len } => place(far, len).map(|at| {
+            (
+                Near::WriteFromWindow { offset, len: at },
+                at,
+                Near::WriteFromWindow { offset: offset + at as u64, len: len - at },
+            )
+        }),
+        Near::WriteFromMemory(bytes) => place(far, bytes.len()).map(|at| {
+            (Near::WriteFromMemory(bytes.take(at)), at, Near::WriteFromMemory(bytes.skip(at)))
+        }),
+        // Nobody else can look at it meanwhile.
+        Near::ReadToMemory(_) => None,
+    }
 }
 
 /// Runs `body` while the windows of `range` are held.
@@ -126,6 +157,13 @@ impl Connected for Endpoint {
 
     fn transfer(&self, near: Near<'_>, far: u64, how: Transfer) -> Result<()> {
         self.check_connected()?;
+        if how.contains(Transfer::ORDERED)
+            && let Some((head, at, last_line)) = split_off_last_line(&near, far)
+        {
+            self.transfer(head, far, Transfer::SYNC)?;
+            fence(SeqCst);
+            return self.transfer(last_line, far + at as u64, Transfer::SYNC);
+        }
         let is_late = self.lands_late && Transfer::USE_CACHE.contains(how);
         let job = |direction, near, len: usize| Job { direction, near, far, len: len as u64 };
         match near {

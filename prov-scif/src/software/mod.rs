@@ -50,7 +50,7 @@ impl Default for SoftwareNode {
     fn default() -> Self {
         Self {
             name: env::var(NAME_SETTING.name).unwrap_or_default(),
-            lands_late: env::var_os(LATE_SETTING.name).is_some_and(|value| value == "1"),
+            lands_late: LATE_SETTING.flag() == Ok(Some(true)),
             connect_timeout: Duration::from_secs(30),
         }
     }

@@ -103,7 +103,7 @@ fn a_child_gets_nothing_of_the_providers_links_even_in_mid_connect() {
     let send = |to| sender.send(Message::new(vec![7]).to(sender.peers().insert(to).unwrap()));
     send(receiver.address()).unwrap();
     for _send_and_receive in 0..2 {
-        queue.next(Some(WATCHDOG)).unwrap().unwrap().ok().unwrap();
+        queue.next(Some(WATCHDOG)).unwrap().unwrap().into_result().unwrap();
     }
     let unanswering = format!("scif://{}", listener.address()).parse().unwrap();
     send(&unanswering).unwrap();

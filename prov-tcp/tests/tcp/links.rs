@@ -72,7 +72,7 @@ fn a_thousand_peers_reach_one_endpoint() {
         assert!(entry.bytes().iter().all(|byte| *byte == number as u8));
         assert!(seen.insert((number, entry.len())));
     }
-    (0..2 * PEERS).for_each(|_| drop(clients.next().ok().unwrap()));
+    (0..2 * PEERS).for_each(|_| drop(clients.next().into_result().unwrap()));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_dialer_that_was_busy_past_the_deadline_starts_again() {
     client.endpoint.send(Message::new(vec![7]).to(client.know(server.endpoint.address()))).unwrap();
     let server = [server.driven()];
     eventually(|| connections_to(&server) == 0);
-    client.next().ok().unwrap();
+    client.next().into_result().unwrap();
     assert_eq!(server[0].receive().bytes(), [7]);
     assert!(client.endpoint.statistics().unwrap().retries > 0);
 }
@@ -120,7 +120,7 @@ fn a_peer_that_is_slow_to_read_is_not_taken_for_dead() {
     writer.endpoint.write(Rma::new(vec![1; region.len()], region.token().at(0)).to(peer)).unwrap();
     assert!(writer.queue.next(Some(6 * timeout)).unwrap().is_none());
     let _target = target.driven();
-    writer.next().ok().unwrap();
+    writer.next().into_result().unwrap();
     assert_eq!(region.load::<u8>(region.len() - 1), Ok(1));
 }
 

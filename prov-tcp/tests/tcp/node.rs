@@ -59,12 +59,12 @@ impl Node {
 
     pub fn send(&self, to: impl ToString, bytes: &[u8]) -> Result<()> {
         self.endpoint.send(Message::new(bytes).to(self.know(to)))?;
-        self.next().ok().map(drop).map_err(Error::from)
+        self.next().into_result().map(drop).map_err(Error::from)
     }
 
     pub fn receive(&self) -> Completion {
         self.endpoint.recv(Receive::pooled(1 << 20)).unwrap();
-        self.next().ok().unwrap()
+        self.next().into_result().unwrap()
     }
 
     #[track_caller]

@@ -164,9 +164,10 @@ impl RcTransport {
         }
         let (address, key) = match far {
             Far::Offered(Offer([address, key, _])) => (address, key as u32),
-            Far::Region { key, device_key, offset } => {
+            Far::Region { key, device_key, offset, .. } => {
                 (region_start(key).wrapping_add(offset), device_key)
             }
+            _ => return false,
         };
         let near = Segment::new(buffer.span_at(0), local_key);
         self.links[index].rdma.jobs.push_back(Job {

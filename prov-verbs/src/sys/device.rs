@@ -229,7 +229,7 @@ impl Device {
             | flag(rights.remote_write, IBV_ACCESS_REMOTE_WRITE);
         let (len, limit) = (bytes.len(), self.limits.max_mr_size as usize);
         if len > limit {
-            return Err(Error::TooLarge { what: "a registration", len, limit });
+            return Err(Error::too_large("a registration", len, limit));
         }
         // SAFETY: the caller vouches for the bytes.
         let region = made(unsafe {
@@ -243,7 +243,7 @@ impl Device {
                 "register {len} bytes with {} (RLIMIT_MEMLOCK is {limit}; ulimit -l raises it)",
                 self.name
             );
-            Error::Os { action: action.into(), errno: error.raw_os_error().unwrap_or(libc::ENOMEM) }
+            Error::os(action, error.raw_os_error().unwrap_or(libc::ENOMEM))
         };
         let region = region.map_err(explain)?;
         // SAFETY: the region was just made.
@@ -283,7 +283,10 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if !self.device.origin.is_inherited() {
             // SAFETY: the region is not used again.
-            unsafe { (self.device.call.ibv_dereg_mr)(self.region) };
+            let errno = unsafe { (self.device.call.ibv_dereg_mr)(self.region) };
+            if errno != 0 {
+                tracing::error!(errno, "could not deregister memory");
+            }
         }
     }
 }

@@ -254,7 +254,10 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the pair is not used again.
-        unsafe { (self.device().call.ibv_destroy_qp)(self.pair) };
+        let errno = unsafe { (self.device().call.ibv_destroy_qp)(self.pair) };
+        if errno != 0 {
+            tracing::error!(errno, "could not destroy a queue pair");
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 pub use frames::Frames;
-use selvedge_core::provider::{Mapping, Span};
+use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
 use super::prefetch::{self, Rhythm, WRITE_LEAD};
@@ -319,11 +319,16 @@ impl Channel {
 
     #[inline(always)]
     fn commit(&mut self, position: u64, len: u32, size: usize) {
-        if self.is_across_bus {
-            fence(SeqCst);
-        }
+        self.fence_if_across_bus();
         self.mark_at(self.ours, position).store(mark(position, len), Release);
         self.written = position + size as u64;
+    }
+
+    #[inline(always)]
+    fn fence_if_across_bus(&self) {
+        if self.is_across_bus {
+            fence_bus();
+        }
     }
 
     fn refresh_limit(&mut self) -> u64 {
@@ -367,12 +372,14 @@ impl Channel {
     pub(super) fn give_back(&mut self) -> Option<Bell> {
         self.published = self.read;
         self.ours().consumed.0.store(self.read, Release);
+        self.fence_if_across_bus();
         self.theirs().wants_space.0.must_ring()
     }
 
     /// How the peer must be woken for the frames pushed so far, if it must.
     #[inline]
     pub(super) fn must_wake_reader(&self) -> Option<Bell> {
+        self.fence_if_across_bus();
         self.theirs().wants_frames.0.must_ring()
     }
 
@@ -390,6 +397,7 @@ impl Channel {
     /// Asks to be woken when space comes back. Check [`has_space`](Self::has_space) afterwards.
     pub(super) fn listen_for_space(&self, bell: Bell) {
         self.ours().wants_space.0.listen(bell);
+        self.fence_if_across_bus();
     }
 
     /// Tells the peer that buffers offered to it may change from now on.
