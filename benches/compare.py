@@ -50,12 +50,16 @@ def compare(only, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `counts` or `charts`")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `counts`, `growth` or `charts`")
     args = parser.parse_args()
     compare(args.only, args.rounds)
     if re.search(args.only, "counts"):
         print_head("Count", "Figure")
         for row in counts.rows():
+            print_row(*row)
+    if re.search(args.only, "growth"):
+        print_head("Work", "Load", "Instructions", "Processor time", "Memory")
+        for row in counts.growth():
             print_row(*row)
     if re.search(args.only, "charts"):
         charts.draw(args.rounds)

@@ -1,17 +1,42 @@
 """What is counted rather than timed. Set-up cancels out in the difference between two runs."""
 
 import re
+from statistics import median
 
 from contenders import OUT, Load, run, scale, selvedge_command
 
 
-def instructions_per_match(side, key, depth):
-    def total(count):
-        command = [f"{OUT}/scale", "match", side, key, depth, count]
-        log = run("valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", *command).stderr
-        return int(re.search(r"Collected : (\d+)", log)[1])
+GROWTH = [
+    ("Receives, matched out of order", "receives", 10_000),
+    ("Unmatched messages, received out of order", "unexpected", 10_000),
+    ("Receives, cancelled out of order", "cancelled-receives", 10_000),
+    ("Queued sends, cancelled out of order", "cancelled-sends", 10_000),
+    ("Regions", "regions", 10_000),
+    ("Unknown peers with 20 messages each, inserted one by one", "strangers", 200),
+    ("Peers with 40 operations each, leaving one by one", "deaths", 200),
+]
 
-    return (total(40_000) - total(20_000)) / 20_000
+
+def instructions(*args):
+    log = run("valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", f"{OUT}/scale", *args).stderr
+    return int(re.search(r"Collected : (\d+)", log)[1])
+
+
+def instructions_per_match(side, key, depth):
+    few, many = (instructions("match", side, key, depth, count) for count in (20_000, 40_000))
+    return (many - few) / 20_000
+
+
+def growth():
+    """By what factor instructions, processor time and memory rise at ten times the load."""
+
+    def costs(work, count):
+        times, sizes = zip(*(scale("growth", work, count) for _ in range(5)))
+        return instructions("growth", work, count), median(times), median(sizes)
+
+    for name, work, count in GROWTH:
+        factors = (f"{large / small:.1f} ×" for small, large in zip(costs(work, count), costs(work, 10 * count)))
+        yield name, f"{count:,}", *factors
 
 
 def allocations(load):

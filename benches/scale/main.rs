@@ -1,5 +1,6 @@
 //! How shm's costs grow with load. `benches/run` drives this, and each command prints its figures.
 
+mod growth;
 mod idle;
 mod matching;
 mod threads;
@@ -10,7 +11,7 @@ use anyhow::{Result, bail};
 use selvedge::{CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
 
 const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|sources DEPTH COUNT \
-                     | threads separate|shared COUNT";
+                     | threads separate|shared COUNT | growth WORK COUNT";
 
 struct Node {
     domain: Arc<dyn Domain>,
@@ -41,6 +42,7 @@ fn main() -> Result<()> {
         ["threads", sharing @ ("separate" | "shared"), count] => {
             threads::measure(sharing == "shared", count.parse()?)
         }
+        ["growth", work, count] => growth::measure(work, count.parse()?),
         _ => bail!(USAGE),
     }
 }

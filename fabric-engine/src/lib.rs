@@ -3,6 +3,7 @@
 //! A provider implements [`Transport`], which moves frames between processes. [`open_domain`] then
 //! gives it matching, rendezvous, flow control, connections, RMA, atomics and the exact wait fd.
 
+mod chains;
 mod doorbell;
 mod engine;
 mod handles;

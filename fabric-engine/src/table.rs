@@ -15,7 +15,7 @@ impl<T> Id<T> {
         self.0
     }
 
-    fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0 as u32 as usize
     }
 }
@@ -74,10 +74,18 @@ impl<T> Table<T> {
         Some(value)
     }
 
+    /// The id that the value at `index` has, or the next one there will.
+    pub fn id_at(&self, index: usize) -> Id<T> {
+        self.slots[index].0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Id<T>, &T)> {
+        self.slots.iter().filter_map(|(id, slot)| Some((*id, slot.as_ref()?)))
+    }
+
     /// The ids of the values that pass `test`.
     pub fn select(&self, test: impl Fn(&T) -> bool) -> Vec<Id<T>> {
-        let passing = self.slots.iter().filter(|(_, slot)| slot.as_ref().is_some_and(&test));
-        passing.map(|(id, _)| *id).collect()
+        self.iter().filter(|(_, value)| test(value)).map(|(id, _)| id).collect()
     }
 }
 

@@ -3,8 +3,12 @@
 use selvedge_core::{Filter, PeerId};
 use slab::Slab;
 
-use super::chains::Chains;
 use super::fifo::Fifo;
+use crate::chains::{Chains, LazyChains};
+
+pub(crate) trait Cancellable {
+    fn context(&self) -> u64;
+}
 
 /// Receives that ignore no bits are chained by tag and source. The rest share one chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -67,6 +71,8 @@ pub(crate) struct Posted<R> {
     /// Newer than everything that is indexed.
     fresh: Fifo<(Filter, R)>,
     indexed: Indexed<R>,
+    by_context: LazyChains<u64>,
+    by_source: LazyChains<Option<PeerId>>,
     serial: u64,
 }
 
@@ -83,12 +89,12 @@ impl<R> Slot<'_, R> {
 
 impl<R> Default for Posted<R> {
     fn default() -> Self {
-        let (fresh, entries, chains) = Default::default();
-        Self { fresh, indexed: Indexed { entries, chains }, serial: 0 }
+        let (fresh, entries, chains, by_context, by_source) = Default::default();
+        Self { fresh, indexed: Indexed { entries, chains }, by_context, by_source, serial: 0 }
     }
 }
 
-impl<R> Posted<R> {
+impl<R: Cancellable> Posted<R> {
     /// Makes room for the newest receive, which is then built in its place.
     #[inline(always)]
     pub fn slot(&mut self) -> Slot<'_, R> {
@@ -123,8 +129,11 @@ impl<R> Posted<R> {
     fn index(&mut self) {
         while let Some((filter, receive)) = self.fresh.pop_front() {
             self.serial += 1;
+            let context = receive.context();
             let index = self.indexed.entries.insert(Entry { serial: self.serial, filter, receive });
             self.indexed.chains.push(Key::of(&filter), index);
+            self.by_context.push(|| context, index);
+            self.by_source.push(|| filter.source, index);
         }
     }
 
@@ -149,33 +158,43 @@ impl<R> Posted<R> {
     fn remove_indexed(&mut self, index: usize) -> (Filter, R) {
         let Entry { filter, receive, .. } = self.indexed.entries.remove(index);
         self.indexed.chains.remove(Key::of(&filter), index);
+        self.by_context.remove(|| receive.context(), index);
+        self.by_source.remove(|| filter.source, index);
         (filter, receive)
     }
 
-    /// The serial and index of each receive that passes `test`.
-    fn select(&mut self, test: impl Fn(&Entry<R>) -> bool) -> impl Iterator<Item = (u64, usize)> {
+    /// The receives that name `peer`, oldest first.
+    fn naming(&mut self, peer: PeerId) -> impl Iterator<Item = usize> {
         self.index();
-        self.indexed
-            .entries
-            .iter()
-            .filter(move |(_, entry)| test(entry))
-            .map(|(index, entry)| (entry.serial, index))
+        let all = self.indexed.entries.iter();
+        self.by_source
+            .built(all.map(|(index, entry)| (entry.serial, entry.filter.source, index)))
+            .iter(&Some(peer))
     }
 
-    pub fn any(&mut self, test: impl Fn(&Filter) -> bool) -> bool {
-        self.select(|entry| test(&entry.filter)).next().is_some()
+    pub fn names(&mut self, peer: PeerId) -> bool {
+        self.naming(peer).next().is_some()
     }
 
-    /// Removes the oldest receive that passes `test`.
-    pub fn remove_first(&mut self, test: impl Fn(&R) -> bool) -> Option<(Filter, R)> {
-        let (_, index) = self.select(|entry| test(&entry.receive)).min()?;
+    /// Removes the oldest receive with this context.
+    pub fn cancel(&mut self, context: u64) -> Option<(Filter, R)> {
+        self.index();
+        let all = self.indexed.entries.iter();
+        let chains = self
+            .by_context
+            .built(all.map(|(index, entry)| (entry.serial, entry.receive.context(), index)));
+        let index = chains.iter(&context).next()?;
         Some(self.remove_indexed(index))
     }
 
-    /// Removes every receive whose filter passes `test`, oldest first.
-    pub fn remove_all(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(Filter, R)> {
-        let mut leaving: Vec<_> = self.select(|entry| test(&entry.filter)).collect();
-        leaving.sort_unstable();
-        leaving.into_iter().map(|(_, index)| self.remove_indexed(index)).collect()
+    /// Removes the receives that name `source`, or with `None` every one, oldest first.
+    pub fn remove_all(&mut self, source: Option<PeerId>) -> Vec<(Filter, R)> {
+        self.index();
+        let mut leaving: Vec<_> = match source {
+            Some(peer) => self.naming(peer).collect(),
+            None => self.indexed.entries.iter().map(|(index, _)| index).collect(),
+        };
+        leaving.sort_by_key(|index| self.indexed.entries[*index].serial);
+        leaving.into_iter().map(|index| self.remove_indexed(index)).collect()
     }
 }

@@ -1,19 +1,36 @@
 //! Holds both matchers to a plain list.
 
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use selvedge_core::{Filter, PeerId};
+use selvedge_core::{Address, Filter, PeerId};
 
-use super::{Addressed, Posted, Unexpected};
+use super::{Addressed, Cancellable, Posted, Unexpected};
+
+/// Those of the three peers, and of a stranger.
+static ORIGINS: LazyLock<[Address; 4]> =
+    LazyLock::new(|| [0, 1, 2, 3].map(|index| Address::new("test", index).unwrap()));
+
+impl Cancellable for usize {
+    fn context(&self) -> u64 {
+        *self as u64 % 3
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Letter {
     number: usize,
+    origin: usize,
     tag: Option<u64>,
     sender: Option<PeerId>,
 }
 
 impl Addressed for Letter {
+    fn origin(&self) -> &Address {
+        &ORIGINS[self.origin]
+    }
+
     fn tag(&self) -> Option<u64> {
         self.tag
     }
@@ -33,6 +50,8 @@ enum Step {
     Cancel(usize),
     /// Fails the receives that name a peer, and makes strangers of its messages.
     Remove(PeerId),
+    /// Gives a peer's id to the messages that it sent as a stranger.
+    Insert(PeerId),
 }
 
 /// The rule of fi_tagged(3), written apart from `Filter::admits`.
@@ -60,6 +79,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => filter().prop_map(Step::Claim),
         1 => (0..3usize).prop_map(Step::Cancel),
         1 => peer().prop_map(Step::Remove),
+        1 => peer().prop_map(Step::Insert),
     ]
 }
 
@@ -77,7 +97,7 @@ proptest! {
         for (number, step) in steps.into_iter().enumerate() {
             match step {
                 Step::Arrive(tag, sender) => {
-                    let letter = Letter { number, tag, sender };
+                    let letter = Letter { number, origin: sender.map_or(3, PeerId::index), tag, sender };
                     let head = {
                         let (places, older) = posted.next_up();
                         places[0].take_if(|(filter, _)| filter.admits(tag, sender) && older.find(tag, sender).is_none())
@@ -103,15 +123,21 @@ proptest! {
                     prop_assert_eq!(found, letters.iter().find(|letter| takes(&filter, letter)));
                 }
                 Step::Cancel(remainder) => {
-                    let found = posted.remove_first(|number| number % 3 == remainder);
+                    let found = posted.cancel(remainder as u64);
                     prop_assert_eq!(found, remove_first(&mut receives, |(_, number)| number % 3 == remainder));
                 }
                 Step::Remove(peer) => {
                     let failed: Vec<_> = receives.extract_if(.., |(filter, _)| filter.source == Some(peer)).collect();
-                    prop_assert_eq!(posted.remove_all(|filter| filter.source == Some(peer)), failed);
+                    prop_assert_eq!(posted.names(peer), !failed.is_empty());
+                    prop_assert_eq!(posted.remove_all(Some(peer)), failed);
                     let keep = |letter: &mut Letter| letter.sender.take_if(|sender| *sender == peer).is_none() || letter.number.is_multiple_of(2);
-                    unexpected.revise(keep);
+                    unexpected.revise(&ORIGINS[peer.index()], keep);
                     letters.retain_mut(keep);
+                }
+                Step::Insert(peer) => {
+                    let rename = |letter: &mut Letter| letter.sender = Some(peer);
+                    unexpected.revise(&ORIGINS[peer.index()], |letter| { rename(letter); true });
+                    letters.iter_mut().filter(|letter| letter.origin == peer.index()).for_each(rename);
                 }
             }
             prop_assert_eq!(unexpected.is_empty(), letters.is_empty());

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
-use selvedge_core::{Filter, PeerId};
+use selvedge_core::{Address, Filter, PeerId};
 use slab::Slab;
 
-use super::chains::Chains;
+use crate::chains::{Chains, LazyChains};
 
-/// What matching sees of a message. The sender may change while it waits; the tag may not.
+/// What matching sees of a message. Only the sender's id may change while it waits.
 pub(crate) trait Addressed {
+    fn origin(&self) -> &Address;
     fn tag(&self) -> Option<u64>;
     fn sender(&self) -> Option<PeerId>;
 }
@@ -27,12 +28,13 @@ pub(crate) struct Unexpected<M> {
     by_age: Chains<()>,
     by_tag: Chains<Option<u64>>,
     by_tag_and_sender: Chains<(Option<u64>, Option<PeerId>)>,
+    by_origin: LazyChains<Address>,
 }
 
 impl<M> Default for Unexpected<M> {
     fn default() -> Self {
-        let (fresh, indexed, by_age, by_tag, by_tag_and_sender) = Default::default();
-        Self { fresh, indexed, by_age, by_tag, by_tag_and_sender }
+        let (fresh, indexed, by_age, by_tag, by_tag_and_sender, by_origin) = Default::default();
+        Self { fresh, indexed, by_age, by_tag, by_tag_and_sender, by_origin }
     }
 }
 
@@ -78,6 +80,7 @@ impl<M: Addressed> Unexpected<M> {
             let (tag, sender, index) =
                 (message.tag(), message.sender(), self.indexed.insert(message));
             self.by_age.push((), index);
+            self.by_origin.push(|| self.indexed[index].origin().clone(), index);
             self.by_tag.push(tag, index);
             self.by_tag_and_sender.push((tag, sender), index);
         }
@@ -94,20 +97,27 @@ impl<M: Addressed> Unexpected<M> {
         let Place::Indexed(index) = place else { return self.fresh.pop_front() };
         let message = self.indexed.try_remove(index)?;
         self.by_age.remove((), index);
+        self.by_origin.remove(|| message.origin().clone(), index);
         self.by_tag.remove(message.tag(), index);
         self.by_tag_and_sender.remove((message.tag(), message.sender()), index);
         Some(message)
     }
 
-    /// Shows `keep` every message, newest first, and drops those that it refuses.
-    pub fn revise(&mut self, mut keep: impl FnMut(&mut M) -> bool) {
-        let Self { fresh, mut indexed, by_age, .. } = std::mem::take(self);
-        let all: Vec<_> =
-            by_age.iter(&()).map(|index| indexed.remove(index)).chain(fresh).collect();
-        for mut message in all.into_iter().rev() {
-            if keep(&mut message) {
-                self.fresh.push_front(message);
-            }
+    /// Shows `keep` every message from `origin`, newest first, and drops those that it refuses.
+    /// It may give them all another sender.
+    pub fn revise(&mut self, origin: &Address, mut keep: impl FnMut(&mut M) -> bool) {
+        self.index();
+        let aged = self.by_age.iter(&()).enumerate();
+        let all = aged.map(|(age, index)| (age, self.indexed[index].origin().clone(), index));
+        let members: Vec<_> = self.by_origin.built(all).iter(origin).collect();
+        let key = |message: &M| (message.tag(), message.sender());
+        let before: Vec<_> = members.iter().map(|index| key(&self.indexed[*index])).collect();
+        let refused: Vec<_> =
+            members.iter().rev().filter(|index| !keep(&mut self.indexed[**index])).collect();
+        for (index, before) in members.iter().zip(before) {
+            self.by_tag_and_sender.remove(before, *index);
+            self.by_tag_and_sender.push(key(&self.indexed[*index]), *index);
         }
+        refused.into_iter().for_each(|index| drop(self.remove(Place::Indexed(*index))));
     }
 }

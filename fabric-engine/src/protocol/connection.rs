@@ -96,7 +96,7 @@ impl Protocol {
             Connection::Linked(link) => self.cut(transport, link, &Error::Cancelled),
             Connection::Ended(_) => return Ok(()),
         }
-        self.fail_receives(id, |_| true, &Error::Cancelled);
+        self.fail_receives(id, None, &Error::Cancelled);
         self.endpoints[id].connection = Connection::Ended(Error::Closed);
         Ok(())
     }

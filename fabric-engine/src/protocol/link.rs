@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, PeerId};
 
+use super::backlog::Backlog;
 use super::lobby::Guest;
 use super::namesakes::Holder;
 use super::outbound::Op;
@@ -59,7 +60,7 @@ pub(super) struct Link {
     pub control: VecDeque<(Frame, Vec<u8>)>,
     pub control_bytes: usize,
     /// Operations that have not fully left, in the order posted.
-    pub backlog: VecDeque<Id<Op>>,
+    pub backlog: Backlog,
     pub streams: VecDeque<Stream>,
     /// Operations that have not completed, the backlog among them.
     pub outstanding: usize,
@@ -105,7 +106,7 @@ impl Link {
             rivals: Vec::new(),
             control: VecDeque::new(),
             control_bytes: 0,
-            backlog: VecDeque::new(),
+            backlog: Backlog::default(),
             streams: VecDeque::new(),
             outstanding: 0,
             injected_bytes: 0,

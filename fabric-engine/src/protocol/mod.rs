@@ -4,6 +4,7 @@
 //! to be sent. [`Protocol::work`] then hands that to the transport.
 
 mod arrival;
+mod backlog;
 mod connection;
 mod crossing;
 mod direct;
@@ -25,6 +26,7 @@ mod stored;
 mod target;
 mod teardown;
 mod transfer;
+mod underway;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -39,6 +41,7 @@ pub(crate) use peers::Vector;
 pub(crate) use queues::{Completions, Events, Tally};
 
 use transfer::Transfer;
+use underway::Underway;
 
 use crate::table::{Id, Table};
 use crate::{Cause, LinkId, Offer, PortId, Shape, Transport};
@@ -62,8 +65,8 @@ pub(crate) struct Protocol {
     ports: FxHashMap<PortId, lobby::Port>,
     lobby: lobby::Lobby,
     links: link::Links,
-    ops: Table<outbound::Op>,
-    transfers: Table<Transfer>,
+    ops: Underway<outbound::Op>,
+    transfers: Underway<Transfer>,
     /// Matched messages that are being copied straight from their senders.
     pulls: VecDeque<Id<Transfer>>,
     /// Those that frames may bring sooner.
@@ -95,8 +98,8 @@ impl Protocol {
             ports: FxHashMap::default(),
             lobby: Default::default(),
             links: Default::default(),
-            ops: Table::default(),
-            transfers: Table::default(),
+            ops: Underway::default(),
+            transfers: Underway::default(),
             pulls: VecDeque::new(),
             races: VecDeque::new(),
 

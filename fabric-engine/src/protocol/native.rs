@@ -48,10 +48,7 @@ impl Protocol {
         }
         (op.stage, op.post.fence) = (Stage::Queued, false);
         let (link, serial) = (op.link, op.serial);
-        let backlog = &mut self.links[link].backlog;
-        let goes_first =
-            |other: &&Id<Op>| self.ops[**other].moved > 0 || self.ops[**other].serial < serial;
-        backlog.insert(backlog.iter().take_while(goes_first).count(), id);
+        self.links[link].backlog.put_back(serial, id, |other| self.ops[other].moved > 0);
         self.links.wake(link);
     }
 

@@ -7,6 +7,7 @@ use selvedge_core::{
 };
 
 use super::link::Stream;
+use super::underway::Job;
 use super::{Endpoint, Protocol, Violation};
 use crate::table::Id;
 use crate::transport::Caching;
@@ -49,6 +50,20 @@ pub(super) struct Op {
     pub offer: Option<Offer>,
     /// Until the device has been asked, the key by which it could do the work.
     pub device_key: Option<u32>,
+}
+
+impl Job for Op {
+    fn link(&self) -> LinkId {
+        self.link
+    }
+
+    fn context(&self) -> u64 {
+        self.post.context
+    }
+
+    fn serial(&self) -> u64 {
+        self.serial
+    }
 }
 
 impl Op {
@@ -137,21 +152,22 @@ impl Protocol {
 
     /// Cancels the oldest operation with this context that has not begun to leave.
     pub(super) fn cancel_queued(&mut self, id: Id<Endpoint>, context: u64) -> bool {
-        let queued =
-            self.endpoints[id].links.values().flatten().flat_map(|link| &self.links[*link].backlog);
-        let matching = queued.copied().filter(|op| {
-            let op = &self.ops[*op];
-            op.post.context == context && op.moved == 0 && !op.injected
-        });
-        let Some(found) = matching.min_by_key(|op| self.ops[*op].serial) else { return false };
-        let backlog = &mut self.links[self.ops[found].link].backlog;
-        if let Some(index) = backlog.iter().position(|op| *op == found) {
-            backlog.remove(index);
-            // Later operations were promised that they would wait behind its fence.
-            if let Some(next) = backlog.get(index).filter(|_| self.ops[found].post.fence) {
-                self.ops[*next].post.fence = true;
-            }
+        let can_go = |op: &Op| {
+            op.stage == Stage::Queued
+                && op.moved == 0
+                && !op.injected
+                && self.links[op.link].endpoint == id
+        };
+        let Some(found) = self.ops.with_context(context, can_go) else { return false };
+        let Op { link, serial, post, .. } = self.ops[found];
+        let backlog = &mut self.links[link].backlog;
+        // Later operations were promised that they would wait behind its fence.
+        if post.fence
+            && let Some(next) = backlog.behind(serial)
+        {
+            self.ops[next].post.fence = true;
         }
+        backlog.remove(serial);
         self.finish(found, Some(Error::Cancelled));
         true
     }

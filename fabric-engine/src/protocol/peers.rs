@@ -92,7 +92,7 @@ impl Protocol {
             for link in self.endpoints[id].links.get(&address).cloned().unwrap_or_default() {
                 self.cut(transport, link, &error);
             }
-            self.fail_receives(id, |filter| filter.source == Some(peer), &error);
+            self.fail_receives(id, Some(peer), &error);
             self.endpoints[id].rename_sender(&address, None);
             self.endpoints[id].refusals.remove(&address);
         }

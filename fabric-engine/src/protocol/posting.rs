@@ -135,9 +135,9 @@ impl Protocol {
     }
 
     fn queue(&mut self, transport: &mut impl Transport, op: Op) {
-        let link = op.link;
+        let (link, serial) = (op.link, op.serial);
         let op = self.enrol(op);
-        self.links[link].backlog.push_back(op);
+        self.links[link].backlog.push_back(serial, op);
         self.pump(transport, link);
         if !self.links[link].backlog.is_empty() {
             self.stalled = true;

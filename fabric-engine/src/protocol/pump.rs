@@ -74,7 +74,7 @@ impl Protocol {
     /// Sends the next frame of the oldest queued operation. Returns whether one went.
     fn pump_backlog(&mut self, transport: &mut impl Transport, link_id: LinkId) -> bool {
         let link = &mut self.links[link_id];
-        let Some(&id) = link.backlog.front().filter(|_| link.standing == Standing::Open) else {
+        let Some(id) = link.backlog.front().filter(|_| link.standing == Standing::Open) else {
             return false;
         };
         if self.ops[id].post.fence && link.outstanding > link.backlog.len() {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Carver, Pool};
 use selvedge_core::{
-    Address, Buffer, Completion, CompletionKind, Counted, EndpointType, Error, Filter, Limit,
+    Address, Buffer, Completion, CompletionKind, Counted, EndpointType, Error, Filter, Limit, Peek,
     PeerId, Receive, Result, Room,
 };
 
@@ -13,6 +13,7 @@ use super::posting::check_writable;
 use super::room::Want;
 use super::{Endpoint, Protocol};
 use crate::Transport;
+use crate::matching::Cancellable;
 use crate::table::Id;
 use crate::wire::Label;
 
@@ -60,10 +61,16 @@ pub(super) struct Waiting {
     pub target: Target,
 }
 
+impl Cancellable for Waiting {
+    fn context(&self) -> u64 {
+        self.context
+    }
+}
+
 /// Where one matched message goes.
 pub(super) struct Landing {
     pub buffer: Buffer,
-    context: u64,
+    pub context: u64,
     silent: bool,
     turn: Option<Turn>,
 }
@@ -293,27 +300,26 @@ impl Protocol {
         );
     }
 
-    /// Fails the receives and standing peeks whose filters pass `test`.
+    /// Fails the receives and standing peeks that name `source`, or with `None` every one.
     pub(super) fn fail_receives(
         &mut self,
         id: Id<Endpoint>,
-        test: impl Fn(&Filter) -> bool,
+        source: Option<PeerId>,
         error: &Error,
     ) {
-        for (filter, waiting) in self.endpoints[id].posted.remove_all(&test) {
+        for (filter, waiting) in self.endpoints[id].posted.remove_all(source) {
             self.fail_waiting(id, filter, waiting, error.clone());
         }
         let endpoint = &mut self.endpoints[id];
-        for peek in endpoint.watches.extract_if(.., |peek| test(&peek.filter)).collect::<Vec<_>>() {
+        let fails = |peek: &mut Peek| source.is_none() || peek.filter.source == source;
+        for peek in endpoint.watches.extract_if(.., fails).collect::<Vec<_>>() {
             endpoint.fail_watch(&mut self.queues, peek, error.clone());
         }
     }
 
     pub fn cancel(&mut self, id: Id<Endpoint>, context: u64) -> bool {
         let endpoint = &mut self.endpoints[id];
-        if let Some((filter, waiting)) =
-            endpoint.posted.remove_first(|waiting| waiting.context == context)
-        {
+        if let Some((filter, waiting)) = endpoint.posted.cancel(context) {
             self.fail_waiting(id, filter, waiting, Error::Cancelled);
         } else if let Some(index) = endpoint.watches.iter().position(|peek| peek.context == context)
         {

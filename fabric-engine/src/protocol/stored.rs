@@ -35,6 +35,10 @@ pub(super) struct Stored {
 }
 
 impl Addressed for Stored {
+    fn origin(&self) -> &Address {
+        &self.address
+    }
+
     fn tag(&self) -> Option<u64> {
         self.envelope.label.tag
     }
@@ -121,7 +125,7 @@ impl Endpoint {
             true
         };
         self.claimed.values_mut().all(rename);
-        self.unexpected.revise(rename);
+        self.unexpected.revise(address, rename);
     }
 
     /// Cuts stored messages loose from a dead link. An announced one is dropped, unless that would
@@ -142,7 +146,7 @@ impl Endpoint {
         };
         self.claimed.values_mut().filter(|stored| stored.link == Some(link)).for_each(&mut orphan);
         let (mut later_survives, mut dropped) = (false, 0);
-        self.unexpected.revise(|stored| {
+        self.unexpected.revise(address, |stored| {
             if stored.link != Some(link) {
                 return true;
             }

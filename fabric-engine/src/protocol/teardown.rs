@@ -1,6 +1,6 @@
 //! How links and endpoints end, and every operation on them with them.
 
-use selvedge_core::{Completion, EndpointType, Error, EventKind, Filter};
+use selvedge_core::{Completion, EndpointType, Error, EventKind};
 
 use super::endpoint::{Connection, Phase};
 use super::link::{Link, Standing};
@@ -30,11 +30,12 @@ impl Protocol {
     pub(super) fn awaits(&mut self, id: LinkId) -> bool {
         let Some(link) = self.links.get_mut(id) else { return false };
         let (endpoint, peer) = (&mut self.endpoints[link.endpoint], link.peer);
-        let names_it = |filter: &Filter| peer.is_some() && filter.source == peer;
+        let is_named = |peer| {
+            endpoint.posted.names(peer)
+                || endpoint.watches.iter().any(|peek| peek.filter.source == Some(peer))
+        };
         link.outstanding + link.transfers > 0
-            || endpoint.kind == EndpointType::Rdm
-                && (endpoint.posted.any(names_it)
-                    || endpoint.watches.iter().any(|peek| names_it(&peek.filter)))
+            || endpoint.kind == EndpointType::Rdm && peer.is_some_and(is_named)
     }
 
     /// Marks a link for teardown, which needs the transport. The first cause stands.
@@ -94,7 +95,7 @@ impl Protocol {
                 };
                 endpoint.report(&mut self.queues, event(error.clone()));
             }
-            self.fail_receives(id, |_| true, &error);
+            self.fail_receives(id, None, &error);
             return;
         }
         let was_last = !endpoint.links.contains_key(&address);
@@ -103,7 +104,7 @@ impl Protocol {
         }
         // A link that is left may be that of a new process at the same address.
         if (reached || was_last) && peer.is_some() && endpoint.kind == EndpointType::Rdm {
-            self.fail_receives(id, |filter| filter.source == peer, &error);
+            self.fail_receives(id, peer, &error);
         }
     }
 
@@ -111,11 +112,9 @@ impl Protocol {
     pub(super) fn cut(&mut self, transport: &mut impl Transport, id: LinkId, error: &Error) {
         // First, so that the peer can't go on copying from buffers that are about to be given back.
         self.close_link(transport, id);
-        self.links[id].backlog.clear();
+        self.links[id].backlog = Default::default();
         if self.links[id].outstanding > 0 {
-            let mut ops = self.ops.select(|op| op.link == id);
-            ops.sort_by_key(|op| self.ops[*op].serial);
-            ops.into_iter().for_each(|op| self.finish(op, Some(error.clone())));
+            self.ops.on_link(id).into_iter().for_each(|op| self.finish(op, Some(error.clone())));
         }
         self.spent_offers.retain(|(link, _)| *link != id);
         self.fail_transfers(id, error);
@@ -154,7 +153,7 @@ impl Protocol {
         links.all(|link| {
             let has_settled = !self.shape.settles_later || link.frames_settled == link.frames_sent;
             (link.has_only_greeted() || link.control.is_empty() && has_settled)
-                && !link.backlog.iter().any(|op| self.ops[*op].post.silent)
+                && !link.backlog.iter().any(|op| self.ops[op].post.silent)
         })
     }
 
@@ -179,7 +178,7 @@ impl Protocol {
         for link in self.endpoints[id].all_links() {
             self.cut(transport, link, &Error::Cancelled);
         }
-        self.fail_receives(id, |_| true, &Error::Cancelled);
+        self.fail_receives(id, None, &Error::Cancelled);
         self.release_held(id, true);
         self.cramped.retain(|cramped| *cramped != id);
         let endpoint = &mut self.endpoints[id];

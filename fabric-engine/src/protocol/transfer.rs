@@ -5,6 +5,7 @@ use selvedge_core::provider::Span;
 
 use super::link::Standing;
 use super::receive::{Envelope, Landing};
+use super::underway::Job;
 use super::{Protocol, Violation};
 use crate::table::Id;
 use crate::transport::{Caching, Subject};
@@ -24,6 +25,7 @@ pub(super) struct Announcement {
 pub(super) struct Transfer {
     /// Its offer is cleared once that is of no more use.
     announcement: Announcement,
+    serial: u64,
     landing: Landing,
     envelope: Envelope,
     /// How the payload has been asked for in frames, if it has.
@@ -33,6 +35,20 @@ pub(super) struct Transfer {
     end: usize,
     /// The message's length, or the buffer's if that is less.
     len: usize,
+}
+
+impl Job for Transfer {
+    fn link(&self) -> LinkId {
+        self.announcement.link
+    }
+
+    fn context(&self) -> u64 {
+        self.landing.context
+    }
+
+    fn serial(&self) -> u64 {
+        self.serial
+    }
 }
 
 /// How far a transfer has got, while its offer can be pulled and its link lives.
@@ -53,8 +69,10 @@ impl Protocol {
     ) {
         let len = envelope.len.min(landing.buffer.len());
         self.links[announcement.link].transfers += 1;
+        let serial = self.next_serial();
         let id = self.transfers.insert(Transfer {
             announcement,
+            serial,
             landing,
             envelope,
             fetched: None,
@@ -227,7 +245,7 @@ impl Protocol {
 
     pub(super) fn fail_transfers(&mut self, link: LinkId, error: &Error) {
         if self.links[link].transfers > 0 {
-            for id in self.transfers.select(|transfer| transfer.announcement.link == link) {
+            for id in self.transfers.on_link(link) {
                 self.end_transfer(id, Some(error.clone()));
             }
         }

@@ -12,8 +12,9 @@ use crate::protocol::endpoint::{Phase, Settings};
 use crate::protocol::link::{Link, Standing, cost};
 use crate::protocol::outbound::{Op, Stage, Work};
 use crate::protocol::queues::Outlet;
+use crate::protocol::underway::Underway;
 use crate::protocol::{Endpoint, Litter, Protocol};
-use crate::table::{Id, Table};
+use crate::table::Id;
 use crate::wire::{Frame, Label};
 use crate::{Outgoing, Shape, Transport};
 
@@ -64,7 +65,7 @@ pub(crate) struct Clearway<'a> {
     endpoint: &'a mut Endpoint,
     link: &'a mut Link,
     outlet: Outlet<'a>,
-    ops: &'a mut Table<Op>,
+    ops: &'a mut Underway<Op>,
     serial: &'a mut u64,
     litter: &'a mut Litter,
     /// Sends that have completed, for the counters.

@@ -13,7 +13,7 @@ struct Neighbours {
 }
 
 /// Each chain is a ring, so its last member is the one before its first.
-pub(super) struct Chains<K> {
+pub(crate) struct Chains<K> {
     firsts: FxHashMap<K, usize>,
     members: Vec<Neighbours>,
 }
@@ -46,10 +46,45 @@ impl<K: Hash + Eq> Chains<K> {
     }
 
     /// A chain's members, oldest first.
-    pub fn iter(&self, key: &K) -> impl Iterator<Item = usize> {
+    pub fn iter<'a>(&'a self, key: &K) -> impl Iterator<Item = usize> + use<'a, K> {
         let first = self.firsts.get(key).copied();
         iter::successors(first, move |member| {
             Some(self.members[*member].after).filter(|next| Some(*next) != first)
+        })
+    }
+}
+
+/// Chains for rare events, such as a death or a cancel. They cost nothing until the first.
+pub(crate) struct LazyChains<K>(Option<Box<Chains<K>>>);
+
+impl<K> Default for LazyChains<K> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<K: Hash + Eq> LazyChains<K> {
+    #[inline]
+    pub fn push(&mut self, key: impl FnOnce() -> K, member: usize) {
+        if let Some(chains) = &mut self.0 {
+            chains.push(key(), member);
+        }
+    }
+
+    #[inline]
+    pub fn remove(&mut self, key: impl FnOnce() -> K, member: usize) {
+        if let Some(chains) = &mut self.0 {
+            chains.remove(key(), member);
+        }
+    }
+
+    /// The chains. The first call makes them from `all` the members, each with its age.
+    pub fn built<Age: Ord>(&mut self, all: impl Iterator<Item = (Age, K, usize)>) -> &Chains<K> {
+        self.0.get_or_insert_with(|| {
+            let (mut all, mut chains) = (all.collect::<Vec<_>>(), Box::<Chains<K>>::default());
+            all.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+            all.into_iter().for_each(|(_, key, member)| chains.push(key, member));
+            chains
         })
     }
 }
