@@ -1,6 +1,8 @@
 //! The `selvedge` command.
 
+mod completions;
 mod conform;
+mod help;
 mod info;
 mod perf;
 mod selection;
@@ -14,16 +16,23 @@ use clap::error::ErrorKind as Usage;
 
 /// Inspect, measure and check selvedge's fabric providers
 #[derive(Parser)]
-#[command(name = "selvedge", version)]
+#[command(name = "selvedge", version, after_long_help = help::OVERVIEW)]
 enum Command {
     /// List what the providers offer, and why any is unavailable
+    #[command(after_long_help = help::INFO)]
     Info(info::Args),
     /// Measure latency between two processes, as fi_pingpong does
+    #[command(after_long_help = help::PINGPONG)]
     Pingpong(perf::Args),
     /// Measure bandwidth and message rate between two processes
+    #[command(after_long_help = help::BW)]
     Bw(perf::BwArgs),
     /// Run the conformance suite on a provider
+    #[command(after_long_help = help::CONFORM)]
     Conform(conform::Args),
+    /// Print a script that completes this command in a shell
+    #[command(after_long_help = help::COMPLETIONS)]
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +41,7 @@ fn main() -> ExitCode {
         Ok(Command::Pingpong(args)) => perf::run(&args, None),
         Ok(Command::Bw(args)) => perf::run(&args.common, Some(&args.stream)),
         Ok(Command::Conform(args)) => conform::run(&args),
+        Ok(Command::Completions(args)) => completions::run(&args),
         Err(usage) => return report_usage(&usage),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

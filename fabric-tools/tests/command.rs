@@ -164,3 +164,53 @@ fn conform_reports_each_case_and_fails_on_a_hang() {
     );
     assert_one_line(run("conform -p shm -e rdm --case clause4 --watchdog 0"), "2 failed");
 }
+
+#[test]
+fn every_command_has_help_with_examples() {
+    for tool in [
+        "help",
+        "info --help",
+        "pingpong --help",
+        "bw --help",
+        "conform --help",
+        "completions --help",
+    ] {
+        assert!(text(tool).contains("\nExamples:\n  s"), "{tool}");
+    }
+}
+
+#[test]
+fn bash_completes_commands_flags_and_values() {
+    let script = text("completions bash");
+    let complete = |words: &str| {
+        let call = r#"COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _selvedge selvedge "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}""#;
+        let program =
+            format!("{script}\nCOMP_WORDS=(selvedge {words}); {call}; echo ${{COMPREPLY[*]}}");
+        String::from_utf8(Command::new("bash").args(["-c", &program]).output().unwrap().stdout)
+            .unwrap()
+    };
+    assert_eq!(
+        ["pi", "bw --rew", "info -p s", "conform -e d"].map(complete),
+        ["pingpong\n", "--rewrite\n", "shm scif\n", "dgram\n"]
+    );
+    assert!(
+        text("completions zsh").starts_with("#compdef selvedge")
+            && text("completions fish").contains("complete -c selvedge")
+    );
+}
+
+#[test]
+fn a_setting_that_is_no_boolean_is_refused() {
+    for (provider, name) in [("shm", "SELVEDGE_SHM_CROSS_MEMORY"), ("scif", "SELVEDGE_SCIF_LATE")] {
+        let run = |value| {
+            Command::new(env!("CARGO_BIN_EXE_selvedge"))
+                .args(["pingpong", "--local", "-S1", "-p", provider])
+                .env(name, value)
+                .output()
+                .unwrap()
+        };
+        assert!(run("False").status.success());
+        let error = String::from_utf8(run("maybe").stderr).unwrap();
+        assert!(error.contains(&format!("{name} is \"maybe\"")), "{error}");
+    }
+}

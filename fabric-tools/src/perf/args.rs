@@ -11,7 +11,9 @@ const CONTROL_PORT: u16 = 47592;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
+    /// Plain messages
     Msg,
+    /// Messages matched by tag
     Tagged,
 }
 
@@ -27,14 +29,19 @@ pub enum Wait {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Buffers {
+    /// The domain's pool, which is the fastest kind
     Pool,
+    /// Ordinary heap memory
     Heap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Operation {
+    /// Messages
     Send,
+    /// RMA writes to the server's memory
     Write,
+    /// RMA reads of it
     Read,
 }
 
