@@ -156,11 +156,13 @@ impl Error {
 }
 
 fn remedy(errno: i32) -> String {
-    if ![libc::EMFILE, libc::ETOOMANYREFS].contains(&errno) {
-        return String::new();
-    }
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    format!("; RLIMIT_NOFILE is {limit}, raise it with ulimit -n")
+    let (resource, name, flag) = match errno {
+        libc::EMFILE | libc::ETOOMANYREFS => (Resource::Nofile, "RLIMIT_NOFILE", 'n'),
+        libc::ENOMEM => (Resource::As, "RLIMIT_AS", 'v'),
+        _ => return String::new(),
+    };
+    let advice = |limit| format!("; {name} is {limit}, raise it with ulimit -{flag}");
+    getrlimit(resource).current.map(advice).unwrap_or_default()
 }
 
 /// Keeps the error, and gives it the nearest kind.

@@ -1,0 +1,189 @@
+//! Each limit at its default, under a cap on memory and on processor time. Past it, the refusal
+//! names the limit and gives the buffer back.
+
+use std::sync::{Arc, Mutex};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use selvedge::{
+    Access, Address, Atomic, AtomicOp, Buffer, CompletionQueue, Domain, Endpoint, EndpointOptions,
+    EndpointType, Error, Failure, Hints, Limit, Memory, Message, PeerId, Receive, SharedBuffer,
+    Token,
+};
+
+const MEMORY_CAP: u64 = 4 << 30;
+const SECONDS_CAP: u64 = 300;
+const QUEUE_SIZE: usize = 1000;
+
+/// An endpoint whose peers make no call, so that whatever waits for them stays outstanding.
+struct Node {
+    domain: Arc<dyn Domain>,
+    queue: Arc<dyn CompletionQueue>,
+    endpoint: Arc<dyn Endpoint>,
+    idle: Arc<dyn Domain>,
+    peers: Vec<Arc<dyn Endpoint>>,
+}
+
+impl Node {
+    fn open(provider: &str, endpoint_type: EndpointType) -> Self {
+        let open = || {
+            selvedge::open(&Hints::new().provider(provider).endpoint_type(endpoint_type)).unwrap()
+        };
+        let domain = open();
+        let queue = domain.completion_queue(QUEUE_SIZE).unwrap();
+        let endpoint = domain.endpoint(EndpointOptions::new(&queue)).unwrap();
+        Self { domain, queue, endpoint, idle: open(), peers: Vec::new() }
+    }
+
+    fn idle_peer(&mut self) -> PeerId {
+        let options = EndpointOptions::new(&self.idle.completion_queue(1).unwrap());
+        let peer = self.peers.push_mut(self.idle.endpoint(options).unwrap());
+        self.endpoint.peers().insert(peer.address()).unwrap()
+    }
+
+    /// Closes, and counts the buffers that come back.
+    fn cancel_all(self) -> usize {
+        let _ = self.endpoint.close(std::time::Duration::ZERO);
+        let mut entries = Vec::new();
+        self.queue.read(&mut entries, usize::MAX).unwrap();
+        entries.iter_mut().filter_map(|entry| entry.take_buffer()).count()
+    }
+}
+
+fn on_each_provider(test: impl Fn(&str)) {
+    // The caps are for the whole process.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    for (resource, cap) in [(Resource::As, MEMORY_CAP), (Resource::Cpu, SECONDS_CAP)] {
+        setrlimit(resource, Rlimit { current: Some(cap), maximum: Some(cap) }).unwrap();
+    }
+    ["shm", "tcp", "scif"].into_iter().for_each(test);
+}
+
+/// Posts until one is refused, and returns how many were accepted and why that one was not.
+fn fill(mut post: impl FnMut() -> Result<(), Failure>) -> (usize, Error) {
+    let (accepted, failure) = (0..).find_map(|accepted| Some((accepted, post().err()?))).unwrap();
+    assert!(failure.buffer.is_some(), "{failure}");
+    (accepted, failure.error)
+}
+
+#[track_caller]
+fn assert_names(error: Error, words: &[&str]) {
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+}
+
+#[test]
+fn outstanding_sends() {
+    on_each_provider(|provider| {
+        let mut node = Node::open(provider, EndpointType::Rdm);
+        let large = SharedBuffer::new(vec![0; node.domain.info().limits.max_eager + 1]);
+        let mut fill_another = || {
+            let peer = node.idle_peer();
+            fill(|| node.endpoint.send(Message::new(large.view()).to(peer)))
+        };
+        for _ in 0..7 {
+            assert_eq!(fill_another(), (1 << 17, Error::WouldBlock(Limit::PeerDepth(1 << 17))));
+        }
+        let (accepted, error) = fill_another();
+        assert_eq!((accepted, &error), (1 << 17, &Error::WouldBlock(Limit::SendDepth(1 << 20))));
+        assert_names(error, &["1048576", "send_depth"]);
+        assert_eq!(node.cancel_all(), 1 << 20);
+    });
+}
+
+#[test]
+fn outstanding_receives() {
+    on_each_provider(|provider| {
+        let node = Node::open(provider, EndpointType::Rdm);
+        let (accepted, error) = fill(|| node.endpoint.recv(Receive::new(Buffer::zeroed(0))));
+        assert_names(error, &["1048576", "recv_depth"]);
+        assert_eq!((accepted, node.cancel_all()), (1 << 20, 1 << 20));
+    });
+}
+
+#[test]
+fn unread_entries_and_waiting_injects() {
+    on_each_provider(|provider| {
+        let mut node = Node::open(provider, EndpointType::Rdm);
+        let peer = node.idle_peer();
+        let inject = || node.endpoint.inject(Message::borrowed(&[0; 4096]).to(peer));
+        assert_names((0..).find_map(|_| inject().err()).unwrap(), &["16777216 injected bytes"]);
+
+        (0..QUEUE_SIZE).for_each(|_| node.queue.push(0).unwrap());
+        let (accepted, error) = fill(|| node.endpoint.recv(Receive::new(Buffer::zeroed(1))));
+        assert_eq!((accepted, error), (0, Error::WouldBlock(Limit::QueueSize(QUEUE_SIZE))));
+        node.cancel_all();
+    });
+}
+
+#[test]
+fn unmatched_bytes() {
+    on_each_provider(|provider| {
+        let (node, sender) =
+            (Node::open(provider, EndpointType::Rdm), Node::open(provider, EndpointType::Rdm));
+        let peer = sender.endpoint.peers().insert(node.endpoint.address()).unwrap();
+        let payload = SharedBuffer::new(vec![0; 4096]);
+        let (accepted, error) = fill(|| {
+            assert_eq!(node.queue.read(&mut Vec::new(), 1), Ok(0));
+            sender.queue.read(&mut Vec::new(), usize::MAX).unwrap();
+            sender.endpoint.send(Message::new(payload.view()).to(peer))
+        });
+        assert_names(error, &["131072", "peer_depth"]);
+        let held = node.endpoint.statistics().unwrap().unexpected_bytes;
+        // The cap, the sender's own share, and a record of each message whose payload stayed there.
+        assert!(accepted >= 1 << 17 && held <= (16 << 20) + (512 << 10) + (200 << 17), "{held}");
+        sender.cancel_all();
+    });
+}
+
+#[test]
+fn sizes() {
+    on_each_provider(|provider| {
+        let past = |limit: usize| vec![0u8; limit + 1];
+        let check = |error, what: &str, limit: usize| {
+            assert_names(error, &[what, &format!("limit of {limit} bytes")])
+        };
+
+        let mut node = Node::open(provider, EndpointType::Rdm);
+        let (peer, limits) = (node.idle_peer(), node.domain.info().limits);
+        let error = node.endpoint.inject(Message::borrowed(&past(limits.max_inject)).to(peer));
+        check(error.unwrap_err(), "an inject", limits.max_inject);
+        let atomic = Atomic::new(AtomicOp::Sum, &past(limits.max_atomic), Token::from_key(1).at(0));
+        check(
+            node.endpoint.atomic(atomic.to(peer)).unwrap_err().error,
+            "an atomic",
+            limits.max_atomic,
+        );
+
+        let mut node = Node::open(provider, EndpointType::Dgram);
+        let (peer, limit) = (node.idle_peer(), node.domain.info().limits.max_message);
+        check(
+            fill(|| node.endpoint.send(Message::new(past(limit)).to(peer))).1,
+            "a datagram",
+            limit,
+        );
+
+        let node = Node::open(provider, EndpointType::Msg);
+        let limit = node.domain.info().limits.max_private_data;
+        let error = node.endpoint.connect(node.endpoint.address(), &past(limit));
+        check(error.unwrap_err(), "private data", limit);
+    });
+    assert_names(Address::new("shm", "x".repeat(Address::MAX_LEN)).unwrap_err(), &["128 bytes"]);
+}
+
+#[test]
+fn pools_and_registered_memory() {
+    on_each_provider(|provider| {
+        let Node { domain, .. } = Node::open(provider, EndpointType::Rdm);
+        let mut buffers: Vec<_> = (0..1024).map(|_| domain.alloc(1 << 20).unwrap()).collect();
+        assert_names(domain.alloc(1 << 20).unwrap_err(), &["1073741824", "pool_cap"]);
+        buffers.pop();
+        domain.alloc(1 << 20).unwrap();
+
+        let register = || domain.register(Memory::new(1 << 30)?, Access::all());
+        let mut regions = Vec::new();
+        let error = (0..).find_map(|_| register().map(|region| regions.push(region)).err());
+        assert_names(error.unwrap(), &["1073741824 bytes", "RLIMIT_AS is 4294967296"]);
+        regions.pop().unwrap();
+        register().unwrap();
+    });
+}
