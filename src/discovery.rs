@@ -11,7 +11,7 @@ pub const PROVIDER_SETTING: Setting = Setting::new(
     "The provider to use where the program names none (default: the first that matches)",
 );
 
-/// The providers in this build, in order of preference. Each has a Cargo feature.
+/// The providers in this build, in order of preference. Cargo features choose them.
 pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
         #[cfg(feature = "shm")]

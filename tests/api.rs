@@ -2,14 +2,16 @@
 
 use std::fmt::Debug;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use selvedge::tokio as rt;
 use selvedge::{
-    AddressVector, Atomic, AtomicOp, Buffer, Completion, CompletionQueue, Counter, Domain,
-    Endpoint, EndpointOptions, Error, Event, EventQueue, Failure, Group, Hints, Limit, Listener,
-    Memory, Message, Provider, Receive, Region, Rma, SharedBuffer, Token, WaitFd, open, scif,
+    AddressVector, Atomic, AtomicOp, Buffer, Completion, CompletionQueue, Counter, Discovery,
+    Domain, Endpoint, EndpointOptions, Error, Event, EventQueue, Failure, Group, Hints, Limit,
+    Listener, Memory, Message, Provider, Receive, Region, Rma, SharedBuffer, Shm, Token, WaitFd,
+    open, scif,
 };
 
 fn is_shareable<T: Send + Sync + Debug + 'static>() {}
@@ -75,4 +77,15 @@ async fn futures_can_be_spawned() {
     is_send(endpoint.atomic(Atomic::new(AtomicOp::Sum, &[0u8], remote)));
     is_send(endpoint.close(Duration::ZERO));
     is_send(endpoint.closed());
+}
+
+#[test]
+fn a_folder_holds_fresh_shm_addresses() {
+    let folder = tempfile::tempdir().unwrap();
+    let provider: Arc<dyn Provider> = Arc::new(Shm::new().folder(folder.path()));
+    let domain = Discovery::among(&[provider], &Hints::new()).best().unwrap().open().unwrap();
+    let options = EndpointOptions::new(&domain.completion_queue(1).unwrap());
+    let endpoint = domain.endpoint(options).unwrap();
+    let socket = Path::new(endpoint.address().location());
+    assert!(socket.exists() && socket.parent() == Some(folder.path()), "{socket:?}");
 }

@@ -1,4 +1,4 @@
-//! Each limit at its default, under a cap on memory and on processor time. Past it, the refusal
+//! The limits at their defaults, under a cap on memory and on processor time. Past one, the refusal
 //! names the limit and gives the buffer back.
 
 use std::sync::{Arc, Mutex};

@@ -216,7 +216,9 @@ pub enum AccessFault {
     #[error("the key names no region; it was deregistered, or belongs to another peer")]
     Key,
     /// The range is not inside the region.
-    #[error("the range lies outside the region; offsets count from the region's start")]
+    #[error(
+        "the range lies outside the region; offsets start at the token's first_offset, 0 by default"
+    )]
     Range,
     /// The region was registered without the right.
     #[error("the region was registered without the right to this access")]

@@ -69,7 +69,7 @@ macro_rules! post_builders {
         }
 
         /// Hints that another post follows. This one may wait for the next plain post, read or
-        /// wait; once a wait fd is taken, it never waits.
+        /// wait; with a progress thread, it never waits.
         #[inline]
         pub fn more(mut self) -> Self {
             self.post.more = true;

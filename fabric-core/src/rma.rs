@@ -91,7 +91,7 @@ impl Token {
         self.access
     }
 
-    /// The place at `offset`, which counts from the region's [first](Self::first_offset).
+    /// The place at `offset`. The region's first byte is at [`first_offset`](Self::first_offset).
     pub fn at(self, offset: u64) -> Remote {
         Remote { token: self, offset }
     }
@@ -150,7 +150,7 @@ impl fmt::Debug for Token {
     }
 }
 
-/// A place in a peer's region, made by [`Token::at`]. It is never an address.
+/// A place in a peer's region, made by [`Token::at`]. It is never a pointer.
 ///
 /// ```
 /// # use selvedge_core::*;
@@ -181,7 +181,7 @@ impl fmt::Debug for Token {
 pub struct Remote {
     /// The region.
     pub token: Token,
-    /// Bytes from its start.
+    /// The offset. The region's first byte is at [`Token::first_offset`].
     pub offset: u64,
 }
 

@@ -103,3 +103,12 @@ fn a_pool_refuses_pages_that_others_can_write() {
     let error = Pool::new(Box::new(Aliased), 1 << 20).alloc(1).unwrap_err();
     assert!(error.to_string().contains("others can write"), "{error}");
 }
+
+#[test]
+fn a_local_swap_needs_its_comparison() {
+    let memory = Memory::new(8).unwrap();
+    assert!(matches!(memory.atomic(0, AtomicOp::SwapIfEq, 5u64), Err(Error::Invalid(_))));
+    let swap =
+        |operand: u64, compare| memory.compare_atomic(0, AtomicOp::SwapIfEq, operand, compare);
+    assert_eq!([swap(5, 1), swap(6, 0), memory.load(0)], [Ok(0), Ok(0), Ok(6)]);
+}

@@ -2,7 +2,7 @@
 //!
 //! `abi` declares libfabric's types. `calls` holds the functions that C calls and every `unsafe`
 //! block; it turns pointers into Rust values for `discovery` and `objects`, which translate them
-//! onto the public API of the `selvedge` crate.
+//! onto selvedge's API. That includes hidden items, so the two are released together.
 
 mod abi;
 #[allow(unsafe_code)]

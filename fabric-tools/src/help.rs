@@ -7,7 +7,7 @@ Examples:
   selvedge help pingpong        A command's flags and examples
 
 Environment:
-  SELVEDGE_PROVIDER chooses the provider. `selvedge info --env` lists every variable.
+  SELVEDGE_PROVIDER chooses the provider. `selvedge info --env` lists the providers' variables.
 
 Exit status:
   0 on success, 1 on a failure, and 2 for a mistake in the command line.";

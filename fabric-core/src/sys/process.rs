@@ -67,5 +67,5 @@ pub fn spawn_without_signals(
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    spawned.os("start the progress thread")
+    spawned.os(format_args!("start the thread {name}"))
 }

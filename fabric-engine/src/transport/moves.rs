@@ -34,7 +34,7 @@ pub enum Far {
         key: u64,
         /// The token's device key.
         device_key: u32,
-        /// Bytes from the region's start.
+        /// The offset. The region's first byte is at its token's `first_offset`.
         offset: u64,
     },
 }
