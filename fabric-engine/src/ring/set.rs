@@ -28,7 +28,7 @@ struct Ring {
     /// Whether it is in the list that is polled.
     active: bool,
 
-    /// Whether a frame was refused, and space is awaited.
+    /// Whether a frame was refused, and space is awaited. A corrupt channel never has any.
     blocked: bool,
     unflushed: bool,
     /// Whether it has carried anything since the last sweep.
@@ -43,11 +43,22 @@ impl Ring {
         if self.blocked {
             channel.listen_for_space(bell);
         }
-        channel.has_frames() || (self.blocked && channel.has_space())
+        channel.has_frames() || (self.blocked && channel.has_space()) || self.audit()
+    }
+
+    /// Returns whether the channel is corrupt, which the next poll then reports.
+    fn audit(&mut self) -> bool {
+        let is_corrupt = self.channel.as_mut().is_some_and(Channel::audit);
+        self.blocked |= is_corrupt;
+        is_corrupt
     }
 
     #[inline(never)]
     fn look_for_space(&mut self, link: LinkId, reader: &mut impl Reader) -> bool {
+        if self.channel.as_ref().is_some_and(|channel| channel.is_corrupt) {
+            reader.corrupt(link);
+            return true;
+        }
         self.blocked = !self.channel.as_mut().is_some_and(Channel::has_space);
         if !self.blocked {
             reader.writable(link);
@@ -240,14 +251,17 @@ impl Rings {
         }
         let link = LinkId(self.glances / POLLS_PER_GLANCE);
         if self.glances.is_multiple_of(POLLS_PER_GLANCE)
-            && self.channel(link).is_some_and(Channel::has_frames)
+            && self.channel(link).is_some_and(|channel| !channel.is_quiet())
         {
             self.activate(link);
         }
     }
 
-    /// Stops polling channels that have been quiet since the last call.
+    /// Stops polling channels that have been quiet since the last call, and looks for damage.
     pub fn park_idle(&mut self) {
+        for &index in &self.active {
+            self.rings[index].audit();
+        }
         if self.active.len() > ALWAYS_POLLED {
             self.active.retain(|index| {
                 let ring = &mut self.rings[*index];

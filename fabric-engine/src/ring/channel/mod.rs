@@ -8,6 +8,7 @@
 //! and each portion has a bay. Space comes back in whole frames, so no two in flight share one.
 #![allow(unsafe_code)]
 
+mod audit;
 mod frames;
 #[cfg(test)]
 mod tests;
@@ -274,7 +275,7 @@ impl Channel {
         if size > LINE {
             self.payload_until = end + RING as u64;
         }
-        self.clear_forgery(end);
+        self.vacate(end);
         let inline = self.line(self.ours, position).wrapping_add(LEAD);
         self.write(
             position,
@@ -286,14 +287,6 @@ impl Channel {
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
         }
         true
-    }
-
-    /// Old payload where the reader looks next could pass for a mark.
-    fn clear_forgery(&self, next: u64) {
-        let word = self.mark_at(self.ours, next);
-        if is_mark_for(word.load(Relaxed), next) {
-            word.store(0, Relaxed);
-        }
     }
 
     /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
@@ -332,7 +325,8 @@ impl Channel {
     }
 
     fn refresh_limit(&mut self) -> u64 {
-        self.write_limit = self.theirs().consumed.0.load(Acquire).min(self.written) + RING as u64;
+        let consumed = self.theirs().consumed.0.load(Acquire).min(self.written);
+        self.write_limit = self.write_limit.max(consumed + RING as u64);
         self.write_limit
     }
 

@@ -1,4 +1,9 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
 use super::*;
+use crate::LinkId;
+use crate::ring::{Reader, Rings};
 
 fn pair() -> (Channel, Channel) {
     let (pages, fd) = Mapping::share("test", Channel::SIZE, true).unwrap();
@@ -22,7 +27,7 @@ fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
         frames.extend(channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())));
         channel.give_back();
     }
-    assert!(!channel.is_corrupt);
+    assert!(!channel.audit());
     frames
 }
 
@@ -65,4 +70,141 @@ fn an_impossible_length_is_corruption() {
     let (writer, mut reader) = pair();
     writer.mark_at(writer.ours, 0).store(mark(0, Channel::MAX_WIDE_PAYLOAD as u32 + 1), Release);
     assert!(reader.frames().next().is_none() && reader.is_corrupt);
+}
+
+/// Notes what polling finds. It copies each payload, so that one out of bounds would fault.
+#[derive(Default)]
+struct Tally {
+    corrupt: Vec<LinkId>,
+}
+
+impl Reader for Tally {
+    fn frames(&mut self, _: LinkId, frames: Frames<'_>) {
+        frames
+            .for_each(|(_, payload)| assert!(payload.to_vec().len() <= Channel::MAX_WIDE_PAYLOAD));
+    }
+
+    fn writable(&mut self, _: LinkId) {}
+
+    fn ring_bell(&mut self, _: LinkId, _: Bell) {}
+
+    fn corrupt(&mut self, link: LinkId) {
+        self.corrupt.push(link);
+    }
+}
+
+/// Rings of `count` links, and their peers' ends.
+fn rings(count: usize) -> (Rings, Vec<Channel>) {
+    let mut rings = Rings::default();
+    let open = |link| {
+        let (own, peer) = pair();
+        rings.insert(link);
+        rings.open(link, own);
+        peer
+    };
+    let peers = (0..count).map(LinkId).map(open).collect();
+    (rings, peers)
+}
+
+#[test]
+fn garbage_is_found_before_a_sleep_and_in_a_parked_ring() {
+    let spoilers: [fn(&Channel); 3] = [
+        |peer| peer.mark_at(peer.ours, 0).store(7, Relaxed),
+        |peer| peer.ours().consumed.0.store(LINE as u64, Relaxed),
+        |peer| peer.ours().closed.0.store(7, Relaxed),
+    ];
+    for spoil in spoilers {
+        let ((mut rings, peers), mut tally) = (rings(2), Tally::default());
+        assert!(!rings.listen());
+        spoil(&peers[1]);
+        assert!(rings.listen() && rings.poll(&mut tally));
+        assert_eq!(tally.corrupt, [LinkId(1)]);
+    }
+    let ((mut rings, peers), mut tally) = (rings(8), Tally::default());
+    (0..2).for_each(|_| rings.park_idle());
+    spoilers[0](&peers[5]);
+    for _ in 0..100 {
+        rings.poll(&mut tally);
+        rings.park_idle();
+    }
+    tally.corrupt.dedup();
+    assert_eq!(tally.corrupt, [LinkId(5)]);
+}
+
+fn len() -> impl Strategy<Value = usize> {
+    let (narrow, wide) = (Channel::MAX_PAYLOAD, Channel::MAX_WIDE_PAYLOAD);
+    prop_oneof![0..=LINE, 0..=narrow, narrow - 1..narrow + 2, Just(wide)]
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// The peer commits a mark of this length, and moves on so many lines.
+    Mark(u32, usize),
+    /// It writes a word of either side's control block: a number near its own position.
+    Control(usize, i64),
+    Send(usize),
+    Poll,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let mark = (len(), 0..=1usize).prop_map(|(len, over)| {
+        Step::Mark((len + over) as u32, (LEAD + len + over).div_ceil(LINE))
+    });
+    let wide = Step::Mark(Channel::MAX_WIDE_PAYLOAD as u32, PORTION as usize / LINE);
+    prop_oneof![
+        8 => prop_oneof![4 => mark, 1 => Just(wide)],
+        1 => (prop_oneof![Just(WRAP), any::<u32>()], 0..1024usize).prop_map(|(len, lines)| Step::Mark(len, lines)),
+        2 => (0..8usize, prop_oneof![-70_000..70_000i64, any::<i64>()]).prop_map(|(word, by)| Step::Control(word, by)),
+        4 => len().prop_map(Step::Send),
+        4 => Just(Step::Poll),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(10), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn honest_traffic_is_never_taken_for_damage(
+        runs in prop::collection::vec((len(), prop_oneof![1..4u64, 1..1100u64], any::<bool>()), 0..60),
+    ) {
+        let ((mut writer, mut reader), body) = (pair(), vec![0xa5; Channel::MAX_WIDE_PAYLOAD]);
+        for (len, count, reads_each) in runs {
+            for number in 0..if len > LINE { count.min(3) } else { count } {
+                if !push(&mut writer, number, &body[..len]) || reads_each {
+                    drain(&mut reader);
+                }
+                prop_assert!(!reader.audit() && !writer.audit());
+            }
+        }
+    }
+
+    #[test]
+    fn forged_marks_indices_and_flags_stay_in_bounds(steps in prop::collection::vec(step(), 0..100)) {
+        let ((mut rings, mut peers), mut tally) = (rings(1), Tally::default());
+        let (peer, body) = (&mut peers[0], vec![0; Channel::MAX_WIDE_PAYLOAD]);
+        for step in steps {
+            let own = rings.channel(LinkId(0)).unwrap();
+            let (read, written) = (own.read, own.written);
+            match step {
+                Step::Mark(len, lines) => peer.commit(peer.written, len, lines * LINE),
+                Step::Control(word, by) => {
+                    let block = [peer.ours, peer.theirs][word / 4].control.cast::<Apart<AtomicU64>>();
+                    // SAFETY: a control block is four such places, and any bits are valid in them.
+                    unsafe { &*block.add(word % 4) }.0.store(written.wrapping_add(by as u64), Relaxed);
+                }
+                Step::Send(len) => {
+                    rings.send(LinkId(0), Outgoing::new(FrameHeader([0; 3]), &[], body[..len].into()));
+                    rings.flush(|_, _| ());
+                }
+                Step::Poll => drop((rings.poll(&mut tally), rings.listen())),
+            }
+            let own = rings.channel(LinkId(0)).unwrap();
+            prop_assert!(own.read.is_multiple_of(LINE as u64) && own.read - read <= 4 * RING as u64);
+            prop_assert!(own.written <= own.write_limit.next_multiple_of(LINE as u64));
+        }
+        let own = rings.channel(LinkId(0)).unwrap();
+        own.mark_at(own.theirs, own.read).store(7, Relaxed);
+        // News of space may come first.
+        prop_assert!((0..2).all(|_| rings.listen() && rings.poll(&mut tally)) && !tally.corrupt.is_empty());
+    }
 }
