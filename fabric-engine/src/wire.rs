@@ -254,6 +254,11 @@ impl Frame {
         (header.0[0] as u8 == Kind::Eager as u8 && is_plain).then(|| flags.read(header))
     }
 
+    /// The version in a greeting, whatever that version makes of the rest of it.
+    pub fn greeting_version(FrameHeader([control, version, _]): FrameHeader) -> Option<u64> {
+        (control as u8 == Kind::Hello as u8).then_some(version)
+    }
+
     /// The frame, its grant and its body; `None` if it is malformed.
     pub fn decode(header: FrameHeader, mut rest: Span<'_>) -> Option<(Self, Grant, Span<'_>)> {
         let FrameHeader([control, first, second]) = header;
@@ -313,64 +318,4 @@ impl Frame {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_short_cut_writes_the_same_eager_header() {
-        let (grant, words) =
-            (Grant { credit: u32::MAX, congested: false }, [None, Some(0), Some(u64::MAX)]);
-        for label in words.into_iter().flat_map(|tag| words.map(|data| Label { tag, data })) {
-            let header =
-                Frame::Eager { label, ack: None }.encode(grant, Span::EMPTY, |out| out.header);
-            assert_eq!(Frame::plain_eager(label, grant.credit), header);
-            assert_eq!(Frame::decode_plain_eager(header), Some((label, grant)));
-        }
-    }
-
-    #[test]
-    fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
-        let (label, reach) =
-            (Label { tag: Some(1), data: None }, Reach { key: 2, offset: 3, len: 4 });
-        let frames = [
-            Frame::Hello {
-                version: 5,
-                endpoint_type: EndpointType::Dgram,
-                lane: 6,
-                address_len: 7,
-                identity: Identity(8),
-            },
-            Frame::Refuse,
-            Frame::Accept,
-            Frame::Reject,
-            Frame::Credit,
-            Frame::Eager { label, ack: None },
-            Frame::Eager { label: Label { tag: None, data: Some(0) }, ack: Some(8) },
-            Frame::Announce { label, op: 9, len: 5 << 30, offer: Some(Offer([1, 2, 3])) },
-            Frame::Fetch { op: 1, transfer: 2, len: 3, caching: Caching::Bypass },
-            Frame::Chunk { transfer: 1, at: 2 },
-            Frame::Reply { op: 1, at: 2 },
-            Frame::Done { op: 1, fault: Some(AccessFault::Rights) },
-            Frame::Write { op: 1, reach, at: 5, data: Some(6) },
-            Frame::Read { op: 1, reach },
-            Frame::Atomic {
-                op: 1,
-                reach,
-                action: AtomicOp::Prod,
-                element: ElementType::F64,
-                fetches: true,
-            },
-        ];
-        let grant = Grant { credit: u32::MAX, congested: true };
-        for frame in frames {
-            let (header, prefix) =
-                frame.encode(grant, Span::EMPTY, |out| (out.header, out.prefix.to_vec()));
-            let payload = [&prefix[..], b"body"].concat();
-            let (decoded, granted, body) = Frame::decode(header, Span::from(&payload)).unwrap();
-            assert_eq!((decoded, granted, body.to_vec()), (frame, grant, b"body".to_vec()));
-            if let Some((_, short)) = prefix.split_last() {
-                assert!(Frame::decode(header, short.into()).is_none());
-            }
-        }
-    }
-}
+mod tests;

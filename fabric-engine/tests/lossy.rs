@@ -104,6 +104,11 @@ impl World {
     }
 }
 
+/// Mostly a distance within the window, or just outside either end of it.
+fn number() -> impl Strategy<Value = u64> {
+    prop_oneof![4 => 0..4u64, 2 => 0..70u64, 1 => u64::MAX - 2..=u64::MAX, 1 => any::<u64>()]
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
 
@@ -120,6 +125,35 @@ proptest! {
             prop_assert!(world.delivered[1 - side].iter().copied().eq(0..count));
             prop_assert_eq!(world.settled[side], u64::from(count));
         }
+    }
+
+    #[test]
+    fn forged_packets_settle_no_more_than_was_sent_and_silence_still_ends_the_link(
+        packets in prop::collection::vec(([number(), number(), number()], 0..3usize, 0..8u64, 0..300u64), 0..200),
+    ) {
+        let (mut session, mut now) = (Session::new(PATIENCE), Instant::now());
+        let (mut pushed, mut settled, mut delivered) = (0, 0, 0u64);
+        for ([sequence, expected, selective], len, pushes, millis) in packets {
+            pushed += (0..pushes).filter(|_| session.push(&[b"x".into()])).count() as u64;
+            // The device may have no room, so that frames are acknowledged before they are sent.
+            session.transmit(now, |_, _| millis % 4 != 0);
+            now += Duration::from_millis(millis);
+            let sequence = sequence.wrapping_add(delivered);
+            let header = zerocopy::transmute!([sequence, expected.wrapping_add(settled), selective].map(u64::to_le));
+            settled += session.receive(now, header, (&sequence.to_le_bytes().repeat(len)).into(), |frame| {
+                assert_eq!(frame.take(8).to_vec(), delivered.to_le_bytes(), "out of order");
+                delivered += 1;
+            });
+            prop_assert!(settled <= pushed);
+            prop_assert!(session.on_timer(now, || true).is_ok());
+        }
+        session.watch();
+        let is_given_up = |_| {
+            session.transmit(now, |_, _| true);
+            now = now.max(session.deadline().expect("the timers stopped"));
+            session.on_timer(now, || true) == Err(Silent)
+        };
+        prop_assert!((0..100_000).any(is_given_up));
     }
 }
 

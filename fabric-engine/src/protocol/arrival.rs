@@ -123,10 +123,10 @@ impl Protocol {
         match frame {
             Frame::Refuse => {
                 (link.reached, link.refused) = (false, true);
-                self.doom(
-                    id,
-                    String::from_utf8_lossy(&body.take(200).to_vec()).into_owned().into(),
-                );
+                // It goes to logs and terminals.
+                let reason = String::from_utf8_lossy(&body.take(200).to_vec())
+                    .replace(char::is_control, "\u{fffd}");
+                self.doom(id, reason.into());
                 Ok(())
             }
             Frame::Accept if kind == EndpointType::Rdm => self.on_confirmed(id, body),

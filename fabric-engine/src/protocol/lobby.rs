@@ -145,7 +145,7 @@ impl Protocol {
     pub(super) fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
         let Some(&guest) = self.lobby.by_link.get(&link) else { return };
         if matches!(self.lobby.guests[guest].visit, Visit::Arrived)
-            && let Err(reason) = self.admit_guest(guest, Frame::decode(header, payload))
+            && let Err(reason) = self.admit_guest(guest, header, payload)
         {
             tracing::warn!(reason, "turned a peer away");
             self.lobby.turn_away(guest, Frame::Refuse, reason.into_bytes());
@@ -155,17 +155,18 @@ impl Protocol {
     fn admit_guest(
         &mut self,
         guest: Id<Guest>,
-        frame: Option<(Frame, Grant, Span<'_>)>,
+        header: FrameHeader,
+        payload: Span<'_>,
     ) -> Result<(), String> {
+        if let Some(version) = Frame::greeting_version(header).filter(|theirs| *theirs != VERSION) {
+            return Err(format!("it speaks protocol version {VERSION}, not {version}"));
+        }
         let garbled = || "the greeting was malformed".to_owned();
-        let Some((Frame::Hello { version, endpoint_type, lane, address_len, identity }, _, body)) =
-            frame
+        let Some((Frame::Hello { endpoint_type, lane, address_len, identity, .. }, _, body)) =
+            Frame::decode(header, payload)
         else {
             return Err(garbled());
         };
-        if version != VERSION {
-            return Err(format!("it speaks protocol version {VERSION}, not {version}"));
-        }
         let body = body.to_vec();
         let (address, private_data) =
             body.split_at_checked(address_len.into()).ok_or_else(garbled)?;

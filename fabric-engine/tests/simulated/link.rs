@@ -38,21 +38,28 @@ struct State {
     /// So many bytes can be pulled before pulls fail.
     pullable: usize,
     pulls_slowly: bool,
+    confirms: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct Network(Arc<Mutex<State>>);
 
 impl Network {
+    /// One whose greetings are answered, if `confirms`.
+    pub fn new(confirms: bool) -> Self {
+        Self(Arc::new(Mutex::new(State { confirms, ..State::default() })))
+    }
+
+    pub fn host(&self) -> Host {
+        let mut state = self.0.lock();
+        state.hosts += 1;
+        let shape = if state.confirms { SHAPE.confirms() } else { SHAPE };
+        Host { network: self.clone(), number: state.hosts, shape, fd: EventFd::new().unwrap() }
+    }
+
     pub fn domain(&self) -> Arc<dyn Domain> {
-        self.0.lock().hosts += 1;
-        let host = Host {
-            network: self.clone(),
-            number: self.0.lock().hosts,
-            fd: EventFd::new().unwrap(),
-        };
         let offers = SHAPE.offers("sim", "sim", "sim", Capabilities::LOCAL_COMM);
-        open_domain(host, HeapArena, &offers[0], &DomainOptions::new()).unwrap()
+        open_domain(self.host(), HeapArena, &offers[0], &DomainOptions::new()).unwrap()
     }
 
     pub fn allow_pulls(&self, bytes: usize, slowly: bool) {
@@ -73,15 +80,37 @@ impl Network {
     }
 }
 
-struct Host {
-    network: Network,
+pub struct Host {
+    pub network: Network,
     number: usize,
+    shape: Shape,
     fd: EventFd,
+}
+
+/// For a test that plays a peer itself, with no engine.
+impl Host {
+    /// Its open links, oldest first, and whether the other side of each is open too.
+    pub fn links(&self) -> Vec<(LinkId, bool)> {
+        let ends = &self.network.0.lock().ends;
+        let own = (0..ends.len()).filter(|index| ends[*index].host == Some(self.number));
+        own.map(|index| (LinkId(index), ends[index ^ 1].host.is_some())).collect()
+    }
+
+    pub fn take(&self, LinkId(index): LinkId) -> VecDeque<Frame> {
+        let ends = &mut self.network.0.lock().ends;
+        ends[index ^ 1].settled += ends[index].inbox.len() as u64;
+        std::mem::take(&mut ends[index].inbox)
+    }
+
+    /// Sends a frame, whatever its length and however full the pipe.
+    pub fn put(&self, LinkId(index): LinkId, frame: Frame) {
+        self.network.0.lock().ends[index ^ 1].inbox.push_back(frame);
+    }
 }
 
 impl Transport for Host {
     fn shape(&self) -> Shape {
-        SHAPE
+        self.shape
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -204,7 +233,7 @@ impl Transport for Host {
     ) -> Option<usize> {
         let mut state = self.network.0.lock();
         state.pullable = state.pullable.checked_sub(len)?;
-        into.write_at(at, state.offered[offer.0[0] as usize][at..][..len].into());
+        into.write_at(at, state.offered.get(offer.0[0] as usize)?.get(at..at + len)?.into());
         Some(len)
     }
 

@@ -1,105 +1,19 @@
 //! The engine on a simulated link, under seeded schedules.
 
+mod forged;
+mod forger;
 mod link;
+mod node;
+mod scene;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use link::Network;
+use node::{Node, REGION, bytes, run_until};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use selvedge_core::*;
-
-/// Rounds of progress within which anything that can finish does.
-const ROUNDS: usize = 20_000;
-const REGION: usize = 4096;
-
-struct Node {
-    endpoint: Arc<dyn Endpoint>,
-    queue: Arc<dyn CompletionQueue>,
-    region: Region,
-    peer: Option<PeerId>,
-    entries: BTreeMap<u64, Completion>,
-    accepted: u64,
-}
-
-impl Node {
-    fn pair(network: &Network) -> [Self; 2] {
-        let mut nodes = [0; 2].map(|_| {
-            let domain = network.domain();
-            let queue = domain.completion_queue(usize::MAX).unwrap();
-            let endpoint =
-                domain.endpoint(EndpointOptions::new(&queue).unexpected_cap(1000)).unwrap();
-            let region = domain.register(Memory::new(REGION).unwrap(), Access::all()).unwrap();
-            Self { endpoint, queue, region, peer: None, entries: BTreeMap::new(), accepted: 0 }
-        });
-        for side in 0..2 {
-            nodes[side].peer =
-                nodes[side].endpoint.peers().insert(nodes[1 - side].endpoint.address()).ok();
-        }
-        nodes
-    }
-
-    fn context(&mut self) -> u64 {
-        self.accepted += 1;
-        self.accepted
-    }
-
-    /// Files a refusal as a failed entry, since it too ends the post and gives the buffer back.
-    fn post(&mut self, context: u64, posted: Result<(), Failure>) {
-        if let Err(Failure { error, buffer, .. }) = posted {
-            assert!(buffer.is_some(), "a refusal kept the buffer");
-            self.entries.insert(
-                context,
-                Completion::new(CompletionKind::User, context, 0, buffer).with_error(error),
-            );
-        }
-    }
-
-    fn send(&mut self, bytes: Vec<u8>, tag: u64, level: CompletionLevel) -> u64 {
-        let context = self.context();
-        let message = Message::new(bytes).to(self.peer).tag(tag).level(level);
-        self.post(context, self.endpoint.send(message.context(context)));
-        context
-    }
-
-    fn recv(&mut self, room: usize, tag: u64) -> u64 {
-        let context = self.context();
-        let receive = Receive::new(vec![0; room]).from(self.peer).tag(tag);
-        self.post(context, self.endpoint.recv(receive.context(context)));
-        context
-    }
-
-    fn read(&mut self) {
-        let mut entries = Vec::new();
-        self.queue.read(&mut entries, usize::MAX).unwrap();
-        for entry in entries {
-            assert!(self.entries.insert(entry.context(), entry).is_none(), "a second completion");
-        }
-    }
-
-    fn is_done(&self) -> bool {
-        self.entries.len() as u64 == self.accepted
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        let _ = self.endpoint.close(Duration::ZERO);
-    }
-}
-
-fn run_until(nodes: &mut [Node; 2], holds: impl Fn(&[Node; 2]) -> bool) -> bool {
-    (0..ROUNDS).any(|_| {
-        nodes.iter_mut().for_each(Node::read);
-        holds(nodes)
-    })
-}
-
-fn bytes(len: usize, seed: usize) -> Vec<u8> {
-    (0..len).map(|index| (index * 31 + index / 251 + seed * 7) as u8).collect()
-}
+use selvedge_engine::FrameHeader;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -208,6 +122,7 @@ proptest! {
             }
             prop_assert!(ledger.read_back[side].iter().all(|(context, written)| node.entries[context].bytes() == written));
             prop_assert!(node.entries.values().all(|entry| entry.kind() == CompletionKind::Recv || entry.error().is_none()));
+            prop_assert!(node.unasked.is_empty());
             prop_assert_eq!(node.region.load(0), Ok(ledger.read_back[1 - side].len() as u64));
             prop_assert_eq!(node.endpoint.statistics().unwrap().unexpected_bytes, 0);
         }
@@ -269,7 +184,8 @@ fn another_protocol_version_is_refused_by_name() {
     let network = Network::default();
     let mut nodes = Node::pair(&network);
     let context = nodes[0].recv(1, 0);
-    network.damage(0, |(hello, _)| hello.0[1] = 99);
+    // It may have changed all of its greeting but the kind and the version.
+    network.damage(0, |hello| *hello = (FrameHeader([0xff01, 99, u64::MAX]), Vec::new()));
     assert!(run_until(&mut nodes, |nodes| nodes[0].is_done()));
     let error = nodes[0].entries[&context].error().unwrap().to_string();
     assert!(error.contains("protocol version 1, not 99"), "{error}");
