@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::fs::{FsWord, OFlags, fcntl_getfl, fstatfs};
 use selvedge_engine::ring::Bell;
 
 use crate::link::Link;
@@ -15,6 +16,8 @@ use crate::note::Note;
 /// A peer that has rung so often through the socket is given the eventfd.
 const OFTEN: u32 = 16;
 const MOST_KEPT: usize = 64;
+/// `ANON_INODE_FS_MAGIC`.
+const EVENTFD_FILE_SYSTEM: FsWord = 0x0904_1934;
 
 static KEPT: AtomicUsize = AtomicUsize::new(0);
 
@@ -23,8 +26,11 @@ pub(crate) struct QuickBell(OwnedFd);
 
 impl QuickBell {
     pub fn keep(fd: OwnedFd) -> Option<Self> {
+        // A write to anything else could block, or raise `SIGPIPE`.
+        let is_harmless = fstatfs(&fd).is_ok_and(|system| system.f_type == EVENTFD_FILE_SYSTEM)
+            && fcntl_getfl(&fd).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK));
         let bell = Self(fd);
-        (KEPT.fetch_add(1, Relaxed) < MOST_KEPT).then_some(bell)
+        (KEPT.fetch_add(1, Relaxed) < MOST_KEPT && is_harmless).then_some(bell)
     }
 }
 

@@ -50,6 +50,8 @@ impl From<Error> for Setback {
 }
 
 const MOST_CHUNKS: usize = 1024;
+/// Notes from one peer before the others get their turn.
+const BURST: usize = 64;
 pub(crate) const ENDED: &str = "it closed or its process ended";
 
 pub(crate) struct Link {
@@ -157,11 +159,11 @@ impl Link {
         Ok(channel)
     }
 
-    /// Acts on the notes that wait. The error says why the link is over.
-    pub fn read_notes(&mut self, own_bell: &EventFd) -> Result<(), Cause> {
-        loop {
+    /// Acts on notes, and returns whether more may wait. The error says why the link is over.
+    pub fn read_notes(&mut self, own_bell: &EventFd) -> Result<bool, Cause> {
+        for _ in 0..BURST {
             match Note::receive(&self.socket, RecvFlags::empty()) {
-                Err(Errno::AGAIN) => return Ok(()),
+                Err(Errno::AGAIN) => return Ok(false),
                 Ok((Note::Bell, _)) => self.count_ring(own_bell),
                 Ok((Note::QuickBell, Some(fd))) => self.quick_bell = QuickBell::keep(fd),
                 // Without a chunk, its messages come by a slower path.
@@ -185,5 +187,6 @@ impl Link {
                 Err(_) => return Err(ENDED.into()),
             }
         }
+        Ok(true)
     }
 }

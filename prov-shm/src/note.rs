@@ -65,13 +65,19 @@ impl Note {
                 Err(Errno::CONNRESET) => return Self::receive(socket, flags),
                 other => other?,
             };
-        let fd = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        let first_two = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => Some((fds.next(), fds.next())),
             _ => None,
         });
+        let (fd, second) = first_two.unwrap_or_default();
+        let lost_fds = received.flags.contains(ReturnFlags::CTRUNC);
+        let has_extra = second.is_some()
+            || lost_fds && fd.is_some()
+            || received.flags.contains(ReturnFlags::TRUNC);
         let note = match words {
             _ if received.bytes == 0 => return Err(Errno::PIPE),
-            _ if received.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE),
+            _ if has_extra || received.bytes != size_of_val(&words) => return Err(Errno::PROTO),
+            _ if lost_fds => return Err(Errno::MFILE),
             [1, version] => Self::Channel { version },
             [2, version] => Self::Refused { version },
             [3, _] => Self::Bell,

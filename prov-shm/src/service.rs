@@ -79,6 +79,10 @@ impl ShmTransport {
 
     fn retry_later(&mut self, source: Source, error: &Error) {
         tracing::warn!(%error, "will retry");
+        self.come_back_to(source);
+    }
+
+    fn come_back_to(&mut self, source: Source) {
         if !self.retries.contains(&source) {
             self.retries.push(source);
         }
@@ -139,8 +143,11 @@ impl ShmTransport {
     }
 
     pub fn read_notes(&mut self, index: usize) {
-        if let Err(cause) = self.links[index].read_notes(&self.bell) {
-            self.dying.push((index, cause));
+        match self.links[index].read_notes(&self.bell) {
+            // They make no new edge.
+            Ok(true) => self.come_back_to(Source::Socket(index)),
+            Ok(false) => {}
+            Err(cause) => self.dying.push((index, cause)),
         }
         self.follow(index);
     }
