@@ -25,6 +25,7 @@ impl Error {
         let reason = match errno {
             Errno::CONNRESET => "the connection is closed, or the peer's process ended".into(),
             Errno::NODEV => "the node is lost, or the driver's queue to it stayed full".into(),
+            Errno::PROTO => "the peer has overwritten the connection's shared state".into(),
             Errno::INTR => "a signal interrupted the call".into(),
             Errno::MFILE | Errno::TOOMANYREFS => {
                 format!("RLIMIT_NOFILE is {}; raise it with ulimit -n", limit(Resource::Nofile))

@@ -90,7 +90,8 @@ impl Node {
             Errno::NOSPC => Error::new(errno, action, "every port is taken"),
             _ => Error::plain(errno, action),
         })?;
-        Ok(Bound { endpoint, address: PortAddress { node: self.id(), port } })
+        let address = PortAddress { node: self.id(), port };
+        Ok(Bound { endpoint, address, is_software: self.driver().is_none() })
     }
 
     /// [Connects](Bound::connect) from any free port.
@@ -103,10 +104,14 @@ impl Node {
 pub struct Bound {
     endpoint: Box<dyn Unconnected>,
     address: PortAddress,
+    is_software: bool,
 }
 
-fn connect_error(errno: Errno, to: PortAddress) -> Error {
+fn connect_error(errno: Errno, to: PortAddress, is_software: bool) -> Error {
     let reason = match errno {
+        Errno::CONNREFUSED if is_software => {
+            "nothing listens there for this user, its backlog is full, or it never accepted"
+        }
         Errno::CONNREFUSED => "nothing listens there, its backlog is full, or it never accepted",
         Errno::NODEV => "the node is not online, or the listener did not accept in time",
         Errno::INVAL => "no endpoint can have that port",
@@ -135,13 +140,19 @@ impl Bound {
 
     /// Blocks until the listener at `to` accepts.
     pub fn connect(self, to: PortAddress) -> Result<Connection> {
-        let endpoint = self.endpoint.connect(to).map_err(|errno| connect_error(errno, to))?;
+        let endpoint = self
+            .endpoint
+            .connect(to)
+            .map_err(|errno| connect_error(errno, to, self.is_software))?;
         Connection::new(endpoint, self.address, to)
     }
 
     /// Asks the listener at `to`, without blocking.
     pub fn start_connect(mut self, to: PortAddress) -> Result<Connecting> {
-        let answer = self.endpoint.start_connect(to).map_err(|errno| connect_error(errno, to))?;
+        let answer = self
+            .endpoint
+            .start_connect(to)
+            .map_err(|errno| connect_error(errno, to, self.is_software))?;
         Ok(Connecting { bound: self, to, answer })
     }
 

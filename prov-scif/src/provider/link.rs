@@ -13,6 +13,9 @@ use super::dial::Dial;
 use super::note::Note;
 use crate::{Connection, Error, Pages, Protection, Token};
 
+/// Reads of one peer's notes before the others get their turn.
+const BURST: usize = 8;
+
 pub(super) enum Link {
     Dialing(Dial),
     Connected(Box<Line>),
@@ -120,13 +123,13 @@ impl Line {
         self.outlet.as_ref().is_some_and(Outlet::has_slot)
     }
 
-    /// Acts on the notes that wait. The error says why the link is over.
-    pub fn read_notes(&mut self, mut report: impl FnMut(News)) -> Result<(), Cause> {
+    /// Acts on notes, and returns whether more may wait. The error says why the link is over.
+    pub fn read_notes(&mut self, mut report: impl FnMut(News)) -> Result<bool, Cause> {
         let mut room = [0; 4096];
-        loop {
+        for _ in 0..BURST {
             let count = self.connection.try_recv(&mut room).map_err(cause)?;
             if count == 0 {
-                return Ok(());
+                return Ok(false);
             }
             self.inbox.extend(&room[..count]);
             while let Some((note, len)) = Note::read(&self.inbox).inspect_err(|_| self.refuse())? {
@@ -134,6 +137,7 @@ impl Line {
                 self.obey(note)?.into_iter().for_each(&mut report);
             }
         }
+        Ok(true)
     }
 
     fn refuse(&mut self) {

@@ -70,6 +70,9 @@ impl ScifTransport {
         for index in self.listeners.iter().map(|(index, _)| index).collect::<Vec<_>>() {
             self.accept_all(index, sink);
         }
+        for index in mem::take(&mut self.unread) {
+            self.read_notes(index, sink);
+        }
         let mut is_stuck = false;
         for (_, link) in &mut self.links {
             is_stuck |= matches!(link, Link::Connected(line) if line.has_unsent_notes())
@@ -141,7 +144,15 @@ impl ScifTransport {
         if line.has_unsent_notes() {
             self.retry_later();
         }
-        outcome.unwrap_or_else(|cause| self.end(index, cause));
+        match outcome {
+            // They make no new edge.
+            Ok(true) if !self.unread.contains(&index) => {
+                self.unread.push(index);
+                self.retry_later();
+            }
+            Ok(_) => {}
+            Err(cause) => self.end(index, cause),
+        }
     }
 
     fn end(&mut self, index: usize, cause: selvedge_engine::Cause) {

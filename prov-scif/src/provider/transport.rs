@@ -32,6 +32,8 @@ pub(super) struct ScifTransport {
     pub dialed: EventFd,
     /// Links whose next frame waits for a slot, and whose notes are therefore polled.
     pub awaiting_bulk: Vec<usize>,
+    /// Links that had more notes than one turn takes.
+    pub unread: Vec<usize>,
     /// Dead links, to report once all that their peers sent has been delivered.
     pub dying: Vec<(usize, Cause)>,
     pub epoll: OwnedFd,
@@ -59,6 +61,7 @@ impl ScifTransport {
             dialing: Vec::new(),
             dialed,
             awaiting_bulk: Vec::new(),
+            unread: Vec::new(),
             dying: Vec::new(),
             epoll,
             retry_at: None,

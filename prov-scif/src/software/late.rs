@@ -38,6 +38,13 @@ fn range(start: u64, len: u64) -> Range<u64> {
     start..start.saturating_add(len)
 }
 
+/// The peer can write the queue, and a copy of a stray length would fill the machine's memory.
+fn checksum(words: [u64; 4]) -> u64 {
+    words
+        .into_iter()
+        .fold(1, |sum, word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
 impl Route<'_> {
     /// Makes the copy, and releases its windows.
     pub fn land(self, job: Job) -> Result<()> {
@@ -81,6 +88,7 @@ impl Route<'_> {
                 write_all(self.near, job.near, bytes)?;
             }
             let words = [job.direction as u64, job.near, job.far, job.len];
+            let words = words.into_iter().chain([checksum(words)]);
             ledger.late[index].iter().zip(words).for_each(|(cell, word)| cell.store(word, SeqCst));
             ledger.late_count.store(index + 1, SeqCst);
             Ok(())
@@ -104,7 +112,12 @@ impl Route<'_> {
         for (index, cells) in
             ledger.late.iter().enumerate().take(ledger.late_count.load(SeqCst)).rev()
         {
-            let [direction, near, far, len] = cells.each_ref().map(|cell| cell.load(SeqCst));
+            let [words @ .., sum] = cells.each_ref().map(|cell| cell.load(SeqCst));
+            if checksum(words) != sum {
+                ledger.late_count.store(0, SeqCst);
+                return Err(Errno::PROTO);
+            }
+            let [direction, near, far, len] = words;
             let is_read = direction == Direction::Read as u64;
             let direction = if is_read { Direction::Read } else { Direction::Write };
             let job = Job { direction, near, far, len };
@@ -116,4 +129,15 @@ impl Route<'_> {
         self.near.discard(SCRATCH);
         outcome
     }
+}
+
+#[test]
+fn a_queue_that_the_peer_has_overwritten_is_not_obeyed() {
+    let [near, far] = [0; 2].map(|_| Space::new(crate::descriptor::OnFork::Share).unwrap());
+    let route = Route { near: &near, far: &far };
+    route.defer(Job { direction: Direction::Write, near: 0, far: 0, len: 1 }, None).unwrap();
+    // A copy fills its target's holes, so a length like this one takes as much memory.
+    near.ledger.late[0][3].store(16 << 20, SeqCst);
+    assert_eq!(route.land_late(), Err(Errno::PROTO));
+    assert_eq!((rustix::fs::fstat(&far).unwrap().st_blocks, route.land_late()), (0, Ok(())));
 }

@@ -27,7 +27,8 @@ pub(super) struct Book {
     pub slots_used: AtomicUsize,
     pub late_count: AtomicUsize,
     pub slots: [Slot; MOST_WINDOWS],
-    pub late: [[AtomicU64; 4]; MOST_LATE],
+    /// Each job's four words, and their checksum.
+    pub late: [[AtomicU64; 5]; MOST_LATE],
 }
 
 /// A mapped [`Book`]. Unlike other mappings, a forked child inherits it, unless it is withheld.

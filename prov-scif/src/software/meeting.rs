@@ -22,7 +22,7 @@ use crate::descriptor::{Descriptor, OnFork};
 use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const FIRST_AUTOMATIC_PORT: u16 = 1088;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -83,17 +83,20 @@ impl Door {
             ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let bytes = &mut [IoSliceMut::new(&mut version)];
-        match net::recvmsg(&self.socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        let flags = match net::recvmsg(&self.socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC) {
             Err(Errno::CONNRESET) => return Err(Errno::CONNREFUSED),
             Ok(answer) if answer.bytes == 0 => return Err(Errno::CONNREFUSED),
-            Ok(answer) if answer.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE),
-            received => received?,
+            received => received?.flags,
         };
         let spaces = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => Some([fds.next()?, fds.next()?]),
+            RecvAncillaryMessage::ScmRights(fds) => Some(Vec::from_iter(fds)),
             _ => None,
         });
-        spaces.filter(|_| version == [VERSION]).ok_or(Errno::PROTO)
+        match (spaces.unwrap_or_default(), flags.contains(ReturnFlags::CTRUNC)) {
+            (spaces, false) if version == [VERSION] => spaces.try_into().map_err(|_| Errno::PROTO),
+            (spaces, true) if spaces.len() < 2 => Err(Errno::MFILE),
+            _ => Err(Errno::PROTO),
+        }
     }
 }
 

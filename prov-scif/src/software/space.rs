@@ -49,7 +49,8 @@ impl Space {
     pub fn attach(file: OwnedFd, on_fork: OnFork) -> Result<Self> {
         let file = Descriptor::new(file, on_fork);
         check_file_size_limit()?;
-        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        let is_sealed =
+            fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         if !is_sealed || fs::fstat(&file)?.st_size as u64 != SCRATCH.end {
             return Err(Errno::PROTO);
         }

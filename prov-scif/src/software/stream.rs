@@ -58,7 +58,8 @@ impl Endpoint {
     fn send_some(&self, bytes: &[u8]) -> Result<usize> {
         let queued = &self.ours.ledger.queued;
         let share = |before: u32| bytes.len().min(CAPACITY.saturating_sub(before) as usize);
-        let reserved = share(queued.update(SeqCst, SeqCst, |before| before + share(before) as u32));
+        let reserve = |before| (before <= CAPACITY).then(|| before + share(before) as u32);
+        let reserved = share(queued.try_update(SeqCst, SeqCst, reserve).map_err(|_| Errno::PROTO)?);
         let sent = match net::send(&self.socket, &bytes[..reserved], SendFlags::NOSIGNAL) {
             Err(Errno::AGAIN) => Ok(0),
             Err(Errno::PIPE) => Err(Errno::CONNRESET),
