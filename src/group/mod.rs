@@ -8,7 +8,6 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use lane::{Lane, Step};
-use selvedge_core::provider::Span;
 use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Error, Result, SharedBuffer};
 
 /// How to form a [`Group`].
@@ -169,19 +168,24 @@ impl Group {
             return Err(Error::invalid(format!("{op:?} is no reduction on {:?}", T::TYPE)));
         }
         let (own, mut theirs) = (T::bytes_of(values).to_vec(), values.to_vec());
+        let len = own.len();
+        let check = |other: &[u8]| match other.len() == len {
+            true => Ok(()),
+            false => Err(Error::invalid("the members passed different numbers of values")),
+        };
         let combine = |own: &mut Vec<u8>, other: &[u8]| {
-            if other.len() != own.len() {
-                return Err(Error::invalid("the members passed different numbers of values"));
-            }
+            check(other)?;
             T::bytes_of_mut(&mut theirs).copy_from_slice(other);
             iter::zip(&mut *values, &theirs)
                 .for_each(|(own, other)| *own = op.apply(*own, *other, *other));
             own.copy_from_slice(T::bytes_of(values));
             Ok(())
         };
-        let all =
-            self.lane.run(self.timeout, |lane| up_and_down(lane, Step::Allreduce, own, combine))?;
-        Span::from(&*all).copy_to(T::bytes_of_mut(values));
+        let all = self.lane.run(self.timeout, |lane| {
+            let all = up_and_down(lane, Step::Allreduce, own, combine)?;
+            check(&all).map(|()| all)
+        })?;
+        T::bytes_of_mut(values).copy_from_slice(&all);
         Ok(())
     }
 }
@@ -238,15 +242,15 @@ fn spread(
     Ok(bytes)
 }
 
-/// Splits records of rank, length and bytes.
+/// Splits records of rank, length and bytes. There must be one for each rank, and nothing more.
 fn unpack(mut all: &[u8], size: usize) -> Option<Vec<Vec<u8>>> {
-    let mut parts = vec![Vec::new(); size];
+    let mut parts = vec![None; size];
     for _ in 0..size {
         let (rank, rest) = all.split_first_chunk()?;
         let (len, rest) = rest.split_first_chunk()?;
         let bytes;
         (bytes, all) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
-        *parts.get_mut(u64::from_le_bytes(*rank) as usize)? = bytes.to_vec();
+        *parts.get_mut(u64::from_le_bytes(*rank) as usize)? = Some(bytes.to_vec());
     }
-    Some(parts)
+    if all.is_empty() { parts.into_iter().collect() } else { None }
 }
