@@ -57,7 +57,32 @@ pub fn show_count(count: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_size_is_exact_or_refused(
+            (whole, fraction) in (prop_oneof![0..5000u128, 0..1u128 << 65], "(5|25|[0-9]{0,3})"),
+            (power, suffix) in (0..4usize, "(b|B)?"),
+        ) {
+            let text = format!("{whole}.{fraction}{}{suffix}", ["", "k", "M", "g"][power]);
+            let scale = 10u128.pow(fraction.len() as u32);
+            let scaled = (whole * scale + fraction.parse().unwrap_or(0)) << (10 * power);
+            let exact = usize::try_from(scaled).ok().filter(|_| scaled.is_multiple_of(scale));
+            prop_assert_eq!(parse_sizes(&text).ok(), exact.map(|scaled| Sizes::One(scaled / scale as usize)));
+        }
+
+        #[test]
+        fn text_with_no_digit_is_no_size(text in "[-+. kmgibİ]{0,6}|[0-9.]{0,25}(?s:.){0,4}") {
+            let is_size = matches!(parse_sizes(&text), Ok(Sizes::One(_)));
+            prop_assert!(!is_size || text.contains(|c: char| c.is_ascii_digit()));
+        }
+    }
 
     #[test]
     fn every_size_of_the_sweep_is_typed_as_it_is_printed() {

@@ -1,9 +1,11 @@
 //! The command, as a user runs it.
 
-use std::io::{BufRead, BufReader};
-use std::net::{TcpListener, TcpStream};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
+use std::thread;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 fn start(line: &str) -> Child {
@@ -110,6 +112,50 @@ fn mismatched_options_stop_both_sides() {
     let (server, port) = server("pingpong -I 5");
     assert_one_line(run(&format!("pingpong -I 6 -P {port} 127.0.0.1")), "-I: 6 here, 5 there");
     assert_one_line(server.wait_with_output().unwrap(), "-I: 5 here, 6 there");
+}
+
+/// Runs a client whose server's `number`th line is replaced on its way.
+fn run_with_line_replaced(line: &str, number: usize, replacement: &[u8]) -> Output {
+    let ((server, port), relay) = (server(line), TcpListener::bind("127.0.0.1:0").unwrap());
+    let client = start(&format!("{line} -P {} 127.0.0.1", relay.local_addr().unwrap().port()));
+    let (near, far) =
+        (relay.accept().unwrap().0, TcpStream::connect(format!("127.0.0.1:{port}")).unwrap());
+    // Either side may leave at any point.
+    thread::scope(|scope| {
+        scope.spawn(|| (io::copy(&mut &near, &mut &far), far.shutdown(Shutdown::Both)));
+        for (index, own) in BufReader::new(&far).split(b'\n').map_while(Result::ok).enumerate() {
+            let _ = (&near)
+                .write_all(&[if index == number { replacement } else { &own }, b"\n"].concat());
+        }
+        let _ = near.shutdown(Shutdown::Both);
+    });
+    // It may be waiting for a connection.
+    kill_process(Pid::from_child(&server), Signal::TERM).unwrap();
+    server.wait_with_output().unwrap();
+    client.wait_with_output().unwrap()
+}
+
+#[test]
+fn bad_control_messages_give_one_line() {
+    const FIGURES: usize = 6;
+    let (pingpong, version) = ("pingpong -S 1 -I 1", "not this version");
+    for number in 0..=FIGURES {
+        assert_one_line(run_with_line_replaced(pingpong, number, b"\xff{"), version);
+    }
+    for (line, number, replacement, naming) in [
+        (pingpong, 0, &b"[]"[..], version),
+        (pingpong, 0, &[b'['; 2 << 20], version),
+        (pingpong, 1, b"\"nowhere\"", "provider://location"),
+        ("pingpong -e msg", 1, b"7", version),
+        ("bw --op read -S 1 -I 1", 2, b"[9]", "format 9"),
+        ("bw --op write -S 1 -I 1", 2, b"[1]", "not 1"),
+        (pingpong, FIGURES, br#"{"seconds":1,"lost":-1,"wakeups":0,"empty_wakeups":0}"#, version),
+    ] {
+        assert_one_line(run_with_line_replaced(line, number, replacement), naming);
+    }
+    let most = format!(r#"{{"seconds":0,"lost":{0},"wakeups":{0},"empty_wakeups":{0}}}"#, u64::MAX);
+    let output = run_with_line_replaced(&format!("{pingpong} --wait fd"), FIGURES, most.as_bytes());
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[test]

@@ -118,3 +118,52 @@ impl Handshake {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// All that the two sides say.
+    const SAID: usize = 2 * (GREETING_LEN + PROOF_LEN) + 1;
+
+    /// Passes bytes in pieces of the lengths in `cuts`, each through `tamper` with its number.
+    /// Returns which sides finish.
+    fn converse(has_key: bool, cuts: &[usize], tamper: impl Fn(usize, u8) -> u8) -> [bool; 2] {
+        let (key, mut said) = (has_key.then(|| Key::new(b"key")), [Vec::new(), Vec::new()]);
+        let mut sides = [Role::Dialer, Role::Acceptor].map(|role| {
+            Some(Handshake::start(role, key.as_ref(), &mut said[role as usize]).unwrap())
+        });
+        let (mut done, mut numbers) = ([false; 2], 0..);
+        for (side, cut) in [0, 1].repeat(SAID).into_iter().zip(cuts.iter().cycle()) {
+            let Some(handshake) = &mut sides[side] else { continue };
+            let len = handshake.wanted().min(said[1 - side].len()).min(*cut);
+            let piece = said[1 - side].drain(..len).zip(&mut numbers);
+            let piece: Vec<_> = piece.map(|(byte, number)| tamper(number, byte)).collect();
+            match handshake.hear(&piece, &mut said[side]) {
+                Ok(Progress::Waiting) => assert!(handshake.wanted() > 0, "it waits for nothing"),
+                ended => (done[side], sides[side]) = (matches!(ended, Ok(Progress::Done)), None),
+            }
+        }
+        done
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_handshake_ends_in_any_pieces_but_not_with_any_byte_changed(
+            (has_key, cuts) in (any::<bool>(), prop::collection::vec(1..70usize, 1..8)),
+            (place, change) in (0..SAID, 1..=u8::MAX),
+            noise in prop::collection::vec(any::<u8>(), SAID),
+        ) {
+            prop_assert_eq!(converse(has_key, &cuts, |_, byte| byte), [true; 2]);
+            let changed = |number, byte| if number == place { byte ^ change } else { byte };
+            let garbled = |number: usize, byte| if number > place { noise[number] } else { changed(number, byte) };
+            // The dialer is the last to finish, and can only if the acceptor has.
+            prop_assert!(!converse(has_key, &cuts, changed)[0] && !converse(has_key, &cuts, garbled)[0]);
+        }
+    }
+}

@@ -200,8 +200,8 @@ impl Session {
         Ok(Figures {
             seconds: if self.control.role == Role::Client { own.seconds } else { theirs.seconds },
             lost: own.lost.max(theirs.lost).min(iterations),
-            wakeups: own.wakeups + theirs.wakeups,
-            empty_wakeups: own.empty_wakeups + theirs.empty_wakeups,
+            wakeups: own.wakeups.saturating_add(theirs.wakeups),
+            empty_wakeups: own.empty_wakeups.saturating_add(theirs.empty_wakeups),
         })
     }
 }

@@ -101,3 +101,18 @@ impl RcTransport {
         }
     }
 }
+
+#[test]
+fn only_a_whole_greeting_with_a_window_is_taken() {
+    // The connection manager pads private data with zeroes.
+    let valid = *b"slv1\x08\x10\0\0";
+    for (at, byte) in (0..valid.len()).flat_map(|at| (0..=u8::MAX).map(move |byte| (at, byte))) {
+        let mut data = valid;
+        data[at] = byte;
+        for len in 0..=data.len() {
+            let is_valid = len >= 6 && data.starts_with(b"slv1") && data[4] > 0;
+            let read = read_greeting(&data[..len]).ok();
+            assert_eq!(read, is_valid.then_some((data[4].into(), data[5])));
+        }
+    }
+}
