@@ -1,7 +1,7 @@
 //! Containers and other users. These need root.
 
-use rustix::process::Uid;
-use rustix::thread::set_thread_uid;
+mod users;
+
 use selvedge::*;
 
 use crate::process::{Node, await_ready, await_success, part, say_ready, start};
@@ -50,21 +50,4 @@ fn containers_that_share_a_folder_talk_and_see_death() {
         say_ready();
         node.next();
     }
-}
-
-#[test]
-fn another_user_is_refused_by_name() {
-    let server = Node::new();
-    let address = server.endpoint.address().clone();
-    let as_nobody = move || {
-        set_thread_uid(Uid::from_raw(65534)).unwrap();
-        let node = Node::new();
-        let peer = node.endpoint.peers().insert(&address).unwrap();
-        node.endpoint.inject(Message::borrowed(b"x").to(peer)).unwrap();
-        node.next().error().unwrap().to_string()
-    };
-    let error = std::thread::spawn(as_nobody).join().unwrap();
-    assert!(error.contains("runs as user 0, not as user 65534"), "{error}");
-    server.endpoint.recv(Receive::pooled(1)).unwrap();
-    assert!(server.queue.next(Some(std::time::Duration::from_millis(50))).unwrap().is_none());
 }
