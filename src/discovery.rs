@@ -29,8 +29,7 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
 
 /// Every offer that matches, and a reason for each provider that has none.
 pub fn discover(hints: &Hints) -> Discovery {
-    let preferred = std::env::var(PROVIDER_SETTING.name).ok().filter(|name| !name.is_empty());
-    match preferred {
+    match PROVIDER_SETTING.text() {
         Some(name) if hints.provider_name().is_none() => {
             Discovery::among(&providers(), &hints.clone().provider(name))
         }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use selvedge::tokio as rt;
 use selvedge::{
-    AddressVector, Atomic, AtomicOp, Buffer, Completion, CompletionQueue, Counter, Discovery,
-    Domain, Endpoint, EndpointOptions, Error, Event, EventQueue, Failure, Group, Hints, Limit,
+    AddressVector, Atomic, AtomicOp, Backpressure, Buffer, Completion, CompletionQueue, Counter,
+    Discovery, Domain, Endpoint, EndpointOptions, Error, Event, EventQueue, Failure, Group, Hints,
     Listener, Memory, Message, Provider, Receive, Region, Rma, SharedBuffer, Shm, Token, WaitFd,
     open, scif,
 };
@@ -51,9 +51,9 @@ fn handles_cross_threads_and_print() {
 
 #[test]
 fn an_error_keeps_its_meaning_as_an_io_error() {
-    let error = io::Error::from(Error::WouldBlock(Limit::RecvDepth(1)));
+    let error = io::Error::from(Error::WouldBlock(Backpressure::RecvDepth(1)));
     assert_eq!(error.kind(), io::ErrorKind::WouldBlock);
-    assert_eq!(error.downcast().ok(), Some(Error::WouldBlock(Limit::RecvDepth(1))));
+    assert_eq!(error.downcast().ok(), Some(Error::WouldBlock(Backpressure::RecvDepth(1))));
     assert_eq!(
         io::Error::from(Error::os("open", libc::EACCES)).kind(),
         io::ErrorKind::PermissionDenied

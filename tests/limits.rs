@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use selvedge::{
-    Access, Address, Atomic, AtomicOp, Buffer, CompletionQueue, Domain, Endpoint, EndpointOptions,
-    EndpointType, Error, Failure, Hints, Limit, Memory, Message, PeerId, Receive, SharedBuffer,
-    Token,
+    Access, Address, Atomic, AtomicOp, Backpressure, Buffer, CompletionQueue, Domain, Endpoint,
+    EndpointOptions, EndpointType, Error, Failure, Hints, Memory, Message, PeerId, Receive,
+    SharedBuffer, Token,
 };
 
 const MEMORY_CAP: u64 = 4 << 30;
@@ -81,10 +81,16 @@ fn outstanding_sends() {
             fill(|| node.endpoint.send(Message::new(large.view()).to(peer)))
         };
         for _ in 0..7 {
-            assert_eq!(fill_another(), (1 << 17, Error::WouldBlock(Limit::PeerDepth(1 << 17))));
+            assert_eq!(
+                fill_another(),
+                (1 << 17, Error::WouldBlock(Backpressure::PeerDepth(1 << 17)))
+            );
         }
         let (accepted, error) = fill_another();
-        assert_eq!((accepted, &error), (1 << 17, &Error::WouldBlock(Limit::SendDepth(1 << 20))));
+        assert_eq!(
+            (accepted, &error),
+            (1 << 17, &Error::WouldBlock(Backpressure::SendDepth(1 << 20)))
+        );
         assert_names(error, &["1048576", "send_depth"]);
         assert_eq!(node.cancel_all(), 1 << 20);
     });
@@ -110,7 +116,7 @@ fn unread_entries_and_waiting_injects() {
 
         (0..QUEUE_SIZE).for_each(|_| node.queue.push(0).unwrap());
         let (accepted, error) = fill(|| node.endpoint.recv(Receive::new(Buffer::zeroed(1))));
-        assert_eq!((accepted, error), (0, Error::WouldBlock(Limit::QueueSize(QUEUE_SIZE))));
+        assert_eq!((accepted, error), (0, Error::WouldBlock(Backpressure::QueueSize(QUEUE_SIZE))));
         node.cancel_all();
     });
 }

@@ -1,7 +1,7 @@
+use std::fmt;
 use std::sync::Arc;
-use std::{env, fmt};
 
-use crate::{Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Result};
+use crate::{Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Result, Setting};
 
 /// A kind of fabric, such as shared memory.
 pub trait Provider: Send + Sync {
@@ -20,36 +20,6 @@ pub trait Provider: Send + Sync {
     /// The environment variables that it reads.
     fn settings(&self) -> &[Setting] {
         &[]
-    }
-}
-
-/// An environment variable that changes a default.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Setting {
-    /// The variable.
-    pub name: &'static str,
-    /// The kind of value that it takes.
-    pub kind: &'static str,
-    /// What it does, with its default.
-    pub help: &'static str,
-}
-
-impl Setting {
-    /// Describes a variable.
-    pub const fn new(name: &'static str, kind: &'static str, help: &'static str) -> Self {
-        Self { name, kind, help }
-    }
-
-    /// The variable as a boolean, in libfabric's spellings. `None` if it is unset or empty.
-    pub fn flag(&self) -> Result<Option<bool>> {
-        let value = env::var_os(self.name).unwrap_or_default();
-        match value.to_string_lossy().to_lowercase().as_str() {
-            "" => Ok(None),
-            "1" | "true" | "yes" | "on" => Ok(Some(true)),
-            "0" | "false" | "no" | "off" => Ok(Some(false)),
-            _ => Err(Error::invalid(format!("{} is {value:?}; set it to 0 or 1", self.name))),
-        }
     }
 }
 

@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A limit is reached for now; the same post can succeed later.
     #[error("would block: {0}")]
-    WouldBlock(Limit),
+    WouldBlock(Backpressure),
     /// The message was longer than the receive buffer, which holds its start.
     #[error("a message of {len} bytes was cut to fit a receive of {capacity} bytes")]
     #[non_exhaustive]
@@ -190,7 +190,7 @@ impl From<Error> for io::Error {
 /// The limit behind an [`Error::WouldBlock`], with its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Limit {
+pub enum Backpressure {
     /// Unread entries in the completion queue.
     #[error("the completion queue holds its size of {0} unread entries; read it")]
     QueueSize(usize),

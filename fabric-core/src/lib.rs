@@ -26,6 +26,7 @@ mod queue;
 mod rma;
 #[cfg(feature = "serde")]
 mod serialize;
+mod setting;
 mod sys;
 mod wait;
 
@@ -33,20 +34,21 @@ pub use address::Address;
 pub use atomic::{Atomic, AtomicOp, Element, ElementType};
 pub use buffer::{Buffer, SharedBuffer};
 pub use completion::{Claim, Completion, CompletionKind};
-pub use discovery::{Candidate, Discovery, Hints, Mismatch, Provider, Setting};
+pub use discovery::{Candidate, Discovery, Hints, Mismatch, Provider};
 pub use domain::{Domain, ObjectId};
 pub use endpoint::{Endpoint, Listener, Statistics};
-pub use error::{AccessFault, Error, Failure, Limit, Result};
+pub use error::{AccessFault, Backpressure, Error, Failure, Result};
 pub use event::{ConnectRequest, Event, EventKind};
 pub use info::{Capabilities, EndpointType, Info, Limits};
 pub use memory::{Memory, Region};
 pub use message::{CompletionLevel, Message, Peek, Receive};
 #[doc(hidden)]
-pub use message::{Filter, Post, Room};
+pub use message::{Destination, Filter, Post};
 pub use options::{Counted, DomainOptions, EndpointOptions, KeyChoice, RegionOptions};
 pub use peer::{AddressVector, PeerId};
 pub use queue::{CompletionQueue, Counter, EventQueue};
 pub use rma::{Access, Remote, Rma, Token};
+pub use setting::Setting;
 pub use wait::{WaitFd, WaitObject};
 
 /// Parts for those who write a provider.

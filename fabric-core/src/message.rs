@@ -205,7 +205,7 @@ macro_rules! filter_builders {
 
 /// Where a [`Receive`] puts what it matches.
 #[derive(Debug)]
-pub enum Room {
+pub enum Destination {
     /// One message, in this buffer.
     Single(Buffer),
     /// Many messages in this buffer, until fewer than so many bytes are free.
@@ -214,7 +214,7 @@ pub enum Room {
     Pooled(usize),
 }
 
-impl Room {
+impl Destination {
     /// The buffer, if there is one.
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
@@ -230,7 +230,7 @@ impl Room {
 #[must_use]
 pub struct Receive {
     #[doc(hidden)]
-    pub room: Room,
+    pub destination: Destination,
     #[doc(hidden)]
     pub filter: Filter,
     #[doc(hidden)]
@@ -245,14 +245,14 @@ impl Receive {
     /// Takes one message into `buffer`, whose length is the most that fits.
     #[inline]
     pub fn new(buffer: impl Into<Buffer>) -> Self {
-        Self::plain(Room::Single(buffer.into()))
+        Self::plain(Destination::Single(buffer.into()))
     }
 
     /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated,
     /// and one longer than the whole pool to nothing. If the pool is only full for now, the receive
     /// fails and the message stays.
     pub fn pooled(cap: usize) -> Self {
-        Self::plain(Room::Pooled(cap))
+        Self::plain(Destination::Pooled(cap))
     }
 
     /// Takes message after message into `buffer`, until fewer than `min_free` bytes are left.
@@ -260,12 +260,12 @@ impl Receive {
     /// Each entry carries its own piece of the buffer, and the last is marked. A message longer
     /// than what is left is truncated, so make `min_free` the longest that peers send.
     pub fn multi(buffer: impl Into<Buffer>, min_free: usize) -> Self {
-        Self::plain(Room::Multi(buffer.into(), min_free))
+        Self::plain(Destination::Multi(buffer.into(), min_free))
     }
 
     #[inline]
-    fn plain(room: Room) -> Self {
-        Self { room, filter: Filter::default(), claim: None, context: 0, silent: false }
+    fn plain(destination: Destination) -> Self {
+        Self { destination, filter: Filter::default(), claim: None, context: 0, silent: false }
     }
 
     /// Takes the message that a peek claimed.
@@ -282,7 +282,7 @@ impl Receive {
 
     /// Gives its buffer back, as for a receive that a batch left unposted.
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.room.into_buffer()
+        self.destination.into_buffer()
     }
 }
 

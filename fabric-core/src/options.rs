@@ -146,6 +146,9 @@ pub struct EndpointOptions {
 }
 
 impl EndpointOptions {
+    #[doc(hidden)]
+    pub const DEFAULT_PEER_DEPTH: usize = 1 << 17;
+
     /// An endpoint of the domain's type, at a fresh address, that completes on `queue`.
     pub fn new(queue: &Arc<dyn CompletionQueue>) -> Self {
         Self {
@@ -160,7 +163,7 @@ impl EndpointOptions {
             context: 0,
             room_entries: false,
             send_depth: 1 << 20,
-            peer_depth: 1 << 17,
+            peer_depth: Self::DEFAULT_PEER_DEPTH,
             recv_depth: 1 << 20,
             unexpected_cap: 16 << 20,
         }

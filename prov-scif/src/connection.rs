@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::backend::{Connected, Patience};
-use crate::offset::Identities;
+use crate::identity::Identities;
 use crate::{Error, PortAddress, Result};
 
 bitflags::bitflags! {

@@ -2,8 +2,9 @@
 
 use rustix::io::Errno;
 
+use crate::access::Access;
 use crate::backend::Store;
-use crate::offset::{Access, Identity};
+use crate::identity::Identity;
 use crate::{Connection, Error, LocalOffset, Protection, RemoteOffset, Result};
 
 /// Whose transfers a fence covers.

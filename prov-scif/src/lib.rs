@@ -37,6 +37,7 @@
 //! Listeners and connections cross a `fork`, and own no thread. Windows and mappings stay with the
 //! process that made them, so a child registers its own.
 
+mod access;
 mod address;
 mod backend;
 mod connection;
@@ -44,6 +45,7 @@ mod descriptor;
 mod device;
 mod error;
 mod fence;
+mod identity;
 mod node;
 mod offset;
 mod pages;

@@ -9,9 +9,9 @@ use rustix::param::page_size;
 use selvedge_core::Memory;
 use selvedge_core::provider::{Mapping, Origin, fence_bus};
 
+use crate::access::Access;
 use crate::backend::Hold;
 use crate::error::errno_of;
-use crate::offset::Access;
 use crate::{Connection, Error, Protection, RemoteOffset, Result, word};
 
 /// Memory that the peer may change at any time, and so is never lent out as a slice.

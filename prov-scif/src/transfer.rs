@@ -2,8 +2,8 @@
 
 use selvedge_core::provider::Span;
 
+use crate::access::Access;
 use crate::backend::Near;
-use crate::offset::Access;
 use crate::{Connection, LocalOffset, Protection, RemoteOffset, Result};
 
 bitflags::bitflags! {

@@ -45,7 +45,7 @@ pub struct Shm {
 impl Default for Shm {
     fn default() -> Self {
         Self {
-            folder: env::var_os(FOLDER.name).filter(|path| !path.is_empty()).map(PathBuf::from),
+            folder: FOLDER.value().map(PathBuf::from),
             cross_memory: CROSS_MEMORY.flag() != Ok(Some(false)),
         }
     }

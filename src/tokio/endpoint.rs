@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::driver::{LINGER, Shared};
-use super::label::Terms;
 use super::request::Request;
+use super::terms::Terms;
 use super::{Completions, EndpointBuilder, Receiver};
 use crate::{
     Address, AddressVector, Atomic, Buffer, Completion, Domain, Error, Failure, Message, PeerId,

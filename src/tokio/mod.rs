@@ -31,12 +31,12 @@ mod builder;
 mod driver;
 mod endpoint;
 mod inbox;
-mod label;
 mod ledger;
 mod listener;
 mod receiver;
 mod request;
 mod streams;
+mod terms;
 mod watched;
 
 pub use builder::{ConnectError, EndpointBuilder};

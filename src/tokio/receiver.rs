@@ -9,10 +9,10 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use super::Endpoint;
-use super::label::Terms;
 use super::ledger::OpId;
 use super::request::Request;
-use crate::{Completion, Error, Failure, Filter, Receive, Result, Room};
+use super::terms::Terms;
+use crate::{Completion, Destination, Error, Failure, Filter, Receive, Result};
 
 /// The messages that pass one filter, in the order they matched. See [`Endpoint::receiver`].
 ///
@@ -56,7 +56,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub(super) fn new(endpoint: &Endpoint, like: Receive, depth: usize) -> Result<Self> {
-        let (Room::Pooled(cap), 1..) = (&like.room, depth) else {
+        let (Destination::Pooled(cap), 1..) = (&like.destination, depth) else {
             return Err(Error::invalid(
                 "a receiver needs Receive::pooled and a depth of 1 or more",
             ));

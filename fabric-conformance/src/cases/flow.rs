@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use selvedge::{Completion, CompletionKind, EndpointOptions, Error, Limit, Message, Peek};
+use selvedge::{Backpressure, Completion, CompletionKind, EndpointOptions, Error, Message, Peek};
 
 use crate::node::{Node, assert_holds, next, room};
 use crate::rig::{Rig, Setup};
@@ -45,7 +45,7 @@ fn a_full_queue_refuses_posts_and_drops_nothing(rig: &Rig) {
             let mut batch = VecDeque::from([node.message(8, 0)]);
             assert_eq!(
                 node.endpoint.send_batch(&mut batch),
-                Err(Error::WouldBlock(Limit::QueueSize(8)))
+                Err(Error::WouldBlock(Backpressure::QueueSize(8)))
             );
             assert_eq!(batch.len(), 1, "a refused batch lost its message");
             assert!(node.sorted(accepted.len()).iter().map(Completion::context).eq(accepted));
@@ -82,11 +82,11 @@ fn depths_are_named_and_followed_by_room(rig: &Rig) {
     let limited = |node: &Node, depth| {
         let options = EndpointOptions::new(&node.queue).room_entries().recv_depth(1);
         match depth {
-            Limit::SendDepth(depth) => options.send_depth(depth),
+            Backpressure::SendDepth(depth) => options.send_depth(depth),
             _ => options.peer_depth(2),
         }
     };
-    let depths = [Limit::SendDepth(2), Limit::PeerDepth(2)];
+    let depths = [Backpressure::SendDepth(2), Backpressure::PeerDepth(2)];
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
@@ -107,7 +107,7 @@ fn depths_are_named_and_followed_by_room(rig: &Rig) {
                 endpoint.recv(room(8).context(1)).unwrap();
                 assert_eq!(
                     endpoint.recv(room(8)).unwrap_err().error,
-                    Error::WouldBlock(Limit::RecvDepth(1))
+                    Error::WouldBlock(Backpressure::RecvDepth(1))
                 );
                 endpoint.cancel(1).unwrap();
                 assert_eq!(kinds(watcher.collect(&*node.queue, 2)), 1);

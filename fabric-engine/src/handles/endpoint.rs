@@ -111,7 +111,7 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     #[inline(always)]
-    fn copy_out(&self, message: Message<&[u8]>) -> Result<()> {
+    fn send_borrowed(&self, message: Message<&[u8]>) -> Result<()> {
         self.shared.origin.check()?;
         let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
         let engine = locked.state();
@@ -167,7 +167,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Failure::new(Error::Forked, message.payload));
         }
-        // As `copy_out`. Handing the message to a function that both share would copy it.
+        // As `send_borrowed`. Handing the message to a function that both share would copy it.
         let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
         let engine = locked.state();
         if let Some(mut way) = engine.protocol.clearway(self.id, message.post.peer)
@@ -203,11 +203,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn inject(&self, message: Message<&[u8]>) -> Result<()> {
-        self.copy_out(message.silent())
+        self.send_borrowed(message.silent())
     }
 
     fn send_copy(&self, message: Message<&[u8]>) -> Result<()> {
-        self.copy_out(message)
+        self.send_borrowed(message)
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {

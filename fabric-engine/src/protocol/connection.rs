@@ -93,7 +93,7 @@ impl Protocol {
         self.endpoints[id].check_connected_type()?;
         match self.endpoints[id].connection {
             Connection::Unused => return Err(Error::NotConnected),
-            Connection::Linked(link) => self.cut(transport, link, &Error::Cancelled),
+            Connection::Linked(link) => self.end_link(transport, link, &Error::Cancelled),
             Connection::Ended(_) => return Ok(()),
         }
         self.fail_receives(id, None, &Error::Cancelled);

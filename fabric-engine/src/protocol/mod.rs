@@ -15,18 +15,20 @@ mod namesakes;
 mod native;
 mod outbound;
 mod parts;
-mod peers;
+mod peeks;
 mod posting;
 mod pump;
 mod queues;
 mod race;
 mod receive;
 mod room;
+mod routes;
 mod stored;
 mod target;
 mod teardown;
 mod transfer;
 mod underway;
+mod vector;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -37,8 +39,8 @@ use selvedge_core::provider::{Pool, Rejecter};
 use smallvec::SmallVec;
 
 pub(crate) use endpoint::{Bindings, Endpoint};
-pub(crate) use peers::Vector;
 pub(crate) use queues::{Completions, Events, Tally};
+pub(crate) use vector::Vector;
 
 use transfer::Transfer;
 use underway::Underway;

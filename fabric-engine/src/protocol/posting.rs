@@ -1,8 +1,8 @@
 //! Accepts or refuses sends, RMA and atomics.
 
 use selvedge_core::{
-    Access, Atomic, Buffer, CompletionLevel, EndpointType, Error, Failure, Limit, Message, Post,
-    Remote, Result, Rma,
+    Access, Atomic, Backpressure, Buffer, CompletionLevel, EndpointType, Error, Failure, Message,
+    Post, Remote, Result, Rma,
 };
 
 use super::outbound::{Op, Work};
@@ -30,21 +30,25 @@ pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
 
 impl Protocol {
     /// The limit that stops a post to this link now, if any.
-    pub(super) fn send_limit(&self, id: Id<Endpoint>, link: Option<LinkId>) -> Option<Limit> {
+    pub(super) fn send_limit(
+        &self,
+        id: Id<Endpoint>,
+        link: Option<LinkId>,
+    ) -> Option<Backpressure> {
         let endpoint = &self.endpoints[id];
         if let Some(size) = self.queues.full(endpoint.bindings.send_queue) {
-            return Some(Limit::QueueSize(size));
+            return Some(Backpressure::QueueSize(size));
         }
         let link = &self.links[link?];
         // Every peer may have one, so that stalled peers can't stop traffic with the others.
         if endpoint.sends >= endpoint.settings.send_depth && link.outstanding > 0 {
-            return Some(Limit::SendDepth(endpoint.sends));
+            return Some(Backpressure::SendDepth(endpoint.sends));
         }
         if link.outstanding >= endpoint.settings.peer_depth {
-            return Some(Limit::PeerDepth(link.outstanding));
+            return Some(Backpressure::PeerDepth(link.outstanding));
         }
         (link.injected_bytes >= MAX_INJECTED_BYTES)
-            .then_some(Limit::InjectedBytes(link.injected_bytes))
+            .then_some(Backpressure::InjectedBytes(link.injected_bytes))
     }
 
     fn admit(

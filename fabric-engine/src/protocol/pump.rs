@@ -18,7 +18,7 @@ const WORTH_WIDENING: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
 
 /// As much of `bytes` as goes in one frame. The rest starts on a cache line, which copies faster.
-fn cut<'a>(transport: &mut impl Transport, link: LinkId, bytes: Span<'a>) -> Span<'a> {
+fn next_piece<'a>(transport: &mut impl Transport, link: LinkId, bytes: Span<'a>) -> Span<'a> {
     let wide = if bytes.len() >= WORTH_WIDENING { transport.widen(link) } else { None };
     let most = wide.map_or(transport.shape().max_body, |payload| payload - MAX_EXTRA);
     if bytes.len() <= most {
@@ -88,7 +88,7 @@ impl Protocol {
             Work::Send { label, level } => return self.pump_message(transport, id, label, level),
             Work::Write { reach, data } => (
                 Frame::Write { op: word, reach, at: op.moved, data },
-                cut(transport, link_id, op.span_at(op.moved)),
+                next_piece(transport, link_id, op.span_at(op.moved)),
             ),
             Work::Read { reach } => (Frame::Read { op: word, reach }, Span::EMPTY),
             Work::Atomic { reach, action, element, ref body } => (
@@ -182,7 +182,7 @@ impl Protocol {
                 }
             },
         };
-        let bytes = cut(transport, id, bytes.take(len - *at));
+        let bytes = next_piece(transport, id, bytes.take(len - *at));
         let sent = link.emit_with(transport, frame, bytes, caching);
         *at += if sent { bytes.len() } else { 0 };
         self.streamed |= sent && matches!(frame, Frame::Chunk { .. });

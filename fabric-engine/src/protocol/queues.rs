@@ -50,13 +50,13 @@ impl Changes {
 }
 
 /// A completion queue that has been looked up, to take plain successes.
-pub(crate) struct Outlet<'a> {
+pub(crate) struct QueueWriter<'a> {
     id: Id<Completions>,
     queue: &'a mut Completions,
     changes: &'a mut Changes,
 }
 
-impl Outlet<'_> {
+impl QueueWriter<'_> {
     #[inline(always)]
     pub fn room(&self) -> usize {
         self.queue.room()
@@ -171,12 +171,12 @@ impl Queues {
         let queue = &mut self.completions[id];
         queue.rooms += usize::from(entry.kind() == CompletionKind::Room);
         queue.failures += usize::from(entry.error().is_some());
-        self.outlet(id).slot().fill(entry);
+        self.writer(id).slot().fill(entry);
     }
 
     #[inline(always)]
-    pub fn outlet(&mut self, id: Id<Completions>) -> Outlet<'_> {
-        Outlet { id, queue: &mut self.completions[id], changes: &mut self.changes }
+    pub fn writer(&mut self, id: Id<Completions>) -> QueueWriter<'_> {
+        QueueWriter { id, queue: &mut self.completions[id], changes: &mut self.changes }
     }
 
     #[inline(always)]

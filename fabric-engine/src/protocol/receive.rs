@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Carver, Pool};
 use selvedge_core::{
-    Address, Buffer, Completion, CompletionKind, Counted, EndpointType, Error, Filter, Limit, Peek,
-    PeerId, Receive, Result, Room,
+    Address, Backpressure, Buffer, Completion, CompletionKind, Counted, Destination, EndpointType,
+    Error, Filter, Peek, PeerId, Receive, Result,
 };
 
-use super::peers::names_a_peer;
 use super::posting::check_writable;
 use super::room::Want;
+use super::routes::names_a_peer;
 use super::{Endpoint, Protocol};
 use crate::Transport;
 use crate::matching::Cancellable;
@@ -109,11 +109,11 @@ impl Waiting {
 impl Protocol {
     /// The limit that stops a receive now, if any.
     #[inline]
-    pub(super) fn recv_limit(&self, id: Id<Endpoint>) -> Option<Limit> {
+    pub(super) fn recv_limit(&self, id: Id<Endpoint>) -> Option<Backpressure> {
         let endpoint = &self.endpoints[id];
         let too_many = endpoint.receives >= endpoint.settings.recv_depth;
-        let full = self.queues.full(endpoint.bindings.recv_queue).map(Limit::QueueSize);
-        full.or(too_many.then_some(Limit::RecvDepth(endpoint.receives)))
+        let full = self.queues.full(endpoint.bindings.recv_queue).map(Backpressure::QueueSize);
+        full.or(too_many.then_some(Backpressure::RecvDepth(endpoint.receives)))
     }
 
     /// Checks that a receive or standing peek with this filter may be posted. If it will wait on
@@ -168,17 +168,17 @@ impl Protocol {
         id: Id<Endpoint>,
         receive: &Receive,
     ) -> Result<()> {
-        match &receive.room {
-            Room::Multi(buffer, _) if !buffer.is_contiguous() || receive.claim.is_some() => {
+        match &receive.destination {
+            Destination::Multi(buffer, _) if !buffer.is_contiguous() || receive.claim.is_some() => {
                 return Err(Error::invalid("a multi-receive takes neither a chain nor a claim"));
             }
-            Room::Single(buffer) | Room::Multi(buffer, _) => check_writable(buffer)?,
-            Room::Pooled(_) if receive.silent => {
+            Destination::Single(buffer) | Destination::Multi(buffer, _) => check_writable(buffer)?,
+            Destination::Pooled(_) if receive.silent => {
                 return Err(Error::invalid(
                     "a silent receive into the pool would lose its message",
                 ));
             }
-            Room::Pooled(_) => {}
+            Destination::Pooled(_) => {}
         }
         let Some(claim) = receive.claim else {
             return self.admit_filter(transport, id, &receive.filter);
@@ -190,11 +190,11 @@ impl Protocol {
     /// Posts a receive that was admitted.
     pub fn recv(&mut self, transport: &mut impl Transport, id: Id<Endpoint>, receive: Receive) {
         self.endpoints[id].receives += 1;
-        let Receive { room, filter, claim, context, silent, .. } = receive;
-        let target = match room {
-            Room::Single(buffer) => Target::Single(buffer),
-            Room::Pooled(cap) => Target::Pooled(cap),
-            Room::Multi(buffer, min_free) => Target::Multi(Box::new(Multi {
+        let Receive { destination, filter, claim, context, silent, .. } = receive;
+        let target = match destination {
+            Destination::Single(buffer) => Target::Single(buffer),
+            Destination::Pooled(cap) => Target::Pooled(cap),
+            Destination::Multi(buffer, min_free) => Target::Multi(Box::new(Multi {
                 carver: Carver::new(buffer),
                 min_free,
                 turn: Turn::default(),

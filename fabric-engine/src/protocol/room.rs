@@ -1,6 +1,6 @@
 //! What waits for room: refused posts, and entries that peers caused while the queue was full.
 
-use selvedge_core::{Completion, CompletionKind, Error, Limit, PeerId};
+use selvedge_core::{Backpressure, Completion, CompletionKind, Error, PeerId};
 
 use super::{Endpoint, Protocol};
 use crate::LinkId;
@@ -29,7 +29,12 @@ impl Protocol {
     }
 
     #[cold]
-    pub(super) fn would_block(&mut self, id: Id<Endpoint>, want: Want, limit: Limit) -> Error {
+    pub(super) fn would_block(
+        &mut self,
+        id: Id<Endpoint>,
+        want: Want,
+        limit: Backpressure,
+    ) -> Error {
         self.stalled = true;
         let endpoint = &mut self.endpoints[id];
         endpoint.statistics.stalls += 1;

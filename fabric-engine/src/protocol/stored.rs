@@ -1,22 +1,19 @@
-//! Messages that arrived before their receive: what they cost, and peeking at them.
+//! Messages that arrived before their receive, and what they cost.
 
 use selvedge_core::provider::Span;
-use selvedge_core::{
-    Address, Claim, Completion, CompletionKind, EndpointType, Error, Filter, Peek, PeerId, Result,
-};
+use selvedge_core::{Address, Claim, EndpointType, Error, Filter, PeerId};
 use smallvec::SmallVec;
 
 use super::link::cost;
-use super::queues::Queues;
 use super::receive::{Envelope, Landing};
 use super::transfer::Announcement;
 use super::{Endpoint, Protocol};
+use crate::LinkId;
 use crate::matching::{Addressed, UnexpectedPlace};
 use crate::table::Id;
-use crate::{LinkId, Transport};
 
 pub(super) enum Body {
-    /// The payload is here. It is charged to the common pool, unless it holds a link's credit.
+    /// The payload is here. It is charged to `unexpected_cap`, unless it holds a link's credit.
     Eager {
         bytes: SmallVec<[u8; 32]>,
         holds_credit: bool,
@@ -27,11 +24,11 @@ pub(super) enum Body {
 }
 
 pub(super) struct Stored {
-    envelope: Envelope,
+    pub envelope: Envelope,
     address: Address,
     /// The link that it came by, while that lives.
     link: Option<LinkId>,
-    body: Body,
+    pub body: Body,
 }
 
 impl Addressed for Stored {
@@ -51,10 +48,6 @@ impl Addressed for Stored {
 impl Stored {
     fn cost(&self) -> usize {
         cost(if let Body::Eager { bytes, .. } = &self.body { bytes.len() } else { 0 })
-    }
-
-    fn describe(&self, peek: Peek) -> Completion {
-        self.envelope.clone().entry(CompletionKind::Peek, peek.context, self.envelope.len, None)
     }
 }
 
@@ -77,29 +70,6 @@ impl Endpoint {
         }
         let place = self.unexpected.find(filter)?;
         Some((Spot::Unexpected(place), self.unexpected.get(place)?.envelope.len))
-    }
-
-    pub(super) fn check_claim(&self, claim: Claim) -> Result<()> {
-        self.check_open()?;
-        if !self.claimed.contains_key(&claim) {
-            return Err(Error::invalid("the claim was used already, or is another endpoint's"));
-        }
-        Ok(())
-    }
-
-    fn claim(&mut self, entry: Completion, stored: Stored, serial: u64) -> Completion {
-        self.claimed.insert(Claim::new(serial), stored);
-        entry.with_claim(Claim::new(serial))
-    }
-
-    fn end_watch(&mut self, queues: &mut Queues, entry: Completion) {
-        self.receives -= 1;
-        queues.complete(self.bindings.recv_queue, entry);
-    }
-
-    pub(super) fn fail_watch(&mut self, queues: &mut Queues, peek: Peek, error: Error) {
-        let entry = Completion::new(CompletionKind::Peek, peek.context, 0, None);
-        self.end_watch(queues, entry.with_peer(peek.filter.source).with_error(error));
     }
 
     fn forget(&mut self, address: &Address, cost: usize) {
@@ -186,20 +156,13 @@ impl Protocol {
         let stored = Stored { envelope, address: link.address.clone(), link: Some(id), body };
         endpoint.statistics.unexpected_bytes += stored.cost() as u64;
         *endpoint.stored_from.entry(link.address.clone()).or_default() += 1;
-        let sees = |peek: &Peek, stored: &Stored| peek.filter.admits(stored.tag(), stored.sender());
-        while let Some(index) = endpoint.watches.iter().position(|peek| sees(peek, &stored)) {
-            let peek = endpoint.watches.remove(index);
-            if peek.claim {
-                let entry = endpoint.claim(stored.describe(peek), stored, serial);
-                return endpoint.end_watch(&mut self.queues, entry);
-            }
-            endpoint.end_watch(&mut self.queues, stored.describe(peek));
+        if let Some(unclaimed) = endpoint.show_to_watches(&mut self.queues, stored, serial) {
+            endpoint.unexpected.push(unclaimed);
         }
-        endpoint.unexpected.push(stored);
     }
 
     /// Takes a message out of store, and gives back what it held.
-    fn unstore(&mut self, id: Id<Endpoint>, spot: Spot) -> Option<Stored> {
+    pub(super) fn unstore(&mut self, id: Id<Endpoint>, spot: Spot) -> Option<Stored> {
         let endpoint = &mut self.endpoints[id];
         let stored = match spot {
             Spot::Unexpected(place) => endpoint.unexpected.remove(place),
@@ -230,46 +193,5 @@ impl Protocol {
             Body::Announced(announcement) => self.start_transfer(announcement, landing, envelope),
             Body::Lost(error) => self.end_landing(id, landing, envelope, 0, Some(*error)),
         }
-    }
-
-    pub fn peek(&mut self, id: Id<Endpoint>, peek: Peek) -> Result<Option<Completion>> {
-        self.endpoints[id].check_open()?;
-        self.check_source(id, &peek.filter)?;
-        let (serial, endpoint) = (self.next_serial(), &mut self.endpoints[id]);
-        Ok(endpoint.unexpected.find(&peek.filter).and_then(|place| {
-            let entry = endpoint.unexpected.get(place)?.describe(peek);
-            if !peek.claim {
-                return Some(entry);
-            }
-            let stored = endpoint.unexpected.remove(place)?;
-            Some(endpoint.claim(entry, stored, serial))
-        }))
-    }
-
-    pub fn watch(
-        &mut self,
-        transport: &mut impl Transport,
-        id: Id<Endpoint>,
-        peek: Peek,
-    ) -> Result<()> {
-        self.admit_filter(transport, id, &peek.filter)?;
-        let found = self.peek(id, peek)?;
-        let endpoint = &mut self.endpoints[id];
-        endpoint.receives += 1;
-        match found {
-            Some(entry) => endpoint.end_watch(&mut self.queues, entry),
-            None => endpoint.watches.push(peek),
-        }
-        Ok(())
-    }
-
-    pub fn discard(&mut self, id: Id<Endpoint>, claim: Claim) -> Result<()> {
-        self.endpoints[id].check_claim(claim)?;
-        if let Some(Stored { body: Body::Announced(announcement), .. }) =
-            self.unstore(id, Spot::Claimed(claim))
-        {
-            self.links.answer(announcement.link, announcement.op, None);
-        }
-        Ok(())
     }
 }

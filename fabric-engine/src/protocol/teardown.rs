@@ -1,22 +1,17 @@
 //! How links and endpoints end, and every operation on them with them.
+//!
+//! A `Sink` handler can only `doom` a link; `work` then ends it.
 
 use selvedge_core::{Completion, EndpointType, Error, EventKind};
 
 use super::endpoint::{Connection, Phase};
-use super::link::{Link, Standing};
+use super::link::Standing;
 use super::queues::Queues;
 use super::{Endpoint, Protocol, namesakes};
 use crate::table::Id;
 use crate::{Cause, LinkId, Transport};
 
 impl Endpoint {
-    /// Makes the next post to the link's peer choose a link again.
-    pub(super) fn unroute(&mut self, link: &Link) {
-        if let Some(route) = link.peer.and_then(|peer| self.routes.get_mut(peer.index())) {
-            route.take_if(|(_, routed)| *routed == link.id);
-        }
-    }
-
     /// A thread in `close` waits for frames that make no entry.
     pub(super) fn stir_if_closing(&self, queues: &mut Queues) {
         if self.phase == Phase::Closing {
@@ -61,10 +56,10 @@ impl Protocol {
                 self.close_link(transport, id);
             } else if let Some(link) = self.links.get_mut(id) {
                 match (link.is_ousted, link.standing) {
-                    (false, _) => self.lose(transport, id, cause),
+                    (false, _) => self.end_and_report(transport, id, cause),
                     (true, Standing::Doomed) => {
                         let cause = namesakes::cause(&link.address);
-                        self.lose(transport, id, cause);
+                        self.end_and_report(transport, id, cause);
                     }
                     (true, _) => self.hang_up(transport, id, cause),
                 }
@@ -73,14 +68,14 @@ impl Protocol {
     }
 
     /// Ends a link that the peer ended, and tells the program.
-    fn lose(&mut self, transport: &mut impl Transport, link: LinkId, cause: Cause) {
+    fn end_and_report(&mut self, transport: &mut impl Transport, link: LinkId, cause: Cause) {
         let lost = &self.links[link];
         let (id, address, peer, reached) =
             (lost.endpoint, lost.address.clone(), lost.peer, lost.reached);
         tracing::debug!(%address, %cause, "link down");
         let error = Error::peer_gone(address.clone(), cause);
         let lost_sends = lost.refused && lost.frames_sent > 1 && lost.outstanding == 0;
-        self.cut(transport, link, &error);
+        self.end_link(transport, link, &error);
         let endpoint = &mut self.endpoints[id];
         if lost_sends && peer.is_some() && endpoint.kind == EndpointType::Rdm {
             endpoint.refusals.insert(address.clone(), error.clone());
@@ -109,7 +104,7 @@ impl Protocol {
     }
 
     /// Closes a link, and ends what was under way on it with `error`.
-    pub(super) fn cut(&mut self, transport: &mut impl Transport, id: LinkId, error: &Error) {
+    pub(super) fn end_link(&mut self, transport: &mut impl Transport, id: LinkId, error: &Error) {
         // First, so that the peer can't go on copying from buffers that are about to be given back.
         self.close_link(transport, id);
         self.links[id].backlog = Default::default();
@@ -176,7 +171,7 @@ impl Protocol {
             self.move_out(transport, port, lane);
         }
         for link in self.endpoints[id].all_links() {
-            self.cut(transport, link, &Error::Cancelled);
+            self.end_link(transport, link, &Error::Cancelled);
         }
         self.fail_receives(id, None, &Error::Cancelled);
         self.release_held(id, true);

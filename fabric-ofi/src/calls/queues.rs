@@ -11,7 +11,7 @@ use crate::abi::{
     CmEntry, CqEntry, CqError, EqError, EventType, Flags, LongCqError, Opaque, PeerIndex, Version,
 };
 use crate::code::{Code, Result, require};
-use crate::objects::{CompletionQueue, Counter, EventQueue, Failure, Notice, timeout_of};
+use crate::objects::{CompletionQueue, Counter, ErrorEvent, EventQueue, Notice, timeout_of};
 
 /// Before this version, error entries end at `err_data`.
 const ERROR_DATA_SIZE_SINCE: Version = Version::new(1, 5);
@@ -135,7 +135,7 @@ unsafe fn store_event(
 /// `out` names room for error data, or says that it has none.
 unsafe fn store_failure(
     out: &mut EqError,
-    Failure { fid, context, code, data, .. }: &Failure,
+    ErrorEvent { fid, context, code, data, .. }: &ErrorEvent,
     version: Version,
 ) {
     let (err_data, err_data_size) = if out.err_data_size > 0 && version >= ERROR_DATA_SIZE_SINCE {

@@ -12,8 +12,7 @@ use crate::abi::{
 pub const IOV_LIMIT: usize = 16;
 /// Programs size their own tables by the depth, so it is this unless they ask for more.
 const USUAL_DEPTH: usize = 1024;
-/// selvedge's default for operations that wait on one peer.
-const MAX_DEPTH: usize = 1 << 17;
+const MAX_DEPTH: usize = selvedge::EndpointOptions::DEFAULT_PEER_DEPTH;
 /// For objects that only memory and file descriptors limit.
 const MANY: usize = 1 << 20;
 /// One field of 64 bits, as libfabric writes it.

@@ -32,15 +32,15 @@ const COUNTED: [(Flags, Counted); 6] = [
 
 /// Where one direction's operations complete.
 #[derive(Clone)]
-pub(super) struct Outlet {
+pub(super) struct BoundQueue {
     pub queue: Shared<CompletionQueue>,
     pub is_selective: bool,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Bindings {
-    pub sends: Option<Outlet>,
-    pub receives: Option<Outlet>,
+    pub sends: Option<BoundQueue>,
+    pub receives: Option<BoundQueue>,
     pub vector: Option<Shared<Vector>>,
     events: Option<Shared<EventQueue>>,
     pub counters: Vec<(Counted, Shared<Counter>)>,
@@ -133,7 +133,8 @@ impl Endpoint {
         let sides = flags - Flags::SELECTIVE_COMPLETION;
         let is_valid = !sides.is_empty() && (Flags::SEND | Flags::RECV).contains(sides);
         require(is_valid, Code::EBADFLAGS, "a CQ is bound for FI_TRANSMIT, FI_RECV or both")?;
-        let outlet = Outlet { queue, is_selective: flags.contains(Flags::SELECTIVE_COMPLETION) };
+        let outlet =
+            BoundQueue { queue, is_selective: flags.contains(Flags::SELECTIVE_COMPLETION) };
         self.set_up(&outlet.queue.domain, |Bindings { sends, receives, .. }| {
             let chosen = [(Flags::SEND, sends), (Flags::RECV, receives)]
                 .into_iter()

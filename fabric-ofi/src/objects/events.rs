@@ -25,7 +25,7 @@ pub enum Notice {
 }
 
 #[derive(Clone)]
-pub struct Failure {
+pub struct ErrorEvent {
     pub fid: Opaque,
     pub context: Opaque,
     pub code: Code,
@@ -33,13 +33,13 @@ pub struct Failure {
     reason: String,
 }
 
-type Record = Result<Notice, Failure>;
+type Record = Result<Notice, ErrorEvent>;
 
 fn owner(record: &Record) -> Option<Opaque> {
     match record {
         Ok(Notice::Written(..)) => None,
         Ok(Notice::Connection { fid, .. } | Notice::Request { fid, .. })
-        | Err(Failure { fid, .. }) => Some(*fid),
+        | Err(ErrorEvent { fid, .. }) => Some(*fid),
     }
 }
 
@@ -61,7 +61,7 @@ struct State {
     /// By fid, which is also the context of the endpoint's events.
     connections: HashMap<Opaque, Connection>,
     listeners: HashMap<Address, Listener>,
-    last_failure: Option<Failure>,
+    last_failure: Option<ErrorEvent>,
 }
 
 impl State {
@@ -70,7 +70,7 @@ impl State {
         let fid = context as Opaque;
         let notice = |event, data| Some(Ok(Notice::Connection { event, fid, data }));
         let refusal = |context, data, reason| {
-            Some(Err(Failure { fid, context, code: Code::ECONNREFUSED, data, reason }))
+            Some(Err(ErrorEvent { fid, context, code: Code::ECONNREFUSED, data, reason }))
         };
         match (kind, self.connections.get_mut(&fid)) {
             (EventKind::User, _) => self.records.try_remove(context as usize),
@@ -215,7 +215,7 @@ impl EventQueue {
     }
 
     /// Shows `store` the oldest event, if it is an error. Its data stays in place until the next one.
-    pub fn read_error(&self, flags: Flags, store: impl FnOnce(&Failure)) -> Result<()> {
+    pub fn read_error(&self, flags: Flags, store: impl FnOnce(&ErrorEvent)) -> Result<()> {
         let mut reader = self.reader()?;
         let record = reader.take()?.ok_or(Code::EAGAIN)?;
         let failure = record.as_ref().err().cloned();

@@ -18,7 +18,7 @@ pub use completions::CompletionQueue;
 pub use counter::Counter;
 pub use domain::Domain;
 pub use endpoint::Endpoint;
-pub use events::{EventQueue, Failure, Notice};
+pub use events::{ErrorEvent, EventQueue, Notice};
 pub use fabric::{Fabric, stop_all_threads};
 pub use listener::{PassiveEndpoint, Request};
 pub use posts::{Call, Envelope, Target};

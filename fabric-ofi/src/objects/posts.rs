@@ -8,7 +8,7 @@ use selvedge::{
 };
 use selvedge_core::{Filter, Post};
 
-use super::endpoint::{Active, Bindings, Outlet};
+use super::endpoint::{Active, Bindings, BoundQueue};
 use super::{Endpoint, region};
 use crate::abi::{Flags, Opaque, PeerIndex};
 use crate::calls::Parts;
@@ -67,7 +67,7 @@ pub struct Target {
 }
 
 #[inline(always)]
-fn outlet(bound: &Option<Outlet>) -> Result<&Outlet> {
+fn outlet(bound: &Option<BoundQueue>) -> Result<&BoundQueue> {
     bound.as_ref().ok_or_else(|| Code::ENOCQ.because("no CQ is bound for this direction"))
 }
 
@@ -226,7 +226,7 @@ impl Endpoint {
     fn look(
         &self,
         inner: &dyn selvedge::Endpoint,
-        outlet: &Outlet,
+        outlet: &BoundQueue,
         filter: Filter,
         context: Opaque,
         flags: Flags,

@@ -14,7 +14,6 @@ mod socket;
 mod space;
 mod stream;
 
-use std::env;
 use std::time::Duration;
 
 use selvedge_core::Setting;
@@ -49,7 +48,7 @@ pub struct SoftwareNode {
 impl Default for SoftwareNode {
     fn default() -> Self {
         Self {
-            name: env::var(NAME_SETTING.name).unwrap_or_default(),
+            name: NAME_SETTING.text().unwrap_or_default(),
             lands_late: LATE_SETTING.flag() == Ok(Some(true)),
             connect_timeout: Duration::from_secs(30),
         }

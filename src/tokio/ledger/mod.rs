@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::inbox::Inbox;
-use super::label::relabel;
 use super::request::{Attempt, Line, Request, failure};
+use super::terms::relabel;
 use crate::{Buffer, Completion, CompletionKind, CompletionQueue, Endpoint, Error, Filter, Result};
 
 /// The most entries taken under one hold of the lock.

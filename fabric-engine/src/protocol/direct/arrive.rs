@@ -29,7 +29,7 @@ impl Protocol {
         if sender.is_none() && endpoint.kind != EndpointType::Msg {
             return frames.next();
         }
-        let mut outlet = self.queues.outlet(endpoint.bindings.recv_queue);
+        let mut writer = self.queues.writer(endpoint.bindings.recv_queue);
         let (mut count, mut total, mut granted) = (0, 0, Grant::default());
         let (places, older) = endpoint.posted.next_up();
         let mut places = places.iter_mut();
@@ -51,7 +51,7 @@ impl Protocol {
             {
                 break Some(frame);
             }
-            let (slot, context) = (outlet.quiet_slot(), *context);
+            let (slot, context) = (writer.quiet_slot(), *context);
             let buffer = match place.take() {
                 Some((_, Waiting { target: Target::Single(buffer), .. })) => Some(buffer),
                 // There is no other, and saying so spares a call to drop it.
@@ -69,7 +69,7 @@ impl Protocol {
         if count == 0 {
             return other;
         }
-        outlet.announce();
+        writer.announce();
         endpoint.posted.took(count);
         endpoint.receives -= count;
         endpoint.statistics.messages_received += count as u64;

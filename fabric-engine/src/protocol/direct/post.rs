@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use selvedge_core::{Receive, Room};
+use selvedge_core::{Destination, Receive};
 
 use crate::protocol::endpoint::Phase;
 use crate::protocol::receive::{Target, Waiting};
@@ -18,7 +18,7 @@ pub(crate) struct Vacancy<'a> {
 impl Vacancy<'_> {
     #[inline(always)]
     pub fn takes(&self, receive: &Receive) -> bool {
-        matches!(&receive.room, Room::Single(buffer) if buffer.is_writable())
+        matches!(&receive.destination, Destination::Single(buffer) if buffer.is_writable())
             && receive.claim.is_none()
             && self.endpoint.receives < self.endpoint.settings.recv_depth
             && self.endpoint.attends(receive.filter.source, self.probes)
@@ -26,8 +26,8 @@ impl Vacancy<'_> {
 
     /// Posts a receive that it [takes](Self::takes).
     #[inline(always)]
-    pub fn post(&mut self, Receive { room, filter, context, silent, .. }: Receive) {
-        let Some(buffer) = room.into_buffer() else { return };
+    pub fn post(&mut self, Receive { destination, filter, context, silent, .. }: Receive) {
+        let Some(buffer) = destination.into_buffer() else { return };
         self.endpoint.receives += 1;
         self.endpoint
             .posted

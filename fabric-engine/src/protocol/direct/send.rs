@@ -11,7 +11,7 @@ use selvedge_core::{
 use crate::protocol::endpoint::{Phase, Settings};
 use crate::protocol::link::{Link, Standing, cost};
 use crate::protocol::outbound::{Op, Stage, Work};
-use crate::protocol::queues::Outlet;
+use crate::protocol::queues::QueueWriter;
 use crate::protocol::underway::Underway;
 use crate::protocol::{Endpoint, Litter, Protocol};
 use crate::table::Id;
@@ -64,7 +64,7 @@ fn eager(shape: Shape, message: &Message<impl Payload>, owed: usize) -> Option<O
 pub(crate) struct Clearway<'a> {
     endpoint: &'a mut Endpoint,
     link: &'a mut Link,
-    outlet: Outlet<'a>,
+    writer: QueueWriter<'a>,
     ops: &'a mut Underway<Op>,
     serial: &'a mut u64,
     litter: &'a mut Litter,
@@ -92,7 +92,7 @@ impl Clearway<'_> {
         let frame = eager(transport.shape(), message, self.link.owed)?;
         let len = frame.body.len();
         if self.link.credit < cost(len)
-            || self.outlet.room() == 0
+            || self.writer.room() == 0
             || !transport.send(self.link.id, frame)
         {
             return None;
@@ -110,7 +110,7 @@ impl Clearway<'_> {
         messages: &[Message],
     ) -> usize {
         let (shape, mut credit, mut owed) = (transport.shape(), self.link.credit, self.link.owed);
-        let most = self.outlet.room().min(if shape.settles_later {
+        let most = self.writer.room().min(if shape.settles_later {
             self.depth().max(1)
         } else {
             usize::MAX
@@ -148,7 +148,7 @@ impl Clearway<'_> {
         self.endpoint.statistics.messages_sent += 1;
         self.endpoint.statistics.bytes_sent += len as u64;
         if !post.silent {
-            let slot = self.outlet.slot();
+            let slot = self.writer.slot();
             let entry =
                 Completion::new(CompletionKind::Send, post.context, len, payload.into_buffer());
             slot.fill(entry.with_tag(tag).with_peer(post.peer));
@@ -177,8 +177,8 @@ impl Protocol {
         if endpoint.phase != Phase::Open || link.standing != Standing::Open || in_the_way != 0 {
             return None;
         }
-        let outlet = queues.outlet(endpoint.bindings.send_queue);
-        Some(Clearway { endpoint, link, outlet, ops, serial, litter, completed: 0 })
+        let writer = queues.writer(endpoint.bindings.send_queue);
+        Some(Clearway { endpoint, link, writer, ops, serial, litter, completed: 0 })
             .filter(|way| way.link.outstanding == 0 || way.depth() > 0)
     }
 

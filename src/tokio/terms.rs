@@ -1,6 +1,6 @@
 //! Turns the ledger's entries into the ones that the program asked for.
 
-use crate::{Buffer, Completion, Error, Failure, PeerId, Receive, Room};
+use crate::{Buffer, Completion, Destination, Error, Failure, PeerId, Receive};
 
 /// A copy of `entry` with these parts changed.
 pub(super) fn relabel(
@@ -31,15 +31,15 @@ pub(super) struct Terms {
 
 impl Terms {
     pub fn of(receive: &Receive) -> Result<Self, Error> {
-        let room = match &receive.room {
-            Room::Single(buffer) if !buffer.is_writable() => {
+        let room = match &receive.destination {
+            Destination::Single(buffer) if !buffer.is_writable() => {
                 return Err(Error::invalid("a shared view can be sent, but not filled"));
             }
-            Room::Single(buffer) if receive.claim.is_none() => buffer.len(),
-            Room::Pooled(cap) if receive.claim.is_none() => *cap,
+            Destination::Single(buffer) if receive.claim.is_none() => buffer.len(),
+            Destination::Pooled(cap) if receive.claim.is_none() => *cap,
             _ => return Err(Error::unsupported("multi-receives and claims as futures")),
         };
-        let pooled = matches!(receive.room, Room::Pooled(_));
+        let pooled = matches!(receive.destination, Destination::Pooled(_));
         Ok(Self { room, pooled, context: receive.context, source: receive.filter.source })
     }
 

@@ -1,0 +1,102 @@
+//! Address vectors.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use rustc_hash::FxHashMap;
+use selvedge_core::{Address, EndpointType, Error, PeerId, Result};
+
+use super::{Endpoint, Protocol};
+use crate::Transport;
+use crate::table::Id;
+
+#[derive(Default)]
+pub(crate) struct Vector {
+    /// Each index's generation and present address.
+    places: Vec<(u8, Option<Address>)>,
+    free: BinaryHeap<Reverse<usize>>,
+    ids: FxHashMap<Address, PeerId>,
+}
+
+impl Vector {
+    pub fn peer_at(&self, index: usize) -> Option<PeerId> {
+        let (generation, address) = self.places.get(index)?;
+        address.as_ref().map(|_| PeerId::new(index, *generation))
+    }
+
+    pub fn id_of(&self, address: &Address) -> Option<PeerId> {
+        self.ids.get(address).copied()
+    }
+
+    pub fn lookup(&self, peer: PeerId) -> Result<&Address> {
+        let place =
+            self.places.get(peer.index()).filter(|_| self.peer_at(peer.index()) == Some(peer));
+        place.and_then(|(_, address)| address.as_ref()).ok_or(Error::UnknownPeer(peer))
+    }
+
+    fn add(&mut self, address: &Address) -> Result<PeerId> {
+        if self.ids.len() == PeerId::CAPACITY {
+            let limit = PeerId::CAPACITY;
+            return Err(Error::invalid(format!("an address vector holds at most {limit} peers")));
+        }
+        let Reverse(index) = self.free.pop().unwrap_or_else(|| {
+            self.places.push((0, None));
+            Reverse(self.places.len() - 1)
+        });
+        self.places[index].1 = Some(address.clone());
+        let peer = PeerId::new(index, self.places[index].0);
+        self.ids.insert(address.clone(), peer);
+        Ok(peer)
+    }
+
+    fn remove(&mut self, peer: PeerId) -> Result<Address> {
+        let address = self.lookup(peer)?.clone();
+        let place = &mut self.places[peer.index()];
+        *place = (place.0.wrapping_add(1), None);
+        self.free.push(Reverse(peer.index()));
+        self.ids.remove(&address);
+        Ok(address)
+    }
+}
+
+impl Protocol {
+    fn users_of(&self, vector: Id<Vector>) -> Vec<Id<Endpoint>> {
+        self.endpoints.select(|endpoint| {
+            endpoint.bindings.vector == vector && endpoint.kind != EndpointType::Msg
+        })
+    }
+
+    pub fn insert_peer(&mut self, vector: Id<Vector>, address: &Address) -> Result<PeerId> {
+        if let Some(peer) = self.vectors[vector].id_of(address) {
+            return Ok(peer);
+        }
+        let peer = self.vectors[vector].add(address)?;
+        for id in self.users_of(vector) {
+            for link in self.endpoints[id].links.get(address).into_iter().flatten() {
+                self.links[*link].peer = Some(peer);
+            }
+            self.endpoints[id].rename_sender(address, Some(peer));
+        }
+        Ok(peer)
+    }
+
+    pub fn remove_peer(
+        &mut self,
+        transport: &mut impl Transport,
+        vector: Id<Vector>,
+        peer: PeerId,
+    ) -> Result<()> {
+        let address = self.vectors[vector].remove(peer)?;
+        let cause = "it was removed from the address vector";
+        let error = Error::peer_gone(address.clone(), cause);
+        for id in self.users_of(vector) {
+            for link in self.endpoints[id].links.get(&address).cloned().unwrap_or_default() {
+                self.end_link(transport, link, &error);
+            }
+            self.fail_receives(id, Some(peer), &error);
+            self.endpoints[id].rename_sender(&address, None);
+            self.endpoints[id].refusals.remove(&address);
+        }
+        Ok(())
+    }
+}
