@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
-use selvedge_core::provider::{OsContext, random_u64};
+use selvedge_core::provider::{OsContext, Uninherited, random_u64};
 use selvedge_core::{Address, Error, Result};
 
 use crate::NAME;
@@ -59,13 +59,15 @@ fn remove_stale(path: &Path, place: &SocketAddrUnix) -> Result<bool> {
 
 /// A listening socket.
 pub(crate) struct Door {
-    pub socket: OwnedFd,
+    /// A forked child's copy would keep the address after this process is killed.
+    pub socket: Uninherited<OwnedFd>,
     file: Option<PathBuf>,
 }
 
 impl Door {
     pub fn open(address: &Address) -> Result<Self> {
-        let (socket, place, path) = (new_socket()?, socket_address(address)?, path_of(address));
+        let socket = Uninherited::new(new_socket()?);
+        let (place, path) = (socket_address(address)?, path_of(address));
         let mut bound = net::bind(&socket, &place);
         if let (Err(Errno::ADDRINUSE), Some(path)) = (bound, path)
             && remove_stale(path, &place)?
@@ -88,7 +90,7 @@ impl Door {
 
 impl Drop for Door {
     fn drop(&mut self) {
-        // Closing would not be enough while a forked child holds a copy of the socket.
+        // Closing would not be enough while a child that is being spawned holds a copy.
         let _ = net::shutdown(&self.socket, Shutdown::Both);
         while self.accept().is_ok() {}
         if let Some(file) = &self.file {
