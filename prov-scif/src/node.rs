@@ -116,6 +116,7 @@ fn connect_error(errno: Errno, to: PortAddress, is_software: bool) -> Error {
         Errno::NODEV => "the node is not online, or the listener did not accept in time",
         Errno::INVAL => "no endpoint can have that port",
         Errno::ACCESS => "another user's process holds the port",
+        Errno::TOOMANYREFS => "this user has more fds in flight than the listener's RLIMIT_NOFILE",
         Errno::PROTO => "the listener runs another version of the software node",
         _ => return Error::plain(errno, format_args!("connect to {to}")),
     };

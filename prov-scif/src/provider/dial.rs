@@ -4,13 +4,14 @@
 //! listener would stall every link, and two connects within a process would deadlock.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::atomic::AtomicCell;
 use rustix::io::Errno;
 use selvedge_core::provider::{EventFd, Signal, spawn_without_signals};
 
+use super::service::RETRY_DELAY;
 use crate::{Connection, Error, Node, PortAddress, Result};
 
 /// Whether a connect that failed after `elapsed` met a listener that is busy, not an absent one.
@@ -36,12 +37,13 @@ impl Dial {
                 let start = Instant::now();
                 let connected = node.connect(to);
                 let Some(outcome) = wanted.upgrade() else { return };
-                if !connected
-                    .as_ref()
-                    .is_err_and(|error| has_timed_out(&node, to, error, start.elapsed()))
-                {
-                    outcome.store(Some(connected));
-                    return done.raise();
+                match connected {
+                    Err(error) if has_timed_out(&node, to, &error, start.elapsed()) => {}
+                    Err(error) if error.is(Errno::TOOMANYREFS) => thread::sleep(RETRY_DELAY),
+                    _ => {
+                        outcome.store(Some(connected));
+                        return done.raise();
+                    }
                 }
             }
         })?;

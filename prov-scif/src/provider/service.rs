@@ -13,7 +13,7 @@ use selvedge_engine::{LinkId, PortId, Sink, Transport};
 use super::link::{Line, Link, News, cause};
 use super::transport::ScifTransport;
 
-const RETRY_DELAY: Duration = Duration::from_millis(10);
+pub(super) const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// An fd in the epoll set.
 #[derive(Clone, Copy)]

@@ -23,6 +23,8 @@ use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
 const VERSION: u8 = 3;
+/// In its place, says that the acceptor's user has too many fds in flight to pass these.
+const CROWDED: u8 = 0;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const FIRST_AUTOMATIC_PORT: u16 = 1088;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -86,6 +88,7 @@ impl Door {
         let flags = match net::recvmsg(&self.socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC) {
             Err(Errno::CONNRESET) => return Err(Errno::CONNREFUSED),
             Ok(answer) if answer.bytes == 0 => return Err(Errno::CONNREFUSED),
+            Ok(_) if version == [CROWDED] => return Err(Errno::TOOMANYREFS),
             received => received?.flags,
         };
         let spaces = control.drain().find_map(|message| match message {
@@ -146,6 +149,11 @@ impl Unconnected for Door {
             match answer(&socket, &spaces) {
                 // It gave up.
                 Err(Errno::PIPE | Errno::CONNRESET) => continue,
+                // Otherwise the connector would take the hang-up for an absent listener.
+                Err(Errno::TOOMANYREFS) => {
+                    let _ = net::send(&socket, &[CROWDED], SendFlags::NOSIGNAL);
+                    return Err(Errno::TOOMANYREFS);
+                }
                 answered => answered?,
             }
             let [ours, theirs] = spaces;
