@@ -109,7 +109,12 @@ impl Provider for Tcp {
     }
 
     fn offers(&self) -> Result<Vec<Info>> {
-        let mut interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
+        let all = if_addrs::get_if_addrs().os("list the network interfaces")?;
+        let (down, mut interfaces): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|interface| sys::is_down(&interface.name));
+        if let ([], [first, ..]) = (&interfaces[..], &down[..]) {
+            return Err(Error::invalid(format!("the interface {} is down", first.name)));
+        }
         interfaces.sort_by_key(|interface| (!interface.is_loopback(), interface.ip().is_ipv6()));
         let mut offers = Vec::<Info>::new();
         for interface in interfaces {

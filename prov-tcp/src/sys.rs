@@ -6,10 +6,23 @@ use std::time::Duration;
 use std::{io, mem};
 
 use selvedge_core::provider::Span;
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
 /// Linux 6.15 has it, and `libc` does not yet.
 const TCP_RTO_MAX_MS: i32 = 44;
+
+/// Whether an interface is known to be switched off. It keeps its IPv4 addresses then.
+pub(crate) fn is_down(interface: &str) -> bool {
+    let Ok(socket) = Socket::new(Domain::UNIX, Type::DGRAM, None) else { return false };
+    // SAFETY: zeroes are a valid request, and the call fills its flags.
+    unsafe {
+        let mut request: libc::ifreq = mem::zeroed();
+        let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+        name.zip(interface.bytes()).for_each(|(to, from)| *to = from as libc::c_char);
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &raw mut request) == 0
+            && i32::from(request.ifr_ifru.ifru_flags) & libc::IFF_UP == 0
+    }
+}
 
 /// One write of both parts. It raises no `SIGPIPE`.
 pub(crate) fn send(socket: &Socket, parts: [Span<'_>; 2]) -> io::Result<usize> {
