@@ -1,26 +1,33 @@
-//! What is particular to shared memory, and what is too heavy for the suite.
+//! What is particular to shared memory, and what is too heavy for the suite or needs a process
+//! with limits of its own.
 
+mod descriptors;
+#[cfg(all(feature = "root-tests", feature = "guest-tests"))]
+mod guest;
 mod heap;
+mod idle;
 #[cfg(feature = "root-tests")]
 mod isolation;
+#[cfg(feature = "root-tests")]
+mod namespaces;
 mod process;
+mod restrictions;
 mod steady;
+mod why_not;
 
 use std::sync::Arc;
 use std::{fs, thread};
 
-use process::{Node, alone, await_ready, await_success, part, say_ready, start};
-use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use process::{Node, alone, await_ready, await_success, count, part, say_ready, start, status};
 use selvedge::*;
 
-fn count(folder: &str) -> usize {
-    fs::read_dir(folder).unwrap().count()
-}
-
 /// Receives one message of `len` bytes from another process, which runs `send`.
-fn receive_from_child(test: &str, len: usize, send: impl FnOnce() -> Buffer) -> Option<Completion> {
-    let node = Node::new();
+fn receive_from_child(
+    node: Node,
+    test: &str,
+    len: usize,
+    send: impl FnOnce() -> Buffer,
+) -> Option<Completion> {
     if let Some(address) = part() {
         let peer = node.endpoint.peers().insert(&address.parse().unwrap()).unwrap();
         node.endpoint.send(Message::new(send()).to(peer)).unwrap();
@@ -43,26 +50,11 @@ fn a_message_past_4_gib_arrives() {
         marks().for_each(|(at, mark)| bytes[at] = mark);
         bytes.into()
     };
-    if let Some(entry) = receive_from_child("a_message_past_4_gib_arrives", LEN, marked) {
+    if let Some(entry) =
+        receive_from_child(Node::new(), "a_message_past_4_gib_arrives", LEN, marked)
+    {
         assert!(entry.len() == LEN && marks().all(|(at, mark)| entry.bytes()[at] == mark));
     }
-}
-
-#[test]
-fn a_large_message_arrives_where_process_vm_readv_is_forbidden() {
-    let bytes = || (0..8 << 20).map(|index: u32| (index / 3) as u8).collect::<Vec<_>>();
-    // Capabilities belong to a thread, so other tests keep theirs.
-    let mut rights = capabilities(None).unwrap();
-    rights.effective.remove(CapabilitySet::SYS_PTRACE);
-    set_capabilities(None, rights).unwrap();
-    let unreadable = || {
-        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
-        bytes().into()
-    };
-    let test = "a_large_message_arrives_where_process_vm_readv_is_forbidden";
-    assert!(
-        receive_from_child(test, 8 << 20, unreadable).is_none_or(|entry| entry.bytes() == bytes())
-    );
 }
 
 #[test]
@@ -132,44 +124,6 @@ fn only_a_wait_fd_starts_a_thread_and_it_blocks_signals() {
     });
 }
 
-#[test]
-fn running_out_of_fds_is_named_and_loses_nothing() {
-    alone("running_out_of_fds_is_named_and_loses_nothing", || {
-        let (server, client, late) = (Node::new(), Node::new(), Node::new());
-        let [peer, late_peer] = [&client, &late]
-            .map(|node| node.endpoint.peers().insert(server.endpoint.address()).unwrap());
-        client.endpoint.inject(Message::borrowed(b"kept").to(peer)).unwrap();
-        drop(client);
-        server.endpoint.recv(Receive::new(vec![0; 4])).unwrap();
-
-        let mut limit = getrlimit(Resource::Nofile);
-        limit.current = Some(64);
-        setrlimit(Resource::Nofile, limit).unwrap();
-        let mut hogs: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
-        let refused = late.endpoint.send(Message::new(vec![1]).to(late_peer)).unwrap_err();
-        assert!(
-            refused.to_string().contains("RLIMIT_NOFILE is 64") && refused.buffer.is_some(),
-            "{refused}"
-        );
-        // Each fd that is freed lets the handshake take one more step.
-        let entry = loop {
-            match server.queue.next(Some(std::time::Duration::from_millis(30))).unwrap() {
-                Some(entry) => break entry,
-                None => drop(hogs.pop().expect("the message was lost")),
-            }
-        };
-        assert_eq!(entry.bytes(), b"kept");
-    });
-}
-
-fn resident_kib() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok())
-        .unwrap()
-}
-
 /// Answers clients, of both reliable types, and forgets each as it leaves.
 fn serve_clients(node: &Node, events: &Arc<dyn EventQueue>, count: usize) {
     for _ in 0..count {
@@ -215,7 +169,7 @@ fn ten_thousand_clients_leave_memory_and_fds_flat() {
                 (
                     count("/proc/self/fd"),
                     fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
-                    resident_kib(),
+                    status("VmRSS:"),
                 )
             };
             serve_clients(&node, &events, CLIENTS / 10);

@@ -4,9 +4,12 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
-use selvedge::{Address, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
+use selvedge::{
+    Address, Buffer, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, Hints,
+    Message, PeerId, Receive,
+};
 
 const PART: &str = "SELVEDGE_TEST_PART";
 const WATCHDOG: Duration = Duration::from_secs(300);
@@ -51,6 +54,17 @@ pub fn alone(test: &str, body: impl FnOnce()) {
     if part().is_some() { body() } else { await_success(start(&[], test, "alone")) }
 }
 
+pub fn count(folder: &str) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+/// A figure of this process, such as `VmRSS:`.
+pub fn status(name: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let figure = |line: &str| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok();
+    status.lines().find_map(figure).unwrap()
+}
+
 pub struct Node {
     pub domain: Arc<dyn Domain>,
     pub queue: Arc<dyn CompletionQueue>,
@@ -59,7 +73,11 @@ pub struct Node {
 
 impl Node {
     pub fn bind(address: Option<&Address>) -> selvedge::Result<Self> {
-        let domain = selvedge::open(&Hints::new().provider("shm"))?;
+        Self::open("shm", address)
+    }
+
+    pub fn open(provider: &str, address: Option<&Address>) -> selvedge::Result<Self> {
+        let domain = selvedge::open(&Hints::new().provider(provider))?;
         let queue = domain.completion_queue(1024)?;
         let options = address
             .cloned()
@@ -75,4 +93,63 @@ impl Node {
     pub fn next(&self) -> Completion {
         self.queue.next(Some(WATCHDOG)).unwrap().expect("no entry came")
     }
+
+    /// Keeps it moving between calls.
+    pub fn driven(self) -> Self {
+        self.queue.wait_fd().unwrap();
+        self
+    }
+
+    pub fn know(&self, other: &Self) -> PeerId {
+        self.endpoint.peers().insert(other.endpoint.address()).unwrap()
+    }
+
+    /// Sends `payload` to another endpoint of its domain, and checks what arrives.
+    pub fn pass(&self, mut payload: Buffer) -> selvedge::Result<()> {
+        payload.fill(7);
+        let (other, sent) =
+            (self.domain.endpoint(EndpointOptions::new(&self.queue))?, payload.to_vec());
+        other.recv(Receive::new(vec![0; sent.len()]))?;
+        self.endpoint
+            .send(Message::new(payload).to(self.endpoint.peers().insert(other.address())?))?;
+        for _ in 0..2 {
+            assert!(self.next().into_result()?.bytes() == sent);
+        }
+        Ok(())
+    }
 }
+
+/// One test on one provider.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub provider: &'static str,
+    /// The test's path, with its crate's name.
+    pub path: &'static str,
+}
+
+impl Trial {
+    pub fn name(self) -> &'static str {
+        self.path.split_once("::").unwrap().1
+    }
+
+    pub fn node(self) -> Node {
+        Node::open(self.provider, None).unwrap()
+    }
+}
+
+/// Makes a test of each `fn(Trial)` for each of shm, scif and tcp, or of the providers given.
+macro_rules! on_each_provider {
+    ($($test:ident),+ $(,)?) => {
+        $(on_each_provider!($test: shm "shm", scif "scif", tcp "tcp");)+
+    };
+    ($test:ident: $($name:ident $provider:literal),+) => {
+        mod $test {
+            $(#[test]
+            fn $name() {
+                let path = concat!(module_path!(), "::", stringify!($name));
+                super::$test(crate::process::Trial { provider: $provider, path });
+            })+
+        }
+    };
+}
+pub(crate) use on_each_provider;

@@ -1,5 +1,6 @@
 //! What the provider adds to the conformance suite's promises.
 
+mod halves;
 mod links;
 mod namesakes;
 #[cfg(feature = "root-tests")]

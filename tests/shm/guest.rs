@@ -1,0 +1,106 @@
+//! What needs the guest's devices, or its kernel's netem. `tests/system/verbs` runs these.
+
+use std::process::Command;
+use std::time::Duration;
+
+use selvedge::*;
+
+use crate::idle::assert_a_close_is_silent;
+use crate::namespaces::{a_full_dev_shm_is_harmless, run};
+use crate::process::{Node, await_success, on_each_provider, part, start};
+use crate::restrictions::a_low_memlock_is_harmless_or_named;
+use crate::why_not::{assert_reasons, impossible};
+
+const VERBS: &[&str] = &["verbs", "verbs-ud"];
+
+on_each_provider!(a_low_memlock_is_harmless_or_named: verbs "verbs", verbs_ud "verbs-ud");
+on_each_provider!(a_full_dev_shm_is_harmless: verbs "verbs", verbs_ud "verbs-ud");
+
+#[test]
+fn a_close_is_silent_past_every_time_out() {
+    assert_a_close_is_silent("guest::a_close_is_silent_past_every_time_out", VERBS);
+}
+
+#[test]
+fn what_is_lacking_is_named() {
+    assert_reasons(&impossible(), &["verbs"], &format!("it lacks {}", Capabilities::RMA));
+    assert_reasons(&impossible(), &["verbs-ud"], "it has no dgram endpoints");
+}
+
+/// Entry 0 of each table is link-local, and entry 1 holds the IPv4 address.
+#[test]
+fn the_routable_gid_is_chosen_unless_overridden() {
+    if part().is_some() {
+        return assert_reasons(&impossible(), VERBS, "GID 0 of rxe0 holds no routable IP address");
+    }
+    for provider in VERBS {
+        let found = discover(&Hints::new().provider(*provider).domain("rxe0")).best().unwrap();
+        assert_eq!(found.info.ip, "192.0.2.1".parse().ok());
+    }
+    let test = "guest::the_routable_gid_is_chosen_unless_overridden";
+    await_success(start(&["env", "SELVEDGE_VERBS_GID_INDEX=0"], test, "overrider"));
+}
+
+fn node_on(provider: &str, domain: &str, kind: EndpointType) -> Node {
+    let domain = open(&Hints::new().provider(provider).domain(domain).endpoint_type(kind)).unwrap();
+    let queue = domain.completion_queue(1024).unwrap();
+    Node { endpoint: domain.endpoint(EndpointOptions::new(&queue)).unwrap(), domain, queue }
+        .driven()
+}
+
+fn drops_on(link: &str) -> u64 {
+    let output = Command::new("tc").args(["-s", "-j", "qdisc", "show", "dev", link]).output();
+    let queues: serde_json::Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+    queues[0]["drops"].as_u64().unwrap()
+}
+
+/// Sends numbered messages over `link` while it drops, doubles and reorders packets.
+fn cross_a_bad_link(provider: &str, domains: [&str; 2], link: &str, kind: EndpointType) {
+    const BATCH: u64 = 21;
+    let [sender, receiver] = domains.map(|domain| node_on(provider, domain, kind));
+    let (peer, longest) = (sender.know(&receiver), sender.domain.info().limits.max_message);
+    let bytes =
+        |number: u64| vec![number as u8; [8, 1000, 10_000][number as usize % 3].min(longest)];
+    let send = |number| {
+        sender.endpoint.send(Message::new(bytes(number)).to(peer).data(number)).unwrap();
+    };
+    let receive =
+        |context| receiver.endpoint.recv(Receive::pooled(10_000).context(context)).unwrap();
+    // The kernel's connection manager takes seconds to repeat a lost request.
+    receive(0);
+    send(0);
+    [&sender, &receiver].into_iter().for_each(|node| drop(node.next().into_result().unwrap()));
+
+    run(&format!("tc qdisc add dev {link} root netem loss 5% delay 2ms reorder 25% duplicate 5%"));
+    let mut count = 0;
+    while drops_on(link) < 3 {
+        (2 * count..2 * (count + BATCH)).for_each(receive);
+        (count..count + BATCH).for_each(send);
+        (0..BATCH).for_each(|_| drop(sender.next().into_result().unwrap()));
+        count += BATCH;
+    }
+    let mut entries = vec![receiver.next()];
+    while kind == EndpointType::Rdm && entries.len() < count as usize {
+        entries.push(receiver.next());
+    }
+    while receiver.queue.wait(&mut entries, 64, Some(Duration::from_millis(50))).unwrap() > 0 {}
+    run(&format!("tc qdisc del dev {link} root"));
+
+    assert!(
+        entries.iter().all(|entry| entry.bytes() == bytes(entry.data().unwrap())),
+        "{provider}"
+    );
+    if kind == EndpointType::Rdm {
+        entries.sort_by_key(Completion::context);
+        assert!(entries.iter().map(|entry| entry.data().unwrap()).eq(0..count), "{provider}");
+    }
+}
+
+#[test]
+fn a_bad_link_keeps_messages_whole_and_reliable_ones_in_order() {
+    for kind in [EndpointType::Rdm, EndpointType::Dgram] {
+        cross_a_bad_link("verbs", ["rxe0", "rxe1"], "roce0", kind);
+        cross_a_bad_link("tcp", ["lo", "lo"], "lo", kind);
+    }
+    cross_a_bad_link("verbs-ud", ["rxe0", "rxe1"], "roce0", EndpointType::Rdm);
+}
