@@ -1,6 +1,8 @@
 //! Limits hold, name themselves and lose nothing.
 
 use std::collections::VecDeque;
+use std::time::Duration;
+use std::{fs, thread};
 
 use selvedge::{Backpressure, Completion, CompletionKind, EndpointOptions, Error, Message, Peek};
 
@@ -13,8 +15,9 @@ cases! {
     waiting_receives_hold_no_room: ALL;
     depths_are_named_and_followed_by_room / triggered: RELIABLE;
     room_entries_leave_room_for_the_retry: RDM;
- a_stalled_peer_does_not_use_up_the_send_depth: RDM;
- a_flood_is_bounded_and_a_wanted_message_gets_past: RELIABLE, TAGGED;
+    a_stalled_peer_does_not_use_up_the_send_depth: RDM;
+    late_receives_get_four_times_their_depth_in_order: RELIABLE;
+    a_flood_is_bounded_and_a_wanted_message_gets_past: RELIABLE, TAGGED;
     small_sends_complete_without_receives_under_the_cap: RELIABLE;
     a_flood_of_datagrams_is_dropped_whole: DATAGRAM;
     a_send_that_has_not_left_can_be_cancelled: RELIABLE, FENCE;
@@ -127,6 +130,37 @@ fn depths_are_named_and_followed_by_room(rig: &Rig) {
     );
 }
 
+fn late_receives_get_four_times_their_depth_in_order(rig: &Rig) {
+    const DEPTH: u64 = 64;
+    rig.pair_with(
+        Setup { endpoint: |usual| usual.recv_depth(DEPTH as usize), ..Setup::USUAL },
+        |node| {
+            node.expect_message(8, 0);
+            node.sync();
+            node.partner.sync();
+            thread::sleep(Duration::from_millis(50));
+            for seeds in (0..4).map(|round| round * DEPTH..(round + 1) * DEPTH) {
+                seeds.clone().for_each(|_| node.post(room(100)));
+                seeds.for_each(|seed| assert_holds(&node.next(), 100, seed));
+            }
+        },
+        |node| {
+            node.send_whole(node.message(8, 0));
+            node.sync();
+            node.partner.sync();
+            (0..4 * DEPTH).for_each(|seed| node.send(node.message(100, seed)));
+            node.expect_successes(4 * DEPTH as usize);
+        },
+    );
+}
+
+/// The bytes of this process's private memory that are resident.
+fn private_memory() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+    kib.unwrap().trim().parse::<u64>().unwrap() << 10
+}
+
 fn a_flood_is_bounded_and_a_wanted_message_gets_past(rig: &Rig) {
     const COUNT: u64 = 2000;
     let len = rig.info().limits.max_eager.min(4000);
@@ -136,15 +170,23 @@ fn a_flood_is_bounded_and_a_wanted_message_gets_past(rig: &Rig) {
             ..Setup::USUAL
         },
         |node| {
+            node.expect_message(8, 0);
+            let before = private_memory();
+            node.sync();
             node.post(room(8).tag(1));
             assert_holds(&node.next(), 8, 1);
             node.sync();
+            // A receiver that kept every payload would grow by twice this.
+            let grown = private_memory().saturating_sub(before);
+            assert!(grown < COUNT * 2000, "it grew by {grown} bytes for a cap of 64 KiB");
             let held = node.endpoint.statistics().unwrap().unexpected_bytes;
             assert!(held < (1 << 20) + 256 * COUNT, "{held} bytes are held for a cap of 64 KiB");
             let sent = u64::from_le_bytes(node.partner.hear().try_into().unwrap());
             (0..sent).for_each(|seed| drop(node.expect_message(len, seed)));
         },
         |node| {
+            node.send_whole(node.message(8, 0));
+            node.sync();
             (0..COUNT - 1).for_each(|seed| node.send(node.message(len, seed).silent()));
             node.send_whole(node.message(8, 1).tag(1));
             let refused = (COUNT - 1..2 * COUNT)

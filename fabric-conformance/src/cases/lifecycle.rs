@@ -1,14 +1,15 @@
-//! Closing, exiting, dropping and forking.
+//! Closing, exiting and dropping.
 
 use std::any::Any;
 use std::time::Duration;
 use std::{fs, mem};
 
-use rustix::process::{Pid, WaitOptions, waitpid};
-use selvedge::{Access, EndpointOptions, EndpointType, Error, Memory, Message, Peek, Receive};
+use selvedge::{
+    Access, Capabilities, EndpointOptions, EndpointType, Error, Memory, Message, Peek, Receive, Rma,
+};
 
-use crate::node::{Node, assert_holds, assert_peer_gone, pattern, room};
-use crate::rig::{Rig, exit_abruptly, hang};
+use crate::node::{Node, assert_holds, pattern, room};
+use crate::rig::{Rig, exit_abruptly};
 use crate::watcher::{QUIET, Watcher};
 
 cases! {
@@ -19,8 +20,6 @@ cases! {
     any_drop_order_is_clean: ALL;
     forgotten_handles_keep_their_memory: ALL;
     objects_of_another_domain_are_refused: ALL;
-    a_forked_child_is_refused_and_harmless: ALL;
-    a_forked_child_does_not_hide_a_death: RELIABLE;
 }
 
 fn a_completed_send_survives_exit(rig: &Rig) {
@@ -119,30 +118,40 @@ fn any_drop_order_is_clean(rig: &Rig) {
     assert_eq!(count_entries("/proc/self/fd"), fds, "fds leaked");
 }
 
+/// Both queues have fired and hold unread entries, and further operations are under way.
 fn drop_in_order(rig: &Rig, mut order: usize) {
     let domain = rig.open();
-    let (queue, events) = (domain.completion_queue(64).unwrap(), domain.event_queue().unwrap());
-    let (endpoint, watcher) = (
-        domain.endpoint(EndpointOptions::new(&queue)).unwrap(),
-        Watcher::new(&*queue, rig.trigger()),
-    );
+    let queues = [0; 2].map(|_| domain.completion_queue(64).unwrap());
+    let events = domain.event_queue().unwrap();
+    let endpoint =
+        domain.endpoint(EndpointOptions::new(&queues[0]).recv_queue(&queues[1])).unwrap();
+    let watchers = queues.each_ref().map(|queue| Watcher::new(&**queue, rig.trigger()));
+    let limits = rig.info().limits;
+    let len = (limits.max_eager + 1).min(limits.max_message);
+    let region = domain.register(Memory::new(len).unwrap(), Access::all());
+    let buffer = || domain.alloc(len).unwrap();
+    (0..3).for_each(|_| endpoint.recv(Receive::new(buffer())).unwrap());
     let mut listener = None;
-    endpoint.recv(Receive::new(domain.alloc(8).unwrap()).tag(1)).unwrap();
     if rig.info().endpoint_type == EndpointType::Msg {
         endpoint
             .connect(listener.insert(domain.listen(None, &events).unwrap()).address(), &[])
             .unwrap();
         Watcher::new(&*events, rig.trigger()).sleep();
-        queue.push(0).unwrap();
+        queues.iter().for_each(|queue| queue.push(0).unwrap());
+        watchers.iter().for_each(Watcher::sleep);
     } else {
         let own = endpoint.peers().insert(endpoint.address()).unwrap();
         endpoint.send(Message::new(domain.alloc(8).unwrap()).to(own)).unwrap();
+        watchers.iter().for_each(Watcher::sleep);
+        endpoint.send(Message::new(buffer()).to(own)).unwrap();
+        if rig.info().capabilities.contains(Capabilities::RMA) {
+            let remote = region.as_ref().unwrap().token().at(0);
+            endpoint.write(Rma::new(buffer(), remote).to(own)).unwrap();
+        }
     }
-    watcher.sleep();
-    let region = domain.register(Memory::new(8).unwrap(), Access::all());
     let mut handles: Vec<Box<dyn Any>> = vec![
         Box::new(domain),
-        Box::new((queue, events)),
+        Box::new((queues, events)),
         Box::new((endpoint, listener)),
         Box::new(region),
     ];
@@ -150,10 +159,10 @@ fn drop_in_order(rig: &Rig, mut order: usize) {
         drop(handles.remove(order % len));
         order /= len;
     }
-    assert!(!watcher.fires_now(), "a dropped queue left its fd readable");
+    assert!(!watchers.iter().any(Watcher::fires_now), "a dropped queue left its fd readable");
 }
 
-fn send_large_on_another_endpoint(node: &mut Node) {
+pub(super) fn send_large_on_another_endpoint(node: &mut Node) {
     let (endpoint, peer) = node.another(EndpointOptions::new(&node.queue));
     node.sync();
     endpoint.send(node.message(node.large(), 1).to(peer)).unwrap();
@@ -189,69 +198,4 @@ fn objects_of_another_domain_are_refused(rig: &Rig) {
     ] {
         assert!(matches!(domain.endpoint(options), Err(Error::Invalid(_))));
     }
-}
-
-/// Runs `child` in a forked process, which exits with 0 if it returns.
-#[allow(unsafe_code)]
-fn fork(child: impl FnOnce()) -> Pid {
-    // SAFETY: no other thread of a case holds a lock that the child needs; the allocator's are
-    // reset by the C library.
-    let pid = unsafe { libc::fork() };
-    Pid::from_raw(pid).unwrap_or_else(|| {
-        child();
-        std::process::exit(0)
-    })
-}
-
-fn a_forked_child_is_refused_and_harmless(rig: &Rig) {
-    rig.pair(
-        |node| {
-            let queue = node.domain.completion_queue(8).unwrap();
-            let (endpoint, peer) = node.another(EndpointOptions::new(&queue));
-            let watcher = Watcher::new(&*queue, rig.trigger());
-            endpoint.recv(Receive::new(node.domain.alloc(node.large()).unwrap())).unwrap();
-            let mut inherited = Some((endpoint, queue, node.domain.alloc(8).unwrap()));
-            let child = fork(|| {
-                let (endpoint, queue, _buffer) = inherited.take().unwrap();
-                let refused = endpoint.send(node.message(8, 0).to(peer)).unwrap_err();
-                assert!(refused.error == Error::Forked && refused.buffer.is_some());
-                assert_eq!(queue.read(&mut Vec::new(), 1), Err(Error::Forked));
-                assert_eq!(node.domain.alloc(8).err(), Some(Error::Forked));
-                let own = rig.open();
-                own.endpoint(EndpointOptions::new(&own.completion_queue(1).unwrap())).unwrap();
-            });
-            assert_eq!(
-                waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(),
-                Some(0)
-            );
-            node.partner.sync();
-            assert_holds(&watcher.collect(&*inherited.as_ref().unwrap().1, 1)[0], node.large(), 1);
-            node.sync();
-        },
-        send_large_on_another_endpoint,
-    );
-}
-
-fn a_forked_child_does_not_hide_a_death(rig: &Rig) {
-    rig.pair(
-        |node| {
-            node.expect_message(8, 0);
-            node.post(room(8).from(node.peer));
-            node.sync();
-            node.partner.kill();
-            assert_peer_gone(&node.next());
-            // The orphan is still there to hear this, and then exits.
-            node.partner.sync();
-        },
-        |node| {
-            node.send_whole(node.message(8, 0));
-            node.partner.await_driving(&node.domain);
-            node.partner.hear();
-            fork(|| {
-                node.partner.tell(&[]);
-                node.partner.sync();
-            });
-            hang();
-        },
-    );
 }

@@ -44,7 +44,9 @@ mod atomics;
 mod connections;
 mod counters;
 mod flow;
+mod forks;
 mod groups;
+mod interruptions;
 mod lifecycle;
 mod matching;
 mod messages;
@@ -63,6 +65,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         flow::CASES,
         peers::CASES,
         lifecycle::CASES,
+        forks::CASES,
+        interruptions::CASES,
         connections::CASES,
         rma::CASES,
         atomics::CASES,

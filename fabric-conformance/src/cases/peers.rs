@@ -33,6 +33,13 @@ fn neighbour(node: &Node) -> (std::sync::Arc<dyn Endpoint>, PeerId) {
     (endpoint, id)
 }
 
+fn reach_a_neighbour(node: &Node) {
+    let (other, id) = neighbour(node);
+    other.recv(room(node.large())).unwrap();
+    node.send(node.message(node.large(), 9).to(id));
+    node.sorted(2).iter().for_each(|entry| assert_holds(entry, node.large(), 9));
+}
+
 fn indices_are_dense_and_stale_ids_are_refused(rig: &Rig) {
     let domain = rig.open();
     let (queue, peers) = (domain.completion_queue(8).unwrap(), domain.address_vector().unwrap());
@@ -209,7 +216,11 @@ fn a_blocked_sender_is_released(rig: &Rig) {
             let mut entries = node.sorted(COUNT as usize);
             assert!(entries.iter().map(|entry| entry.context()).eq(0..COUNT));
             assert_peer_gone(&entries[COUNT as usize - 1]);
+            entries.iter().filter(|entry| entry.error().is_some()).for_each(assert_peer_gone);
             assert!(entries.iter_mut().all(|entry| entry.take_buffer().is_some()));
+            if node.peer.is_some() {
+                reach_a_neighbour(node);
+            }
         },
         |node| {
             node.sync();
@@ -232,10 +243,7 @@ fn a_stopped_peer_delays_no_other_and_can_be_removed(rig: &Rig) {
             node.partner.stop();
             (0..5000).for_each(|_| node.send(node.message(2000, 3).silent()));
 
-            let (other, id) = neighbour(node);
-            other.recv(room(node.large())).unwrap();
-            node.send(node.message(node.large(), 9).to(id));
-            node.sorted(2).iter().for_each(|entry| assert_holds(entry, node.large(), 9));
+            reach_a_neighbour(node);
 
             node.endpoint.peers().remove(node.peer.unwrap()).unwrap();
             let mut ended = Vec::new();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use selvedge::{Access, Completion, CompletionKind, Error, Rma};
+use selvedge::{Access, Completion, CompletionKind, Error, Peek, Rma, WaitObject};
 
 use crate::node::{Node, assert_holds, contents, pattern, room};
 use crate::rig::{Rig, exit_abruptly};
@@ -24,6 +24,7 @@ cases! {
     clause4_idle_is_free / triggered: ALL;
     every_way_of_reading_sees_all_32_sends / triggered: ALL;
     a_wait_times_out_and_is_woken: ALL;
+    every_wait_object_has_an_fd: ALL;
 }
 
 fn clause1_quiet_after_each_read(rig: &Rig) {
@@ -201,14 +202,19 @@ fn clause3_a_large_send_goes_on_asleep(rig: &Rig) {
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
             let (endpoint, message) = (node.endpoint.clone(), node.message(len, 1));
-            thread::spawn(move || endpoint.send(message).unwrap());
+            thread::spawn(move || {
+                thread::sleep(QUIET);
+                endpoint.send(message).unwrap();
+            });
             assert_holds(&watcher.collect(&*node.queue, 1)[0], len, 1);
             watcher.assert_quiet();
         },
         |node| {
-            let watcher = Watcher::new(&*node.queue, rig.trigger());
-            watcher.assert_quiet();
+            // It is slow to post its receive and slow to begin, and then sleeps too.
+            node.drive_until(|| node.endpoint.peek(Peek::new()).unwrap().is_some());
             node.post(room(len));
+            thread::sleep(QUIET);
+            let watcher = Watcher::new(&*node.queue, rig.trigger());
             assert_holds(&watcher.collect(&*node.queue, 1)[0], len, 1);
         },
     );
@@ -362,4 +368,13 @@ fn a_wait_times_out_and_is_woken(rig: &Rig) {
         });
         assert_eq!(queue.next(Some(Duration::MAX)).unwrap().unwrap().context(), 1);
     });
+}
+
+fn every_wait_object_has_an_fd(rig: &Rig) {
+    let domain = rig.open();
+    let (queue, events) = (domain.completion_queue(1).unwrap(), domain.event_queue().unwrap());
+    let counter = domain.counter().unwrap();
+    let objects: [&dyn WaitObject; 3] = [&*queue, &*events, &*counter];
+    objects.into_iter().for_each(|object| drop(Watcher::new(object, rig.trigger())));
+    assert_eq!(domain.info(), rig.info(), "asking for an fd changed the offer");
 }
