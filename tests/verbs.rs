@@ -96,6 +96,8 @@ fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
         let error = node.queue.next(WATCHDOG).unwrap().unwrap().error().unwrap().to_string();
         assert!(error.contains("the port here went down"), "{error}");
     }
-    let reason = open(&Hints::new().provider("verbs").domain("rxe0")).err().unwrap().to_string();
-    assert!(reason.contains("the port of rxe0 is down"), "{reason}");
+    for provider in ["verbs", "verbs-ud"] {
+        let reason = open(&Hints::new().provider(provider).domain("rxe0")).err().unwrap();
+        assert!(reason.to_string().contains("the port of rxe0 is down"), "{reason}");
+    }
 }

@@ -104,15 +104,19 @@ mod tests {
 
     #[test]
     fn the_routable_version_2_entry_is_chosen_from_any_order_unless_overridden() {
-        let mut table = [
+        let entries = [
             ("fe80::1", GidKind::RoceV1),
             ("fe80::1", GidKind::RoceV2),
             ("::ffff:192.0.2.9", GidKind::RoceV1),
             ("2001:db8::1", GidKind::RoceV2),
             ("::ffff:192.0.2.1", GidKind::RoceV2),
         ];
-        for _ in 0..table.len() {
-            table.rotate_left(1);
+        for mut order in 0..120 {
+            let mut table = entries;
+            for last in 0..table.len() {
+                table.swap(last, order % (last + 1));
+                order /= last + 1;
+            }
             let gids = || {
                 (0..).zip(table).map(|(index, (text, kind))| Gid {
                     index,
