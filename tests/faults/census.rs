@@ -32,7 +32,7 @@ impl Census {
             let (Ok(target), Ok(file)) = (fs::read_link(&fd), fs::metadata(&fd)) else { continue };
             let target = target.to_string_lossy();
             if !(target.starts_with("/memfd:") && pools.contains(&file.ino())) {
-                let kind = target.trim_end_matches(|last| "[0123456789]".contains(last));
+                let kind = target.replace(|letter: char| letter.is_ascii_digit(), "");
                 census.add(format!("fds of {kind}"), 1);
             }
         }

@@ -4,9 +4,9 @@
 //! |---|---|---|
 //! | `FAULTS_PROVIDERS` | `shm,tcp,scif` | Also `verbs` and `verbs-ud`, between `rxe0` and `rxe1` |
 //! | `FAULTS_SEED` | 1 | Fixes every choice. The kernel's schedule still varies |
-//! | `FAULTS_ROUNDS` | 52 | Rounds of chaos on each provider |
+//! | `FAULTS_ROUNDS` | 60 | Rounds of chaos on each provider |
 //! | `FAULTS_FIRST_ROUND` | 0 | Where they start, to repeat one that failed |
-//! | `FAULTS_MESSAGES` | 100000 | Messages in the soak on each provider |
+//! | `FAULTS_MESSAGES` | 300000 | Messages in the soak on each provider |
 //! | `FAULTS_PATIENCE` | 60 | Seconds after which a round or volley counts as hung |
 
 mod census;

@@ -157,7 +157,7 @@ fn conduct(site: &Site, line: &mut Line) {
         give
     };
     let threads: Vec<_> = (0..THREADS).map(start).collect();
-    let (mut left, mut volleys) = (setting("FAULTS_MESSAGES", 100_000usize), 0);
+    let (mut left, mut volleys) = (setting("FAULTS_MESSAGES", 300_000usize), 0);
     while left > 0 {
         let turns = volley(volleys, site.side);
         left = left.saturating_sub(turns.iter().map(|turn| turn.sends + turn.receives).sum());

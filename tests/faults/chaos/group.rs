@@ -83,6 +83,7 @@ impl Members {
         for (headway, thread) in self.0 {
             thread.join().unwrap();
             counts.succeeded += headway.calls.load(SeqCst);
+            // The call that failed. A member is never between calls for long.
             counts.cut_outbound += 1;
         }
     }

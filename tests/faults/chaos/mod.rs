@@ -46,12 +46,14 @@ fn play(site: &Site, part: &str, line: Line) {
 fn survive(site: &Site) {
     process::begin("starting".into());
     let (protocols, first) = (Protocol::offered(site), setting("FAULTS_FIRST_ROUND", 0));
-    let plans: Vec<_> = (first..first + setting("FAULTS_ROUNDS", 52))
+    let plans: Vec<_> = (first..first + setting("FAULTS_ROUNDS", 60))
         .map(|round| Plan::new(round, &protocols))
         .collect();
     let mut bystander = Peer::start(TEST, site, "bystander");
     let echoes: Vec<Address> =
         bystander.line.hear().iter().map(|address| address.parse().unwrap()).collect();
+    // librdmacm keeps a device open from its first use.
+    drop(Station::open(site, EndpointType::Rdm, Waiting::Poll, 0));
     let (at_start, mut tally) = (Census::take(Scope::Everything), Tally::default());
     for stint in plans.chunk_by(|one, next| one.stint == next.stint) {
         run_stint(site, stint, &echoes, &mut tally);
