@@ -19,6 +19,7 @@ use crate::victim::{Victim, fresh_name};
 
 const BELL: u64 = 3;
 const WANT_PIDFD: u64 = 5;
+const PIDFD: u64 = 6;
 const QUICK_BELL: u64 = 7;
 /// Where in a channel its acceptor asks to be woken.
 const ACCEPTORS_DOORBELL: u64 = 640;
@@ -136,22 +137,30 @@ fn a_note_of_another_length_is_malformed() {
     }
 }
 
-/// A write to such a bell could block for ever, or raise `SIGPIPE`.
+/// Hands the victim `bell`, and has it wake this side. Returns whether it used the socket for that.
+fn is_woken_by_socket(bell: OwnedFd) -> bool {
+    let mut victim = victim();
+    let (socket, address, channel) = dialled_by(&mut victim);
+    socket.send(&note(QUICK_BELL, 0), &[bell]);
+    // The answer shows that the bell has been read.
+    socket.send(&note(WANT_PIDFD, 0), &[]);
+    victim.until(|_| socket.receive().ok().filter(|(heard, _)| *heard == note(PIDFD, 0)));
+    channel.write_all_at(&1u32.to_ne_bytes(), ACCEPTORS_DOORBELL).unwrap();
+    let peer = victim.node.know(&address);
+    victim.node.endpoint.inject(Message::borrowed(b"x").to(peer)).unwrap();
+    socket.receive().is_ok_and(|(heard, _)| heard == note(BELL, 0))
+}
+
+/// A write to any other could block for ever, or raise `SIGPIPE`.
 #[test]
-fn a_bell_that_is_no_eventfd_or_could_block_is_never_rung() {
+fn only_a_bell_that_is_an_eventfd_and_cannot_block_is_rung() {
     let (mut reader, writer) = pipe().unwrap();
-    for bell in [writer.into(), Fd::Event.open()] {
-        let mut victim = victim();
-        let (socket, address, channel) = dialled_by(&mut victim);
-        socket.send(&note(QUICK_BELL, 0), &[bell]);
-        socket.send(&note(WANT_PIDFD, 0), &[]);
-        victim.until(|_| socket.receive().ok().filter(|(note, _)| note[0] == 6));
-        channel.write_all_at(&1u32.to_ne_bytes(), ACCEPTORS_DOORBELL).unwrap();
-        let peer = victim.node.know(&address);
-        victim.node.endpoint.inject(Message::borrowed(b"x").to(peer)).unwrap();
-        assert_eq!(socket.receive().unwrap().0, note(BELL, 0));
-    }
+    assert!(is_woken_by_socket(writer.into()) && is_woken_by_socket(Fd::Event.open()));
     assert_eq!(reader.read(&mut [0; 8]).unwrap(), 0);
+
+    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap();
+    assert!(!is_woken_by_socket(bell.try_clone().unwrap()));
+    assert_eq!(rustix::io::read(bell, &mut [0; 8]), Ok(8));
 }
 
 #[test]
