@@ -31,7 +31,9 @@ fn fork(child: impl FnOnce()) -> Pid {
     let pid = unsafe { libc::fork() };
     Pid::from_raw(pid).unwrap_or_else(|| {
         child();
-        std::process::exit(0)
+        // SAFETY: the call has no requirements. It skips the parent's exit handlers, among them a
+        // leak check, which can't find the threads' stacks here.
+        unsafe { libc::_exit(0) }
     })
 }
 
