@@ -60,6 +60,7 @@ impl Survivor {
 
     pub fn run_round(&mut self, plan: &Plan) -> Counts {
         let Self { station, pings } = self;
+        let deadline = Instant::now() + patience();
         let part = format!("victim of round {}", plan.round);
         let mut victim = Peer::start(TEST, &station.site, &part);
         let offering = Offering::new(station, plan);
@@ -68,7 +69,7 @@ impl Survivor {
         let traffic = Traffic::new(station, plan, offering, &card);
         let stalls = |station: &Station| station.endpoint.statistics().unwrap().stalls;
         let (echoes, stalls_before) = (pings.echoes, stalls(station));
-        let (deadline, pid) = (Instant::now() + patience(), victim.pid());
+        let pid = victim.pid();
         let mut round = Round { station, pings, traffic, pid, deadline, enough_echoes: u64::MAX };
         round.play(plan);
         let counts = round.traffic.finish(station);
