@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
 use libloading::Library;
@@ -21,7 +22,7 @@ macro_rules! functions {
             $(
                 let missing = |error| format!("{} is missing or too old ({error}); install {}", $library, $package);
                 // SAFETY: the library's initialisers only register its drivers. It is never unloaded.
-                let library = Box::leak(Box::new(unsafe { Library::new($library) }.map_err(missing)?));
+                let library = ManuallyDrop::new(unsafe { Library::new($library) }.map_err(missing)?);
                 // SAFETY: each function has the type that the header gives it.
                 $(let $name = *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(missing)?;)*
             )*
