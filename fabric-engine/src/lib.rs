@@ -3,12 +3,15 @@
 //! A provider implements [`Transport`], which moves frames between processes. [`open_domain`] then
 //! gives it matching, rendezvous, flow control, connections, RMA, atomics and the exact wait fd.
 
+pub mod cause;
 mod chains;
 mod doorbell;
 mod engine;
 mod handles;
 mod matching;
 mod monitor;
+#[doc(hidden)]
+pub mod poller;
 mod protocol;
 
 #[doc(hidden)]

@@ -10,7 +10,7 @@ use selvedge_core::provider::Span;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Each peer's tokens: the frames that may be unacknowledged.
+/// Each peer's window: the frames that may be unacknowledged.
 const WINDOW: usize = 64;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAST_TIMEOUT: Duration = Duration::from_millis(2);

@@ -10,7 +10,7 @@ use zerocopy::{IntoBytes, TryFromBytes};
 
 use crate::transport::{Caching, FrameHeader, Offer, Outgoing};
 
-/// Every version keeps `Hello`'s first word and `Refuse` as they are, so a mismatch can be named.
+/// Every version keeps `Hello`'s first word and `TurnAway` as they are, so a mismatch can be named.
 pub(crate) const VERSION: u64 = 1;
 pub(crate) const MAX_PRIVATE_DATA: usize = 256;
 const EXTRA_WORDS: usize = 5;
@@ -55,7 +55,7 @@ pub(crate) enum Frame {
         identity: Identity,
     },
     /// The engine turns a link away. The body says why.
-    Refuse,
+    TurnAway,
     /// The body is a listener's private data, or a connectionless endpoint's [`Identity`].
     Accept,
     Reject,
@@ -117,7 +117,7 @@ pub(crate) enum Frame {
 #[repr(u8)]
 enum Kind {
     Hello = 1,
-    Refuse,
+    TurnAway,
     Accept,
     Reject,
     Credit,
@@ -185,7 +185,7 @@ impl Frame {
                 let packed = u64::from(lane) << 16 | u64::from(address_len);
                 (Kind::Hello, &[version, code(&TYPES, endpoint_type) << 32 | packed, identity.0])
             }
-            Self::Refuse => (Kind::Refuse, &[0, 0]),
+            Self::TurnAway => (Kind::TurnAway, &[0, 0]),
             Self::Accept => (Kind::Accept, &[0, 0]),
             Self::Reject => (Kind::Reject, &[0, 0]),
             Self::Credit => (Kind::Credit, &[0, 0]),
@@ -281,7 +281,7 @@ impl Frame {
                 address_len: second as u16,
                 identity: Identity(next()?),
             },
-            Kind::Refuse => Self::Refuse,
+            Kind::TurnAway => Self::TurnAway,
             Kind::Accept => Self::Accept,
             Kind::Reject => Self::Reject,
             Kind::Credit => Self::Credit,

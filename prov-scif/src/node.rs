@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use crate::backend::{Connected, Patience, Unconnected, poll};
 use crate::descriptor::OnFork;
 use crate::device::Device;
+use crate::software::LATE_SETTING;
 use crate::{Connection, Driver, Error, NodeId, Port, PortAddress, Result, SoftwareNode};
 
 #[derive(Clone, Debug)]
@@ -44,7 +45,13 @@ impl Node {
     /// The device, or the software node if this machine has no SCIF device at all. A device that
     /// is there but can't be used is an error.
     pub fn open() -> Result<Self> {
-        if Device::path().is_some() { Self::device() } else { Ok(SoftwareNode::new().into()) }
+        if Device::path().is_some() {
+            return Self::device();
+        }
+        LATE_SETTING.flag().map_err(|error| {
+            Error::new(Errno::INVAL, "open the software node", error.to_string())
+        })?;
+        Ok(SoftwareNode::new().into())
     }
 
     /// The driver's device: `/dev/mic/scif` or `/dev/scif`.

@@ -12,6 +12,7 @@ use selvedge_core::provider::Origin;
 
 use crate::backend::Connected;
 use crate::error::limit;
+use crate::software::MOST_WINDOWS;
 use crate::{Connection, Error, LocalOffset, Pages, Ready, Result, Token};
 
 bitflags::bitflags! {
@@ -64,7 +65,9 @@ pub(crate) fn register_error(
             "there is not enough memory to pin; RLIMIT_MEMLOCK (ulimit -l) is {}",
             limit(Resource::Memlock)
         ),
-        (Errno::NOSPC, _) => "the software node allows 16384 windows on an endpoint".into(),
+        (Errno::NOSPC, _) => {
+            format!("the software node allows {MOST_WINDOWS} windows on an endpoint")
+        }
         _ => return Error::plain(errno, action),
     };
     Error::new(errno, action, reason)

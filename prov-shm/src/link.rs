@@ -8,6 +8,8 @@ use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use selvedge_core::Error;
 use selvedge_core::provider::{Credentials, EventFd, Mapping, OsContext};
+use selvedge_engine::cause::ABSENT;
+use selvedge_engine::cause::ENDED;
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, PortId};
 
@@ -52,7 +54,6 @@ impl From<Error> for Setback {
 const MOST_CHUNKS: usize = 1024;
 /// Notes from one peer before the others get their turn.
 const BURST: usize = 64;
-pub(crate) const ENDED: &str = "it closed or its process ended";
 
 pub(crate) struct Link {
     pub phase: Phase,
@@ -119,7 +120,7 @@ impl Link {
         match net::connect(&self.socket, &**place) {
             Err(Errno::ISCONN) => {}
             Err(Errno::CONNREFUSED | Errno::NOENT) => {
-                return Err(Setback::Fatal("nothing listens there".into()));
+                return Err(Setback::Fatal(ABSENT.into()));
             }
             connected => connected.os("connect")?,
         }

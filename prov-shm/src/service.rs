@@ -1,17 +1,16 @@
 //! What needs system calls: connections, bells and deaths.
 
-use std::mem::{self, MaybeUninit};
-use std::os::fd::OwnedFd;
+use std::mem::{self};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
+use selvedge_core::Error;
 use selvedge_core::provider::OsContext;
-use selvedge_core::{Error, Result};
+use selvedge_engine::cause::ENDED;
+use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
-use crate::link::{ENDED, Link, Phase, Setback};
+use crate::link::{Link, Phase, Setback};
 use crate::transport::ShmTransport;
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -24,21 +23,19 @@ pub(crate) enum Source {
     Process(usize),
 }
 
-impl Source {
-    /// Watches for edges, so that an fd which can't be served now does not keep a sleeper awake.
-    pub fn watch(self, epoll: &OwnedFd, fd: &OwnedFd) -> Result<()> {
-        let word = match self {
-            Self::Door(index) => index << 2,
-            Self::Socket(index) => index << 2 | 1,
-            Self::Process(index) => index << 2 | 2,
-        };
-        epoll::add(epoll, fd, EventData::new_u64(word as u64), EventFlags::IN | EventFlags::ET)
-            .os("watch an fd")
+impl From<Source> for Key {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Door(index) => Key(0, index),
+            Source::Socket(index) => Key(1, index),
+            Source::Process(index) => Key(2, index),
+        }
     }
+}
 
-    fn of(data: EventData) -> Self {
-        let index = data.u64() as usize >> 2;
-        match data.u64() & 3 {
+impl From<Key> for Source {
+    fn from(Key(kind, index): Key) -> Self {
+        match kind {
             0 => Self::Door(index),
             1 => Self::Socket(index),
             _ => Self::Process(index),
@@ -48,10 +45,8 @@ impl Source {
 
 impl ShmTransport {
     pub fn serve_sources(&mut self, sink: &mut impl Sink) {
-        let mut space = [MaybeUninit::uninit(); 256];
-        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
-            events.iter().for_each(|event| self.serve(Source::of(event.data), sink));
-        }
+        let mut space = poller::SPACE;
+        self.poller.ready(&mut space).for_each(|(key, _)| self.serve(key.into(), sink));
         if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
             for source in mem::take(&mut self.retries) {
                 self.serve(source, sink);
@@ -93,7 +88,7 @@ impl ShmTransport {
         let link = &mut self.links[index];
         let dialed = link.dial();
         let watch = |channel| {
-            Source::Socket(index).watch(&self.epoll, &link.socket)?;
+            self.poller.watch_edges(Source::Socket(index), &link.socket)?;
             Ok(channel)
         };
         match dialed.and_then(watch) {
@@ -114,7 +109,9 @@ impl ShmTransport {
                 accepted => accepted.os("accept a peer"),
             };
             let source = Source::Socket(self.links.vacant_key());
-            match accepted.and_then(|socket| source.watch(&self.epoll, &socket).map(|()| socket)) {
+            match accepted
+                .and_then(|socket| self.poller.watch_edges(source, &socket).map(|()| socket))
+            {
                 Ok(socket) => {
                     let index = self.add(Link::new(socket, Phase::Arriving(PortId(door))));
                     self.arriving.insert(index);
@@ -157,7 +154,7 @@ impl ShmTransport {
         self.rings.hear_bell(LinkId(index));
         let link = &mut self.links[index];
         if let (Some(pidfd), false) = (&link.pidfd, link.watching_pidfd) {
-            link.watching_pidfd = Source::Process(index).watch(&self.epoll, pidfd).is_ok();
+            link.watching_pidfd = self.poller.watch_edges(Source::Process(index), pidfd).is_ok();
         }
         if link.exited {
             self.dying.push((index, ENDED.into()));

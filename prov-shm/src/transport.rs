@@ -1,12 +1,13 @@
 //! The transport: frames through channels. Sockets are left to [`service`](crate::service).
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use rustix::event::epoll;
-use selvedge_core::provider::{EventFd, Mapping, OsContext};
+use selvedge_core::provider::{EventFd, Mapping};
 use selvedge_core::{Address, Buffer, Result};
+use selvedge_engine::cause::CORRUPT_RING;
+use selvedge_engine::poller::Poller;
 use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings, Side};
 use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
@@ -29,7 +30,7 @@ pub(crate) struct ShmTransport {
     pub arriving: FxHashSet<usize>,
     wide: FxHashSet<LinkId>,
     pub doors: Slab<Door>,
-    pub epoll: OwnedFd,
+    pub poller: Poller,
     pub bell: EventFd,
     pub retries: Vec<Source>,
     pub retry_at: Option<Instant>,
@@ -45,7 +46,7 @@ impl ShmTransport {
             arriving: FxHashSet::default(),
             wide: FxHashSet::default(),
             doors: Slab::new(),
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
+            poller: Poller::new()?,
             bell: EventFd::new()?,
             retries: Vec::new(),
             retry_at: None,
@@ -86,7 +87,7 @@ impl<S: Sink> Reader for Delivery<'_, S> {
     }
 
     fn corrupt(&mut self, link: LinkId) {
-        self.dying.push((link.0, "it was cut off, having corrupted its ring".into()));
+        self.dying.push((link.0, CORRUPT_RING.into()));
     }
 }
 
@@ -97,7 +98,7 @@ impl Transport for ShmTransport {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.poller.as_fd()
     }
 
     fn bell(&self) -> Option<BorrowedFd<'_>> {
@@ -116,12 +117,12 @@ impl Transport for ShmTransport {
         let address =
             address.cloned().map_or_else(|| fresh_address(self.settings.folder.as_deref()), Ok)?;
         let door = Door::open(&address)?;
-        Source::Door(self.doors.vacant_key()).watch(&self.epoll, &door.socket)?;
+        self.poller.watch_edges(Source::Door(self.doors.vacant_key()), &door.socket)?;
         Ok((PortId(self.doors.insert(door)), address))
     }
 
     fn unbind(&mut self, port: PortId) {
-        let _ = epoll::delete(&self.epoll, &self.doors.remove(port.0).socket);
+        self.poller.forget(&self.doors.remove(port.0).socket);
         self.retries.retain(|source| *source != Source::Door(port.0));
         for index in self.arriving.clone() {
             if matches!(self.links[index].phase, Phase::Arriving(door) if door == port) {
@@ -145,7 +146,7 @@ impl Transport for ShmTransport {
         // A forked child may hold copies of these fds, so closing them would not be enough.
         let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Both);
         for fd in link.pidfd.iter().chain([&link.socket]) {
-            let _ = epoll::delete(&self.epoll, fd);
+            self.poller.forget(fd);
         }
 
         self.dying.retain(|(other, _)| *other != index);

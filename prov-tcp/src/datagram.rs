@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::mem;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -14,6 +14,8 @@ use rustix::event::epoll;
 use rustix::net::{RecvFlags, recvfrom};
 use selvedge_core::provider::{OsContext, Uninherited};
 use selvedge_core::{Address, Error, Result};
+use selvedge_engine::poller;
+use selvedge_engine::poller::Poller;
 use selvedge_engine::{FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 use socket2::{Socket, Type};
@@ -39,7 +41,7 @@ const BURST: usize = 64;
 
 pub(crate) struct UdpTransport {
     settings: Settings,
-    epoll: OwnedFd,
+    poller: Poller,
     sockets: Slab<Uninherited<Socket>>,
     links: Slab<(PortId, SocketAddr)>,
     by_peer: FxHashMap<(PortId, SocketAddr), LinkId>,
@@ -53,7 +55,7 @@ impl UdpTransport {
     pub fn new(settings: Settings) -> Result<Self> {
         Ok(Self {
             settings,
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
+            poller: Poller::new()?,
             sockets: Slab::new(),
             links: Slab::new(),
             by_peer: FxHashMap::default(),
@@ -104,7 +106,7 @@ impl Transport for UdpTransport {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.poller.as_fd()
     }
 
     fn resolve(&self, address: &Address) -> Result<Address> {
@@ -114,13 +116,16 @@ impl Transport for UdpTransport {
     fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
         let (socket, address) = place::bind(address, Type::DGRAM, &self.settings)?;
         socket.set_recv_buffer_size(RECEIVE_BUFFER).os("size a socket's buffer")?;
-        let data = epoll::EventData::new_u64(self.sockets.vacant_key() as u64);
-        epoll::add(&self.epoll, &socket, data, epoll::EventFlags::IN).os("watch a socket")?;
+        self.poller.watch(
+            poller::Key(0, self.sockets.vacant_key()),
+            &socket,
+            epoll::EventFlags::IN,
+        )?;
         Ok((PortId(self.sockets.insert(socket)), address))
     }
 
     fn unbind(&mut self, port: PortId) {
-        let _ = epoll::delete(&self.epoll, self.sockets.remove(port.0));
+        self.poller.forget(self.sockets.remove(port.0));
     }
 
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId> {
@@ -155,13 +160,10 @@ impl Transport for UdpTransport {
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         mem::take(&mut self.blocked).into_iter().for_each(|link| sink.writable(link));
-        let (mut space, mut room) =
-            ([mem::MaybeUninit::uninit(); 64], [mem::MaybeUninit::uninit(); MAX_DATAGRAM]);
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Default::default()))
-        else {
-            return false;
-        };
-        for port in events.iter().map(|event| PortId(event.data.u64() as usize)) {
+        let (mut space, mut room) = (poller::SPACE, [mem::MaybeUninit::uninit(); MAX_DATAGRAM]);
+        let ready = self.poller.ready(&mut space);
+        let is_news = ready.len() > 0;
+        for port in ready.map(|(poller::Key(_, index), _)| PortId(index)) {
             for _ in 0..BURST {
                 let received = recvfrom(&self.sockets[port.0], &mut room, RecvFlags::TRUNC);
                 let Ok(((datagram, _), len, Some(from))) = received else { break };
@@ -170,7 +172,7 @@ impl Transport for UdpTransport {
                 }
             }
         }
-        !events.is_empty()
+        is_news
     }
 
     fn arm(&mut self) -> Rest {

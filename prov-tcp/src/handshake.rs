@@ -7,6 +7,7 @@
 use selvedge_core::Result;
 use selvedge_core::provider::random_u64;
 use selvedge_engine::Cause;
+use selvedge_engine::cause::ABSENT;
 
 use crate::key::{Key, PROOF_LEN, Purpose};
 
@@ -70,7 +71,7 @@ impl Handshake {
         };
         // A dial to a free port of this host can be given that very port, and meet itself.
         if theirs == self.greeting {
-            return Err("nothing listens there".into());
+            return Err(ABSENT.into());
         }
         let greetings = match self.role {
             Role::Dialer => [&self.greeting, theirs].concat(),

@@ -64,17 +64,6 @@ struct Settings {
     answer_timeout: Duration,
 }
 
-/// What the program chose, or else the environment. Linux's timers end at about nine hours.
-fn duration(chosen: Option<Duration>, setting: Setting, default: u64) -> Result<Duration> {
-    let text = env::var(setting.name).ok().filter(|text| !text.is_empty());
-    let from_text =
-        || text.map_or(Some(default), |text| text.parse().ok()).map(Duration::from_millis);
-    let range = Duration::from_millis(1)..=Duration::from_secs(8 * 3600);
-    chosen.or_else(from_text).filter(|duration| range.contains(duration)).ok_or_else(|| {
-        Error::invalid(format!("{} must be a whole number, from 1 ms to 8 hours", setting.name))
-    })
-}
-
 impl Tcp {
     /// The provider. What no method sets comes from the environment.
     pub fn new() -> Self {
@@ -136,12 +125,11 @@ impl Provider for Tcp {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
-        let text = env::var_os(KEY.name).filter(|key| !key.is_empty());
         let settings = Settings {
             ip: info.ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            key: self.key.clone().or(text.map(|text| Key::new(&text.into_vec()))),
-            timeout: duration(self.timeout, TIMEOUT, 20_000)?,
-            answer_timeout: duration(self.answer_timeout, ANSWER_TIMEOUT, 600_000)?,
+            key: self.key.clone().or(KEY.value().map(|text| Key::new(&text.into_vec()))),
+            timeout: TIMEOUT.timeout(self.timeout, 20_000)?,
+            answer_timeout: ANSWER_TIMEOUT.timeout(self.answer_timeout, 600_000)?,
         };
         match info.endpoint_type {
             EndpointType::Dgram => {

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_engine::cause::ABSENT;
+use selvedge_engine::cause::ENDED;
 use selvedge_engine::{Cause, PortId};
 use socket2::{Socket, TcpKeepalive, Type};
 
@@ -60,9 +62,9 @@ pub(crate) struct Link {
 pub(crate) fn cause(error: &io::Error, settings: &Settings) -> Cause {
     match error.kind() {
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-            "it closed or its process ended".into()
+            ENDED.into()
         }
-        ErrorKind::ConnectionRefused => "nothing listens there".into(),
+        ErrorKind::ConnectionRefused => ABSENT.into(),
         ErrorKind::InvalidData => "it was cut off, having sent an impossible length".into(),
         ErrorKind::TimedOut => {
             format!("its host was silent for {:?} (SELVEDGE_TCP_TIMEOUT_MS)", settings.timeout)

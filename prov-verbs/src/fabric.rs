@@ -1,7 +1,7 @@
 //! What both transports need: a device's queue and events, listeners, and addresses.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,10 +10,12 @@ use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
 use selvedge_core::{Address, Error, Result};
 use selvedge_engine::PortId;
+use selvedge_engine::poller::Key;
+use selvedge_engine::poller::Poller;
 use slab::Slab;
 
 use crate::memory::Packets;
-use crate::ports::Outlet;
+use crate::ports::ActivePort;
 use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
 
 /// How long a halted pair is given to drain. Cards take microseconds.
@@ -43,7 +45,7 @@ impl From<usize> for Label {
 }
 
 pub(crate) struct Fabric {
-    pub outlet: Outlet,
+    pub active: ActivePort,
     pub completions: Arc<Completions>,
     pub channel: Arc<CmChannel>,
     pub packets: Packets,
@@ -55,7 +57,7 @@ pub(crate) struct Fabric {
     landing: [WorkCompletion; POLL_BATCH],
     scheme: String,
     service: Service,
-    epoll: OwnedFd,
+    poller: Poller,
     is_notifying: bool,
     upsets: Vec<(Option<u32>, &'static str)>,
     drained: FxHashSet<u32>,
@@ -64,18 +66,17 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    pub fn new(scheme: &str, outlet: Outlet, service: Service, entries: usize) -> Result<Self> {
+    pub fn new(scheme: &str, active: ActivePort, service: Service, entries: usize) -> Result<Self> {
         let (completions, channel) =
-            (Completions::new(&outlet.device, entries)?, CmChannel::new()?);
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?;
-        for fd in [completions.fd(), channel.fd(), outlet.device.events_fd()] {
-            epoll::add(&epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-                .os("watch an fd")?;
+            (Completions::new(&active.device, entries)?, CmChannel::new()?);
+        let poller = Poller::new()?;
+        for fd in [completions.fd(), channel.fd(), active.device.events_fd()] {
+            poller.watch(Key(0, 0), fd, epoll::EventFlags::IN)?;
         }
         let (packets, doors, polled, scheme) =
-            (Packets::new(&outlet.device), Slab::new(), Vec::new(), scheme.to_owned());
+            (Packets::new(&active.device), Slab::new(), Vec::new(), scheme.to_owned());
         Ok(Self {
-            outlet,
+            active,
             completions,
             channel,
             packets,
@@ -84,7 +85,7 @@ impl Fabric {
             landing: Default::default(),
             scheme,
             service,
-            epoll,
+            poller,
             is_notifying: false,
             upsets: Vec::new(),
             drained: FxHashSet::default(),
@@ -93,7 +94,7 @@ impl Fabric {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.poller.as_fd()
     }
 
     pub fn parse(&self, address: &Address) -> Result<SocketAddr> {
@@ -111,17 +112,17 @@ impl Fabric {
     }
 
     pub fn anonymous(&self) -> Result<Address> {
-        Address::new(&self.scheme, format_args!("{}/{:x}", self.outlet.ip, random_u64()?))
+        Address::new(&self.scheme, format_args!("{}/{:x}", self.active.ip, random_u64()?))
     }
 
     pub fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
-        let ip = self.outlet.ip;
+        let ip = self.active.ip;
         let wanted = address.map_or(Ok(SocketAddr::new(ip, 0)), |address| self.parse(address))?;
         let named = |place: SocketAddr| Address::new(&self.scheme, place);
         if wanted.ip() != ip {
             return Err(Error::bad_address(
                 named(wanted)?.as_str(),
-                format!("domain {} is at {ip}", self.outlet.name),
+                format!("domain {} is at {ip}", self.active.name),
             ));
         }
         let id = self.channel.id(self.service, Label::Door(self.doors.vacant_key()).into())?;
@@ -142,14 +143,14 @@ impl Fabric {
     /// Starts to look for the way to `to`, for the link at `index`.
     pub fn seek(&self, index: usize, to: SocketAddr) -> Result<CmId> {
         let id = self.channel.id(self.service, Label::Link(index).into())?;
-        id.resolve_address(SocketAddr::new(self.outlet.ip, 0), to)?;
+        id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
         Ok(id)
     }
 
     /// An id that is bound to the domain's address, and so knows its port and partition.
     pub fn bound_id(&self) -> Result<CmId> {
         let id = self.channel.id(self.service, 0)?;
-        id.bind(SocketAddr::new(self.outlet.ip, 0)).os(format_args!("bind {}", self.outlet.ip))?;
+        id.bind(SocketAddr::new(self.active.ip, 0)).os(format_args!("bind {}", self.active.ip))?;
         Ok(id)
     }
 
@@ -183,10 +184,10 @@ impl Fabric {
     }
 
     fn collect_upsets(&mut self) {
-        while let Some(upset) = self.outlet.device.next_upset() {
+        while let Some(upset) = self.active.device.next_upset() {
             match upset {
                 Upset::Device(cause) => self.upsets.push((None, cause)),
-                Upset::PortDown(port) if port == self.outlet.port.number => {
+                Upset::PortDown(port) if port == self.active.port.number => {
                     self.upsets.push((None, "the port here went down"))
                 }
                 Upset::PortDown(_) => {}

@@ -12,15 +12,14 @@ mod sys;
 mod ud;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use selvedge_core::{
-    Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
+    Capabilities, Domain, DomainOptions, EndpointType, Info, Provider, Result, Setting,
 };
 use selvedge_engine::{Shape, open_domain};
 
 use crate::memory::RegisteredArena;
-use crate::ports::Outlet;
+use crate::ports::ActivePort;
 use crate::rc::RcTransport;
 use crate::ud::UdTransport;
 
@@ -35,27 +34,18 @@ const PATIENCE: Setting = Setting::new(
     "Over datagram queue pairs, how long an awaited peer may be silent before it is gone (default: 4000)",
 );
 
-fn number(setting: Setting) -> Result<Option<u32>> {
-    let parse = |text: String| {
-        text.parse().map_err(|_| {
-            Error::invalid(format!("{} is {text:?}, which is no whole number", setting.name))
-        })
-    };
-    std::env::var(setting.name).ok().filter(|text| !text.is_empty()).map(parse).transpose()
-}
-
-fn offers(provider: &str, shapes: impl Fn(&Outlet) -> Vec<Shape>) -> Result<Vec<Info>> {
+fn offers(provider: &str, shapes: impl Fn(&ActivePort) -> Vec<Shape>) -> Result<Vec<Info>> {
     let mut offers = Vec::new();
-    for outlet in Outlet::all(number(GID_INDEX)?)? {
+    for active in ActivePort::all(GID_INDEX.number()?)? {
         let (fabric, reach) = (
-            if outlet.port.is_ethernet { "RoCE" } else { "InfiniBand" },
+            if active.port.is_ethernet { "RoCE" } else { "InfiniBand" },
             Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM,
         );
-        for mut offer in shapes(&outlet)
+        for mut offer in shapes(&active)
             .into_iter()
-            .flat_map(|shape| shape.offers(provider, fabric, &outlet.name, reach))
+            .flat_map(|shape| shape.offers(provider, fabric, &active.name, reach))
         {
-            offer.ip = Some(outlet.ip);
+            offer.ip = Some(active.ip);
             offers.push(offer);
         }
     }
@@ -67,9 +57,9 @@ fn open_datagram_pair(
     options: &DomainOptions,
     types: &'static [EndpointType],
 ) -> Result<Arc<dyn Domain>> {
-    let outlet = Outlet::named(&info.domain, number(GID_INDEX)?)?;
-    let patience = Duration::from_millis(number(PATIENCE)?.unwrap_or(4000).into());
-    let transport = UdTransport::new(&info.provider, outlet, types, patience)?;
+    let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
+    let patience = PATIENCE.timeout(None, 4000)?;
+    let transport = UdTransport::new(&info.provider, active, types, patience)?;
     // With a thread to answer for it, a peer that is only computing does not look dead.
     open_domain(
         transport,
@@ -112,16 +102,16 @@ impl Provider for Verbs {
     identity!("verbs");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), |outlet| vec![rc::SHAPE, ud::shape(outlet, &[EndpointType::Dgram])])
+        offers(self.name(), |active| vec![rc::SHAPE, ud::shape(active, &[EndpointType::Dgram])])
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
         if info.endpoint_type == EndpointType::Dgram {
             return open_datagram_pair(info, options, &[EndpointType::Dgram]);
         }
-        let outlet = Outlet::named(&info.domain, number(GID_INDEX)?)?;
-        let arena = RegisteredArena::readable(&outlet.device);
-        open_domain(RcTransport::new(self.name(), outlet)?, arena, info, options)
+        let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
+        let arena = RegisteredArena::readable(&active.device);
+        open_domain(RcTransport::new(self.name(), active)?, arena, info, options)
     }
 }
 
@@ -142,7 +132,7 @@ impl Provider for VerbsUd {
     identity!("verbs-ud");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), |outlet| vec![ud::shape(outlet, &[EndpointType::Rdm])])
+        offers(self.name(), |active| vec![ud::shape(active, &[EndpointType::Rdm])])
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {

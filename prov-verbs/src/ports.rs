@@ -3,12 +3,13 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use selvedge_core::provider::OsContext;
 use selvedge_core::{Error, Result};
 
-use crate::sys::{CmChannel, Device, Gid, GidKind, Port, Service, interface_addresses};
+use crate::sys::{CmChannel, Device, Gid, GidKind, Port, Service};
 
 /// An active port with an address: one domain.
-pub(crate) struct Outlet {
+pub(crate) struct ActivePort {
     /// The device's name, and for any port but the first, `:` and its number.
     pub name: String,
     pub device: Arc<Device>,
@@ -42,10 +43,11 @@ fn find_ipoib(device: &Device, port: Port) -> Result<Option<IpAddr>> {
                 && id.port() == Some((device.name.clone(), port.number))
         })
     };
-    Ok(interface_addresses().into_iter().filter(is_routable).filter(is_on_port).min())
+    let interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
+    Ok(interfaces.iter().map(if_addrs::Interface::ip).filter(is_routable).filter(is_on_port).min())
 }
 
-impl Outlet {
+impl ActivePort {
     fn new(device: &Arc<Device>, number: u8, gid_index: Option<u32>) -> Result<Self> {
         let name =
             if number == 1 { device.name.clone() } else { format!("{}:{number}", device.name) };

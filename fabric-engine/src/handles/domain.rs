@@ -173,7 +173,7 @@ impl<T: Transport> Drop for ListenerHandle<T> {
     fn drop(&mut self) {
         let _ = self
             .shared
-            .with(|engine| engine.protocol.move_out(&mut engine.transport, self.port, 0));
+            .with(|engine| engine.protocol.close_lane(&mut engine.transport, self.port, 0));
     }
 }
 

@@ -5,7 +5,7 @@ use selvedge_core::{Address, EndpointType};
 
 use super::endpoint::MAX_PEER_DEPTH;
 use super::link::{Standing, cost};
-use super::lobby::Tenant;
+use super::ports::Tenant;
 use super::posting::MAX_INJECTED_BYTES;
 use super::receive::Envelope;
 use super::stored::Body;
@@ -84,7 +84,7 @@ impl Sink for Protocol {
 
 impl Protocol {
     #[cold]
-    pub(super) fn cut_off(&mut self, id: LinkId, violation: Violation) {
+    pub(super) fn doom_faulty(&mut self, id: LinkId, violation: Violation) {
         tracing::warn!(address = %self.links[id].address, violation, "cutting off a faulty peer");
         self.doom(id, format!("it was cut off, having sent {violation}").into());
     }
@@ -100,7 +100,7 @@ impl Protocol {
             (Standing::Doomed, _) => Ok(()),
             _ => self.take_other_frame(id, header, payload),
         };
-        outcome.unwrap_or_else(|violation| self.cut_off(id, violation));
+        outcome.unwrap_or_else(|violation| self.doom_faulty(id, violation));
     }
 
     #[inline(never)]
@@ -121,7 +121,7 @@ impl Protocol {
         let kind = self.endpoints[link.endpoint].kind;
         let (is_open, is_reliable) = (link.standing == Standing::Open, kind != EndpointType::Dgram);
         match frame {
-            Frame::Refuse => {
+            Frame::TurnAway => {
                 (link.reached, link.refused) = (false, true);
                 // It goes to logs and terminals.
                 let reason = String::from_utf8_lossy(&body.take(200).to_vec())

@@ -95,7 +95,7 @@ impl Protocol {
                 Some(endpoint) if endpoint.phase != Phase::Closed => {
                     self.confirm(guest, *id, address.clone())
                 }
-                _ => self.lobby.turn_away(guest, Frame::Refuse, b"it closed".into()),
+                _ => self.lobby.turn_away(guest, Frame::TurnAway, b"it closed".into()),
             }
         }
     }

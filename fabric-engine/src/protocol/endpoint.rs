@@ -9,7 +9,7 @@ use selvedge_core::{
 };
 use smallvec::SmallVec;
 
-use super::lobby::Tenant;
+use super::ports::Tenant;
 use super::queues::Queues;
 use super::receive::Waiting;
 use super::room::{HeldEntry, Want};
@@ -221,7 +221,7 @@ impl Protocol {
             held: VecDeque::new(),
         });
         if let Some(port) = port {
-            self.move_in(port, self.endpoints[id].lane(), Tenant::Endpoint(id));
+            self.open_lane(port, self.endpoints[id].lane(), Tenant::Endpoint(id));
         }
         Ok(id)
     }

@@ -1,30 +1,19 @@
-//! Bound addresses, and links that have arrived but belong to no endpoint yet.
+//! Links that have arrived but belong to no endpoint yet.
 
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::{Span, random_u64};
+use selvedge_core::provider::Span;
 use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId, Result};
 
 use super::namesakes::{Arrival, Holder};
-use super::{Endpoint, Events, Protocol};
+use super::ports::Tenant;
+use super::{Endpoint, Protocol};
 use crate::table::{Id, Table};
 use crate::wire::{Frame, Grant, Identity, MAX_PRIVATE_DATA, VERSION};
 use crate::{FrameHeader, LinkId, PortId, Transport};
 
-#[derive(Clone, Copy)]
-pub(super) enum Tenant {
-    Endpoint(Id<Endpoint>),
-    Listener(Id<Events>),
-}
-
-pub(super) struct Port {
-    address: Address,
-    pub identity: Identity,
-    lanes: Vec<(u16, Tenant)>,
-}
-
 pub(super) struct Guest {
     pub link: LinkId,
-    port: Option<PortId>,
+    pub port: Option<PortId>,
     pub visit: Visit,
     /// The identity is known once it has greeted.
     pub holder: Holder,
@@ -89,57 +78,6 @@ impl Lobby {
 }
 
 impl Protocol {
-    pub(super) fn bind(
-        &mut self,
-        transport: &mut impl Transport,
-        wanted: Option<&Address>,
-    ) -> Result<(PortId, Address)> {
-        let wanted = wanted.map(|address| transport.resolve(address)).transpose()?;
-        let identity = Identity(random_u64()?);
-        let (port, address) = transport.bind(wanted.as_ref())?;
-        self.ports.insert(port, Port { address: address.clone(), identity, lanes: Vec::new() });
-        Ok((port, address))
-    }
-
-    pub fn listen(
-        &mut self,
-        transport: &mut impl Transport,
-        wanted: Option<&Address>,
-        events: Id<Events>,
-    ) -> Result<(PortId, Address)> {
-        self.check_type(EndpointType::Msg)?;
-        let (port, address) = self.bind(transport, wanted)?;
-        self.move_in(port, 0, Tenant::Listener(events));
-        Ok((port, address))
-    }
-
-    pub(super) fn tenant(&self, port: PortId, lane: u16) -> Option<Tenant> {
-        let lanes = &self.ports.get(&port)?.lanes;
-        lanes.iter().find(|(number, _)| *number == lane).map(|(_, tenant)| *tenant)
-    }
-
-    pub(super) fn move_in(&mut self, port: PortId, lane: u16, tenant: Tenant) {
-        self.ports.entry(port).and_modify(|port| port.lanes.push((lane, tenant)));
-    }
-
-    /// Frees a lane, and with the last one the address. Requests already reported stay open.
-    pub fn move_out(&mut self, transport: &mut impl Transport, id: PortId, lane: u16) {
-        let Some(port) = self.ports.get_mut(&id) else { return };
-        port.lanes.retain(|(number, _)| *number != lane);
-        if !port.lanes.is_empty() {
-            return;
-        }
-        self.ports.remove(&id);
-        transport.unbind(id);
-        let unheard =
-            |guest: &Guest| guest.port == Some(id) && matches!(guest.visit, Visit::Arrived);
-        for guest in self.lobby.guests.select(unheard) {
-            let link = self.lobby.guests[guest].link;
-            self.lobby.leave(link);
-            self.close_link(transport, link);
-        }
-    }
-
     /// Takes a frame from a link that is still in the lobby.
     #[cold]
     pub(super) fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
@@ -148,7 +86,7 @@ impl Protocol {
             && let Err(reason) = self.admit_guest(guest, header, payload)
         {
             tracing::warn!(reason, "turned a peer away");
-            self.lobby.turn_away(guest, Frame::Refuse, reason.into_bytes());
+            self.lobby.turn_away(guest, Frame::TurnAway, reason.into_bytes());
         }
     }
 

@@ -16,6 +16,7 @@ mod native;
 mod outbound;
 mod parts;
 mod peeks;
+mod ports;
 mod posting;
 mod pump;
 mod queues;
@@ -64,7 +65,7 @@ pub(crate) struct Protocol {
     pub endpoints: Table<Endpoint>,
     pub vectors: Table<Vector>,
     pub regions: target::Regions,
-    ports: FxHashMap<PortId, lobby::Port>,
+    ports: FxHashMap<PortId, ports::Port>,
     lobby: lobby::Lobby,
     links: link::Links,
     ops: Underway<outbound::Op>,

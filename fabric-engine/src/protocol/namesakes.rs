@@ -64,7 +64,7 @@ impl Protocol {
             return false;
         };
         if other.since > claim.since {
-            self.lobby.turn_away(guest, Frame::Refuse, cause(address).as_bytes().into());
+            self.lobby.turn_away(guest, Frame::TurnAway, cause(address).as_bytes().into());
         } else {
             self.oust(link);
             self.links[link].rivals.push(guest);
@@ -98,7 +98,7 @@ impl Protocol {
 
     pub(super) fn hang_up(&mut self, transport: &mut impl Transport, id: LinkId, cause: Cause) {
         tracing::warn!(%cause, "ending a link");
-        self.links.tell(id, Frame::Refuse, cause.as_bytes().into());
+        self.links.tell(id, Frame::TurnAway, cause.as_bytes().into());
         self.pump(transport, id);
         transport.hang_up(id);
     }

@@ -49,7 +49,7 @@ impl Protocol {
         let take = |bytes: Span<'_>| {
             // The handler's copy of the bytes onto themselves costs nothing.
             if let Err(violation) = self.obey_part(link, rest.frame, bytes) {
-                self.cut_off(link, violation);
+                self.doom_faulty(link, violation);
             }
             rest.advance(bytes.len());
         };

@@ -168,7 +168,7 @@ impl Protocol {
         endpoint.connection = Connection::Ended(Error::Closed);
         // The address goes first, so that a peer that sees its link die can't connect again.
         if let Some(port) = endpoint.port.take() {
-            self.move_out(transport, port, lane);
+            self.close_lane(transport, port, lane);
         }
         for link in self.endpoints[id].all_links() {
             self.end_link(transport, link, &Error::Cancelled);

@@ -25,7 +25,7 @@ fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
             address_len: 7,
             identity: Identity(8),
         },
-        Frame::Refuse,
+        Frame::TurnAway,
         Frame::Accept,
         Frame::Reject,
         Frame::Credit,

@@ -139,7 +139,7 @@ fn the_reason_for_a_refusal_cannot_forge_lines_in_a_log() {
     let mut scene = Scene::new(Face::Rdm, false);
     scene.play(Act::Recv(1), None);
     let (link, _) = scene.liar.links()[0];
-    scene.liar.put(link, Kind::Refuse.frame(0, &[0, 0], b"no\n\x1b[2J\xff"));
+    scene.liar.put(link, Kind::TurnAway.frame(0, &[0, 0], b"no\n\x1b[2J\xff"));
     scene.play(Act::Read, None);
     let error = scene.nodes[0].entries[&1].error().unwrap().to_string();
     assert!(error.contains("no\u{fffd}\u{fffd}[2J\u{fffd}"), "{error:?}");

@@ -8,7 +8,7 @@ use crate::link::Frame;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Hello = 1,
-    Refuse,
+    TurnAway,
     Accept,
     Reject,
     Credit,

@@ -16,13 +16,13 @@ const MARGIN: usize = 4 * LINE;
 pub(super) const MAX_PAYLOAD: usize = SLOT - MARGIN;
 
 /// The peer's window.
-pub(super) struct Outlet {
+pub(super) struct BulkSender {
     token: Token,
     sent: usize,
     freed: usize,
 }
 
-impl Outlet {
+impl BulkSender {
     pub fn new(token: Token) -> Self {
         Self { token, sent: 0, freed: 0 }
     }
@@ -56,9 +56,9 @@ impl Outlet {
 }
 
 /// This side's window, which is made only once the peer has such a frame.
-pub(super) struct Inlet(Pages);
+pub(super) struct BulkReceiver(Pages);
 
-impl Inlet {
+impl BulkReceiver {
     pub fn open(connection: &Connection) -> Result<(Self, Token)> {
         let window = connection.register(SLOTS * SLOT, Protection::WRITE)?;
         let token = window.token();

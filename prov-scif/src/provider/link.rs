@@ -5,10 +5,11 @@
 
 use std::mem;
 
+use selvedge_engine::cause::ENDED;
 use selvedge_engine::ring::Channel;
 use selvedge_engine::{Cause, PortId};
 
-use super::bulk::{Inlet, Outlet};
+use super::bulk::{BulkReceiver, BulkSender};
 use super::dial::Dial;
 use super::note::Note;
 use crate::{Connection, Error, Pages, Protection, Token};
@@ -19,8 +20,8 @@ const BURST: usize = 8;
 pub(super) enum Link {
     Dialing(Dial),
     Connected(Box<Line>),
-    /// The connect failed.
-    Refused,
+    /// It has no connection: its connect failed, or one is being put here.
+    Vacant,
 }
 
 enum Phase {
@@ -44,19 +45,15 @@ pub(super) struct Line {
     inbox: Vec<u8>,
     /// Notes that the stream had no room for.
     outbox: Vec<u8>,
-    pub inlet: Option<Inlet>,
-    pub outlet: Option<Outlet>,
+    pub inlet: Option<BulkReceiver>,
+    pub outlet: Option<BulkSender>,
     has_asked_for_bulk: bool,
     /// The peer's window, which its mapping keeps alive.
     far: Option<crate::PeerPages>,
 }
 
 pub(super) fn cause(error: Error) -> Cause {
-    if error.is_disconnected() {
-        "it closed or its process ended".into()
-    } else {
-        error.to_string().into()
-    }
+    if error.is_disconnected() { ENDED.into() } else { error.to_string().into() }
 }
 
 impl Line {
@@ -120,7 +117,7 @@ impl Line {
         if !mem::replace(&mut self.has_asked_for_bulk, true) {
             self.tell(Note::WantBulk);
         }
-        self.outlet.as_ref().is_some_and(Outlet::has_slot)
+        self.outlet.as_ref().is_some_and(BulkSender::has_slot)
     }
 
     /// Acts on notes, and returns whether more may wait. The error says why the link is over.
@@ -154,13 +151,13 @@ impl Line {
             }
             (Note::Bell, Phase::Up, _) => Ok(None),
             (Note::WantBulk, Phase::Up, _) if self.inlet.is_none() => {
-                let (inlet, token) = Inlet::open(&self.connection).map_err(cause)?;
+                let (inlet, token) = BulkReceiver::open(&self.connection).map_err(cause)?;
                 self.inlet = Some(inlet);
                 self.tell(Note::Bulk(token));
                 Ok(None)
             }
             (Note::Bulk(token), Phase::Up, outlet @ None) => {
-                *outlet = Some(Outlet::new(token));
+                *outlet = Some(BulkSender::new(token));
                 Ok(Some(News::BulkRoom))
             }
             (Note::Freed, _, Some(outlet)) => match outlet.free_slot() {

@@ -1,13 +1,10 @@
 //! What needs system calls: connections, notes and deaths.
 
-use std::mem::{self, MaybeUninit};
-use std::os::fd::{AsFd, OwnedFd};
+use std::mem::{self};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
-use selvedge_core::Result;
-use selvedge_core::provider::{OsContext, Signal};
+use selvedge_core::provider::Signal;
+use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
 use super::link::{Line, Link, News, cause};
@@ -23,21 +20,19 @@ pub(super) enum Source {
     Link(usize),
 }
 
-impl Source {
-    /// Watches for edges, so that an fd which can't be served now does not keep a sleeper awake.
-    pub fn watch(self, epoll: &OwnedFd, fd: impl AsFd) -> Result<()> {
-        let word = match self {
-            Self::Dials => 0,
-            Self::Listener(index) => index << 2 | 1,
-            Self::Link(index) => index << 2 | 2,
-        };
-        let data = EventData::new_u64(word as u64);
-        epoll::add(epoll, fd, data, EventFlags::IN | EventFlags::ET).os("watch an fd")
+impl From<Source> for Key {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Dials => Key(0, 0),
+            Source::Listener(index) => Key(1, index),
+            Source::Link(index) => Key(2, index),
+        }
     }
+}
 
-    fn of(data: EventData) -> Self {
-        let index = data.u64() as usize >> 2;
-        match data.u64() & 3 {
+impl From<Key> for Source {
+    fn from(Key(kind, index): Key) -> Self {
+        match kind {
             0 => Self::Dials,
             1 => Self::Listener(index),
             _ => Self::Link(index),
@@ -47,14 +42,12 @@ impl Source {
 
 impl ScifTransport {
     pub fn serve_sources(&mut self, sink: &mut impl Sink) {
-        let mut space = [MaybeUninit::uninit(); 256];
-        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
-            for event in events {
-                match Source::of(event.data) {
-                    Source::Dials => self.finish_dials(sink),
-                    Source::Listener(index) => self.accept_all(index, sink),
-                    Source::Link(index) => self.read_notes(index, sink),
-                }
+        let mut space = poller::SPACE;
+        for (key, _) in self.poller.ready(&mut space) {
+            match key.into() {
+                Source::Dials => self.finish_dials(sink),
+                Source::Listener(index) => self.accept_all(index, sink),
+                Source::Link(index) => self.read_notes(index, sink),
             }
         }
         if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
@@ -91,7 +84,7 @@ impl ScifTransport {
                 self.dialing.push(index);
                 continue;
             };
-            self.links[index] = Link::Refused;
+            self.links[index] = Link::Vacant;
             match connected.map_err(|error| error.reason().to_owned().into()).and_then(Line::dialed)
             {
                 Ok(line) => self.follow(index, line, sink),
@@ -105,7 +98,7 @@ impl ScifTransport {
             match self.listeners[listener].try_accept() {
                 Ok(None) => return,
                 Ok(Some(connection)) => {
-                    let index = self.add(Link::Refused);
+                    let index = self.add(Link::Vacant);
                     self.follow(index, Line::accepted(connection, PortId(listener)), sink);
                 }
                 Err(error) => {
@@ -117,7 +110,7 @@ impl ScifTransport {
     }
 
     fn follow(&mut self, index: usize, line: Box<Line>, sink: &mut impl Sink) {
-        let watched = Source::Link(index).watch(&self.epoll, &line.connection);
+        let watched = self.poller.watch_edges(Source::Link(index), &line.connection);
         self.links[index] = Link::Connected(line);
         match watched {
             Ok(()) => self.read_notes(index, sink),

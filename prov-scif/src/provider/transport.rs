@@ -1,12 +1,13 @@
 //! The transport: small frames through rings in mapped windows, and large ones [in bulk](super::bulk).
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::epoll;
 use rustix::io::Errno;
-use selvedge_core::provider::{EventFd, OsContext, Span, random_u64};
+use selvedge_core::provider::{EventFd, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
+use selvedge_engine::cause::CORRUPT_RING;
+use selvedge_engine::poller::Poller;
 use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings};
 use selvedge_engine::{Cause, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
@@ -36,7 +37,7 @@ pub(super) struct ScifTransport {
     pub unread: Vec<usize>,
     /// Dead links, to report once all that their peers sent has been delivered.
     pub dying: Vec<(usize, Cause)>,
-    pub epoll: OwnedFd,
+    pub poller: Poller,
     pub retry_at: Option<Instant>,
 }
 
@@ -50,9 +51,9 @@ fn parse(address: &Address) -> Result<PortAddress> {
 
 impl ScifTransport {
     pub fn new(node: Node) -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?;
+        let poller = Poller::new()?;
         let dialed = EventFd::new()?;
-        Source::Dials.watch(&epoll, &dialed)?;
+        poller.watch_edges(Source::Dials, &dialed)?;
         Ok(Self {
             node: node.withheld_from_children(),
             rings: Rings::default(),
@@ -63,7 +64,7 @@ impl ScifTransport {
             awaiting_bulk: Vec::new(),
             unread: Vec::new(),
             dying: Vec::new(),
-            epoll,
+            poller,
             retry_at: None,
         })
     }
@@ -167,7 +168,7 @@ impl<S: Sink> Reader for Delivery<'_, S> {
     }
 
     fn corrupt(&mut self, link: LinkId) {
-        self.dying.push((link.0, "it was cut off, having corrupted its ring".into()));
+        self.dying.push((link.0, CORRUPT_RING.into()));
     }
 }
 
@@ -178,7 +179,7 @@ impl Transport for ScifTransport {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.poller.as_fd()
     }
 
     fn resolve(&self, address: &Address) -> Result<Address> {
@@ -193,12 +194,12 @@ impl Transport for ScifTransport {
         let bound = address.map_or_else(|| self.bind_fresh(), |address| self.bind_at(address))?;
         let listener = bound.listen(BACKLOG)?;
         let address = Address::new(NAME, listener.address())?;
-        Source::Listener(self.listeners.vacant_key()).watch(&self.epoll, &listener)?;
+        self.poller.watch_edges(Source::Listener(self.listeners.vacant_key()), &listener)?;
         Ok((PortId(self.listeners.insert(listener)), address))
     }
 
     fn unbind(&mut self, port: PortId) {
-        let _ = epoll::delete(&self.epoll, self.listeners.remove(port.0));
+        self.poller.forget(self.listeners.remove(port.0));
         let arrives = |(index, link): (usize, &mut Link)| {
             (link.line()?.arriving_at()? == port).then_some(index)
         };
@@ -217,7 +218,7 @@ impl Transport for ScifTransport {
     fn close(&mut self, LinkId(index): LinkId) {
         self.rings.remove(LinkId(index));
         if let Link::Connected(line) = self.links.remove(index) {
-            let _ = epoll::delete(&self.epoll, &line.connection);
+            self.poller.forget(&line.connection);
         }
         self.dialing.retain(|other| *other != index);
         self.awaiting_bulk.retain(|other| *other != index);

@@ -14,7 +14,7 @@ use super::lock::Lock;
 use super::slot::Slot;
 use crate::descriptor::OnFork;
 
-const MOST_WINDOWS: usize = 16384;
+pub(crate) const MOST_WINDOWS: usize = 16384;
 const MOST_LATE: usize = 1024;
 
 #[repr(C)]

@@ -16,6 +16,7 @@ mod stream;
 
 use std::time::Duration;
 
+pub(crate) use ledger::MOST_WINDOWS;
 use selvedge_core::Setting;
 
 pub(crate) const NAME_SETTING: Setting = Setting::new(

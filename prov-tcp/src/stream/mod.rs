@@ -7,12 +7,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io::ErrorKind;
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::epoll::{self, EventFlags};
-use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_core::provider::Uninherited;
 use selvedge_core::{Address, EndpointType, Result};
+use selvedge_engine::poller::Poller;
 use selvedge_engine::{LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 use socket2::{Socket, Type};
@@ -31,7 +31,7 @@ pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
 
 pub(crate) struct TcpTransport {
     settings: Settings,
-    epoll: OwnedFd,
+    poller: Poller,
     listeners: Slab<Uninherited<Socket>>,
     links: Slab<Link>,
     /// The accepted links that are still greeting, oldest first, and when each came.
@@ -50,7 +50,7 @@ impl TcpTransport {
     pub fn new(settings: Settings) -> Result<Self> {
         Ok(Self {
             settings,
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).os("make an epoll fd")?,
+            poller: Poller::new()?,
             listeners: Slab::new(),
             links: Slab::new(),
             callers: VecDeque::new(),
@@ -65,7 +65,7 @@ impl TcpTransport {
 
     /// Closing would not be enough while a process that is being spawned holds a copy of the fd.
     fn forget(&self, socket: &Socket) {
-        let _ = epoll::delete(&self.epoll, socket);
+        self.poller.forget(socket);
         let _ = socket.shutdown(Shutdown::Both);
     }
 
@@ -83,7 +83,7 @@ impl Transport for TcpTransport {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.poller.as_fd()
     }
 
     fn resolve(&self, address: &Address) -> Result<Address> {
@@ -98,7 +98,7 @@ impl Transport for TcpTransport {
         let (socket, address) = place::bind(address, Type::STREAM, &self.settings)?;
         // By edges, so that a listener which can't be served now does not keep a sleeper awake.
         let source = Source::Listener(self.listeners.vacant_key());
-        source.watch(&self.epoll, &socket, EventFlags::IN | EventFlags::ET)?;
+        self.poller.watch_edges(source, &socket)?;
         Ok((PortId(self.listeners.insert(socket)), address))
     }
 

@@ -114,7 +114,7 @@ impl TcpTransport {
     pub(super) fn call_again(&mut self, index: usize, call: Call, sink: &mut impl Sink) {
         sink.retried(LinkId(index));
         let watch = |link: Link| {
-            Source::Link(index).watch(&self.epoll, &link.socket, link.watched).map(|()| link)
+            self.poller.watch(Source::Link(index), &link.socket, link.watched).map(|()| link)
         };
         match Link::dial(call, &self.settings).and_then(watch) {
             Ok(fresh) => {

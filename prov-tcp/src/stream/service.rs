@@ -1,14 +1,12 @@
 //! Acts on the sockets' events, and on the timers.
 
 use std::io::ErrorKind;
-use std::mem::{self, MaybeUninit};
-use std::os::fd::{AsFd, OwnedFd};
+use std::mem::{self};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use selvedge_core::Result;
-use selvedge_core::provider::OsContext;
+use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{Cause, LinkId, Sink, Transport};
 
 use super::TcpTransport;
@@ -21,28 +19,28 @@ pub(super) enum Source {
     Link(usize),
 }
 
-impl Source {
-    fn data(self) -> EventData {
-        EventData::new_u64(match self {
-            Self::Listener(index) => index << 1,
-            Self::Link(index) => index << 1 | 1,
-        } as u64)
+impl From<Source> for Key {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Listener(index) => Key(0, index),
+            Source::Link(index) => Key(1, index),
+        }
     }
+}
 
-    fn of(data: EventData) -> Self {
-        let index = data.u64() as usize >> 1;
-        if data.u64() & 1 == 0 { Self::Listener(index) } else { Self::Link(index) }
-    }
-
-    pub fn watch(self, epoll: &OwnedFd, fd: impl AsFd, events: EventFlags) -> Result<()> {
-        epoll::add(epoll, fd, self.data(), events).os("watch a socket")
+impl From<Key> for Source {
+    fn from(Key(kind, index): Key) -> Self {
+        match kind {
+            0 => Self::Listener(index),
+            _ => Self::Link(index),
+        }
     }
 }
 
 impl TcpTransport {
     /// Adds a link whose handshake may take `patience`.
     pub(super) fn add(&mut self, link: Link, patience: Duration) -> Result<usize> {
-        Source::Link(self.links.vacant_key()).watch(&self.epoll, &link.socket, link.watched)?;
+        self.poller.watch(Source::Link(self.links.vacant_key()), &link.socket, link.watched)?;
         let index = self.links.insert(link);
         self.set_timer(index, Some(patience));
         Ok(index)
@@ -58,18 +56,16 @@ impl TcpTransport {
 
     /// Returns whether there were any.
     pub(super) fn serve_events(&mut self, sink: &mut impl Sink) -> bool {
-        let mut space = [MaybeUninit::uninit(); 256];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
-        else {
-            return false;
-        };
-        for event in &*events {
-            match Source::of(event.data) {
+        let mut space = poller::SPACE;
+        let ready = self.poller.ready(&mut space);
+        let is_news = ready.len() > 0;
+        for (key, events) in ready {
+            match key.into() {
                 Source::Listener(index) => self.accept_all(index, sink),
-                Source::Link(index) => self.serve_link(index, event.flags, sink),
+                Source::Link(index) => self.serve_link(index, events, sink),
             }
         }
-        !events.is_empty()
+        is_news
     }
 
     fn serve_link(&mut self, index: usize, events: EventFlags, sink: &mut impl Sink) {
@@ -91,8 +87,7 @@ impl TcpTransport {
         let link = &mut self.links[index];
         let wanted = link.wanted_events();
         if mem::replace(&mut link.watched, wanted) != wanted
-            && let Err(errno) =
-                epoll::modify(&self.epoll, &link.socket, Source::Link(index).data(), wanted)
+            && let Err(errno) = self.poller.rewatch(Source::Link(index), &link.socket, wanted)
         {
             link.break_off(errno.into());
         }

@@ -25,7 +25,7 @@ fn read_greeting(data: &[u8]) -> Result<(usize, u8)> {
 
 impl RcTransport {
     fn reads(&self) -> u8 {
-        self.fabric.outlet.device.read_depth()
+        self.fabric.active.device.read_depth()
     }
 
     fn greeting(&self, index: usize) -> Vec<u8> {

@@ -23,7 +23,7 @@ use slab::Slab;
 
 use crate::fabric::Fabric;
 use crate::memory::Inbox;
-use crate::ports::Outlet;
+use crate::ports::ActivePort;
 use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
 
 const PACKET: usize = 8 << 10;
@@ -56,10 +56,10 @@ pub(crate) struct RcTransport {
 }
 
 impl RcTransport {
-    pub fn new(scheme: &str, outlet: Outlet) -> Result<Self> {
-        let fabric = Fabric::new(scheme, outlet, Service::Connections, COMPLETIONS)?;
+    pub fn new(scheme: &str, active: ActivePort) -> Result<Self> {
+        let fabric = Fabric::new(scheme, active, Service::Connections, COMPLETIONS)?;
         // A link's sends and RDMA can leave no more completions than twice its receives.
-        let receives = SharedReceives::new(&fabric.outlet.device, fabric.completions.capacity / 3)?;
+        let receives = SharedReceives::new(&fabric.active.device, fabric.completions.capacity / 3)?;
         let (links, inbox, regions, duties, unflushed, dying) = Default::default();
         Ok(Self { links, receives, inbox, regions, fabric, duties, promised: 0, unflushed, dying })
     }
@@ -212,7 +212,7 @@ impl Transport for RcTransport {
             link.unflushed = false;
             if let Err(error) = link
                 .post(&mut self.fabric.packets)
-                .and_then(|()| link.rdma.post(self.fabric.outlet.port.max_message))
+                .and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
             {
                 self.fail(index, error);
             }
@@ -251,7 +251,7 @@ impl Transport for RcTransport {
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
-        self.links[link.0].rdma.offer(&self.fabric.outlet.device, buffer)
+        self.links[link.0].rdma.offer(&self.fabric.active.device, buffer)
     }
 
     fn retract(&mut self, link: LinkId, offer: Offer) {
@@ -263,7 +263,7 @@ impl Transport for RcTransport {
     }
 
     fn expose(&mut self, memory: &Memory, token: Token) -> Result<Option<u32>> {
-        let registration = rdma::expose(&self.fabric.outlet.device, memory, token)?;
+        let registration = rdma::expose(&self.fabric.active.device, memory, token)?;
         let key = registration.remote_key;
         self.regions.insert(token.key(), (registration, memory.clone()));
         Ok(Some(key))

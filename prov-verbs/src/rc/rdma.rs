@@ -144,7 +144,7 @@ impl RcTransport {
         index: usize,
         Move { ticket, direction, far, len, buffer, .. }: Move<'_>,
     ) -> bool {
-        let device = &self.fabric.outlet.device;
+        let device = &self.fabric.active.device;
         let rights = Rights {
             local_write: direction == Direction::Read,
             remote_read: false,

@@ -1,12 +1,13 @@
 //! The connection manager: IP addresses to paths, and connections along them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_engine::cause::ENDED;
 use socket2::SockAddr;
 
 use super::abi::*;
@@ -129,7 +130,7 @@ impl CmChannel {
                     CmEvent::Ended("nothing listens there, or it can take no more peers")
                 }
                 RDMA_CM_EVENT_CONNECT_ERROR => CmEvent::Ended("the connection could not be set up"),
-                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended("it closed or its process ended"),
+                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ENDED),
                 RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended("the device here was removed"),
                 _ => CmEvent::Other,
             };
@@ -251,31 +252,4 @@ impl Drop for CmId {
     fn drop(&mut self) {
         let _ = call!(self.rdma_destroy_id());
     }
-}
-
-/// The IP addresses of this host's interfaces.
-pub(crate) fn interface_addresses() -> Vec<IpAddr> {
-    let (mut first, mut found) = (ptr::null_mut(), Vec::new());
-    // SAFETY: the list is read, by each address's family, before it is freed.
-    unsafe {
-        if libc::getifaddrs(&mut first) != 0 {
-            return found;
-        }
-        for interface in
-            std::iter::successors(first.as_ref(), |interface| interface.ifa_next.as_ref())
-        {
-            let address = interface.ifa_addr;
-            match address.as_ref().map(|address| i32::from(address.sa_family)) {
-                Some(libc::AF_INET) => found.push(
-                    (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into(),
-                ),
-                Some(libc::AF_INET6) => {
-                    found.push((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
-                }
-                _ => {}
-            }
-        }
-        libc::freeifaddrs(first);
-    }
-    found
 }

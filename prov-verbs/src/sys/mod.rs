@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod abi;
+mod address_handle;
 mod cm;
 mod device;
 #[cfg(all(test, feature = "header-tests"))]
@@ -11,7 +12,8 @@ mod pair;
 mod queues;
 
 pub(crate) use abi::{AhAttr, WorkCompletion};
-pub(crate) use cm::{CmChannel, CmEvent, CmId, Service, interface_addresses};
+pub(crate) use address_handle::AddressHandle;
+pub(crate) use cm::{CmChannel, CmEvent, CmId, Service};
 pub(crate) use device::{Device, Gid, GidKind, Port, Registration, Rights, Upset};
-pub(crate) use pair::{Action, AddressHandle, QueuePair, Receives, Request, Segment};
+pub(crate) use pair::{Action, QueuePair, Receives, Request, Segment};
 pub(crate) use queues::{Completions, SharedReceives};

@@ -19,7 +19,7 @@ impl UdTransport {
         let handle = match self.paths.entry(path) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(vacant) => {
-                self.handles.push(AddressHandle::new(&self.fabric.outlet.device, path)?);
+                self.handles.push(AddressHandle::new(&self.fabric.active.device, path)?);
                 *vacant.insert(self.handles.len() - 1)
             }
         };
@@ -34,9 +34,9 @@ impl UdTransport {
         done: WorkCompletion,
         sink: &mut impl Sink,
     ) -> Option<usize> {
-        let (outlet, name) = (&self.fabric.outlet, lead.name.get());
+        let (active, name) = (&self.fabric.active, lead.name.get());
         let datagram = self.inbox.bytes(&done);
-        let path = AddressHandle::return_path(&outlet.device, outlet.port.number, done, datagram)
+        let path = AddressHandle::return_path(&active.device, active.port.number, done, datagram)
             .ok()
             .filter(|_| lead.is_reset == 0)?;
         let route = self.learn(path, done.src_qp).ok()?;

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{Address, EndpointType, Error, Result};
+use selvedge_engine::cause::ENDED;
 use selvedge_engine::reliable::{Header, Session};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
@@ -23,7 +24,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fabric::{Fabric, Label};
 use crate::memory::{Inbox, Packet};
-use crate::ports::Outlet;
+use crate::ports::ActivePort;
 use crate::sys::{
     Action, AddressHandle, AhAttr, CmEvent, CmId, QueuePair, Request, Service, WorkCompletion,
 };
@@ -47,8 +48,8 @@ struct Lead {
     header: Header,
 }
 
-pub(crate) fn shape(outlet: &Outlet, types: &'static [EndpointType]) -> Shape {
-    let payload = outlet.port.mtu.saturating_sub(size_of::<Lead>() + FrameHeader::LEN);
+pub(crate) fn shape(active: &ActivePort, types: &'static [EndpointType]) -> Shape {
+    let payload = active.port.mtu.saturating_sub(size_of::<Lead>() + FrameHeader::LEN);
     Shape::new(payload.max(Shape::MIN_PAYLOAD))
         .share(256 << 10)
         .settles_later()
@@ -102,15 +103,15 @@ pub(crate) struct UdTransport {
 impl UdTransport {
     pub fn new(
         scheme: &str,
-        outlet: Outlet,
+        active: ActivePort,
         types: &'static [EndpointType],
         patience: Duration,
     ) -> Result<Self> {
-        let (shape, port) = (shape(&outlet, types), outlet.port);
+        let (shape, port) = (shape(&active, types), active.port);
         if port.mtu < 512 {
             return Err(Error::unsupported("datagram queue pairs on an MTU under 512 bytes"));
         }
-        let fabric = Fabric::new(scheme, outlet, Service::Datagrams, 2 * DEPTH)?;
+        let fabric = Fabric::new(scheme, active, Service::Datagrams, 2 * DEPTH)?;
         let (pair, mut inbox) = (
             QueuePair::datagram(
                 &fabric.completions,
@@ -272,11 +273,7 @@ impl UdTransport {
                 sink.writable(LinkId(index));
             }
         }
-        if lead.is_reset == 0 {
-            self.touch(index)
-        } else {
-            self.dying.push((index, "it closed or its process ended".into()))
-        }
+        if lead.is_reset == 0 { self.touch(index) } else { self.dying.push((index, ENDED.into())) }
     }
 }
 

@@ -83,7 +83,7 @@ impl Protocol {
             .take_grant(granted, share)
             .and_then(|()| link.charge(total + count * cost(0), share))
         {
-            Err(violation) => self.cut_off(id, violation),
+            Err(violation) => self.doom_faulty(id, violation),
             Ok(()) if link.owes_grant(share) || !link.backlog.is_empty() => self.links.wake(id),
             Ok(()) => {}
         }
