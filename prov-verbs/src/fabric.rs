@@ -18,6 +18,8 @@ use crate::memory::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
 
+const PORT_DOWN: &str = "the port here went down";
+
 /// How long a halted pair is given to drain. Cards take microseconds.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
 const POLL_BATCH: usize = 16;
@@ -183,12 +185,19 @@ impl Fabric {
         std::mem::take(&mut self.upsets)
     }
 
+    /// The cause of a failed request, which can come before the event that says that the port is down.
+    #[cold]
+    pub fn blame(&self, failure: &'static str) -> &'static str {
+        let port = self.active.device.port(self.active.port.number);
+        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failure }
+    }
+
     fn collect_upsets(&mut self) {
         while let Some(upset) = self.active.device.next_upset() {
             match upset {
                 Upset::Device(cause) => self.upsets.push((None, cause)),
                 Upset::PortDown(port) if port == self.active.port.number => {
-                    self.upsets.push((None, "the port here went down"))
+                    self.upsets.push((None, PORT_DOWN))
                 }
                 Upset::PortDown(_) => {}
                 Upset::QueuePair(number) => {

@@ -7,7 +7,7 @@ use selvedge_core::Result;
 use selvedge_engine::reliable::Header;
 use selvedge_engine::{Cause, LinkId, PortId, Sink};
 
-use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, Way};
+use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, VERSION, Way};
 use crate::sys::{AddressHandle, AhAttr, CmEvent, WorkCompletion};
 
 const LOOKUPS: u32 = 15;
@@ -46,7 +46,8 @@ impl UdTransport {
             .iter()
             .find(|(_, (_, port))| *port == lead.door.get())
             .map(|(door, _)| door);
-        let Some(door) = door.filter(|_| !self.closed.contains(&name)) else {
+        let Some(door) = door.filter(|_| lead.version == VERSION && !self.closed.contains(&name))
+        else {
             self.reset(route, name, Header::default());
             return None;
         };

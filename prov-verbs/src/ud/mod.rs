@@ -36,6 +36,7 @@ const LOOKUP_AGAIN: Duration = Duration::from_secs(1);
 /// Closed links are remembered, so that a late copy of a first packet opens nothing.
 const REMEMBERED: usize = 4096;
 
+/// Every version keeps this as it is, and answers another with a reset, so a mismatch can be named.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Lead {
@@ -220,7 +221,7 @@ impl UdTransport {
         for next in 0..self.fabric.polled.len() {
             let done = self.fabric.polled[next];
             if let Some(cause) = done.failure() {
-                self.break_down(cause);
+                self.break_down(self.fabric.blame(cause));
             } else if self.inbox.spend(&done) {
                 self.on_received(done, *now.get_or_insert_with(Instant::now), sink);
             } else {
@@ -248,10 +249,11 @@ impl UdTransport {
         else {
             return;
         };
-        if lead.version != VERSION {
-            return;
-        }
         let index = match self.names.get(&lead.name.get()) {
+            Some(&index) if lead.version != VERSION => {
+                let cause = format!("it speaks verbs-ud version {}, not {VERSION}", lead.version);
+                return self.dying.push((index, cause.into()));
+            }
             Some(&index) => index,
             None => {
                 let Some(index) = self.greet(lead, done, sink) else { return };
@@ -262,10 +264,11 @@ impl UdTransport {
         };
         let link = &mut self.links[index];
         link.door = 0;
-        let deliver = |frame: Span<'_>| {
-            FrameHeader::split_off(frame)
-                .into_iter()
-                .for_each(|(header, rest)| sink.frame(LinkId(index), header, rest))
+        let deliver = |frame: Span<'_>| match FrameHeader::split_off(frame) {
+            Some((header, rest)) => sink.frame(LinkId(index), header, rest),
+            None => {
+                self.dying.push((index, "it was cut off, having sent a malformed packet".into()))
+            }
         };
         if let settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
             sink.settled(LinkId(index), settled);
