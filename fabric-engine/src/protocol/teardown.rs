@@ -95,11 +95,15 @@ impl Protocol {
         }
         let was_last = !endpoint.links.contains_key(&address);
         if reached && was_last {
-            endpoint.report(&mut self.queues, EventKind::peer_left(address, peer));
+            endpoint.report(&mut self.queues, EventKind::peer_left(address.clone(), peer));
         }
         // A link that is left may be that of a new process at the same address.
         if (reached || was_last) && peer.is_some() && endpoint.kind == EndpointType::Rdm {
             self.fail_receives(id, peer, &error);
+        } else if self.shape.probes {
+            // Receives that stay posted may have been watching only the link that is gone.
+            let left = endpoint.links.get(&address).into_iter().flatten();
+            left.for_each(|link| transport.watch(*link));
         }
     }
 
