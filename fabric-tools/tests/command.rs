@@ -246,8 +246,13 @@ fn bash_completes_commands_flags_and_values() {
 }
 
 #[test]
-fn a_setting_that_is_no_boolean_is_refused() {
-    for (provider, name) in [("shm", "SELVEDGE_SHM_CROSS_MEMORY"), ("scif", "SELVEDGE_SCIF_LATE")] {
+fn a_mistyped_setting_is_refused() {
+    for (provider, name, good) in [
+        ("shm", "SELVEDGE_SHM_CROSS_MEMORY", "False"),
+        ("shm", "SELVEDGE_SHM_ALLOW_USERS", "7, 1000"),
+        ("scif", "SELVEDGE_SCIF_LATE", "on"),
+        ("tcp", "SELVEDGE_TCP_TIMEOUT_MS", "60000"),
+    ] {
         let run = |value| {
             Command::new(env!("CARGO_BIN_EXE_selvedge"))
                 .args(["pingpong", "--local", "-S1", "-p", provider])
@@ -255,7 +260,7 @@ fn a_setting_that_is_no_boolean_is_refused() {
                 .output()
                 .unwrap()
         };
-        assert!(run("False").status.success());
+        assert!(run(good).status.success());
         let error = String::from_utf8(run("maybe").stderr).unwrap();
         assert!(error.contains(&format!("{name} is \"maybe\"")), "{error}");
     }

@@ -52,7 +52,7 @@ impl Link {
 
     pub fn count_ring(&mut self, own_bell: impl AsFd) {
         self.rings_heard = self.rings_heard.saturating_add(1);
-        if self.rings_heard == OFTEN {
+        if self.rings_heard == OFTEN && !self.is_foreign {
             // Without it the peer goes on using the socket.
             let _ = Note::QuickBell.send(&self.socket, Some(own_bell.as_fd()));
         }

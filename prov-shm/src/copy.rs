@@ -34,7 +34,7 @@ impl Arena for SharedArena {
 impl Link {
     /// An offer is the buffer's address, then its pool chunk and its offset there.
     pub fn offer(&mut self, buffer: &Buffer) -> Option<Offer> {
-        if !buffer.is_contiguous() {
+        if self.is_foreign || !buffer.is_contiguous() {
             return None;
         }
         let site = buffer.site::<SharedChunk>().filter(|site| self.share(site.registration));

@@ -1,4 +1,4 @@
-//! The shared-memory provider: processes of one user on one host.
+//! The shared-memory provider: processes on one host, and by default of one user.
 //!
 //! Peers meet on a Unix socket and pass sealed memfds, so a killed process leaves nothing behind.
 //! `shm://name` is an abstract socket. `shm:///path` is a socket file, for containers that share a
@@ -17,7 +17,7 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use selvedge_core::{Capabilities, Domain, DomainOptions, Info, Provider, Result, Setting};
+use selvedge_core::{Capabilities, Domain, DomainOptions, Error, Info, Provider, Result, Setting};
 
 use crate::transport::{SHAPE, ShmTransport};
 
@@ -34,12 +34,19 @@ const CROSS_MEMORY: Setting = Setting::new(
     "Copy large heap messages with process_vm_readv where that is allowed (default: 1)",
 );
 
+const ALLOW_USERS: Setting = Setting::new(
+    "SELVEDGE_SHM_ALLOW_USERS",
+    "String",
+    "Other users' ids, joined by commas, whose processes may be peers (default: none)",
+);
+
 /// The shared-memory provider.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Shm {
     folder: Option<PathBuf>,
     cross_memory: bool,
+    allowed_users: Vec<u32>,
 }
 
 impl Default for Shm {
@@ -47,6 +54,7 @@ impl Default for Shm {
         Self {
             folder: FOLDER.value().map(PathBuf::from),
             cross_memory: CROSS_MEMORY.flag() != Ok(Some(false)),
+            allowed_users: Vec::new(),
         }
     }
 }
@@ -66,6 +74,23 @@ impl Shm {
     pub fn cross_memory(self, cross_memory: bool) -> Self {
         Self { cross_memory, ..self }
     }
+
+    /// Lets processes of the user with this id be peers, if they allow this one too. They are never
+    /// given a pool, so their large messages go through the ring.
+    pub fn allow_user(mut self, id: u32) -> Self {
+        self.allowed_users.push(id);
+        self
+    }
+}
+
+fn users_in(list: &str) -> Result<Vec<u32>> {
+    let ids: Result<_, _> = list.split_terminator(',').map(|id| id.trim().parse()).collect();
+    ids.map_err(|_| {
+        Error::invalid(format!(
+            "{} is {list:?}; write user ids, such as 1000,1001",
+            ALLOW_USERS.name
+        ))
+    })
 }
 
 impl Provider for Shm {
@@ -83,15 +108,13 @@ impl Provider for Shm {
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
         CROSS_MEMORY.flag()?;
-        selvedge_engine::open_domain(
-            ShmTransport::new(self.clone())?,
-            copy::SharedArena,
-            info,
-            options,
-        )
+        let settings = users_in(&ALLOW_USERS.text().unwrap_or_default())?
+            .into_iter()
+            .fold(self.clone(), Self::allow_user);
+        selvedge_engine::open_domain(ShmTransport::new(settings)?, copy::SharedArena, info, options)
     }
 
     fn settings(&self) -> &[Setting] {
-        &[FOLDER, CROSS_MEMORY]
+        &[FOLDER, CROSS_MEMORY, ALLOW_USERS]
     }
 }

@@ -13,6 +13,7 @@ use selvedge_engine::cause::ENDED;
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, PortId};
 
+use crate::ALLOW_USERS;
 use crate::bell::QuickBell;
 use crate::note::{Note, VERSION};
 
@@ -63,6 +64,8 @@ pub(crate) struct Link {
     pub watching_pidfd: bool,
     /// Whether the peer was dead before a pidfd could be opened.
     pub exited: bool,
+    /// Whether the peer runs as another user. It then gets no pool, address or eventfd.
+    pub is_foreign: bool,
     /// The peer's pid, while `process_vm_readv` is worth trying.
     pub readable_pid: Option<Pid>,
     pub quick_bell: Option<QuickBell>,
@@ -79,6 +82,7 @@ impl Link {
             pidfd: None,
             watching_pidfd: false,
             exited: false,
+            is_foreign: false,
             readable_pid: None,
             quick_bell: None,
             rings_heard: 0,
@@ -88,12 +92,14 @@ impl Link {
     }
 
     /// Checks the peer's user and watches its process. Returns its pid, if that can be seen.
-    fn identify_peer(&mut self) -> Result<Option<Pid>, Setback> {
+    fn identify_peer(&mut self, allowed: &[u32]) -> Result<Option<Pid>, Setback> {
         let peer = Credentials::of_peer(&self.socket).os("identify the peer")?;
         let (theirs, ours, pid) = (peer.user, geteuid().as_raw(), Pid::from_raw(peer.pid));
-        if theirs != ours {
+        self.is_foreign = theirs != ours;
+        if self.is_foreign && !allowed.contains(&theirs) {
             return Err(Setback::Fatal(
-                format!("it runs as user {theirs}, not as user {ours}").into(),
+                format!("it runs as user {theirs}, not as user {ours}; see {}", ALLOW_USERS.name)
+                    .into(),
             ));
         }
         if let (Some(pid), None) = (pid, &self.pidfd) {
@@ -111,11 +117,11 @@ impl Link {
         if pid.is_none() {
             let _ = Note::WantPidfd.send(&self.socket, None);
         }
-        self.readable_pid = pid;
+        self.readable_pid = pid.filter(|_| !self.is_foreign);
     }
 
     /// Connects and hands the channel over. Frames may follow before the peer has accepted.
-    pub fn dial(&mut self) -> Result<Channel, Setback> {
+    pub fn dial(&mut self, allowed: &[u32]) -> Result<Channel, Setback> {
         let Phase::Dialing { place, .. } = &self.phase else { return Err(Setback::Wait) };
         match net::connect(&self.socket, &**place) {
             Err(Errno::ISCONN) => {}
@@ -124,7 +130,7 @@ impl Link {
             }
             connected => connected.os("connect")?,
         }
-        let pid = self.identify_peer()?;
+        let pid = self.identify_peer(allowed)?;
         if self.exited {
             return Err(Setback::Fatal(ENDED.into()));
         }
@@ -140,8 +146,8 @@ impl Link {
     }
 
     /// Takes the connector's channel.
-    pub fn welcome(&mut self) -> Result<Channel, Setback> {
-        let pid = self.identify_peer()?;
+    pub fn welcome(&mut self, allowed: &[u32]) -> Result<Channel, Setback> {
+        let pid = self.identify_peer(allowed)?;
         // Peeking leaves the memfd queued if there is no fd for it now. Frames may be in it already.
         let memfd = match Note::receive(&self.socket, RecvFlags::PEEK) {
             Err(Errno::AGAIN) if !self.exited => return Err(Setback::Wait),
@@ -166,7 +172,9 @@ impl Link {
             match Note::receive(&self.socket, RecvFlags::empty()) {
                 Err(Errno::AGAIN) => return Ok(false),
                 Ok((Note::Bell, _)) => self.count_ring(own_bell),
-                Ok((Note::QuickBell, Some(fd))) => self.quick_bell = QuickBell::keep(fd),
+                Ok((Note::QuickBell, Some(fd))) if !self.is_foreign => {
+                    self.quick_bell = QuickBell::keep(fd)
+                }
                 // Without a chunk, its messages come by a slower path.
                 Ok((Note::Chunk { .. }, _)) if self.peer_chunks.len() >= MOST_CHUNKS => {}
                 Ok((Note::Chunk { id }, Some(memfd))) => {

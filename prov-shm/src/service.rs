@@ -86,7 +86,7 @@ impl ShmTransport {
 
     pub fn dial(&mut self, index: usize) {
         let link = &mut self.links[index];
-        let dialed = link.dial();
+        let dialed = link.dial(&self.settings.allowed_users);
         let watch = |channel| {
             self.poller.watch_edges(Source::Socket(index), &link.socket)?;
             Ok(channel)
@@ -123,7 +123,7 @@ impl ShmTransport {
     }
 
     fn welcome(&mut self, index: usize, port: PortId, sink: &mut impl Sink) {
-        match self.links[index].welcome() {
+        match self.links[index].welcome(&self.settings.allowed_users) {
             Ok(channel) => {
                 self.arriving.remove(&index);
                 self.rings.open(LinkId(index), channel);
