@@ -1,4 +1,4 @@
-//! A child that runs as another user gets no connection, no fd and no byte of a pool.
+//! A child that runs as another user gets no connection or fd unless allowed, and never a pool.
 
 #[path = "../bad_input/unix.rs"]
 mod unix;
@@ -195,6 +195,33 @@ fn shm_gives_nothing_to_a_peer_that_skips_its_own_check() {
             side.meet(&format!("{step}-done"));
             assert!(node.queue.next(Some(Duration::ZERO)).unwrap().is_none());
         }
+    });
+}
+
+#[test]
+fn an_allowed_user_gets_messages_of_any_size_but_no_pool() {
+    Side::both("an_allowed_user_gets_messages_of_any_size_but_no_pool", |side| {
+        let provider: Arc<dyn Provider> = Arc::new(Shm::new().allow_user(side.other));
+        let domain = Discovery::among(&[provider], &Hints::new()).best().unwrap().open().unwrap();
+        let (queue, at) =
+            (domain.completion_queue(8).unwrap(), |user| side.shm(user, "allowed")[0].clone());
+        let endpoint =
+            domain.endpoint(EndpointOptions::new(&queue).address(at(side.user))).unwrap();
+        let node = Node { domain, queue, endpoint }.driven();
+        let peer = node.endpoint.peers().insert(&at(side.other)).unwrap();
+        side.meet("listening");
+        for len in [0, 8, 20_000, 4 << 20] {
+            let mut payload = node.domain.alloc(len).unwrap();
+            payload.fill(side.user as u8);
+            node.endpoint.send(Message::new(payload).to(peer).silent()).unwrap();
+            node.endpoint.recv(Receive::new(vec![1; len]).from(peer)).unwrap();
+            assert!(node.next().into_result().unwrap().bytes() == vec![side.other as u8; len]);
+        }
+        // A peer's pool would be mapped read-only.
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let is_theirs = |line: &str| line.contains("selvedge-pool") && line.contains(" r--s ");
+        assert!(side.user == ROOT || !maps.lines().any(is_theirs), "{maps}");
+        side.meet("done");
     });
 }
 

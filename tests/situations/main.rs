@@ -1,5 +1,4 @@
-//! What is particular to shared memory, and what is too heavy for the suite or needs a process
-//! with limits of its own.
+//! What is too heavy for the suite, or needs a process with limits of its own.
 
 mod descriptors;
 #[cfg(all(feature = "root-tests", feature = "guest-tests"))]
