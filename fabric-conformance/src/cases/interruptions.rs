@@ -4,7 +4,7 @@
 use std::{fs, process, thread};
 
 use rustix::process::{Signal, getpid, kill_process};
-use selvedge::{Buffer, EndpointOptions, Memory, Message, Receive};
+use selvedge::{Buffer, EndpointOptions, Memory, Message, Peek, Receive};
 
 use crate::node::{Node, assert_peer_gone, contents, room};
 use crate::rig::Rig;
@@ -82,6 +82,8 @@ fn remove_in_mid_transfer(rig: &Rig, buffer: fn(&Node, usize) -> Buffer) {
         |node| {
             let status = String::from_utf8(node.partner.hear()).unwrap();
             node.sync();
+            // On a link that was still opening, it would outlive the removal and wait for ever.
+            node.drive_until(|| node.endpoint.peek(Peek::new()).unwrap().is_some());
             send(node);
             node.post(room(LEN).from(node.peer));
             node.drive_until(|| fs::read_to_string(&status).unwrap().contains("State:\tT"));
