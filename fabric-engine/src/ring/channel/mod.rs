@@ -28,9 +28,12 @@ use crate::{FrameHeader, Outgoing};
 
 const LINE: usize = 64;
 const RING: usize = 64 << 10;
-/// Space goes back in portions. A writer is stuck only with over half in use, so it always gets some.
+/// Space goes back in portions. A writer is stuck only with nearly half in use, so it always gets some.
 const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
 const BAYS: usize = Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD;
+/// Room that longer frames leave, so that bulk data can't hold back the answer to a message that
+/// has been received. Its receiver may make no further call.
+const RESERVE: usize = 1024;
 const CONTROL: usize = 4096;
 /// The mark and the header.
 const LEAD: usize = 32;
@@ -265,8 +268,9 @@ impl Channel {
         let skipped = if size > to_end { to_end } else { 0 };
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
-        if (end > self.write_limit && end > self.refresh_limit()) || self.seems_closed() {
-            self.wanted = end;
+        let wanted = end + if size > RESERVE { RESERVE as u64 } else { 0 };
+        if (wanted > self.write_limit && wanted > self.refresh_limit()) || self.seems_closed() {
+            self.wanted = wanted;
             return false;
         }
         if skipped > 0 {
@@ -332,7 +336,7 @@ impl Channel {
 
     /// Makes [`has_space`](Self::has_space) ask about any frame, rather than the one last refused.
     pub(super) fn want_any_frame(&mut self) {
-        self.wanted = self.written + RING as u64 / 2;
+        self.wanted = self.written + (RING / 2 + RESERVE) as u64;
     }
 
     /// Whether the frame that was last refused would now fit.

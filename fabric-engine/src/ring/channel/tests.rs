@@ -208,3 +208,14 @@ proptest! {
         prop_assert!((0..2).all(|_| rings.listen() && rings.poll(&mut tally)) && !tally.corrupt.is_empty());
     }
 }
+
+#[test]
+fn long_frames_leave_room_for_an_answer() {
+    for len in [Channel::MAX_PAYLOAD, Channel::MAX_WIDE_PAYLOAD] {
+        let (pages, _) = Mapping::share("test", Channel::SIZE, true).unwrap();
+        let (mut channel, bytes) = (Channel::new(pages, Side::Connector).unwrap(), vec![0; len]);
+        let frame = |len| Outgoing::new(FrameHeader([1; 3]), &[], Span::from(&bytes[..len]));
+        while channel.push(frame(len)) {}
+        assert!(channel.push(frame(40)) && channel.push(frame(0)));
+    }
+}
