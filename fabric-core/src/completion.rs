@@ -203,6 +203,21 @@ impl Completion {
         self
     }
 
+    /// Sets both [`tag`](Self::tag) and [`data`](Self::data) with no branch: each word counts only
+    /// if it is marked present.
+    #[inline(always)]
+    pub fn with_words(
+        mut self,
+        (has_tag, tag): (bool, u64),
+        (has_data, data): (bool, u64),
+    ) -> Self {
+        self.marks |= Marks::from_bits_retain(
+            (u8::from(has_tag) * Marks::TAG.bits()) | (u8::from(has_data) * Marks::DATA.bits()),
+        );
+        (self.tag, self.data) = (tag, data);
+        self
+    }
+
     /// Sets [`peer`](Self::peer).
     #[inline]
     pub fn with_peer(mut self, peer: Option<PeerId>) -> Self {

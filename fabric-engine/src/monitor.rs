@@ -7,6 +7,7 @@
 //! A sleeper that wakes looks quickly first, since that mostly finds the news. If the transport's fd
 //! still needs serving, it ends the next sleep at once.
 
+use std::hint::cold_path;
 use std::time::Instant;
 
 use selvedge_core::provider::Signal;
@@ -197,6 +198,7 @@ impl<S: Driven> Monitor<S> {
     #[inline(always)]
     fn release(&self, inner: MutexGuard<'_, Inner<S>>) {
         if inner.state.is_untidy() | (inner.waiters > 0) | inner.driver.is_some() {
+            cold_path();
             self.tidy_and_release(inner);
         }
     }

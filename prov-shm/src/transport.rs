@@ -4,12 +4,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use selvedge_core::provider::{EventFd, Mapping};
+use selvedge_core::provider::{EventFd, Mapping, Span};
 use selvedge_core::{Address, Buffer, Result};
 use selvedge_engine::cause::CORRUPT_RING;
 use selvedge_engine::poller::Poller;
-use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings, Side};
-use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::ring::{Bell, Channel, Reader, Rings, Side};
+use selvedge_engine::{
+    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+};
 use slab::Slab;
 
 use crate::Shm;
@@ -74,7 +76,7 @@ struct Delivery<'a, S> {
 
 impl<S: Sink> Reader for Delivery<'_, S> {
     #[inline(always)]
-    fn frames(&mut self, link: LinkId, frames: Frames<'_>) {
+    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
         self.sink.frames(link, frames);
     }
 

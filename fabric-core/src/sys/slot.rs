@@ -23,3 +23,23 @@ impl<'a, T> Slot<'a, T> {
         }
     }
 }
+
+/// Adds the item that `make` gives for each source in turn, until it gives none or the room ends.
+/// Returns how many. There is room for one at least.
+#[inline(always)]
+pub(crate) fn fill_run<S, T>(
+    items: &mut Vec<T>,
+    sources: impl Iterator<Item = S>,
+    mut make: impl FnMut(S) -> Option<T>,
+) -> usize {
+    items.reserve(1);
+    let mut count = 0;
+    for (room, source) in items.spare_capacity_mut().iter_mut().zip(sources) {
+        let Some(item) = make(source) else { break };
+        room.write(item);
+        count += 1;
+    }
+    // SAFETY: so many places after the old length were just initialised.
+    unsafe { items.set_len(items.len() + count) };
+    count
+}

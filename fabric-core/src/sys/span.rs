@@ -77,6 +77,7 @@ impl<'a> Span<'a> {
         unsafe {
             // Short ones are not worth a call, and the registers that it would spill.
             if self.len > 2 * size_of::<u128>() {
+                std::hint::cold_path();
                 self.copy_long(to);
             } else if self.len >= size_of::<u128>() {
                 self.copy_ends::<u128>(to);

@@ -9,5 +9,5 @@ mod posted;
 mod tests;
 mod unexpected;
 
-pub(crate) use posted::{Cancellable, Posted};
+pub(crate) use posted::{Cancellable, Fresh, Indexed, Posted, Slot};
 pub(crate) use unexpected::{Addressed, Place as UnexpectedPlace, Unexpected};

@@ -1,5 +1,7 @@
 //! Receives that wait for a message.
 
+use std::hint::cold_path;
+
 use selvedge_core::{Filter, PeerId};
 use slab::Slab;
 
@@ -24,7 +26,7 @@ impl Key {
 }
 
 /// The place of a receive that has not been passed over.
-type Fresh<R> = Option<(Filter, R)>;
+pub(crate) type Fresh<R> = Option<(Filter, R)>;
 
 struct Entry<R> {
     serial: u64,
@@ -49,7 +51,12 @@ impl<R> Indexed<R> {
     /// The oldest that takes such a message.
     #[inline(always)]
     pub fn find(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if self.entries.is_empty() { None } else { self.search(tag, sender) }
+        if self.entries.is_empty() {
+            None
+        } else {
+            cold_path();
+            self.search(tag, sender)
+        }
     }
 
     #[inline(never)]

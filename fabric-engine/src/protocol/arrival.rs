@@ -26,6 +26,7 @@ impl Sink for Protocol {
         mut frames: impl Iterator<Item = (FrameHeader, Span<'a>)>,
     ) {
         while let Some((header, payload)) = self.deliver_run(id, &mut frames) {
+            std::hint::cold_path();
             self.take_frame(id, header, payload);
         }
     }

@@ -132,6 +132,7 @@ impl Protocol {
     #[inline(always)]
     pub fn work(&mut self, transport: &mut impl Transport) {
         if self.has_work() {
+            std::hint::cold_path();
             self.work_now(transport);
         }
     }

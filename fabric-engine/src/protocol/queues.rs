@@ -1,5 +1,7 @@
 //! The domain's completion queues, event queues and counters.
 
+use std::hint::cold_path;
+
 use selvedge_core::provider::{ExactQueue, Readiness, Slot};
 use selvedge_core::{Completion, CompletionKind, Event, Result, WaitFd};
 
@@ -65,19 +67,28 @@ impl QueueWriter<'_> {
     #[inline(always)]
     pub fn slot(&mut self) -> Slot<'_, Completion> {
         self.announce();
-        self.quiet_slot()
-    }
-
-    /// For a run of entries, which is [announced](Self::announce) once.
-    #[inline(always)]
-    pub fn quiet_slot(&mut self) -> Slot<'_, Completion> {
         self.queue.entries.slot()
     }
 
+    /// See [`ExactQueue::push_run`].
     #[inline(always)]
-    pub fn announce(&mut self) {
+    pub fn push_run<S>(
+        &mut self,
+        sources: impl Iterator<Item = S>,
+        make: impl FnMut(S) -> Option<Completion>,
+    ) -> usize {
+        let count = self.queue.entries.push_run(sources, make);
+        if count > 0 {
+            self.announce();
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn announce(&mut self) {
         self.changes.news = true;
         if self.queue.has_fd {
+            cold_path();
             self.changes.touch(Waitable::Completions(self.id));
         }
     }

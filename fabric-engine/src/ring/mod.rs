@@ -5,7 +5,7 @@ mod prefetch;
 mod set;
 mod uncached;
 
-pub use channel::{Channel, Frames, Side};
+pub use channel::{Channel, Side};
 pub use set::{Reader, Rings};
 
 pub use crate::doorbell::Bell;

@@ -6,10 +6,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::channel::LINE;
+
 /// Lines ahead of a writer in a burst. Any further, and the reader's own prefetcher takes them back.
 pub(super) const WRITE_LEAD: usize = 4;
 /// Lines ahead of a reader that has found more than one frame.
-pub(super) const READ_LEAD: usize = 2;
+const READ_LEAD: usize = 2;
 /// Lines between looks at the clock.
 const SAMPLE: u64 = 32;
 /// A burst writes a sample within this time.
@@ -36,6 +38,11 @@ impl Rhythm {
     #[inline(always)]
     pub fn awaits_answer(&self, written: u64) -> bool {
         written != self.written_when_heard
+    }
+
+    /// Whether a frame written at `position` is the first since the peer was heard from.
+    pub fn is_answering(&self, position: u64) -> bool {
+        position == self.written_when_heard
     }
 
     #[inline(always)]
@@ -70,11 +77,17 @@ macro_rules! prefetch {
 }
 
 #[inline(always)]
-fn claim(line: *mut u8) {
+pub(super) fn claim(line: *mut u8) {
     prefetch!("prefetchw", line);
 }
 
 #[inline(always)]
-pub(super) fn fetch(line: *mut u8) {
+pub(super) fn fetch(line: *const u8) {
     prefetch!("prefetcht0", line);
+}
+
+/// Fetches ahead of a reader that is at `place`, in a run of frames.
+#[inline(always)]
+pub(super) fn read_on(place: *const u8) {
+    fetch(place.wrapping_add(READ_LEAD * LINE));
 }

@@ -1,9 +1,12 @@
 //! A transport's channels: which are polled, and which have asked their peers to ring.
 
-use std::mem;
+use std::hint::cold_path;
+use std::{iter, mem};
 
-use super::{Bell, Channel, Frames};
-use crate::{LinkId, Outgoing};
+use selvedge_core::provider::Span;
+
+use super::{Bell, Channel, prefetch};
+use crate::{FrameHeader, LinkId, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
 const ALWAYS_POLLED: usize = 4;
@@ -13,7 +16,7 @@ const POLLS_PER_GLANCE: usize = 4;
 /// Takes what polling [`Rings`] finds.
 pub trait Reader {
     /// Frames arrived.
-    fn frames(&mut self, link: LinkId, frames: Frames<'_>);
+    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>);
     /// A channel that refused a frame has space.
     fn writable(&mut self, link: LinkId);
     /// The peer sleeps until it gets space back, and must be woken.
@@ -70,21 +73,35 @@ impl Ring {
     fn deliver(&mut self, link: LinkId, reader: &mut impl Reader) {
         let Some(channel) = &mut self.channel else { return };
         self.used = true;
-        channel.heard();
         channel.stop_listening();
-        // One more than a ring's worth, since the first portion may be nearly used.
-        for _ in 0..=Channel::PORTIONS {
-            reader.frames(link, channel.frames());
-            if !channel.has_space_to_give() {
-                break;
-            }
-            if let Some(bell) = channel.give_back() {
-                reader.ring_bell(link, bell);
-            }
+        // Apart, since the code for one frame is half as long, and a lone one is what somebody awaits.
+        if let Some(first) = { channel.frames().next() } {
+            reader.frames(link, iter::once(first));
         }
-        if channel.is_corrupt {
-            reader.corrupt(link);
+        if channel.has_more() {
+            deliver_rest(channel, link, reader);
         }
+        channel.heard();
+    }
+}
+
+#[inline(never)]
+fn deliver_rest(channel: &mut Channel, link: LinkId, reader: &mut impl Reader) {
+    // One more than a ring's worth, since the first portion may be nearly used.
+    for _ in 0..Channel::PORTIONS + 1 {
+        reader.frames(
+            link,
+            channel.frames().inspect(|(_, payload)| prefetch::read_on(payload.as_ptr())),
+        );
+        if !channel.has_space_to_give() {
+            break;
+        }
+        if let Some(bell) = channel.give_back() {
+            reader.ring_bell(link, bell);
+        }
+    }
+    if channel.is_corrupt {
+        reader.corrupt(link);
     }
 }
 
@@ -199,6 +216,7 @@ impl Rings {
         if let Some(other) = self.latest.replace(link)
             && other != link
         {
+            cold_path();
             self.leave_unflushed(other);
         }
     }
@@ -219,6 +237,7 @@ impl Rings {
                 ring_bell(link, bell);
             }
             let Some(index) = self.unflushed.pop() else { return };
+            cold_path();
             (self.rings[index].unflushed, link) = (false, LinkId(index));
         }
     }
@@ -233,6 +252,7 @@ impl Rings {
         for &index in &self.active {
             let ring = &mut self.rings[index];
             if ring.blocked {
+                cold_path();
                 busy |= ring.look_for_space(LinkId(index), reader);
             }
             if ring.channel.as_ref().is_some_and(Channel::has_frames) {

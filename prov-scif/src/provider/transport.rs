@@ -8,8 +8,8 @@ use selvedge_core::provider::{EventFd, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
 use selvedge_engine::cause::CORRUPT_RING;
 use selvedge_engine::poller::Poller;
-use selvedge_engine::ring::{Bell, Channel, Frames, Reader, Rings};
-use selvedge_engine::{Cause, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::ring::{Bell, Channel, Reader, Rings};
+use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use super::dial::Dial;
@@ -150,7 +150,7 @@ impl<S: Sink> Delivery<'_, S> {
 }
 
 impl<S: Sink> Reader for Delivery<'_, S> {
-    fn frames(&mut self, link: LinkId, frames: Frames<'_>) {
+    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
         for (header, payload) in frames {
             match header.as_private() {
                 Some(place) => self.bulk_frame(link, place, payload),

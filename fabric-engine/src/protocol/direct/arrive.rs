@@ -1,10 +1,12 @@
 //! Small messages from a known sender, that match plain receives in the order posted.
 
+use std::hint::cold_path;
 use std::mem;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Completion, CompletionKind, Counted, EndpointType};
+use selvedge_core::{Completion, CompletionKind, Counted, EndpointType, PeerId};
 
+use crate::matching::{Fresh, Indexed};
 use crate::protocol::Protocol;
 use crate::protocol::link::{Standing, cost};
 use crate::protocol::receive::{Target, Waiting};
@@ -12,6 +14,41 @@ use crate::wire::{Frame, Grant};
 use crate::{FrameHeader, LinkId};
 
 type Arrival<'a> = (FrameHeader, Span<'a>);
+
+/// Uses up the receive in `place` on a frame, or changes nothing.
+#[inline(always)]
+fn deliver(
+    header: FrameHeader,
+    bytes: Span<'_>,
+    sender: Option<PeerId>,
+    place: &mut Fresh<Waiting>,
+    older: &Indexed<Waiting>,
+) -> Option<(Completion, Grant)> {
+    let (label, grant) = Frame::decode_plain_eager(header)?;
+    let Some((filter, Waiting { context, silent: false, target: Target::Single(buffer) })) = place
+    else {
+        return None;
+    };
+    if !filter.admits(label.tag, sender)
+        || older.find(label.tag, sender).is_some()
+        || !buffer.try_write(bytes)
+    {
+        return None;
+    }
+    let context = *context;
+    let buffer = match place.take() {
+        Some((_, Waiting { target: Target::Single(buffer), .. })) => Some(buffer),
+        // There is no other, and saying so spares a call to drop it.
+        other => {
+            mem::forget(other);
+            None
+        }
+    };
+    let FrameHeader([_, tag, data]) = header;
+    let entry =
+        Completion::new(CompletionKind::Recv, context, bytes.len(), buffer).with_peer(sender);
+    Some((entry.with_words((label.tag.is_some(), tag), (label.data.is_some(), data)), grant))
+}
 
 impl Protocol {
     /// Delivers such messages, and returns the first frame that is something else.
@@ -29,56 +66,40 @@ impl Protocol {
         if sender.is_none() && endpoint.kind != EndpointType::Msg {
             return frames.next();
         }
-        let mut writer = self.queues.writer(endpoint.bindings.recv_queue);
-        let (mut count, mut total, mut granted) = (0, 0, Grant::default());
+        let (mut other, mut total, mut credit, mut congested) = (None, 0, 0, false);
         let (places, older) = endpoint.posted.next_up();
-        let mut places = places.iter_mut();
-        let other = loop {
-            let Some(frame @ (header, bytes)) = frames.next() else { break None };
-            let (Some((label, grant)), Some(place)) =
-                (Frame::decode_plain_eager(header), places.next())
-            else {
-                break Some(frame);
-            };
-            let Some((filter, Waiting { context, silent: false, target: Target::Single(buffer) })) =
-                place
-            else {
-                break Some(frame);
-            };
-            if !filter.admits(label.tag, sender)
-                || older.find(label.tag, sender).is_some()
-                || !buffer.try_write(bytes)
-            {
-                break Some(frame);
-            }
-            let (slot, context) = (writer.quiet_slot(), *context);
-            let buffer = match place.take() {
-                Some((_, Waiting { target: Target::Single(buffer), .. })) => Some(buffer),
-                // There is no other, and saying so spares a call to drop it.
-                other => {
-                    mem::forget(other);
-                    None
-                }
-            };
-            let entry = Completion::new(CompletionKind::Recv, context, bytes.len(), buffer);
-            slot.fill(entry.with_peer(sender).with_tag(label.tag).with_data(label.data));
-            granted = Grant { credit: granted.credit.saturating_add(grant.credit), ..grant };
-            (count, total) = (count + 1, total + bytes.len());
-        };
-
+        let count = self.queues.writer(endpoint.bindings.recv_queue).push_run(
+            places.iter_mut(),
+            #[inline(always)]
+            |place| {
+                let frame @ (header, bytes) = frames.next()?;
+                let Some((entry, grant)) = deliver(header, bytes, sender, place, older) else {
+                    other = Some(frame);
+                    return None;
+                };
+                (total, credit, congested) =
+                    (total + bytes.len(), credit + u64::from(grant.credit), grant.congested);
+                Some(entry)
+            },
+        );
+        let other = other.or_else(
+            #[inline(always)]
+            || frames.next(),
+        );
         if count == 0 {
             return other;
         }
-        writer.announce();
         endpoint.posted.took(count);
         endpoint.receives -= count;
         endpoint.statistics.messages_received += count as u64;
         endpoint.statistics.bytes_received += total as u64;
         if !endpoint.bindings.counters.is_empty() {
+            cold_path();
             endpoint.count_many(&mut self.queues, Counted::Receives, true, count as u64);
         }
         // These took no memory of ours, so their credit can be checked afterwards.
         let share = self.shape.share;
+        let granted = Grant { credit: credit.try_into().unwrap_or(u32::MAX), congested };
         match link
             .take_grant(granted, share)
             .and_then(|()| link.charge(total + count * cost(0), share))

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use selvedge_core::{Destination, Receive};
 
+use crate::matching::Slot;
 use crate::protocol::endpoint::Phase;
 use crate::protocol::receive::{Target, Waiting};
 use crate::protocol::{Endpoint, Protocol};
@@ -28,11 +29,13 @@ impl Vacancy<'_> {
     #[inline(always)]
     pub fn post(&mut self, Receive { destination, filter, context, silent, .. }: Receive) {
         let Some(buffer) = destination.into_buffer() else { return };
+        self.slot().fill(filter, Waiting { context, silent, target: Target::Single(buffer) });
+    }
+
+    #[inline(always)]
+    fn slot(&mut self) -> Slot<'_, Waiting> {
         self.endpoint.receives += 1;
-        self.endpoint
-            .posted
-            .slot()
-            .fill(filter, Waiting { context, silent, target: Target::Single(buffer) });
+        self.endpoint.posted.slot()
     }
 }
 
@@ -51,8 +54,14 @@ impl Protocol {
     pub fn post_run(&mut self, id: Id<Endpoint>, receives: &mut VecDeque<Receive>) -> bool {
         let Some(mut vacancy) = self.vacancy(id) else { return false };
         let before = receives.len();
-        while let Some(next) = receives.pop_front_if(|next| vacancy.takes(next)) {
-            vacancy.post(next);
+        while let Some(&Receive { filter, context, silent, .. }) =
+            receives.front().filter(|next| vacancy.takes(next))
+        {
+            // With the place found first, the receive is not copied through the stack.
+            let slot = vacancy.slot();
+            let buffer = receives.pop_front().and_then(Receive::into_buffer);
+            let target = Target::Single(buffer.expect("a plain receive has a buffer"));
+            slot.fill(filter, Waiting { context, silent, target });
         }
         receives.len() < before
     }

@@ -1,6 +1,7 @@
 //! Small messages that go straight to the transport.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 use std::mem;
 
 use selvedge_core::provider::Span;
@@ -132,8 +133,7 @@ impl Clearway<'_> {
     #[inline(always)]
     pub fn end(&mut self, transport: &impl Transport, message: Message<impl Payload>, len: usize) {
         let Message { payload, tag, data, level, post, .. } = message;
-        self.link.frames_sent += 1;
-        self.link.credit -= cost(len);
+        self.spend(1, len);
         if transport.shape().settles_later && level == CompletionLevel::Transmit {
             *self.serial += 1;
             let work = Work::Send { label: Label { tag, data }, level };
@@ -144,17 +144,64 @@ impl Clearway<'_> {
             self.endpoint.sends += 1;
             return;
         }
-        self.completed += 1;
-        self.endpoint.statistics.messages_sent += 1;
-        self.endpoint.statistics.bytes_sent += len as u64;
+        self.complete(1, len);
         if !post.silent {
             let slot = self.writer.slot();
             let entry =
                 Completion::new(CompletionKind::Send, post.context, len, payload.into_buffer());
             slot.fill(entry.with_tag(tag).with_peer(post.peer));
         } else if let Some(buffer) = payload.into_buffer() {
+            cold_path();
             self.litter.push(buffer);
         }
+    }
+
+    /// [Ends](Self::end) so many messages from the front.
+    #[inline(always)]
+    fn end_all(
+        &mut self,
+        transport: &impl Transport,
+        messages: &mut VecDeque<Message>,
+        count: usize,
+    ) {
+        let (mut plain, mut total) = (0, 0);
+        if !transport.shape().settles_later {
+            plain = self.writer.push_run(
+                0..count,
+                #[inline(always)]
+                |_| {
+                    let Message { payload, tag, post, .. } =
+                        messages.pop_front_if(|next| !next.post.silent)?;
+                    total += payload.len();
+                    let entry = Completion::new(
+                        CompletionKind::Send,
+                        post.context,
+                        payload.len(),
+                        Some(payload),
+                    );
+                    Some(entry.with_tag(tag).with_peer(post.peer))
+                },
+            );
+            self.spend(plain, total);
+            self.complete(plain, total);
+        }
+        for message in messages.drain(..count - plain) {
+            let len = message.payload.len();
+            self.end(transport, message, len);
+        }
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, messages: usize, bytes: usize) {
+        self.link.frames_sent += messages as u64;
+        self.link.credit -= bytes + messages * cost(0);
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, messages: usize, bytes: usize) {
+        self.completed += messages as u64;
+        self.endpoint.statistics.messages_sent += messages as u64;
+        self.endpoint.statistics.bytes_sent += bytes as u64;
     }
 
     /// What [`Protocol::count_sends`] must now be given.
@@ -185,6 +232,7 @@ impl Protocol {
     #[inline(always)]
     pub fn count_sends(&mut self, id: Id<Endpoint>, uncounted: Option<u64>) {
         if let Some(amount) = uncounted {
+            cold_path();
             self.endpoints[id].count_many(&mut self.queues, Counted::Sends, true, amount);
         }
     }
@@ -201,10 +249,7 @@ impl Protocol {
         let Some(peer) = messages.front().map(|first| first.post.peer) else { return false };
         let Some(mut way) = self.clearway(id, peer) else { return false };
         let sent = way.emit_all(transport, peer, messages.as_slices().0);
-        for message in messages.drain(..sent) {
-            let len = message.payload.len();
-            way.end(transport, message, len);
-        }
+        way.end_all(transport, messages, sent);
         let uncounted = way.uncounted();
         self.count_sends(id, uncounted);
         sent > 0

@@ -7,10 +7,9 @@ use selvedge_core::provider::Span;
 
 use super::{Channel, LEAD, LINE, PORTION, RING, WRAP, is_mark_for};
 use crate::FrameHeader;
-use crate::ring::prefetch::{self, READ_LEAD};
 
 /// The frames that wait in a [`Channel`].
-pub struct Frames<'a> {
+pub(in crate::ring) struct Frames<'a> {
     channel: &'a mut Channel,
     ring: *mut u8,
     position: u64,
@@ -42,9 +41,6 @@ impl<'a> Iterator for Frames<'a> {
             let word = unsafe { AtomicU64::from_ptr(line.cast()) }.load(Acquire);
             if !is_mark_for(word, position) {
                 break;
-            }
-            if position != self.channel.read {
-                prefetch::fetch(self.ring.wrapping_add((at + READ_LEAD * LINE) % RING));
             }
             let len = word as u32 as usize;
             let mut payload = line.wrapping_add(LEAD);

@@ -13,10 +13,10 @@ mod frames;
 #[cfg(test)]
 mod tests;
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-pub use frames::Frames;
 use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
@@ -26,8 +26,11 @@ use crate::doorbell::{Bell, Doorbell};
 use crate::transport::Caching;
 use crate::{FrameHeader, Outgoing};
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 const RING: usize = 64 << 10;
+/// Frames end by here, and a mark that wraps follows. With the last page untouched, a link that has
+/// filled both rings holds under 128 KiB.
+const LAP: usize = RING - 4096 - LINE;
 /// Space goes back in portions. A writer is stuck only with nearly half in use, so it always gets some.
 const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
 const BAYS: usize = Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD;
@@ -229,9 +232,11 @@ impl Channel {
         let position = self.written;
         let is_plain = frame.payload_len() <= LINE - LEAD
             && position < self.write_limit
+            && position as usize % RING < LAP
             && position >= self.payload_until
             && !self.seems_closed();
         if !is_plain {
+            cold_path();
             let Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching } = frame;
             return self.push_any(a, b, c, prefix, body, caching);
         }
@@ -264,8 +269,8 @@ impl Channel {
         let len = frame.payload_len();
         let size =
             self.ours.footprint(len).expect("the frame is no larger than the transport's shape");
-        let to_end = RING - self.written as usize % RING;
-        let skipped = if size > to_end { to_end } else { 0 };
+        let at = self.written as usize % RING;
+        let skipped = if at + size > LAP { RING - at } else { 0 };
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
         let wanted = end + if size > RESERVE { RESERVE as u64 } else { 0 };
@@ -289,6 +294,12 @@ impl Channel {
         self.commit(position, len as u32, size);
         if size <= WRITE_LEAD * LINE {
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
+        } else if len <= Self::MAX_PAYLOAD && self.rhythm.is_answering(position - skipped as u64) {
+            // The next answer is likely to be as long. The reader watches its first line.
+            (end..end + size as u64)
+                .step_by(LINE)
+                .skip(1)
+                .for_each(|line| prefetch::claim(self.line(self.ours, line)));
         }
         true
     }
@@ -336,7 +347,7 @@ impl Channel {
 
     /// Makes [`has_space`](Self::has_space) ask about any frame, rather than the one last refused.
     pub(super) fn want_any_frame(&mut self) {
-        self.wanted = self.written + (RING / 2 + RESERVE) as u64;
+        self.wanted = self.written + (RING / 2 + (RING - LAP) + RESERVE) as u64;
     }
 
     /// Whether the frame that was last refused would now fit.
@@ -351,12 +362,29 @@ impl Channel {
         if self.rhythm.awaits_answer(self.written) {
             prefetch::fetch(self.line(self.theirs, self.read + LINE as u64));
         }
+        self.is_marked()
+    }
+
+    #[inline(always)]
+    fn is_marked(&self) -> bool {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
-    /// Notes that frames are about to be taken.
+    /// Whether there are frames to take, space to give back or damage to report.
+    #[inline(always)]
+    pub(super) fn has_more(&self) -> bool {
+        self.is_marked() | self.has_space_to_give() | self.is_corrupt
+    }
+
+    /// Notes that frames have been taken.
     #[inline(always)]
     pub(super) fn heard(&mut self) {
+        // Where the sides take turns, the answer's line comes over while the program makes it. Claimed
+        // any sooner, or for a longer frame, the reader has taken it back by then.
+        let was_short = self.payload_until != self.written + RING as u64;
+        if self.rhythm.awaits_answer(self.written) && was_short {
+            prefetch::claim(self.line(self.ours, self.written));
+        }
         self.rhythm.heard(self.written);
     }
 

@@ -79,7 +79,7 @@ struct Tally {
 }
 
 impl Reader for Tally {
-    fn frames(&mut self, _: LinkId, frames: Frames<'_>) {
+    fn frames<'a>(&mut self, _: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
         frames
             .for_each(|(_, payload)| assert!(payload.to_vec().len() <= Channel::MAX_WIDE_PAYLOAD));
     }
@@ -218,4 +218,17 @@ fn long_frames_leave_room_for_an_answer() {
         while channel.push(frame(len)) {}
         assert!(channel.push(frame(40)) && channel.push(frame(0)));
     }
+}
+
+#[test]
+fn the_last_page_of_a_ring_is_never_written() {
+    let ((mut writer, mut reader), body) = (pair(), vec![0xa5; Channel::MAX_WIDE_PAYLOAD]);
+    for len in [0, 40, 4096, Channel::MAX_PAYLOAD, Channel::MAX_WIDE_PAYLOAD, 0] {
+        for number in 0..if len <= LINE { 3000 } else { 100 } {
+            assert!(push(&mut writer, number, &body[..len]));
+            assert_eq!(drain(&mut reader).len(), 1);
+        }
+    }
+    let mut lines = (RING as u64 - 4096..RING as u64).step_by(LINE);
+    assert!(lines.all(|line| writer.mark_at(writer.ours, line).load(Relaxed) == 0));
 }
