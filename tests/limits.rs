@@ -1,51 +1,35 @@
 //! The limits at their defaults, under a cap on memory and on processor time. Past one, the refusal
-//! names the limit and gives the buffer back.
+//! names the limit and gives the buffer back. `LIMITS_PROVIDERS` lists other providers to try.
+
+mod common;
 
 use std::sync::{Arc, Mutex};
 
+use common::{Node, QUEUE_SIZE};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use selvedge::{
-    Access, Address, Atomic, AtomicOp, Backpressure, Buffer, CompletionQueue, Domain, Endpoint,
-    EndpointOptions, EndpointType, Error, Failure, Hints, Memory, Message, PeerId, Receive,
-    SharedBuffer, Token,
+    Access, Address, Atomic, AtomicOp, Backpressure, Buffer, Endpoint, EndpointOptions,
+    EndpointType, Error, Failure, Hints, Memory, Message, PeerId, Receive, SharedBuffer, Token,
 };
 
 const MEMORY_CAP: u64 = 4 << 30;
 const SECONDS_CAP: u64 = 300;
-const QUEUE_SIZE: usize = 1000;
-
-/// An endpoint whose peers make no call, so that whatever waits for them stays outstanding.
-struct Node {
-    domain: Arc<dyn Domain>,
-    queue: Arc<dyn CompletionQueue>,
-    endpoint: Arc<dyn Endpoint>,
-    idle: Arc<dyn Domain>,
-    peers: Vec<Arc<dyn Endpoint>>,
-}
 
 impl Node {
     fn open(provider: &str, endpoint_type: EndpointType) -> Self {
-        let open = || {
-            selvedge::open(&Hints::new().provider(provider).endpoint_type(endpoint_type)).unwrap()
-        };
-        let domain = open();
-        let queue = domain.completion_queue(QUEUE_SIZE).unwrap();
-        let endpoint = domain.endpoint(EndpointOptions::new(&queue)).unwrap();
-        Self { domain, queue, endpoint, idle: open(), peers: Vec::new() }
+        Self::hinted(Hints::new().provider(provider).endpoint_type(endpoint_type))
     }
 
-    fn idle_peer(&mut self) -> PeerId {
-        let options = EndpointOptions::new(&self.idle.completion_queue(1).unwrap());
-        let peer = self.peers.push_mut(self.idle.endpoint(options).unwrap());
-        self.endpoint.peers().insert(peer.address()).unwrap()
+    /// A new endpoint of `idle`, which makes no call, so that whatever waits for it stays outstanding.
+    fn idle_peer(&self, idle: &Self) -> (PeerId, Arc<dyn Endpoint>) {
+        let peer = idle.domain.endpoint(EndpointOptions::new(&idle.queue)).unwrap();
+        (self.insert(peer.address()), peer)
     }
 
     /// Closes, and counts the buffers that come back.
     fn cancel_all(self) -> usize {
         let _ = self.endpoint.close(std::time::Duration::ZERO);
-        let mut entries = Vec::new();
-        self.queue.read(&mut entries, usize::MAX).unwrap();
-        entries.iter_mut().filter_map(|entry| entry.take_buffer()).count()
+        self.read().iter_mut().filter_map(|entry| entry.take_buffer()).count()
     }
 }
 
@@ -56,7 +40,11 @@ fn on_each_provider(test: impl Fn(&str)) {
     for (resource, cap) in [(Resource::As, MEMORY_CAP), (Resource::Cpu, SECONDS_CAP)] {
         setrlimit(resource, Rlimit { current: Some(cap), maximum: Some(cap) }).unwrap();
     }
-    ["shm", "tcp", "scif"].into_iter().for_each(test);
+    std::env::var("LIMITS_PROVIDERS")
+        .as_deref()
+        .unwrap_or("shm,tcp,scif")
+        .split(',')
+        .for_each(test);
 }
 
 /// Posts until one is refused, and returns how many were accepted and why that one was not.
@@ -74,10 +62,11 @@ fn assert_names(error: Error, words: &[&str]) {
 #[test]
 fn outstanding_sends() {
     on_each_provider(|provider| {
-        let mut node = Node::open(provider, EndpointType::Rdm);
+        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
+        let mut peers = Vec::new();
         let large = SharedBuffer::new(vec![0; node.domain.info().limits.max_eager + 1]);
         let mut fill_another = || {
-            let peer = node.idle_peer();
+            let peer = peers.push_mut(node.idle_peer(&idle)).0;
             fill(|| node.endpoint.send(Message::new(large.view()).to(peer)))
         };
         for _ in 0..7 {
@@ -109,8 +98,8 @@ fn outstanding_receives() {
 #[test]
 fn unread_entries_and_waiting_injects() {
     on_each_provider(|provider| {
-        let mut node = Node::open(provider, EndpointType::Rdm);
-        let peer = node.idle_peer();
+        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
+        let peer = node.know(&idle);
         let inject = || node.endpoint.inject(Message::borrowed(&[0; 4096]).to(peer));
         assert_names((0..).find_map(|_| inject().err()).unwrap(), &["16777216 injected bytes"]);
 
@@ -126,11 +115,11 @@ fn unmatched_bytes() {
     on_each_provider(|provider| {
         let (node, sender) =
             (Node::open(provider, EndpointType::Rdm), Node::open(provider, EndpointType::Rdm));
-        let peer = sender.endpoint.peers().insert(node.endpoint.address()).unwrap();
+        let peer = sender.know(&node);
         let payload = SharedBuffer::new(vec![0; 4096]);
         let (accepted, error) = fill(|| {
             assert_eq!(node.queue.read(&mut Vec::new(), 1), Ok(0));
-            sender.queue.read(&mut Vec::new(), usize::MAX).unwrap();
+            sender.read();
             sender.endpoint.send(Message::new(payload.view()).to(peer))
         });
         assert_names(error, &["131072", "peer_depth"]);
@@ -149,8 +138,8 @@ fn sizes() {
             assert_names(error, &[what, &format!("limit of {limit} bytes")])
         };
 
-        let mut node = Node::open(provider, EndpointType::Rdm);
-        let (peer, limits) = (node.idle_peer(), node.domain.info().limits);
+        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
+        let (peer, limits) = (node.know(&idle), node.domain.info().limits);
         let error = node.endpoint.inject(Message::borrowed(&past(limits.max_inject)).to(peer));
         check(error.unwrap_err(), "an inject", limits.max_inject);
         let atomic = Atomic::new(AtomicOp::Sum, &past(limits.max_atomic), Token::from_key(1).at(0));
@@ -160,8 +149,8 @@ fn sizes() {
             limits.max_atomic,
         );
 
-        let mut node = Node::open(provider, EndpointType::Dgram);
-        let (peer, limit) = (node.idle_peer(), node.domain.info().limits.max_message);
+        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Dgram));
+        let (peer, limit) = (node.know(&idle), node.domain.info().limits.max_message);
         check(
             fill(|| node.endpoint.send(Message::new(past(limit)).to(peer))).1,
             "a datagram",

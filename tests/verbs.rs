@@ -1,26 +1,19 @@
 //! What is particular to verbs. These need a device, so `tests/system/run` runs them in its guest.
 #![cfg(feature = "guest-tests")]
 
+mod common;
+
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Duration;
 
+use common::Node;
 use selvedge::*;
 
 const LEN: usize = 100_000;
-const WATCHDOG: Option<Duration> = Some(Duration::from_secs(60));
-
-struct Node {
-    domain: Arc<dyn Domain>,
-    queue: Arc<dyn CompletionQueue>,
-    endpoint: Arc<dyn Endpoint>,
-}
 
 impl Node {
     fn on(provider: &str, device: &str) -> Self {
-        let domain = open(&Hints::new().provider(provider).domain(device)).unwrap();
-        let queue = domain.completion_queue(64).unwrap();
-        Self { endpoint: domain.endpoint(EndpointOptions::new(&queue)).unwrap(), domain, queue }
+        Self::hinted(Hints::new().provider(provider).domain(device))
     }
 
     /// The next entry, while `other` makes progress too.
@@ -39,7 +32,7 @@ impl Node {
 #[test]
 fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
     let (initiator, target) = (Node::on("verbs", "rxe0"), Node::on("verbs", "rxe1"));
-    let peer = initiator.endpoint.peers().insert(target.endpoint.address()).unwrap();
+    let peer = initiator.know(&target);
     let register = || target.domain.register(Memory::new(LEN).unwrap(), Access::all()).unwrap();
     let (region, stale) = (register(), register().token());
     let rma = |token: Token, byte| Rma::new(vec![byte; LEN], token.at(0)).to(peer);
@@ -52,8 +45,7 @@ fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
         // From here the target makes no call, and has no thread.
         initiator.endpoint.write(rma(region.token(), byte)).unwrap();
         initiator.endpoint.read(rma(region.token(), 0).fence()).unwrap();
-        let [_, read] =
-            [0; 2].map(|_| initiator.queue.next(WATCHDOG).unwrap().unwrap().into_result().unwrap());
+        let [_, read] = [0; 2].map(|_| initiator.next().into_result().unwrap());
         assert!(read.bytes() == [byte; LEN] && region.load(LEN - 1) == Ok(byte));
     }
     assert_eq!(initiator.endpoint.statistics().unwrap().retries, 2);
@@ -62,7 +54,7 @@ fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
 #[test]
 fn a_large_message_is_read_while_its_sender_makes_no_call() {
     let (sender, receiver) = (Node::on("verbs", "rxe0"), Node::on("verbs", "rxe1"));
-    let peer = sender.endpoint.peers().insert(receiver.endpoint.address()).unwrap();
+    let peer = sender.know(&receiver);
     let send =
         |buffer: Buffer| sender.endpoint.send(Message::new(buffer).to(peer).silent()).unwrap();
     // The first opens the queue pairs, which takes both sides.
@@ -73,7 +65,7 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
         buffer.fill(7);
         send(buffer);
         receiver.endpoint.recv(Receive::pooled(LEN)).unwrap();
-        assert!(receiver.queue.next(WATCHDOG).unwrap().unwrap().bytes() == [7; LEN]);
+        assert!(receiver.next().bytes() == [7; LEN]);
     }
     let _ = sender.endpoint.close(Duration::ZERO);
 }
@@ -83,7 +75,7 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
 fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
     let pairs = ["verbs", "verbs-ud"].map(|provider| {
         let (node, other) = (Node::on(provider, "rxe0"), Node::on(provider, "rxe1"));
-        let peer = node.endpoint.peers().insert(other.endpoint.address()).unwrap();
+        let peer = node.know(&other);
         node.endpoint
             .send(Message::new(vec![1]).to(peer).level(CompletionLevel::Delivery))
             .unwrap();
@@ -93,7 +85,7 @@ fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
     });
     assert!(Command::new("ip").args(["link", "set", "roce0", "down"]).status().unwrap().success());
     for (node, _) in &pairs {
-        let error = node.queue.next(WATCHDOG).unwrap().unwrap().error().unwrap().to_string();
+        let error = node.next().error().unwrap().to_string();
         assert!(error.contains("the port here went down"), "{error}");
     }
     for provider in ["verbs", "verbs-ud"] {

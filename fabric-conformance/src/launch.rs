@@ -28,6 +28,7 @@ pub(crate) enum Role {
 pub(crate) struct Order {
     pub role: Role,
     pub domain: String,
+    pub is_brief: bool,
     trial: String,
 }
 
@@ -36,6 +37,7 @@ impl Order {
         Self {
             role,
             domain: trial.info.domain.clone(),
+            is_brief: trial.is_brief,
             trial: format!("{} {}", trial.endpoint_type(), trial.name()),
         }
     }
@@ -45,7 +47,8 @@ impl Order {
         let mut lines = text.lines().map(str::to_owned);
         let number = lines.next()?.parse().ok()?;
         let role = if number == 0 { Role::Lead } else { Role::Helper(number) };
-        Some(Self { role, domain: lines.next()?, trial: lines.next()? })
+        let is_brief = lines.next()?.parse().ok()?;
+        Some(Self { role, is_brief, domain: lines.next()?, trial: lines.next()? })
     }
 
     /// Makes a failure in any thread, or the parent's end, end this process.
@@ -78,9 +81,10 @@ impl Launcher {
     pub fn command(&self, order: &Order) -> io::Result<Command> {
         let number = if let Role::Helper(number) = order.role { number } else { 0 };
         let mut command = Command::new(env::current_exe()?);
-        command
-            .args(&self.arguments)
-            .env(VARIABLE, format!("{number}\n{}\n{}", order.domain, order.trial));
+        command.args(&self.arguments).env(
+            VARIABLE,
+            format!("{number}\n{}\n{}\n{}", order.is_brief, order.domain, order.trial),
+        );
         command.stdin(Stdio::null()).stdout(Stdio::null());
         Ok(command)
     }

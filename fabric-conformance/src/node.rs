@@ -16,8 +16,10 @@ pub(crate) fn pattern(len: usize, seed: u64) -> Vec<u8> {
     let word = |index: usize| {
         ((seed << 32 | 0x5e1) ^ index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
     };
-    let mut bytes: Vec<u8> =
-        (0..len.div_ceil(8)).flat_map(|index| word(index).to_le_bytes()).collect();
+    let mut bytes = vec![0; len.next_multiple_of(8)];
+    for (index, place) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+        *place = word(index).to_le_bytes();
+    }
     bytes.truncate(len);
     bytes
 }

@@ -1,6 +1,7 @@
 //! Runs the halves of a case in their own processes.
 
 use std::io::{self, Read, Write};
+use std::ops::Div;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
@@ -54,6 +55,11 @@ impl<'a> Rig<'a> {
 
     pub fn trigger(&self) -> Trigger {
         self.trial.trigger
+    }
+
+    /// So many rounds or bytes, or a quarter as many in a brief run.
+    pub fn load<N: Div<Output = N> + From<u8>>(&self, full: N) -> N {
+        if self.trial.is_brief { full / N::from(4) } else { full }
     }
 
     pub fn open(&self) -> Arc<dyn Domain> {

@@ -17,6 +17,7 @@ pub struct Trial {
     name: String,
     pub(crate) info: Info,
     pub(crate) trigger: Trigger,
+    pub(crate) is_brief: bool,
     case: &'static Case,
 }
 
@@ -57,6 +58,7 @@ pub struct Suite {
     launcher: Launcher,
     hints: Hints,
     watchdog: Duration,
+    is_brief: bool,
 }
 
 impl fmt::Debug for Suite {
@@ -78,10 +80,15 @@ impl Suite {
         arguments: impl IntoIterator<Item = impl Into<OsString>>,
     ) -> Self {
         let launcher = Launcher::new(arguments.into_iter().map(Into::into).collect());
-        let suite =
-            Self { provider, launcher, hints: Hints::new(), watchdog: Self::DEFAULT_WATCHDOG };
+        let suite = Self {
+            provider,
+            launcher,
+            hints: Hints::new(),
+            watchdog: Self::DEFAULT_WATCHDOG,
+            is_brief: false,
+        };
         match Order::received() {
-            Some(order) => suite.domain(&order.domain).obey(&order),
+            Some(order) => suite.domain(&order.domain).brief(order.is_brief).obey(&order),
             None => suite,
         }
     }
@@ -100,6 +107,11 @@ impl Suite {
     /// Sets how long a case may take before it counts as hung.
     pub fn watchdog(self, watchdog: Duration) -> Self {
         Self { watchdog, ..self }
+    }
+
+    /// Gives the longest cases a quarter of their rounds and bytes, for an emulated machine.
+    pub fn brief(self, is_brief: bool) -> Self {
+        Self { is_brief, ..self }
     }
 
     /// Every case, on each type of endpoint that the domain offers and the case applies to.
@@ -129,6 +141,7 @@ impl Suite {
                     name: format!("{}{suffix}", case.name()),
                     info: info.clone(),
                     trigger,
+                    is_brief: self.is_brief,
                     case,
                 }));
             }

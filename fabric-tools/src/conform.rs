@@ -24,6 +24,9 @@ pub struct Args {
     /// Seconds that a case may take before it counts as hung
     #[arg(long, value_name = "SECONDS", default_value_t = Suite::DEFAULT_WATCHDOG.as_secs())]
     watchdog: u64,
+    /// Give the longest cases a quarter of their rounds and bytes, for an emulated machine
+    #[arg(long)]
+    brief: bool,
     /// Print one JSON object per line
     #[arg(long)]
     json: bool,
@@ -33,6 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     let candidate = args.selection.best(args.endpoint_type)?;
     let suite = Suite::new(candidate.provider, std::env::args_os().skip(1))
         .domain(&candidate.info.domain)
+        .brief(args.brief)
         .watchdog(Duration::from_secs(args.watchdog));
     let mut trials = suite.trials()?;
     trials.retain(|trial| {

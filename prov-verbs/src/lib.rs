@@ -10,6 +10,8 @@ mod ports;
 mod rc;
 mod sys;
 mod ud;
+#[cfg(all(test, feature = "system-tests"))]
+mod victim;
 
 use std::sync::Arc;
 

@@ -49,7 +49,7 @@ impl Pair {
             let member = scope.spawn(|| self.join(1).map(member));
             self.lane.endpoint.recv(Receive::pooled(8).tag(HELLO)).unwrap();
             self.lane.queue.next(Some(WATCHDOG)).unwrap().unwrap();
-            let peer = self.lane.know(self.real.endpoint.address());
+            let peer = self.lane.insert(self.real.endpoint.address());
             for (tag, bytes) in messages {
                 self.lane.endpoint.inject(Message::borrowed(bytes).to(peer).tag(*tag)).unwrap();
             }
@@ -89,7 +89,7 @@ proptest! {
     #[test]
     fn only_the_right_greeting_forms_a_group(damage in damage(), rank in prop_oneof![0..3u64, any::<u64>()]) {
         let (pair, hello) = (Pair::new(), damage.to(2u64.to_le_bytes()));
-        let peer = pair.lane.know(pair.real.endpoint.address());
+        let peer = pair.lane.insert(pair.real.endpoint.address());
         // It waits in the ring, since rank 0 makes no progress before it has opened its lane.
         pair.lane.endpoint.inject(Message::borrowed(&hello).to(peer).tag(HELLO).data(rank)).unwrap();
         let formed = pair.join(0).map(drop);

@@ -2,6 +2,8 @@
 //!
 //! `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer campaign, or another one.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod forms;
 mod groups;
 mod mangle;

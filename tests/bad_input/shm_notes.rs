@@ -146,7 +146,7 @@ fn is_woken_by_socket(bell: OwnedFd) -> bool {
     socket.send(&note(WANT_PIDFD, 0), &[]);
     victim.until(|_| socket.receive().ok().filter(|(heard, _)| *heard == note(PIDFD, 0)));
     channel.write_all_at(&1u32.to_ne_bytes(), ACCEPTORS_DOORBELL).unwrap();
-    let peer = victim.node.know(&address);
+    let peer = victim.node.insert(&address);
     victim.node.endpoint.inject(Message::borrowed(b"x").to(peer)).unwrap();
     socket.receive().is_ok_and(|(heard, _)| heard == note(BELL, 0))
 }

@@ -126,7 +126,7 @@ proptest! {
         let provider = if has_key { Tcp::new().key("right") } else { Tcp::new() };
         let mut victim = Victim::new(provider, &Hints::new().endpoint_type(EndpointType::Dgram));
         let (socket, mut valid) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 200]);
-        let peer = victim.node.know(&Address::new("tcp", socket.local_addr().unwrap()).unwrap());
+        let peer = victim.node.insert(&Address::new("tcp", socket.local_addr().unwrap()).unwrap());
         victim.node.endpoint.inject(Message::borrowed(&[1; 40]).to(peer).tag(7)).unwrap();
         socket.set_read_timeout(Some(WATCHDOG)).unwrap();
         let len = socket.recv(&mut valid).unwrap();

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use selvedge::*;
 
+pub use crate::common::Node;
+
 pub const WATCHDOG: Duration = Duration::from_secs(120);
 const CHAT: u64 = u64::MAX;
 const FIRST: u64 = 1;
@@ -37,28 +39,11 @@ pub fn pattern(len: usize) -> Vec<u8> {
     bytes
 }
 
-pub struct Node {
-    pub domain: Arc<dyn Domain>,
-    pub queue: Arc<dyn CompletionQueue>,
-    pub endpoint: Arc<dyn Endpoint>,
-}
-
 impl Node {
     pub fn open(provider: impl Provider + 'static, hints: &Hints) -> Self {
         let provider: Arc<dyn Provider> = Arc::new(provider);
         let domain = Discovery::among(&[provider], hints).best().unwrap().open().unwrap();
-        let queue = domain.completion_queue(1 << 20).unwrap();
-        Self { endpoint: domain.endpoint(EndpointOptions::new(&queue)).unwrap(), domain, queue }
-    }
-
-    pub fn know(&self, address: &Address) -> PeerId {
-        self.endpoint.peers().insert(address).unwrap()
-    }
-
-    pub fn read(&self) -> Vec<Completion> {
-        let mut entries = Vec::new();
-        self.queue.read(&mut entries, usize::MAX).unwrap();
-        entries
+        Self::of(domain, 1 << 20)
     }
 
     /// Sends `len` bytes from the pool, and as many from the heap.
@@ -94,7 +79,7 @@ impl Victim {
 
     /// Starts one of each operation on `address`, most of them of `len` bytes. One can only fail.
     pub fn engage(&mut self, address: &Address, token: Token, len: usize) {
-        let (endpoint, peer) = (&self.node.endpoint, self.node.know(address));
+        let (endpoint, peer) = (&self.node.endpoint, self.node.insert(address));
         let mut lend = |len| {
             let context = self.lent.len() as u64 + 1;
             self.lent.insert(context, len);
@@ -117,7 +102,7 @@ impl Victim {
     /// Starts messages of `len` bytes each way between it and the good peer.
     pub fn chat(&mut self, len: usize) {
         for (own, other) in [(&self.node, &self.friend), (&self.friend, &self.node)] {
-            let peer = own.know(other.endpoint.address());
+            let peer = own.insert(other.endpoint.address());
             own.send_both(peer, CHAT, len, [CHAT; 2]);
             for _ in 0..2 {
                 let receive = Receive::new(vec![0; len]).from(peer).tag(CHAT);
@@ -193,7 +178,7 @@ impl Partner {
         for tag in [FIRST, LARGE, LARGE] {
             node.endpoint.recv(Receive::new(vec![0; len]).tag(tag).context(tag)).unwrap();
         }
-        Self { victim: node.know(victim.node.endpoint.address()), node, region }
+        Self { victim: node.insert(victim.node.endpoint.address()), node, region }
     }
 
     pub fn turn(&self) {

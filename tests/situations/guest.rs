@@ -42,10 +42,7 @@ fn the_routable_gid_is_chosen_unless_overridden() {
 }
 
 fn node_on(provider: &str, domain: &str, kind: EndpointType) -> Node {
-    let domain = open(&Hints::new().provider(provider).domain(domain).endpoint_type(kind)).unwrap();
-    let queue = domain.completion_queue(1024).unwrap();
-    Node { endpoint: domain.endpoint(EndpointOptions::new(&queue)).unwrap(), domain, queue }
-        .driven()
+    Node::hinted(Hints::new().provider(provider).domain(domain).endpoint_type(kind)).driven()
 }
 
 fn drops_on(link: &str) -> u64 {

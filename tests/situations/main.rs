@@ -1,5 +1,7 @@
 //! What is too heavy for the suite, or needs a process with limits of its own.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod descriptors;
 #[cfg(all(feature = "root-tests", feature = "guest-tests"))]
 mod guest;

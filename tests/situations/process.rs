@@ -2,17 +2,15 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::time::Duration;
+
 use std::{env, fs, thread};
 
-use selvedge::{
-    Address, Buffer, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, Hints,
-    Message, PeerId, Receive,
-};
+use selvedge::{Address, Buffer, EndpointOptions, Hints, Message, Receive};
+
+pub use crate::common::Node;
+use crate::common::{QUEUE_SIZE, WATCHDOG};
 
 const PART: &str = "SELVEDGE_TEST_PART";
-const WATCHDOG: Duration = Duration::from_secs(300);
 
 /// What this process was started to do, if it is not the test itself.
 pub fn part() -> Option<String> {
@@ -65,12 +63,6 @@ pub fn status(name: &str) -> usize {
     status.lines().find_map(figure).unwrap()
 }
 
-pub struct Node {
-    pub domain: Arc<dyn Domain>,
-    pub queue: Arc<dyn CompletionQueue>,
-    pub endpoint: Arc<dyn Endpoint>,
-}
-
 impl Node {
     pub fn bind(address: Option<&Address>) -> selvedge::Result<Self> {
         Self::open("shm", address)
@@ -78,7 +70,7 @@ impl Node {
 
     pub fn open(provider: &str, address: Option<&Address>) -> selvedge::Result<Self> {
         let domain = selvedge::open(&Hints::new().provider(provider))?;
-        let queue = domain.completion_queue(1024)?;
+        let queue = domain.completion_queue(QUEUE_SIZE)?;
         let options = address
             .cloned()
             .into_iter()
@@ -88,20 +80,6 @@ impl Node {
 
     pub fn new() -> Self {
         Self::bind(None).unwrap()
-    }
-
-    pub fn next(&self) -> Completion {
-        self.queue.next(Some(WATCHDOG)).unwrap().expect("no entry came")
-    }
-
-    /// Keeps it moving between calls.
-    pub fn driven(self) -> Self {
-        self.queue.wait_fd().unwrap();
-        self
-    }
-
-    pub fn know(&self, other: &Self) -> PeerId {
-        self.endpoint.peers().insert(other.endpoint.address()).unwrap()
     }
 
     /// Sends `payload` to another endpoint of its domain, and checks what arrives.

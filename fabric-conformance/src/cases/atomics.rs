@@ -131,26 +131,26 @@ fn the_longest_array_and_bad_arguments(rig: &Rig) {
 }
 
 fn remote_and_local_updates_are_atomic(rig: &Rig) {
-    const COUNT: u64 = 5000;
+    let count: u64 = rig.load(5000);
     rig.pair(
         |node| {
             let (_fd, region) = (node.queue.wait_fd().unwrap(), node.expose(8, Access::all()));
             region.copy_in(0, &[0; 8]).unwrap();
             node.partner.sync();
             let mut own = 0;
-            while region.atomic(0, Sum, 1u64).unwrap() - own < COUNT {
+            while region.atomic(0, Sum, 1u64).unwrap() - own < count {
                 own += 1;
             }
             node.sync();
-            assert_eq!(region.load(0), Ok(COUNT + own + 1));
+            assert_eq!(region.load(0), Ok(count + own + 1));
         },
         |node| {
             let remote = node.token().at(0);
             node.sync();
-            (0..COUNT).for_each(|_| {
+            (0..count).for_each(|_| {
                 node.endpoint.atomic(Atomic::new(Sum, &[1u64], remote).to(node.peer)).unwrap()
             });
-            node.expect_successes(COUNT as usize);
+            node.expect_successes(count as usize);
             node.sync();
         },
     );

@@ -198,17 +198,17 @@ fn a_flood_is_bounded_and_a_wanted_message_gets_past(rig: &Rig) {
 }
 
 fn small_sends_complete_without_receives_under_the_cap(rig: &Rig) {
-    const COUNT: u64 = 10_000;
+    let count: u64 = rig.load(10_000);
     rig.pair(
         |node| {
             node.partner.sync();
             node.sync();
-            (0..COUNT).for_each(|seed| drop(node.expect_message(64, seed)));
+            (0..count).for_each(|seed| drop(node.expect_message(64, seed)));
         },
         |node| {
-            (0..COUNT).for_each(|seed| node.send(node.message(64, seed)));
+            (0..count).for_each(|seed| node.send(node.message(64, seed)));
             node.sync();
-            node.expect_successes(COUNT as usize);
+            node.expect_successes(count as usize);
             node.sync();
         },
     );

@@ -136,11 +136,11 @@ fn an_endpoint_can_send_to_itself(rig: &Rig) {
 }
 
 fn many_peers_reach_one_endpoint(rig: &Rig) {
-    const PEERS: u64 = 300;
+    let peers: u64 = rig.load(300);
     rig.pair(
         |node| {
             let mut seen = Vec::new();
-            for _ in 0..PEERS {
+            for _ in 0..peers {
                 node.post(room(100));
                 let entry = node.next();
                 assert_holds(&entry, 100, entry.data().unwrap());
@@ -148,7 +148,7 @@ fn many_peers_reach_one_endpoint(rig: &Rig) {
             }
             seen.sort();
             seen.dedup();
-            assert_eq!(seen.len() as u64, PEERS);
+            assert_eq!(seen.len() as u64, peers);
             node.sync();
         },
         |node| {
@@ -160,8 +160,8 @@ fn many_peers_reach_one_endpoint(rig: &Rig) {
                 endpoint.send(node.message(100, seed).data(seed)).unwrap();
                 endpoint
             };
-            let _endpoints: Vec<_> = (0..PEERS).map(start).collect();
-            node.expect_successes(PEERS as usize);
+            let _endpoints: Vec<_> = (0..peers).map(start).collect();
+            node.expect_successes(peers as usize);
             node.sync();
         },
     );
@@ -205,17 +205,17 @@ fn death_fails_only_what_names_the_peer(rig: &Rig) {
 }
 
 fn a_blocked_sender_is_released(rig: &Rig) {
-    const COUNT: u64 = 20_000;
+    let count: u64 = rig.load(20_000);
     rig.pair(
         |node| {
             node.send_whole(node.message(8, 0));
             node.sync();
             node.partner.stop();
-            (0..COUNT).for_each(|seed| node.send(node.message(2000, seed)));
+            (0..count).for_each(|seed| node.send(node.message(2000, seed)));
             node.partner.kill();
-            let mut entries = node.sorted(COUNT as usize);
-            assert!(entries.iter().map(|entry| entry.context()).eq(0..COUNT));
-            assert_peer_gone(&entries[COUNT as usize - 1]);
+            let mut entries = node.sorted(count as usize);
+            assert!(entries.iter().map(|entry| entry.context()).eq(0..count));
+            assert_peer_gone(&entries[count as usize - 1]);
             entries.iter().filter(|entry| entry.error().is_some()).for_each(assert_peer_gone);
             assert!(entries.iter_mut().all(|entry| entry.take_buffer().is_some()));
             if node.peer.is_some() {
@@ -230,18 +230,18 @@ fn a_blocked_sender_is_released(rig: &Rig) {
 }
 
 fn a_stopped_peer_delays_no_other_and_can_be_removed(rig: &Rig) {
-    const LEN: usize = 32 << 20;
+    let len: usize = rig.load(32 << 20);
     rig.pair(
         |node| {
-            let mut buffer = node.domain.alloc(LEN).unwrap();
+            let mut buffer = node.domain.alloc(len).unwrap();
             buffer.fill(1);
             node.send(Message::new(buffer).to(node.peer).tag(1).context(0));
-            node.send(Message::new(vec![1; LEN]).to(node.peer).tag(1).context(1));
+            node.send(Message::new(vec![1; len]).to(node.peer).tag(1).context(1));
             node.send_whole(node.message(8, 0));
             node.post(room(8).from(node.peer).context(2));
             node.sync();
             node.partner.stop();
-            (0..5000).for_each(|_| node.send(node.message(2000, 3).silent()));
+            (0..rig.load(5000)).for_each(|_| node.send(node.message(2000, 3).silent()));
 
             reach_a_neighbour(node);
 
@@ -266,7 +266,7 @@ fn a_stopped_peer_delays_no_other_and_can_be_removed(rig: &Rig) {
             node.sync();
             // Without progress, so that the receives are posted before the removal is noticed.
             node.partner.sync();
-            claims.into_iter().for_each(|claim| node.post(room(LEN).claimed(claim)));
+            claims.into_iter().for_each(|claim| node.post(room(len).claimed(claim)));
             for entry in node.sorted(2) {
                 assert!(
                     entry.error().is_some() || !entry.bytes().contains(&2),

@@ -1,6 +1,6 @@
 //! The four clauses of the readiness contract, level- and edge-triggered.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use selvedge::{Access, Completion, CompletionKind, Error, Peek, Rma, WaitObject};
@@ -31,7 +31,7 @@ fn clause1_quiet_after_each_read(rig: &Rig) {
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
-            for round in 0..1000 {
+            for round in 0..rig.load(1000) {
                 node.post(room(8));
                 node.partner.tell(&[]);
                 assert_holds(&watcher.collect(&*node.queue, 1)[0], 8, round);
@@ -40,7 +40,7 @@ fn clause1_quiet_after_each_read(rig: &Rig) {
             watcher.assert_quiet();
         },
         |node| {
-            for round in 0..1000 {
+            for round in 0..rig.load(1000) {
                 node.partner.await_driving(&node.domain);
                 node.partner.hear();
                 node.send_whole(node.message(8, round));
@@ -89,16 +89,16 @@ fn clause1_a_peer_leaving_is_silent(rig: &Rig) {
 }
 
 fn clause1_injects_and_credits_are_silent(rig: &Rig) {
-    const COUNT: u64 = 5000;
+    let count: u64 = rig.load(5000);
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
-            (0..COUNT).for_each(|seed| node.inject(32, seed));
+            (0..count).for_each(|seed| node.inject(32, seed));
             node.partner.sync();
             watcher.assert_quiet();
         },
         |node| {
-            (0..COUNT).for_each(|seed| drop(node.expect_message(32, seed)));
+            (0..count).for_each(|seed| drop(node.expect_message(32, seed)));
             node.sync();
         },
     );
@@ -152,11 +152,11 @@ fn clause2_no_need_to_drain(rig: &Rig) {
 
 /// Each message waits for the answer to the last, so one lost wake-up stops everything.
 fn clause2_a_racing_sender_is_never_missed(rig: &Rig) {
-    const ROUNDS: u64 = 1000;
+    let rounds: u64 = rig.load(1000);
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
-            for round in 0..ROUNDS {
+            for round in 0..rounds {
                 (0..2).for_each(|_| node.post(room(8)));
                 watcher
                     .collect(&*node.queue, 2)
@@ -166,10 +166,11 @@ fn clause2_a_racing_sender_is_never_missed(rig: &Rig) {
             }
         },
         |node| {
-            for round in 0..ROUNDS {
+            for round in 0..rounds {
                 node.inject(8, round);
                 // The second message lands at a different point of the reader's cycle each time.
-                (0..round * 37 % 2000).for_each(|_| std::hint::spin_loop());
+                let until = Instant::now() + Duration::from_nanos(round * 37 % 2000 * 25);
+                while Instant::now() < until {}
                 node.inject(8, round);
                 node.expect_message(0, 0);
             }
@@ -197,7 +198,7 @@ fn clause2_pushed_entries_and_errors_wake(rig: &Rig) {
 }
 
 fn clause3_a_large_send_goes_on_asleep(rig: &Rig) {
-    let len = rig.info().limits.max_message.min(64 << 20);
+    let len = rig.info().limits.max_message.min(rig.load(64 << 20));
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
@@ -221,18 +222,18 @@ fn clause3_a_large_send_goes_on_asleep(rig: &Rig) {
 }
 
 fn clause3_a_backlog_goes_on_asleep(rig: &Rig) {
-    const COUNT: u64 = 4000;
+    let count: u64 = rig.load(4000);
     rig.pair(
         |node| {
             let watcher = Watcher::new(&*node.queue, rig.trigger());
-            (0..COUNT).for_each(|seed| node.send(node.message(1000, seed).silent().more()));
+            (0..count).for_each(|seed| node.send(node.message(1000, seed).silent().more()));
             node.partner.sync();
             node.partner.sync();
             assert!(!watcher.fires_now(), "silent sends made the fd readable");
         },
         |node| {
             node.partner.sync();
-            (0..COUNT).for_each(|seed| drop(node.expect_message(1000, seed)));
+            (0..count).for_each(|seed| drop(node.expect_message(1000, seed)));
             node.sync();
         },
     );
@@ -303,7 +304,7 @@ fn every_way_of_reading_sees_all_32_sends(rig: &Rig) {
         Block,
         Fd,
     }
-    let lens = [8, rig.info().limits.max_message.min(100_000)];
+    let lens = [8, rig.info().limits.max_message.min(rig.load(100_000))];
     let runs = || {
         [Way::Poll, Way::Block, Way::Fd]
             .into_iter()
@@ -357,7 +358,7 @@ fn every_way_of_reading_sees_all_32_sends(rig: &Rig) {
 fn a_wait_times_out_and_is_woken(rig: &Rig) {
     let queue = rig.open().completion_queue(1).unwrap();
     for timeout in [Duration::ZERO, QUIET] {
-        let start = std::time::Instant::now();
+        let start = Instant::now();
         assert!(queue.next(Some(timeout)).unwrap().is_none());
         assert!(start.elapsed() >= timeout, "the wait returned early");
     }

@@ -30,7 +30,7 @@ fn many_endpoints_share_a_queue(rig: &Rig) {
 
 fn many_threads_post_and_read(rig: &Rig) {
     const THREADS: u64 = 4;
-    const EACH: u64 = 1500;
+    let each: u64 = rig.load(1500);
     let part = |node: &mut Node| {
         let node = &*node;
         let len = |seed: u64| if seed.is_multiple_of(100) { node.large() } else { 40 };
@@ -38,7 +38,7 @@ fn many_threads_post_and_read(rig: &Rig) {
         thread::scope(|scope| {
             for number in 0..THREADS {
                 scope.spawn(move || {
-                    for seed in number * EACH..(number + 1) * EACH {
+                    for seed in number * each..(number + 1) * each {
                         node.post(room(len(seed)).tag(number).context(seed));
                         node.send(node.message(len(seed), seed).tag(number));
                     }
@@ -65,10 +65,10 @@ fn many_threads_post_and_read(rig: &Rig) {
                     }
                 });
             }
-            let mut contexts: Vec<_> = seen.iter().take(2 * (THREADS * EACH) as usize).collect();
+            let mut contexts: Vec<_> = seen.iter().take(2 * (THREADS * each) as usize).collect();
             (0..THREADS).for_each(|_| node.queue.push(0).unwrap());
             contexts.sort_unstable();
-            assert!(contexts.into_iter().eq((0..2 * THREADS * EACH).map(|index| index / 2)));
+            assert!(contexts.into_iter().eq((0..2 * THREADS * each).map(|index| index / 2)));
         });
         node.expect_nothing();
     };

@@ -68,7 +68,7 @@ impl RcTransport {
         }
     }
 
-    fn accept(&mut self, mut id: CmId, data: &[u8]) -> Result<usize> {
+    pub(super) fn accept(&mut self, mut id: CmId, data: &[u8]) -> Result<usize> {
         let (credit, reads) = read_greeting(data)?;
         id.relabel(Label::Link(self.links.vacant_key()).into());
         let index = self.add_link(id)?;

@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 mod connect;
+#[cfg(all(test, feature = "system-tests"))]
+mod forged;
 mod link;
 mod rdma;
 

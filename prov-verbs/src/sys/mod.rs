@@ -5,7 +5,7 @@ mod abi;
 mod address_handle;
 mod cm;
 mod device;
-#[cfg(all(test, feature = "header-tests"))]
+#[cfg(all(test, feature = "system-tests"))]
 mod layout;
 mod library;
 mod pair;

@@ -13,7 +13,7 @@ use crate::sys::{AddressHandle, AhAttr, CmEvent, WorkCompletion};
 const LOOKUPS: u32 = 15;
 
 impl UdTransport {
-    fn learn(&mut self, mut path: AhAttr, queue_pair: u32) -> Result<Route> {
+    pub(super) fn learn(&mut self, mut path: AhAttr, queue_pair: u32) -> Result<Route> {
         // Each lookup has a label of its own, which would cost a handle each.
         path.flow_label = 0;
         let handle = match self.paths.entry(path) {

@@ -4,6 +4,8 @@
 //! then opens it at the other side, under the random number that both sides know it by.
 #![allow(unsafe_code)]
 
+#[cfg(all(test, feature = "system-tests"))]
+mod forged;
 mod meeting;
 
 use std::collections::VecDeque;

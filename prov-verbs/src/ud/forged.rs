@@ -1,0 +1,101 @@
+//! Packets that no honest peer sends. These tests need a device.
+
+use fastrand::Rng;
+use rustc_hash::FxHashSet;
+
+use super::*;
+use crate::VerbsUd;
+use crate::victim::{Victim, eventually, garbage, port, rounds};
+
+struct Forger {
+    transport: UdTransport,
+    address: Address,
+    names: FxHashSet<u64>,
+}
+
+impl Forger {
+    fn new() -> Self {
+        let mut transport =
+            UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], Duration::MAX).unwrap();
+        Self { address: transport.bind(None).unwrap().1, transport, names: FxHashSet::default() }
+    }
+
+    /// Has the victim open a link. Returns the way back, and the lead of an honest answer.
+    fn meet(&mut self, victim: &Victim) -> (Route, Lead) {
+        victim.engage(&self.address);
+        let own = &mut self.transport;
+        eventually(|| {
+            if let Some((_, CmEvent::Request { id, .. })) = own.fabric.channel.next_event() {
+                id.accept(own.pair.number, 0, &[]).unwrap();
+            }
+            own.refill().unwrap();
+            own.fabric.drain();
+            let done = own.fabric.polled.pop()?;
+            if !own.inbox.spend(&done) {
+                own.on_sent(done.wr_id);
+                return None;
+            }
+            let (active, datagram) = (&own.fabric.active, own.inbox.bytes(&done));
+            let (lead, _) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>().unwrap();
+            (lead.door != 0 && self.names.insert(lead.name.get())).then_some(())?;
+            let path =
+                AddressHandle::return_path(&active.device, active.port.number, done, datagram);
+            let answer = Lead {
+                door: U16::ZERO,
+                name: (lead.name.get() ^ 1).into(),
+                header: Header::default(),
+                ..lead
+            };
+            Some((own.learn(path.unwrap(), done.src_qp).unwrap(), answer))
+        })
+    }
+
+    fn send(&mut self, route: Route, lead: &[u8], rest: &[u8]) {
+        let packet = self.transport.fabric.packets.of([lead.into(), rest.into()]).unwrap();
+        self.transport.sends.push_back((route, packet));
+        self.transport.post();
+    }
+}
+
+/// A header whose numbers are mostly within the window.
+fn header(random: &mut Rng) -> Header {
+    let mut number =
+        || [random.u64(..3), random.u64(..70), random.u64(..)][random.usize(..3)].to_le();
+    zerocopy::transmute!([number(), number(), number()])
+}
+
+#[test]
+fn another_version_and_a_short_frame_are_named() {
+    let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
+    let (route, lead) = forger.meet(&victim);
+    forger.send(route, Lead { version: VERSION + 1, ..lead }.as_bytes(), &[]);
+    assert_eq!(victim.cause(), "it speaks verbs-ud version 2, not 1");
+
+    let (route, lead) = forger.meet(&victim);
+    forger.send(route, lead.as_bytes(), &[6; FrameHeader::LEN - 1]);
+    assert_eq!(victim.cause(), "it was cut off, having sent a malformed packet");
+}
+
+#[test]
+fn garbage_ends_only_its_own_link() {
+    let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
+    let door = forger.transport.fabric.parse(victim.endpoint.address()).unwrap().port().into();
+    for mut random in rounds() {
+        let (route, honest) = forger.meet(&victim);
+        for _ in 0..random.usize(1..20) {
+            let mut lead = Lead { header: header(&mut random), ..honest };
+            if random.u8(..4) == 0 {
+                (lead.door, lead.name) = (door, random.u64(..).into());
+            }
+            let len = if random.u8(..8) == 0 {
+                random.usize(..size_of::<Lead>())
+            } else {
+                size_of::<Lead>()
+            };
+            forger.send(route, &lead.as_bytes()[..len], &garbage(&mut random, 400));
+        }
+        forger.send(route, Lead { is_reset: 1, ..honest }.as_bytes(), &[]);
+        let cause = victim.cause();
+        assert!(!cause.contains("silent"), "{cause}");
+    }
+}
