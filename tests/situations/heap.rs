@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use selvedge::{Buffer, Error, Message, Receive};
+use selvedge::{Buffer, Error, Message, Peek, Receive};
 
 use crate::process::Node;
 
@@ -58,4 +58,21 @@ fn they_arrive_from_a_sender_that_works_in_fits_and_starts() {
             entries.remove(0).into_result().unwrap();
         }
     });
+}
+
+#[test]
+fn a_receiver_with_a_full_ring_answers_before_its_last_call() {
+    let (sender, receiver) = (Node::new(), Node::new());
+    let (there, back) = (sender.know(&receiver), receiver.know(&sender));
+    sender.endpoint.send(Message::new(vec![1; 100_000]).to(there)).unwrap();
+    receiver.endpoint.watch(Peek::new()).unwrap();
+    receiver.next().into_result().unwrap();
+    for len in [992; 50].into_iter().chain([0; 300]) {
+        receiver.endpoint.inject(Message::borrowed(&vec![0; len]).to(back)).unwrap();
+    }
+    assert!(receiver.endpoint.statistics().unwrap().stalls > 0, "the ring did not fill");
+    receiver.endpoint.recv(Receive::new(vec![0; 100_000])).unwrap();
+    receiver.next().into_result().unwrap();
+    sender.next().into_result().unwrap();
+    let _ = receiver.endpoint.close(std::time::Duration::ZERO);
 }

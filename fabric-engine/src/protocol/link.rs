@@ -13,7 +13,7 @@ use super::outbound::Op;
 use super::race::Records;
 use super::{Endpoint, Violation};
 use crate::table::Id;
-use crate::transport::Caching;
+use crate::transport::{Caching, Handling};
 use crate::wire::{Frame, Grant, Reach};
 use crate::{LinkId, Outgoing, Shape, Transport};
 
@@ -141,8 +141,11 @@ impl Link {
         caching: Caching,
     ) -> bool {
         let grant = Grant { credit: self.owed as u32, congested: self.withheld > 0 };
+        // A fetch may be queued ahead of the answer that makes it needless.
+        let is_answer = matches!(frame, Frame::Done { .. } | Frame::Fetch { .. });
+        let handling = Handling { caching, is_answer };
         if !frame
-            .encode(grant, body, |frame| transport.send(self.id, Outgoing { caching, ..frame }))
+            .encode(grant, body, |frame| transport.send(self.id, Outgoing { handling, ..frame }))
         {
             return false;
         }

@@ -61,11 +61,20 @@ impl FrameHeader {
 pub type Cause = Cow<'static, str>;
 
 /// How to write a frame to memory that the peer shares.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Caching {
+    #[default]
     Usual,
     /// Straight to memory, which a far core reads sooner than it does this core's cache.
     Bypass,
+}
+
+/// What the engine tells a ring about a frame.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Handling {
+    pub caching: Caching,
+    /// Whether the peer's operation waits for it.
+    pub is_answer: bool,
 }
 
 /// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.
@@ -78,14 +87,14 @@ pub struct Outgoing<'a> {
     pub prefix: &'a [u8],
     /// The rest of the payload.
     pub body: Span<'a>,
-    pub(crate) caching: Caching,
+    pub(crate) handling: Handling,
 }
 
 impl<'a> Outgoing<'a> {
     /// A frame that a transport makes itself.
     #[inline(always)]
     pub fn new(header: FrameHeader, prefix: &'a [u8], body: Span<'a>) -> Self {
-        Self { header, prefix, body, caching: Caching::Usual }
+        Self { header, prefix, body, handling: Handling::default() }
     }
 
     /// The bytes in the payload.

@@ -23,7 +23,7 @@ use selvedge_core::{Error, Memory, Result};
 use super::prefetch::{self, Rhythm, WRITE_LEAD};
 use super::uncached;
 use crate::doorbell::{Bell, Doorbell};
-use crate::transport::Caching;
+use crate::transport::{Caching, Handling};
 use crate::{FrameHeader, Outgoing};
 
 pub(super) const LINE: usize = 64;
@@ -34,9 +34,9 @@ const LAP: usize = RING - 4096 - LINE;
 /// Space goes back in portions. A writer is stuck only with nearly half in use, so it always gets some.
 const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
 const BAYS: usize = Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD;
-/// Room that longer frames leave, so that bulk data can't hold back the answer to a message that
-/// has been received. Its receiver may make no further call.
-const RESERVE: usize = 1024;
+/// Room that only answers may use: sixteen lines, and the skip at a lap's end. Otherwise other traffic
+/// could hold back the answer to a message that has been received, whose receiver may make no further call.
+const RESERVE: usize = 16 * LINE + (RING - LAP);
 const CONTROL: usize = 4096;
 /// The mark and the header.
 const LEAD: usize = 32;
@@ -231,14 +231,14 @@ impl Channel {
     pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
         let position = self.written;
         let is_plain = frame.payload_len() <= LINE - LEAD
-            && position < self.write_limit
+            && position + (RESERVE as u64) < self.write_limit
             && position as usize % RING < LAP
             && position >= self.payload_until
             && !self.seems_closed();
         if !is_plain {
             cold_path();
-            let Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching } = frame;
-            return self.push_any(a, b, c, prefix, body, caching);
+            let Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling } = frame;
+            return self.push_any(a, b, c, prefix, body, handling);
         }
         self.write(position, self.line(self.ours, position).wrapping_add(LEAD), frame);
         self.commit(position, frame.payload_len() as u32, LINE);
@@ -263,9 +263,9 @@ impl Channel {
         c: u64,
         prefix: &[u8],
         body: Span<'_>,
-        caching: Caching,
+        handling: Handling,
     ) -> bool {
-        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, caching };
+        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling };
         let len = frame.payload_len();
         let size =
             self.ours.footprint(len).expect("the frame is no larger than the transport's shape");
@@ -273,7 +273,7 @@ impl Channel {
         let skipped = if at + size > LAP { RING - at } else { 0 };
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
-        let wanted = end + if size > RESERVE { RESERVE as u64 } else { 0 };
+        let wanted = end + if handling.is_answer { 0 } else { RESERVE as u64 };
         if (wanted > self.write_limit && wanted > self.refresh_limit()) || self.seems_closed() {
             self.wanted = wanted;
             return false;
@@ -313,7 +313,7 @@ impl Channel {
             let body = payload.add(frame.prefix.len());
             // The reader is watching the first line, and would take it back if that were written first.
             let (front, back) = (frame.body.take(LINE - LEAD), frame.body.skip(LINE - LEAD));
-            match frame.caching {
+            match frame.handling.caching {
                 Caching::Usual => back.copy_to_raw(body.add(front.len())),
                 Caching::Bypass => uncached::copy(back, body.add(front.len())),
             }

@@ -17,7 +17,7 @@ fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
         header: FrameHeader([number; 3]),
         prefix: &[],
         body: body.into(),
-        caching,
+        handling: Handling { caching, is_answer: false },
     })
 }
 
@@ -179,6 +179,21 @@ proptest! {
     }
 
     #[test]
+    fn other_frames_leave_room_for_answers(read_lines in 0..2048u64, lens in prop::collection::vec(len(), 0..4)) {
+        let ((mut writer, mut reader), body) = (pair(), vec![0; Channel::MAX_WIDE_PAYLOAD]);
+        for number in 0..read_lines {
+            push(&mut writer, number, &[]);
+            drain(&mut reader);
+        }
+        for len in lens.into_iter().chain([0]) {
+            while push(&mut writer, 0, &body[..len]) {}
+        }
+        let handling = Handling { is_answer: true, ..Handling::default() };
+        let answer = Outgoing { handling, ..Outgoing::new(FrameHeader([1; 3]), &[0; 8], Span::EMPTY) };
+        prop_assert!((0..16).all(|_| writer.push(answer)));
+    }
+
+    #[test]
     fn forged_marks_indices_and_flags_stay_in_bounds(steps in prop::collection::vec(step(), 0..100)) {
         let ((mut rings, mut peers), mut tally) = (rings(1), Tally::default());
         let (peer, body) = (&mut peers[0], vec![0; Channel::MAX_WIDE_PAYLOAD]);
@@ -206,17 +221,6 @@ proptest! {
         own.mark_at(own.theirs, own.read).store(7, Relaxed);
         // News of space may come first.
         prop_assert!((0..2).all(|_| rings.listen() && rings.poll(&mut tally)) && !tally.corrupt.is_empty());
-    }
-}
-
-#[test]
-fn long_frames_leave_room_for_an_answer() {
-    for len in [Channel::MAX_PAYLOAD, Channel::MAX_WIDE_PAYLOAD] {
-        let (pages, _) = Mapping::share("test", Channel::SIZE, true).unwrap();
-        let (mut channel, bytes) = (Channel::new(pages, Side::Connector).unwrap(), vec![0; len]);
-        let frame = |len| Outgoing::new(FrameHeader([1; 3]), &[], Span::from(&bytes[..len]));
-        while channel.push(frame(len)) {}
-        assert!(channel.push(frame(40)) && channel.push(frame(0)));
     }
 }
 
