@@ -65,6 +65,7 @@ pub(crate) struct Node<'a> {
     pub partner: &'a mut Partner,
     pub limits: Limits,
     is_lead: bool,
+    bulk: usize,
 }
 
 /// Makes an endpoint that knows the one that the other process makes at the same time.
@@ -104,6 +105,7 @@ impl<'a> Node<'a> {
         domain: Arc<dyn Domain>,
         setup: Setup,
         is_lead: bool,
+        bulk: usize,
         partner: &'a mut Partner,
     ) -> Self {
         let (queue, events) =
@@ -124,6 +126,7 @@ impl<'a> Node<'a> {
             peer,
             partner,
             is_lead,
+            bulk,
         }
     }
 
@@ -169,7 +172,7 @@ impl<'a> Node<'a> {
             self.limits.max_eager,
             16 << 10,
             64 << 10,
-            4 << 20,
+            self.bulk,
         ];
         let mut sizes: Vec<_> =
             switches.into_iter().flat_map(|len| [len.saturating_sub(1), len, len + 1]).collect();

@@ -62,6 +62,11 @@ impl<'a> Rig<'a> {
         if self.trial.is_brief { full / N::from(4) } else { full }
     }
 
+    /// A length that takes any provider many frames.
+    pub fn bulk(&self) -> usize {
+        self.load(4 << 20)
+    }
+
     pub fn open(&self) -> Arc<dyn Domain> {
         self.open_with(&DomainOptions::new())
     }
@@ -116,7 +121,7 @@ impl<'a> Rig<'a> {
 
     fn play(&self, setup: Setup, partner: &mut Partner, part: impl FnOnce(&mut Node)) {
         let domain = self.open_with(&(setup.domain)(DomainOptions::new()));
-        let mut node = Node::meet(domain, setup, self.role == Role::Lead, partner);
+        let mut node = Node::meet(domain, setup, self.role == Role::Lead, self.bulk(), partner);
         part(&mut node);
         node.linger();
     }

@@ -72,9 +72,9 @@ fn a_peer_stopped_amid_a_heap_buffer_can_be_removed(rig: &Rig) {
 
 /// A message goes each way, and the peer stops itself when the first byte lands.
 fn remove_in_mid_transfer(rig: &Rig, buffer: fn(&Node, usize) -> Buffer) {
-    const LEN: usize = 8 << 20;
+    let len = 2 * rig.bulk();
     let send = |node: &Node| {
-        let mut payload = buffer(node, LEN);
+        let mut payload = buffer(node, len);
         payload.fill(1);
         node.send(Message::new(payload).to(node.peer).context(1));
     };
@@ -85,7 +85,7 @@ fn remove_in_mid_transfer(rig: &Rig, buffer: fn(&Node, usize) -> Buffer) {
             // On a link that was still opening, it would outlive the removal and wait for ever.
             node.drive_until(|| node.endpoint.peek(Peek::new()).unwrap().is_some());
             send(node);
-            node.post(room(LEN).from(node.peer));
+            node.post(room(len).from(node.peer));
             node.drive_until(|| fs::read_to_string(&status).unwrap().contains("State:\tT"));
             node.partner.stop();
 
@@ -97,11 +97,11 @@ fn remove_in_mid_transfer(rig: &Rig, buffer: fn(&Node, usize) -> Buffer) {
             buffers.iter_mut().for_each(|buffer| buffer.fill(2));
             node.partner.resume();
             node.sync();
-            let reused = vec![2; LEN];
+            let reused = vec![2; len];
             assert!(buffers.iter().all(|buffer| **buffer == reused), "a buffer was written late");
         },
         |node| {
-            let memory = Memory::new(LEN).unwrap();
+            let memory = Memory::new(len).unwrap();
             let watcher = Watcher::new(&*node.queue, rig.trigger());
             // SAFETY: the entry is dropped before the memory.
             node.post(unsafe { receive_into(&memory) });
@@ -115,7 +115,7 @@ fn remove_in_mid_transfer(rig: &Rig, buffer: fn(&Node, usize) -> Buffer) {
 
             let entries = watcher.collect(&*node.queue, 2);
             entries.iter().filter(|entry| entry.error().is_some()).for_each(assert_peer_gone);
-            let is_right = |bytes: &[u8]| bytes == vec![1; LEN];
+            let is_right = |bytes: &[u8]| bytes == vec![1; len];
             assert!(
                 entries.iter().all(|entry| entry.error().is_some() || is_right(entry.bytes())),
                 "reused memory was taken for the message"

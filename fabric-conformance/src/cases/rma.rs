@@ -18,8 +18,6 @@ cases! {
     death_fails_remote_accesses: RELIABLE, RMA;
 }
 
-const SPAN: usize = (4 << 20) + 16;
-
 fn write(node: &Node, rma: Rma) {
     node.endpoint.write(rma.to(node.peer)).unwrap();
 }
@@ -29,9 +27,10 @@ fn read(node: &Node, rma: Rma) {
 }
 
 fn every_size_is_written_and_read_back(rig: &Rig) {
+    let span = rig.bulk() + 16;
     rig.pair(
         |node| {
-            let (region, mut expected) = (node.expose(SPAN, Access::all()), pattern(SPAN, 0));
+            let (region, mut expected) = (node.expose(span, Access::all()), pattern(span, 0));
             for (seed, len) in (1..).zip(node.sizes()) {
                 node.sync();
                 expected[3..3 + len].copy_from_slice(&pattern(len, seed));
@@ -82,21 +81,22 @@ fn an_empty_region_takes_empty_accesses(rig: &Rig) {
 }
 
 fn a_write_with_data_wakes_the_target(rig: &Rig) {
+    let span = rig.bulk() + 16;
     rig.pair(
         |node| {
             let (watcher, region) =
-                (Watcher::new(&*node.queue, rig.trigger()), node.expose(SPAN, Access::WRITE));
+                (Watcher::new(&*node.queue, rig.trigger()), node.expose(span, Access::WRITE));
             let entry = watcher.collect(&*node.queue, 1).remove(0);
-            assert!(contents(&region) == pattern(SPAN, 1), "the entry came before the bytes");
+            assert!(contents(&region) == pattern(span, 1), "the entry came before the bytes");
             assert_eq!(
                 (entry.kind(), entry.data(), entry.len(), entry.peer()),
-                (CompletionKind::RemoteWrite, Some(9), SPAN, node.peer)
+                (CompletionKind::RemoteWrite, Some(9), span, node.peer)
             );
             watcher.assert_quiet();
         },
         |node| {
             let remote = node.token().at(0);
-            write(node, Rma::new(pattern(SPAN, 1), remote).data(9));
+            write(node, Rma::new(pattern(span, 1), remote).data(9));
             node.expect_ok();
         },
     );
@@ -184,19 +184,20 @@ fn a_wrong_key_range_or_right_is_named(rig: &Rig) {
 }
 
 fn deregistered_memory_is_never_touched(rig: &Rig) {
+    let span = rig.bulk() + 16;
     rig.pair(
         |node| {
-            let region = node.expose(SPAN, Access::all());
+            let region = node.expose(span, Access::all());
             node.drive_until(|| region.load::<u64>(0) == Ok(u64::MAX));
             let memory = region.deregister();
-            memory.copy_in(0, &pattern(SPAN, 2)).unwrap();
+            memory.copy_in(0, &pattern(span, 2)).unwrap();
             node.sync();
-            assert!(contents(&memory) == pattern(SPAN, 2), "memory changed after deregistration");
+            assert!(contents(&memory) == pattern(span, 2), "memory changed after deregistration");
         },
         |node| {
             let remote = node.token().at(0);
             let failed = loop {
-                write(node, Rma::new(vec![0xff; SPAN], remote));
+                write(node, Rma::new(vec![0xff; span], remote));
                 if let Err(refused) = node.next().into_result() {
                     break refused.error;
                 }
@@ -210,37 +211,39 @@ fn deregistered_memory_is_never_touched(rig: &Rig) {
 }
 
 fn a_fence_waits_for_what_went_before(rig: &Rig) {
+    let span = rig.bulk() + 16;
     rig.pair(
         |node| {
-            let region = node.expose(SPAN, Access::all());
+            let region = node.expose(span, Access::all());
             node.post(room(8));
             node.expect_ok();
-            assert!(contents(&region) == pattern(SPAN, 1), "a fenced send overtook a write");
+            assert!(contents(&region) == pattern(span, 1), "a fenced send overtook a write");
         },
         |node| {
             let remote = node.token().at(0);
-            read(node, Rma::new(vec![0; SPAN], remote).context(0));
-            write(node, Rma::new(pattern(SPAN, 1), remote).context(1).fence());
+            read(node, Rma::new(vec![0; span], remote).context(0));
+            write(node, Rma::new(pattern(span, 1), remote).context(1).fence());
             node.send(node.message(8, 2).fence());
             let entries = [0; 3].map(|_| node.expect_ok());
             assert_eq!(entries.each_ref().map(|entry| entry.context()), [0, 1, 2]);
-            assert_holds(&entries[0], SPAN, 0);
+            assert_holds(&entries[0], span, 0);
         },
     );
 }
 
 fn death_fails_remote_accesses(rig: &Rig) {
+    let span = rig.bulk() + 16;
     rig.pair(
         |node| {
             let remote = node.token().at(0);
             node.partner.stop();
-            read(node, Rma::new(vec![0; SPAN], remote));
-            write(node, Rma::new(vec![0; SPAN], remote).data(1));
+            read(node, Rma::new(vec![0; span], remote));
+            write(node, Rma::new(vec![0; span], remote).data(1));
             node.partner.kill();
             node.sorted(2).iter().for_each(assert_peer_gone);
         },
         |node| {
-            let _region = node.expose(SPAN, Access::all());
+            let _region = node.expose(span, Access::all());
             hang();
         },
     );
