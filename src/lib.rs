@@ -20,6 +20,9 @@
 //!
 //! [`WaitFd`] states the readiness contract, and [`Endpoint`] what a post promises.
 //!
+//! It needs 64-bit Linux. `shm`, `tcp`, `scif` and `verbs` are default features; `tokio`, `serde` and
+//! `bytes` are optional.
+//!
 //! Items that are hidden from these pages serve selvedge's own crates, and may change in any release.
 
 mod discovery;

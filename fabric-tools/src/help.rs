@@ -10,7 +10,7 @@ Environment:
   SELVEDGE_PROVIDER chooses the provider. `selvedge info --env` lists the providers' variables.
 
 Exit status:
-  0 on success, 1 on a failure, and 2 for a mistake in the command line.";
+  0 on success, 2 for a command line that can't be parsed, and 1 for any other failure.";
 
 pub const INFO: &str = "\
 Examples:

@@ -1,5 +1,6 @@
 //! `selvedge info`
 
+use std::collections::HashSet;
 use std::io::{Write, stdout};
 
 use anyhow::Result;
@@ -43,10 +44,13 @@ pub fn run(args: &Args) -> Result<()> {
     };
     if args.env {
         let providers = selvedge::providers();
+        // The two verbs providers have the same ones.
+        let mut seen = HashSet::new();
         let own = providers
             .iter()
             .filter(|provider| is_wanted(provider.name()))
-            .flat_map(|provider| provider.settings());
+            .flat_map(|provider| provider.settings())
+            .filter(|setting| seen.insert(setting.name));
         for Setting { name, kind, help, .. } in [&selvedge::PROVIDER_SETTING].into_iter().chain(own)
         {
             show(

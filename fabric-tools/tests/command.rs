@@ -197,6 +197,7 @@ fn info_lists_filters_and_explains() {
     );
     assert!(text("info -l").contains("shm:\n    version: "));
     assert!(text("info -e").contains("# SELVEDGE_SHM_DIR: Path\n"));
+    assert_eq!(text("info -e").matches("# SELVEDGE_VERBS_GID_INDEX").count(), 1);
 }
 
 #[test]

@@ -115,7 +115,7 @@ pub struct StreamArgs {
     /// Write to all of a buffer before each send from it
     #[arg(long, requires = "tx_buffers")]
     pub rewrite: bool,
-    /// Sends, and receives, to post per call
+    /// Sends to post per call, except with --rewrite; above 1, receives go in batches too
     #[arg(long, value_name = "N", default_value = "1")]
     pub batch: NonZeroUsize,
 }
