@@ -37,7 +37,9 @@ fn on_each_provider(test: impl Fn(&str)) {
     // The caps are for the whole process.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
-    for (resource, cap) in [(Resource::As, MEMORY_CAP), (Resource::Cpu, SECONDS_CAP)] {
+    // AddressSanitizer reserves terabytes.
+    let memory = std::env::var_os("ASAN_OPTIONS").is_none().then_some((Resource::As, MEMORY_CAP));
+    for (resource, cap) in memory.into_iter().chain([(Resource::Cpu, SECONDS_CAP)]) {
         setrlimit(resource, Rlimit { current: Some(cap), maximum: Some(cap) }).unwrap();
     }
     std::env::var("LIMITS_PROVIDERS")

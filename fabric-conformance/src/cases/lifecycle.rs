@@ -1,11 +1,13 @@
 //! Closing, exiting and dropping.
 
 use std::any::Any;
+use std::fs;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{fs, mem};
 
 use selvedge::{
-    Access, Capabilities, EndpointOptions, EndpointType, Error, Memory, Message, Peek, Receive, Rma,
+    Access, Capabilities, Endpoint, EndpointOptions, EndpointType, Error, Memory, Message, Peek,
+    Receive, Rma,
 };
 
 use crate::node::{Node, assert_holds, pattern, room};
@@ -177,7 +179,9 @@ fn forgotten_handles_keep_their_memory(rig: &Rig) {
             let (endpoint, _) = node.another(EndpointOptions::new(&queue));
             endpoint.recv(room(node.large())).unwrap();
             drop(queue);
-            mem::forget(endpoint);
+            // As good as forgotten, and no leak to a sanitizer.
+            static KEPT: OnceLock<Arc<dyn Endpoint>> = OnceLock::new();
+            KEPT.get_or_init(|| endpoint);
             let reused = vec![0u8; node.large()];
             node.sync();
             node.sync();
