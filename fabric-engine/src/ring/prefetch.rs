@@ -40,11 +40,6 @@ impl Rhythm {
         written != self.written_when_heard
     }
 
-    /// Whether a frame written at `position` is the first since the peer was heard from.
-    pub fn is_answering(&self, position: u64) -> bool {
-        position == self.written_when_heard
-    }
-
     #[inline(always)]
     pub fn wrote(&mut self, line_number: u64, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {

@@ -74,7 +74,7 @@ impl Ring {
         let Some(channel) = &mut self.channel else { return };
         self.used = true;
         channel.stop_listening();
-        // Apart, since the code for one frame is half as long, and a lone one is what somebody awaits.
+        // Apart, since the code for one frame is shorter, and a lone one is what somebody awaits.
         if let Some(first) = { channel.frames().next() } {
             reader.frames(link, iter::once(first));
         }

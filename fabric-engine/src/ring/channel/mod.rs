@@ -294,7 +294,8 @@ impl Channel {
         self.commit(position, len as u32, size);
         if size <= WRITE_LEAD * LINE {
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
-        } else if len <= Self::MAX_PAYLOAD && self.rhythm.is_answering(position - skipped as u64) {
+        } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer(position - skipped as u64)
+        {
             // The next answer is likely to be as long. The reader watches its first line.
             (end..end + size as u64)
                 .step_by(LINE)
