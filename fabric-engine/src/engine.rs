@@ -86,9 +86,12 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline(never)]
-    fn serve(&mut self) {
+    fn serve(&mut self, pace: Pace) {
         self.idle_polls = 0;
-        self.transport.service(&mut self.protocol);
+        match pace {
+            Pace::Quick => self.transport.tick(&mut self.protocol),
+            Pace::Thorough => self.transport.service(&mut self.protocol),
+        }
         self.transport.poll(&mut self.protocol);
     }
 }
@@ -101,7 +104,7 @@ impl<T: Transport> Driven for Engine<T> {
         self.protocol.streamed = false;
         let busy = pace == Pace::Quick && self.transport.poll(&mut self.protocol);
         if pace == Pace::Thorough || self.service_is_due(busy) {
-            self.serve();
+            self.serve(pace);
         }
         self.push_out();
         busy

@@ -4,9 +4,11 @@
 //! `shm://name` is an abstract socket. `shm:///path` is a socket file, for containers that share a
 //! folder but no network namespace.
 
+mod aio;
 mod bell;
 mod copy;
 mod link;
+mod lookout;
 mod meeting;
 mod note;
 mod service;

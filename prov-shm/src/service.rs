@@ -44,9 +44,21 @@ impl From<Key> for Source {
 }
 
 impl ShmTransport {
-    pub fn serve_sources(&mut self, sink: &mut impl Sink) {
-        let mut space = poller::SPACE;
-        self.poller.ready(&mut space).for_each(|(key, _)| self.serve(key.into(), sink));
+    /// Serves every fd that is ready, and returns whether any was.
+    pub fn serve_ready(&mut self, sink: &mut impl Sink) -> bool {
+        let (mut space, mut found) = (poller::SPACE, false);
+        loop {
+            let ready = self.poller.ready(&mut space);
+            let count = ready.len();
+            ready.for_each(|(key, _)| self.serve(key.into(), sink));
+            found |= count > 0;
+            if !self.rings.must_hear_bells() && count < space.len() {
+                return found;
+            }
+        }
+    }
+
+    pub fn serve_retries(&mut self, sink: &mut impl Sink) {
         if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
             for source in mem::take(&mut self.retries) {
                 self.serve(source, sink);
@@ -165,10 +177,8 @@ impl ShmTransport {
     #[cold]
     pub fn report_deaths(&mut self, sink: &mut impl Sink) {
         let dead = mem::take(&mut self.dying);
-        let doors = self.doors.iter().map(|(door, _)| Source::Door(door));
-        let sources: Vec<_> =
-            self.arriving.iter().copied().map(Source::Socket).chain(doors).collect();
-        sources.into_iter().for_each(|source| self.serve(source, sink));
+        mem::take(&mut self.retries).into_iter().for_each(|source| self.serve(source, sink));
+        self.serve_ready(sink);
         dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
         self.poll_rings(sink);
         for (index, cause) in dead {

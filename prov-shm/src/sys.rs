@@ -1,4 +1,4 @@
-//! The system call that has no safe wrapper.
+//! Reads another process's memory.
 #![allow(unsafe_code)]
 
 use std::{io, ptr};

@@ -16,6 +16,7 @@ use slab::Slab;
 
 use crate::Shm;
 use crate::link::{Link, Phase};
+use crate::lookout::Lookout;
 use crate::meeting::{Door, fresh_address, new_socket, socket_address};
 use crate::service::Source;
 
@@ -33,6 +34,7 @@ pub(crate) struct ShmTransport {
     wide: FxHashSet<LinkId>,
     pub doors: Slab<Door>,
     pub poller: Poller,
+    lookout: Lookout,
     pub bell: EventFd,
     pub retries: Vec<Source>,
     pub retry_at: Option<Instant>,
@@ -49,6 +51,7 @@ impl ShmTransport {
             wide: FxHashSet::default(),
             doors: Slab::new(),
             poller: Poller::new()?,
+            lookout: Lookout::default(),
             bell: EventFd::new()?,
             retries: Vec::new(),
             retry_at: None,
@@ -188,11 +191,25 @@ impl Transport for ShmTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        self.serve_sources(sink);
+        self.serve_retries(sink);
+        self.serve_ready(sink);
+        self.rings.park_idle();
+    }
+
+    fn tick(&mut self, sink: &mut impl Sink) {
+        self.serve_retries(sink);
+        if !self.lookout.sees_nothing() {
+            if self.serve_ready(sink) {
+                self.lookout.end_lull();
+            } else {
+                self.lookout.found_nothing(self.poller.as_fd());
+            }
+        }
         self.rings.park_idle();
     }
 
     fn arm(&mut self) -> Rest {
+        self.lookout.end_lull();
         let has_news = !self.dying.is_empty() || self.rings.listen();
         if has_news { Rest::Busy } else { Rest::Until(self.retry_at) }
     }

@@ -11,7 +11,7 @@ use crate::process::patience;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Everything,
-    /// Leaves out this process's own pools, which keep what they have mapped while a domain lives.
+    /// Leaves out this process's own pools and shm's AIO ring, which stay mapped while a domain lives.
     BesidePools,
 }
 
@@ -67,7 +67,7 @@ impl Census {
                 continue;
             }
             let is_own_pool = rights == "rw-p" || rights == "rw-s" && name.ends_with("-pool");
-            if self.scope == Scope::BesidePools && is_own_pool {
+            if self.scope == Scope::BesidePools && (is_own_pool || name == "/[aio]") {
                 pools.push(heading[4].parse().unwrap());
                 continue;
             }

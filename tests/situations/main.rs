@@ -11,6 +11,7 @@ mod idle;
 mod isolation;
 #[cfg(feature = "root-tests")]
 mod namespaces;
+mod polling;
 mod process;
 mod restrictions;
 mod steady;

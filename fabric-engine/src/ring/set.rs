@@ -110,7 +110,9 @@ fn deliver_rest(channel: &mut Channel, link: LinkId, reader: &mut impl Reader) {
 #[derive(Default)]
 pub struct Rings {
     rings: Vec<Ring>,
+    /// A new link comes last, and one that wakes first.
     active: Vec<usize>,
+    has_opened: bool,
     /// The link that was sent to last, if it has not been flushed since, and any others.
     latest: Option<LinkId>,
     unflushed: Vec<usize>,
@@ -123,16 +125,20 @@ impl Rings {
         self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
     }
 
-    /// Gives a link its channel.
-    pub fn open(&mut self, link: LinkId, channel: Channel) {
-        // What its peer sent on an earlier link must be polled first.
-        for index in 0..self.rings.len() {
-            if self.rings[index].channel.as_ref().is_some_and(Channel::has_frames) {
-                self.activate(LinkId(index));
-            }
+    /// Gives a link its channel. Before the next poll, ask [`must_hear_bells`](Self::must_hear_bells).
+    pub fn open(&mut self, LinkId(index): LinkId, channel: Channel) {
+        let ring = &mut self.rings[index];
+        (ring.channel, ring.used, self.has_opened) = (Some(channel), true, true);
+        if mem::replace(&mut ring.active, true) {
+            self.active.retain(|other| *other != index);
         }
-        self.rings[link.0].channel = Some(channel);
-        self.activate(link);
+        self.active.push(index);
+    }
+
+    /// Whether a link has opened since the last call. If so, [hear](Self::hear_bell) every bell that
+    /// has rung by now, so that what its peer sent on an earlier link is polled first.
+    pub fn must_hear_bells(&mut self) -> bool {
+        mem::take(&mut self.has_opened)
     }
 
     /// Forgets a link, and tells its peer that buffers offered to it may change from now on.
@@ -158,7 +164,7 @@ impl Rings {
         let ring = &mut self.rings[index];
         ring.used = true;
         if !mem::replace(&mut ring.active, true) {
-            self.active.push(index);
+            self.active.insert(0, index);
         }
     }
 

@@ -250,10 +250,16 @@ pub trait Transport: Send + 'static {
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
-    /// Reports what its fd and timers have to tell. Called when they ask, and now and then.
+    /// Reports what its fd and timers have to tell. Called when they ask, and before a wait gives up.
     /// [`poll`](Self::poll) always follows.
     fn service(&mut self, sink: &mut impl Sink) {
         let _ = sink;
+    }
+
+    /// Does the same now and then while a caller polls, with no sign that anything is due. What it
+    /// skips, a later tick must find.
+    fn tick(&mut self, sink: &mut impl Sink) {
+        self.service(sink);
     }
 
     /// Makes sure that any later news makes its fd readable, and then looks for earlier news.

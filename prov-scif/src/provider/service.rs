@@ -42,16 +42,21 @@ impl From<Key> for Source {
 
 impl ScifTransport {
     pub fn serve_sources(&mut self, sink: &mut impl Sink) {
+        if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+            self.retry(sink);
+        }
         let mut space = poller::SPACE;
-        for (key, _) in self.poller.ready(&mut space) {
-            match key.into() {
+        loop {
+            let ready = self.poller.ready(&mut space);
+            let count = ready.len();
+            ready.for_each(|(key, _)| match key.into() {
                 Source::Dials => self.finish_dials(sink),
                 Source::Listener(index) => self.accept_all(index, sink),
                 Source::Link(index) => self.read_notes(index, sink),
+            });
+            if !self.rings.must_hear_bells() && count < space.len() {
+                return;
             }
-        }
-        if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
-            self.retry(sink);
         }
     }
 
