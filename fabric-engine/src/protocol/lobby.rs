@@ -56,6 +56,12 @@ impl Lobby {
         self.guests.remove(self.by_link.remove(&link)?)
     }
 
+    /// Whether the link's peer has yet to greet, or to hang up after being told no.
+    pub fn awaits(&self, link: LinkId) -> bool {
+        let visit = self.by_link.get(&link).map(|guest| &self.guests[*guest].visit);
+        matches!(visit, Some(Visit::Arrived | Visit::TurnedAway))
+    }
+
     pub fn turn_away(&mut self, guest: Id<Guest>, frame: Frame, body: Vec<u8>) {
         self.guests[guest].visit = Visit::TurnedAway;
         self.answers.push((guest, frame, body));

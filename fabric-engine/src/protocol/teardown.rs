@@ -21,9 +21,9 @@ impl Endpoint {
 }
 
 impl Protocol {
-    /// Whether anything would fail if the link's peer died.
+    /// Whether anything would fail, or be freed, if the link's peer died.
     pub(super) fn awaits(&mut self, id: LinkId) -> bool {
-        let Some(link) = self.links.get_mut(id) else { return false };
+        let Some(link) = self.links.get_mut(id) else { return self.lobby.awaits(id) };
         let (endpoint, peer) = (&mut self.endpoints[link.endpoint], link.peer);
         let is_named = |peer| {
             endpoint.posted.names(peer)

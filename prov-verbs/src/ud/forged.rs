@@ -23,31 +23,34 @@ impl Forger {
     /// Has the victim open a link. Returns the way back, and the lead of an honest answer.
     fn meet(&mut self, victim: &Victim) -> (Route, Lead) {
         victim.engage(&self.address);
+        let (route, lead) = eventually(|| {
+            self.hear().filter(|(_, lead)| lead.door != 0 && self.names.insert(lead.name.get()))
+        });
+        let name = (lead.name.get() ^ 1).into();
+        (route, Lead { door: U16::ZERO, name, header: Header::default(), ..lead })
+    }
+
+    /// The lead of a packet that has come, and the way back.
+    fn hear(&mut self) -> Option<(Route, Lead)> {
         let own = &mut self.transport;
-        eventually(|| {
-            if let Some((_, CmEvent::Request { id, .. })) = own.fabric.channel.next_event() {
-                id.accept(own.pair.number, 0, &[]).unwrap();
-            }
-            own.refill().unwrap();
-            own.fabric.drain();
-            let done = own.fabric.polled.pop()?;
-            if !own.inbox.spend(&done) {
-                own.on_sent(done.wr_id);
-                return None;
-            }
-            let (active, datagram) = (&own.fabric.active, own.inbox.bytes(&done));
-            let (lead, _) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>().unwrap();
-            (lead.door != 0 && self.names.insert(lead.name.get())).then_some(())?;
-            let path =
-                AddressHandle::return_path(&active.device, active.port.number, done, datagram);
-            let answer = Lead {
-                door: U16::ZERO,
-                name: (lead.name.get() ^ 1).into(),
-                header: Header::default(),
-                ..lead
-            };
-            Some((own.learn(path.unwrap(), done.src_qp).unwrap(), answer))
-        })
+        if let Some((_, CmEvent::Request { id, .. })) = own.fabric.channel.next_event() {
+            id.accept(own.pair.number, 0, &[]).unwrap();
+        }
+        own.refill().unwrap();
+        own.fabric.drain();
+        let done = own.fabric.polled.pop()?;
+        if !own.inbox.spend(&done) {
+            own.on_sent(done.wr_id);
+            return None;
+        }
+        let (active, datagram) = (&own.fabric.active, own.inbox.bytes(&done));
+        let (lead, _) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>().unwrap();
+        let path = AddressHandle::return_path(&active.device, active.port.number, done, datagram);
+        Some((own.learn(path.unwrap(), done.src_qp).unwrap(), lead))
+    }
+
+    fn door_of(&self, victim: &Victim) -> U16 {
+        self.transport.fabric.parse(victim.endpoint.address()).unwrap().port().into()
     }
 
     fn send(&mut self, route: Route, lead: &[u8], rest: &[u8]) {
@@ -79,7 +82,7 @@ fn another_version_and_a_short_frame_are_named() {
 #[test]
 fn garbage_ends_only_its_own_link() {
     let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
-    let door = forger.transport.fabric.parse(victim.endpoint.address()).unwrap().port().into();
+    let door = forger.door_of(&victim);
     for mut random in rounds() {
         let (route, honest) = forger.meet(&victim);
         for _ in 0..random.usize(1..20) {
@@ -98,4 +101,13 @@ fn garbage_ends_only_its_own_link() {
         let cause = victim.cause();
         assert!(!cause.contains("silent"), "{cause}");
     }
+}
+
+#[test]
+fn a_link_whose_opener_never_greets_is_ended() {
+    let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
+    let (route, honest) = forger.meet(&victim);
+    let opening = Lead { door: forger.door_of(&victim), name: 2.into(), ..honest };
+    forger.send(route, opening.as_bytes(), &[]);
+    eventually(|| forger.hear().filter(|(_, lead)| lead.name == 3 && lead.is_reset == 1));
 }

@@ -52,6 +52,8 @@ impl UdTransport {
             return None;
         };
         let index = self.add_link(name, 0, Way::Known(route));
+        // Its opener may fall silent before it has sent a frame.
+        self.links[index].session.watch();
         sink.accepted(LinkId(index), PortId(door));
         Some(index)
     }
