@@ -14,6 +14,7 @@ GROWTH = [
     ("Regions", "regions", 10_000),
     ("Unknown peers with 20 messages each, inserted one by one", "strangers", 200),
     ("Peers with 40 operations each, leaving one by one", "deaths", 200),
+    ("Without selvedge: buffers in a `HashMap`, removed out of order", "control", 10_000),
 ]
 
 
@@ -30,13 +31,13 @@ def instructions_per_match(side, key, depth):
 def growth():
     """By what factor instructions, processor time and memory rise at ten times the load."""
 
-    def costs(work, count):
-        times, sizes = zip(*(scale("growth", work, count) for _ in range(5)))
-        return instructions("growth", work, count), median(times), median(sizes)
-
     for name, work, count in GROWTH:
-        factors = (f"{large / small:.1f} ×" for small, large in zip(costs(work, count), costs(work, 10 * count)))
-        yield name, f"{count:,}", *factors
+        loads = (count, 10 * count)
+        small, large = (instructions("growth", work, load) for load in loads)
+        # The loads take turns, so that both meet the machine in the same state.
+        turns = [[scale("growth", work, load) for load in loads] for _ in range(15)]
+        time, memory = (median(large[cost] / small[cost] for small, large in turns) for cost in (0, 1))
+        yield name, f"{count:,}", *(f"{factor:.1f} ×" for factor in (large / small, time, memory))
 
 
 def allocations(load):
@@ -58,7 +59,7 @@ def rows():
     for kind, name, messages in (("lat", "ping-pong", 2), ("rate", "a stream", 1)):
         more = allocations(Load(kind, 8, 300_000)) - allocations(Load(kind, 8, 100_000))
         yield f"Allocations in {200_000 * messages:,} more messages of {name}", more
-        short, long = (system_calls(Load(kind, 8, count)) for count in (1_000_000, 3_000_000))
+        short, long = (system_calls(Load(kind, 8, count)) for count in (4_000_000, 6_000_000))
         more = {call: count - short.get(call, 0) for call, count in long.items() if call != "total"}
         calls = ", ".join(f"{count} `{call}`" for call, count in more.items() if count > 0)
         yield f"System calls in {2_000_000 * messages:,} more messages of {name}", calls or 0

@@ -1,6 +1,7 @@
 //! Does `count` units of one kind of work, and prints the processor's seconds and the KiB by which
 //! the peak of resident memory rose. One thread plays every part, so no time is spent spinning.
 
+use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
 
@@ -14,6 +15,8 @@ use crate::Node;
 const EACH: u64 = 20;
 /// Too long to leave before it has matched.
 const LARGE: usize = 20_000;
+/// About what a waiting receive takes.
+const CONTROL_BYTES: usize = 256;
 
 struct Stage {
     server: Node,
@@ -36,6 +39,7 @@ pub fn measure(work: &str, count: u64) -> Result<()> {
         "regions" => stage.regions(count),
         "strangers" => stage.strangers(count),
         "deaths" => stage.deaths(count),
+        "control" => control(count),
         _ => bail!("no work is called {work}"),
     }?;
     let after = usage()?;
@@ -54,6 +58,13 @@ fn usage() -> Result<(f64, u64)> {
 /// Every number below `count`, in no order that a queue's head would serve.
 fn shuffled(count: u64) -> impl Iterator<Item = u64> {
     (0..count).map(move |turn| turn * 7919 % count)
+}
+
+/// What the caches alone make of a load that is ten times as large.
+fn control(count: u64) -> Result<()> {
+    let mut table = HashMap::new();
+    (0..count).for_each(|key| drop(table.insert(key, vec![1u8; CONTROL_BYTES])));
+    shuffled(count).try_for_each(|key| table.remove(&key).map(drop).context("a key is missing"))
 }
 
 impl Stage {
