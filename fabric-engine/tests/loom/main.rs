@@ -138,6 +138,9 @@ impl Domain {
 }
 
 fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    // Each schedule maps and unmaps stacks, so models side by side only slow each other.
+    static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _turn = TURN.lock();
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(model);
