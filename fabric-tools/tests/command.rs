@@ -250,6 +250,7 @@ fn bash_completes_commands_flags_and_values() {
 fn a_mistyped_setting_is_refused() {
     for (provider, name, good) in [
         ("shm", "SELVEDGE_SHM_CROSS_MEMORY", "False"),
+        ("shm", "SELVEDGE_SHM_AIO", "0"),
         ("shm", "SELVEDGE_SHM_ALLOW_USERS", "7, 1000"),
         ("scif", "SELVEDGE_SCIF_LATE", "on"),
         ("tcp", "SELVEDGE_TCP_TIMEOUT_MS", "60000"),

@@ -35,7 +35,11 @@ const CROSS_MEMORY: Setting = Setting::new(
     "Boolean (0/1)",
     "Copy large heap messages with process_vm_readv where that is allowed (default: 1)",
 );
-
+const AIO: Setting = Setting::new(
+    "SELVEDGE_SHM_AIO",
+    "Boolean (0/1)",
+    "Use Linux AIO to spare a polling program its system calls (default: 1)",
+);
 const ALLOW_USERS: Setting = Setting::new(
     "SELVEDGE_SHM_ALLOW_USERS",
     "String",
@@ -48,6 +52,7 @@ const ALLOW_USERS: Setting = Setting::new(
 pub struct Shm {
     folder: Option<PathBuf>,
     cross_memory: bool,
+    aio: bool,
     allowed_users: Vec<u32>,
 }
 
@@ -56,6 +61,7 @@ impl Default for Shm {
         Self {
             folder: FOLDER.value().map(PathBuf::from),
             cross_memory: CROSS_MEMORY.flag() != Ok(Some(false)),
+            aio: AIO.flag() != Ok(Some(false)),
             allowed_users: Vec::new(),
         }
     }
@@ -75,6 +81,11 @@ impl Shm {
     /// Whether to read large heap messages with `process_vm_readv`, rather than through the ring.
     pub fn cross_memory(self, cross_memory: bool) -> Self {
         Self { cross_memory, ..self }
+    }
+
+    /// Whether to use Linux AIO, which spares a polling program its system calls.
+    pub fn aio(self, aio: bool) -> Self {
+        Self { aio, ..self }
     }
 
     /// Lets processes of the user with this id be peers, if they allow this one too. They are never
@@ -110,6 +121,7 @@ impl Provider for Shm {
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
         CROSS_MEMORY.flag()?;
+        AIO.flag()?;
         let settings = users_in(&ALLOW_USERS.text().unwrap_or_default())?
             .into_iter()
             .fold(self.clone(), Self::allow_user);
@@ -117,6 +129,6 @@ impl Provider for Shm {
     }
 
     fn settings(&self) -> &[Setting] {
-        &[FOLDER, CROSS_MEMORY, ALLOW_USERS]
+        &[FOLDER, CROSS_MEMORY, AIO, ALLOW_USERS]
     }
 }

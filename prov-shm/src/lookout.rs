@@ -10,18 +10,15 @@ use crate::aio;
 const FRUITLESS_LOOKS: u32 = 16;
 const LULL: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
 enum Post {
-    #[default]
     Unmade,
-    /// The system allows no AIO, or no more of it.
+    /// The user or the system allows no AIO, or no more of it.
     Refused,
     Vacant(aio::Context),
     Held(aio::Context),
 }
 
 /// Has the kernel watch an epoll fd, and say in memory when it is worth a look.
-#[derive(Default)]
 pub(crate) struct Lookout {
     post: Post,
     /// When the looks began to find nothing, and how many there have been.
@@ -29,6 +26,10 @@ pub(crate) struct Lookout {
 }
 
 impl Lookout {
+    pub fn new(is_allowed: bool) -> Self {
+        Self { post: if is_allowed { Post::Unmade } else { Post::Refused }, lull: None }
+    }
+
     /// Whether a look would surely find nothing.
     pub fn sees_nothing(&self) -> bool {
         matches!(&self.post, Post::Held(context) if !context.has_completed())

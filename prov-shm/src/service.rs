@@ -52,18 +52,21 @@ impl ShmTransport {
             let count = ready.len();
             ready.for_each(|(key, _)| self.serve(key.into(), sink));
             found |= count > 0;
-            if !self.rings.must_hear_bells() && count < space.len() {
+            if !self.rings.must_look_again(count) {
                 return found;
             }
         }
     }
 
+    /// Whether it is time to try again what was set back.
+    pub fn is_retry_due(&self) -> bool {
+        self.retry_at.is_some_and(|at| at <= Instant::now())
+    }
+
+    /// A link may open here, so a look must follow.
     pub fn serve_retries(&mut self, sink: &mut impl Sink) {
-        if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
-            for source in mem::take(&mut self.retries) {
-                self.serve(source, sink);
-            }
-        }
+        self.retry_at = None;
+        mem::take(&mut self.retries).into_iter().for_each(|source| self.serve(source, sink));
     }
 
     fn serve(&mut self, source: Source, sink: &mut impl Sink) {
@@ -177,7 +180,7 @@ impl ShmTransport {
     #[cold]
     pub fn report_deaths(&mut self, sink: &mut impl Sink) {
         let dead = mem::take(&mut self.dying);
-        mem::take(&mut self.retries).into_iter().for_each(|source| self.serve(source, sink));
+        self.serve_retries(sink);
         self.serve_ready(sink);
         dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
         self.poll_rings(sink);

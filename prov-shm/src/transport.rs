@@ -51,7 +51,7 @@ impl ShmTransport {
             wide: FxHashSet::default(),
             doors: Slab::new(),
             poller: Poller::new()?,
-            lookout: Lookout::default(),
+            lookout: Lookout::new(settings.aio),
             bell: EventFd::new()?,
             retries: Vec::new(),
             retry_at: None,
@@ -191,13 +191,17 @@ impl Transport for ShmTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        self.serve_retries(sink);
+        if self.is_retry_due() {
+            self.serve_retries(sink);
+        }
         self.serve_ready(sink);
         self.rings.park_idle();
     }
 
     fn tick(&mut self, sink: &mut impl Sink) {
-        self.serve_retries(sink);
+        if self.is_retry_due() {
+            return self.service(sink);
+        }
         if !self.lookout.sees_nothing() {
             if self.serve_ready(sink) {
                 self.lookout.end_lull();

@@ -4,7 +4,7 @@
 use std::fs;
 use std::time::Duration;
 
-use selvedge::{Completion, Error, Message, PeerId, Receive};
+use selvedge::{Completion, Error, Message, PeerId, Provider, Receive, Shm};
 
 use crate::process::{Node, Trial, alone, on_each_provider};
 
@@ -28,16 +28,15 @@ fn aio_rings() -> usize {
     fs::read_to_string("/proc/self/maps").unwrap().matches("/[aio]").count()
 }
 
-/// Ends the process if this thread looks at an epoll set, or uses AIO, from now on.
-fn forbid_looking() {
+/// Ends the process if this thread makes one of these system calls from now on.
+fn forbid(calls: &[libc::c_long]) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
     let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
-    let forbid = |call| {
+    let forbid = |&call| {
         [step(BPF_JMP | BPF_JEQ, call as u32, 1), step(BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0)]
     };
-    let calls = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2, libc::SYS_io_submit];
     let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    steps.extend(calls.into_iter().flat_map(forbid));
+    steps.extend(calls.iter().flat_map(forbid));
     steps.push(step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
@@ -57,7 +56,7 @@ fn a_long_spin_makes_no_system_call_and_still_meets_and_loses_peers() {
         }
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                forbid_looking();
+                forbid(&[libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2, libc::SYS_io_submit]);
                 for _ in 0..100 {
                     pass(&server, itself, &server);
                     (0..5000).for_each(|_| assert!(server.read().is_empty()));
@@ -72,6 +71,29 @@ fn a_long_spin_makes_no_system_call_and_still_meets_and_loses_peers() {
         assert!(matches!(spin(&server).error(), Some(Error::PeerGone { .. })));
         drop(server);
         assert_eq!(aio_rings(), 0);
+    });
+}
+
+#[test]
+fn a_spin_with_aio_turned_off_lives_under_a_filter_that_forbids_it() {
+    alone("polling::a_spin_with_aio_turned_off_lives_under_a_filter_that_forbids_it", || {
+        let provider = Shm::new().aio(false);
+        let domain = provider.open(&provider.offers().unwrap()[0], &Default::default()).unwrap();
+        let queue = domain.completion_queue(1).unwrap();
+        std::thread::scope(|scope| {
+            let spinner = scope.spawn(|| {
+                forbid(&[libc::SYS_io_setup]);
+                while queue.read(&mut Vec::new(), 1).unwrap() == 0 {}
+            });
+            // By then a domain that may use AIO has done so twice over.
+            for node in [0; 2].map(|_| Node::new()) {
+                let before = aio_rings();
+                while aio_rings() == before {
+                    assert!(node.read().is_empty() && !spinner.is_finished());
+                }
+            }
+            queue.push(0).unwrap();
+        });
     });
 }
 

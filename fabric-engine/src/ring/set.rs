@@ -6,6 +6,7 @@ use std::{iter, mem};
 use selvedge_core::provider::Span;
 
 use super::{Bell, Channel, prefetch};
+use crate::poller;
 use crate::{FrameHeader, LinkId, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
@@ -28,9 +29,10 @@ pub trait Reader {
 #[derive(Default)]
 struct Ring {
     channel: Option<Channel>,
+    /// Higher for a newer link.
+    serial: u64,
     /// Whether it is in the list that is polled.
     active: bool,
-
     /// Whether a frame was refused, and space is awaited. A corrupt channel never has any.
     blocked: bool,
     unflushed: bool,
@@ -110,9 +112,11 @@ fn deliver_rest(channel: &mut Channel, link: LinkId, reader: &mut impl Reader) {
 #[derive(Default)]
 pub struct Rings {
     rings: Vec<Ring>,
-    /// A new link comes last, and one that wakes first.
+    /// Oldest first, so that what a peer sent on an earlier link is delivered first.
     active: Vec<usize>,
+    serial: u64,
     has_opened: bool,
+    full_looks: usize,
     /// The link that was sent to last, if it has not been flushed since, and any others.
     latest: Option<LinkId>,
     unflushed: Vec<usize>,
@@ -123,22 +127,25 @@ impl Rings {
     /// Adds a link, which refuses frames until it is [opened](Self::open).
     pub fn insert(&mut self, LinkId(index): LinkId) {
         self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
+        self.serial += 1;
+        self.rings[index].serial = self.serial;
     }
 
-    /// Gives a link its channel. Before the next poll, ask [`must_hear_bells`](Self::must_hear_bells).
-    pub fn open(&mut self, LinkId(index): LinkId, channel: Channel) {
-        let ring = &mut self.rings[index];
-        (ring.channel, ring.used, self.has_opened) = (Some(channel), true, true);
-        if mem::replace(&mut ring.active, true) {
-            self.active.retain(|other| *other != index);
-        }
-        self.active.push(index);
+    /// Gives a link its channel.
+    pub fn open(&mut self, link: LinkId, channel: Channel) {
+        (self.rings[link.0].channel, self.has_opened) = (Some(channel), true);
+        self.activate(link);
     }
 
-    /// Whether a link has opened since the last call. If so, [hear](Self::hear_bell) every bell that
-    /// has rung by now, so that what its peer sent on an earlier link is polled first.
-    pub fn must_hear_bells(&mut self) -> bool {
-        mem::take(&mut self.has_opened)
+    /// After a look that served so many fds, whether a poll must wait for another look. A new link's
+    /// peer may have rung for an earlier one meanwhile, and a full look may have left that bell out.
+    pub fn must_look_again(&mut self, served: usize) -> bool {
+        let has_opened = mem::take(&mut self.has_opened);
+        // Ready fds take turns, so this many looks reach them all even if some never fall quiet.
+        let has_missed =
+            served == poller::SPACE.len() && self.full_looks <= 2 * self.rings.len() / served;
+        self.full_looks = if has_missed && !has_opened { self.full_looks + 1 } else { 0 };
+        has_opened || has_missed
     }
 
     /// Forgets a link, and tells its peer that buffers offered to it may change from now on.
@@ -164,8 +171,14 @@ impl Rings {
         let ring = &mut self.rings[index];
         ring.used = true;
         if !mem::replace(&mut ring.active, true) {
-            self.active.insert(0, index);
+            self.enlist(index);
         }
+    }
+
+    #[cold]
+    fn enlist(&mut self, index: usize) {
+        let is_older = |other: &usize| self.rings[*other].serial < self.rings[index].serial;
+        self.active.insert(self.active.partition_point(is_older), index);
     }
 
     /// Whether any frame would now fit. If not, [`Reader::writable`] follows.
@@ -300,5 +313,28 @@ impl Rings {
     /// Asks every peer to ring for any news. Returns whether there is news already.
     pub fn listen(&mut self) -> bool {
         self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_are_polled_oldest_first_however_their_bells_come() {
+        let mut rings = Rings::default();
+        [2, 0, 3, 1].into_iter().for_each(|index| rings.insert(LinkId(index)));
+        [3, 1, 2, 0].into_iter().for_each(|index| rings.hear_bell(LinkId(index)));
+        assert_eq!(rings.active, [2, 0, 3, 1]);
+    }
+
+    #[test]
+    fn looks_reach_every_fd_and_end_under_a_flood() {
+        let (mut rings, full) = (Rings::default(), poller::SPACE.len());
+        (0..4 * full).for_each(|index| rings.insert(LinkId(index)));
+        for _ in 0..2 {
+            assert_eq!((1..100).find(|_| !rings.must_look_again(full)), Some(10));
+        }
+        assert!(!rings.must_look_again(full - 1));
     }
 }

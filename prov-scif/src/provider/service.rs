@@ -54,7 +54,7 @@ impl ScifTransport {
                 Source::Listener(index) => self.accept_all(index, sink),
                 Source::Link(index) => self.read_notes(index, sink),
             });
-            if !self.rings.must_hear_bells() && count < space.len() {
+            if !self.rings.must_look_again(count) {
                 return;
             }
         }
