@@ -30,11 +30,15 @@ fn start_containers(trial: Trial) {
         "tcp" => ("tcp://192.0.2.1:7000".to_owned(), &["--net"][..]),
         _ => ("scif://0:2000".to_owned(), &["env", &node][..]),
     };
-    let container = [&["unshare", "--pid", "--ipc", "--fork", "--kill-child"], network].concat();
-    let mut server = start(&container, trial.name(), &format!("{address} server"));
+    let container = |more: &[&'static str]| {
+        [&["unshare", "--pid", "--ipc", "--fork", "--kill-child"], more, network].concat()
+    };
+    // The client keeps the host's /proc, to find the server's network.
+    let mut server =
+        start(&container(&["--mount-proc"]), trial.name(), &format!("{address} server"));
     await_ready(&mut server);
     let mut client =
-        start(&container, trial.name(), &format!("{address} /proc/{}/ns/net", server.id()));
+        start(&container(&[]), trial.name(), &format!("{address} /proc/{}/ns/net", server.id()));
     await_ready(&mut client);
     client.kill().and_then(|()| client.wait()).unwrap();
     await_success(server);
