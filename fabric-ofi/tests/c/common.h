@@ -36,9 +36,11 @@ static inline struct fi_info *hints_for(enum fi_ep_type type, uint64_t caps) {
     return hints;
 }
 
-static inline struct fi_info *best(const struct fi_info *hints) {
+// Frees the hints.
+static inline struct fi_info *best(struct fi_info *hints) {
     struct fi_info *info;
     OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
+    fi_freeinfo(hints);
     return info;
 }
 
@@ -61,7 +63,9 @@ struct test { const char *name; void (*run)(void); };
 // Runs each test in a process of its own, which then exits with its objects still open.
 static inline int run_all(const struct test *tests, size_t count) {
     // Loading libfabric's providers is slow, so it is done once.
-    OK(fi_getinfo(API, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &(struct fi_info *){0}));
+    struct fi_info *providers;
+    OK(fi_getinfo(API, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers));
+    fi_freeinfo(providers);
     for (size_t i = 0; i < count; i++) {
         int status;
         if (!fork()) alarm(WATCHDOG_SECONDS), tests[i].run(), exit(0);

@@ -299,7 +299,10 @@ static void a_forked_child_is_refused_and_harms_nothing(void) {
 
 static int threads(void) {
     struct dirent **names;
-    return scandir("/proc/self/task", &names, NULL, NULL) - 2;
+    int count = scandir("/proc/self/task", &names, NULL, NULL);
+    for (int i = 0; i < count; i++) free(names[i]);
+    free(names);
+    return count - 2;
 }
 
 static void no_thread_starts_unasked_or_outlives_the_library(void) {

@@ -58,6 +58,7 @@ static struct fid_ep *answer(void) {
     struct fid_ep *ep = endpoint(entry.info, far);
     OK(fi_accept(ep, NULL, 0));
     GIVES(fi_reject(pep, entry.info->handle, NULL, 0), -FI_EINVAL);
+    fi_freeinfo(entry.info);
     expect(far, FI_CONNECTED, &ep->fid);
     return ep;
 }
@@ -81,6 +82,7 @@ static void a_request_can_be_rejected_after_its_endpoint_is_made(void) {
     expect(far, FI_CONNREQ, &pep->fid);
     struct fid_ep *server = endpoint(entry.info, far);
     OK(fi_reject(pep, entry.info->handle, "busy", 4));
+    fi_freeinfo(entry.info);
     GIVES(fi_accept(server, NULL, 0), -FI_EINVAL);
     expect_refusal(client, "busy");
 }

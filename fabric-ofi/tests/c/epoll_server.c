@@ -57,7 +57,9 @@ static void close_connection(struct connection *c) {
 static void client(const void *server, int rounds) {
     static char out[LONGEST];
     uint32_t kind;
-    struct connection *c = open_connection(open_fabric());
+    struct fi_info *info = open_fabric();
+    struct connection *c = open_connection(info);
+    fi_freeinfo(info);
     OK(fi_connect(c->ep, server, NULL, 0));
     GIVES(fi_eq_sread(eq, &kind, &event, sizeof event, -1, 0), sizeof event);
     WANT(kind == FI_CONNECTED);
@@ -148,5 +150,6 @@ int main(int argc, char **argv) {
     for (int i = 0, status; i < clients; i++) WANT(wait(&status) > 0 && status == 0);
     WANT(!readable(poller, QUIET_MS));
     printf("%s: %ld requests, %ld wake-ups, %ld empty\n", info->domain_attr->name, requests, wake_ups, empty_wake_ups);
+    fi_freeinfo(info);
     return empty_wake_ups || requests != (long)clients * rounds;
 }
