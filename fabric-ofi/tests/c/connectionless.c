@@ -12,6 +12,7 @@ static struct fi_info *info;
 static struct fid_fabric *fabric;
 static struct fid_domain *domain;
 static struct fid_av *av;
+static struct fid_mr *mr;
 static char in[LARGE], out[LARGE];
 
 struct side { struct fid_ep *ep; struct fid_cq *cq; struct fid_cntr *sends; fi_addr_t at; };
@@ -212,7 +213,6 @@ static void addresses_can_be_text(void) {
 }
 
 static void reach(int mode) {
-    struct fid_mr *mr;
     struct fi_info *hints = hints_for(FI_EP_RDM, ALL_CAPS);
     hints->domain_attr->mr_mode = mode;
     start_with(hints);
@@ -241,7 +241,6 @@ static void regions_are_guarded_by_address(void) { reach(FI_MR_BASIC); }
 static void atomics_gather_and_scatter(void) {
     uint32_t cells[] = {1, 2}, operands[] = {7, 8}, compare[] = {1, 0}, old[2];
     struct fi_ioc from[] = {{operands, 1}, {operands + 1, 1}}, to[] = {{old + 1, 1}, {old, 1}};
-    struct fid_mr *mr;
     start();
     OK(fi_mr_reg(domain, cells, sizeof cells, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 1, 0, &mr, NULL));
     OK(fi_compare_atomicv(alice.ep, from, NULL, 2, &(struct fi_ioc){compare, 2}, NULL, 1, to, NULL, 2, bob.at, 0, 1,
@@ -282,12 +281,17 @@ static void what_is_wrong_or_unsupported_is_refused(void) {
     WANT(!readable(fd_of(&alice.cq->fid), QUIET_MS));
 }
 
+// To LeakSanitizer, what a parent's other threads hold would look lost in its child.
+static int lost_threads;
+int __lsan_is_turned_off(void) { return lost_threads; }
+
 static void a_forked_child_is_refused_and_harms_nothing(void) {
     start();
     fd_of(&bob.cq->fid);
     OK(fi_recv(bob.ep, in, 8, NULL, FI_ADDR_UNSPEC, in));
     pid_t child = fork();
     if (!child) {
+        lost_threads = 1;
         GIVES(fi_inject(alice.ep, out, 8, bob.at), -FI_EOPBADSTATE);
         OK(fi_close(&bob.ep->fid));
         exit(0);
