@@ -100,8 +100,9 @@ impl<'a> Span<'a> {
         // Past this glibc turns to `rep movsb`. On AMD's cores that is slow to start on another core's
         // lines, and several times slower unless both sides are aligned alike.
         const PIECE: usize = 2048;
+        const WORTH_STARTING: usize = 3072;
         let distance = self.start.addr().abs_diff(to.addr());
-        let is_awkward = self.len <= 8 * PIECE || !distance.is_multiple_of(32);
+        let is_awkward = self.len < WORTH_STARTING || !distance.is_multiple_of(32);
         let piece = if is_awkward && distance >= self.len { PIECE } else { self.len };
         let mut at = 0;
         while at < self.len && distance > 0 {
