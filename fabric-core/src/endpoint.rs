@@ -13,7 +13,10 @@ use crate::{
 /// it ends in exactly one [`Completion`], which gives the buffer back.
 ///
 /// On reliable endpoints, messages from one sender match in the order sent, and receives match
-/// in the order posted. Dropping the last handle closes the endpoint, with a short time limit.
+/// in the order posted. But if a peer is removed and inserted again just as it first calls, later
+/// messages may overtake earlier ones.
+///
+/// Dropping the last handle closes the endpoint, with a short time limit.
 ///
 /// Safe code can't touch a buffer in flight. It can once the completion has given it back:
 ///

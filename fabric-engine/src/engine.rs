@@ -7,7 +7,7 @@ use crate::protocol::{Litter, Protocol};
 
 use crate::{Rest, Transport};
 
-/// A spinning caller serves the transport's fd on each tick of the coarse clock, and after this many
+/// A spinning caller calls [`Transport::tick`] whenever the coarse clock moves, and after this many
 /// polls in a row have found nothing.
 const IDLE_POLLS_PER_SERVICE: u32 = 2048;
 /// While frames flow, the clock is read this often.

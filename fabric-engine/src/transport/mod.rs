@@ -167,7 +167,8 @@ pub trait Sink: sealed::Engine {
     /// A [`Move`] is over. If it failed, the engine moves the bytes in frames.
     fn moved(&mut self, ticket: Ticket, succeeded: bool);
 
-    /// Whether any operation waits on the link's peer, so that it is worth probing.
+    /// Whether the link's peer is worth probing: an operation waits on it, or it has yet to greet,
+    /// or to hang up after a refusal.
     fn is_awaited(&mut self, link: LinkId) -> bool;
 
     /// The link is dead. Report this only after every frame that the peer got through, on this
@@ -250,8 +251,8 @@ pub trait Transport: Send + 'static {
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
-    /// Reports what its fd and timers have to tell. Called when they ask, and before a wait gives up.
-    /// [`poll`](Self::poll) always follows.
+    /// Reports what its fd and timers have to tell. Called when they wake a sleeper, and before a
+    /// wait gives up. [`poll`](Self::poll) always follows.
     fn service(&mut self, sink: &mut impl Sink) {
         let _ = sink;
     }
