@@ -1,4 +1,4 @@
-"""What is counted rather than timed. Set-up cancels out in the difference between two runs."""
+"""What is counted rather than timed. Set-up is left out, or cancels out in the difference between two runs."""
 
 import re
 from statistics import median
@@ -33,7 +33,8 @@ def growth():
 
     for name, work, count in GROWTH:
         loads = (count, 10 * count)
-        small, large = (instructions("growth", work, load) for load in loads)
+        # Idle links are parked by the clock, so even instructions vary.
+        small, large = (median(instructions("growth", work, load) for _ in range(5)) for load in loads)
         # The loads take turns, so that both meet the machine in the same state.
         turns = [[scale("growth", work, load) for load in loads] for _ in range(15)]
         time, memory = (median(large[cost] / small[cost] for small, large in turns) for cost in (0, 1))
@@ -46,9 +47,11 @@ def allocations(load):
 
 
 def system_calls(load):
-    """The calls of both processes, by name."""
-    log = run("strace", "-fc", "-U", "calls,name", *selvedge_command(load)).stderr
-    return {name: int(calls) for calls, name in re.findall(r"^ *(\d+) (\w+)$", log, re.M)}
+    """How many calls the two processes make in the middle half of their run, clear of its set-up and end."""
+    log = run("strace", "-f", "-ttt", *selvedge_command(load)).stderr
+    times = [float(time) for time in re.findall(r"(\d+\.\d{6}) \w+\(", log)]
+    quarter = (times[-1] - times[0]) / 4
+    return sum(times[0] + quarter < time < times[-1] - quarter for time in times)
 
 
 def rows():
@@ -59,9 +62,7 @@ def rows():
     for kind, name, messages in (("lat", "ping-pong", 2), ("rate", "a stream", 1)):
         more = allocations(Load(kind, 8, 300_000)) - allocations(Load(kind, 8, 100_000))
         yield f"Allocations in {200_000 * messages:,} more messages of {name}", more
-        short, long = (system_calls(Load(kind, 8, count)) for count in (4_000_000, 6_000_000))
-        more = {call: count - short.get(call, 0) for call, count in long.items() if call != "total"}
-        calls = ", ".join(f"{count} `{call}`" for call, count in more.items() if count > 0)
-        yield f"System calls in {2_000_000 * messages:,} more messages of {name}", calls or 0
+        calls = system_calls(Load(kind, 8, 40_000_000 // messages))
+        yield f"System calls in the middle half of 40,000,000 messages of {name}", calls
     for messages, name in ((1, "one round trip"), (1100, "filling both rings")):
         yield f"Resident memory per idle peer of 1,000, after {name}", f"{scale('idle', 1000, messages)[1]:.0f} KiB"
