@@ -160,6 +160,8 @@ fn ten_thousand_clients_leave_memory_and_fds_flat() {
     match part().as_deref().map(|part| part.split_once(' ')) {
         None => await_success(start(&[], TEST, "server")),
         Some(None) => {
+            // Or the kernel may round what is resident up to huge pages, at any moment.
+            rustix::thread::disable_transparent_huge_pages(true).unwrap();
             let mut node = Node::new();
             let events = node.domain.event_queue().unwrap();
             node.endpoint =

@@ -156,6 +156,8 @@ fn late_receives_get_four_times_their_depth_in_order(rig: &Rig) {
 
 /// The bytes of this process's private memory that are resident.
 fn private_memory() -> u64 {
+    // Or the kernel may round what is resident up to huge pages, at any moment.
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
     kib.unwrap().trim().parse::<u64>().unwrap() << 10
