@@ -1,5 +1,6 @@
 //! The limits at their defaults, under a cap on memory and on processor time. Past one, the refusal
-//! names the limit and gives the buffer back. `LIMITS_PROVIDERS` lists other providers to try.
+//! names the limit and gives the buffer back. `LIMITS_PROVIDERS` lists other providers to try, and
+//! `LIMITS_SECONDS` sets the cap on time for an emulated processor.
 
 mod common;
 
@@ -39,7 +40,8 @@ fn on_each_provider(test: impl Fn(&str)) {
     let _turn = TURN.lock();
     // AddressSanitizer reserves terabytes.
     let memory = std::env::var_os("ASAN_OPTIONS").is_none().then_some((Resource::As, MEMORY_CAP));
-    for (resource, cap) in memory.into_iter().chain([(Resource::Cpu, SECONDS_CAP)]) {
+    let seconds = std::env::var("LIMITS_SECONDS").map_or(SECONDS_CAP, |text| text.parse().unwrap());
+    for (resource, cap) in memory.into_iter().chain([(Resource::Cpu, seconds)]) {
         setrlimit(resource, Rlimit { current: Some(cap), maximum: Some(cap) }).unwrap();
     }
     std::env::var("LIMITS_PROVIDERS")
@@ -82,8 +84,10 @@ fn outstanding_sends() {
             (accepted, &error),
             (1 << 17, &Error::WouldBlock(Backpressure::SendDepth(1 << 20)))
         );
+        // Each further peer may have one, and the limit that is named stays the same.
+        assert_eq!(fill_another(), (1, error.clone()));
         assert_names(error, &["1048576", "send_depth"]);
-        assert_eq!(node.cancel_all(), 1 << 20);
+        assert_eq!(node.cancel_all(), (1 << 20) + 1);
     });
 }
 
@@ -102,7 +106,9 @@ fn unread_entries_and_waiting_injects() {
     on_each_provider(|provider| {
         let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
         let peer = node.know(&idle);
-        let inject = || node.endpoint.inject(Message::borrowed(&[0; 4096]).to(peer));
+        // No multiple of this is the limit, so what waits differs from what must be named.
+        let payload = [0; 3000];
+        let inject = || node.endpoint.inject(Message::borrowed(&payload).to(peer));
         assert_names((0..).find_map(|_| inject().err()).unwrap(), &["16777216 injected bytes"]);
 
         (0..QUEUE_SIZE).for_each(|_| node.queue.push(0).unwrap());
@@ -150,6 +156,11 @@ fn sizes() {
             "an atomic",
             limits.max_atomic,
         );
+
+        // Its endpoints are all of the type above.
+        if provider == "verbs-ud" {
+            return;
+        }
 
         let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Dgram));
         let (peer, limit) = (node.know(&idle), node.domain.info().limits.max_message);

@@ -195,16 +195,24 @@ pub enum Backpressure {
     #[error("the completion queue holds its size of {0} unread entries; read it")]
     QueueSize(usize),
     /// Outstanding sends, RMA and atomics on the endpoint.
-    #[error("{0} sends are outstanding; wait for some or raise EndpointOptions::send_depth")]
+    #[error(
+        "the limit of {0} outstanding sends is reached; wait for some or raise EndpointOptions::send_depth"
+    )]
     SendDepth(usize),
     /// Outstanding sends, RMA and atomics to one peer.
-    #[error("{0} sends wait on this peer; wait for some or raise EndpointOptions::peer_depth")]
+    #[error(
+        "the limit of {0} sends to this peer is reached; wait for some or raise EndpointOptions::peer_depth"
+    )]
     PeerDepth(usize),
     /// Bytes of injects and atomics that wait for one peer.
-    #[error("{0} injected bytes wait on this peer; read the queue until it takes some")]
+    #[error(
+        "the limit of {0} injected bytes for this peer is reached; read the queue until some leave"
+    )]
     InjectedBytes(usize),
     /// Outstanding receives on the endpoint.
-    #[error("{0} receives are posted; wait for some or raise EndpointOptions::recv_depth")]
+    #[error(
+        "the limit of {0} posted receives is reached; wait for some or raise EndpointOptions::recv_depth"
+    )]
     RecvDepth(usize),
 }
 

@@ -42,13 +42,13 @@ impl Protocol {
         let link = &self.links[link?];
         // Every peer may have one, so that stalled peers can't stop traffic with the others.
         if endpoint.sends >= endpoint.settings.send_depth && link.outstanding > 0 {
-            return Some(Backpressure::SendDepth(endpoint.sends));
+            return Some(Backpressure::SendDepth(endpoint.settings.send_depth));
         }
         if link.outstanding >= endpoint.settings.peer_depth {
-            return Some(Backpressure::PeerDepth(link.outstanding));
+            return Some(Backpressure::PeerDepth(endpoint.settings.peer_depth));
         }
         (link.injected_bytes >= MAX_INJECTED_BYTES)
-            .then_some(Backpressure::InjectedBytes(link.injected_bytes))
+            .then_some(Backpressure::InjectedBytes(MAX_INJECTED_BYTES))
     }
 
     fn admit(

@@ -113,7 +113,7 @@ impl Protocol {
         let endpoint = &self.endpoints[id];
         let too_many = endpoint.receives >= endpoint.settings.recv_depth;
         let full = self.queues.full(endpoint.bindings.recv_queue).map(Backpressure::QueueSize);
-        full.or(too_many.then_some(Backpressure::RecvDepth(endpoint.receives)))
+        full.or(too_many.then_some(Backpressure::RecvDepth(endpoint.settings.recv_depth)))
     }
 
     /// Checks that a receive or standing peek with this filter may be posted. If it will wait on
