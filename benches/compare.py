@@ -58,7 +58,7 @@ def main():
         for row in counts.rows():
             print_row(*row)
     if re.search(args.only, "growth"):
-        print_head("Work", "Load", "Instructions", "Processor time", "Memory")
+        print_head("Work", "Load", "Instructions", "Time", "Time, caches as full", "Memory")
         for row in counts.growth():
             print_row(*row)
     if re.search(args.only, "charts"):

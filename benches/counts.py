@@ -12,6 +12,7 @@ GROWTH = [
     ("Receives, cancelled out of order", "cancelled-receives", 10_000),
     ("Queued sends, cancelled out of order", "cancelled-sends", 10_000),
     ("Regions", "regions", 10_000),
+    ("Endpoints of one domain, each with a peer and a region", "endpoints", 200),
     ("Unknown peers with 20 messages each, inserted one by one", "strangers", 200),
     ("Peers with 40 operations each, leaving one by one", "deaths", 200),
     ("Without selvedge: buffers in a `HashMap`, removed out of order", "control", 10_000),
@@ -34,11 +35,13 @@ def growth():
     for name, work, count in GROWTH:
         loads = (count, 10 * count)
         # Idle links are parked by the clock, so even instructions vary.
-        small, large = (median(instructions("growth", work, load) for _ in range(5)) for load in loads)
+        small, large = (median(instructions("growth", work, load, 1) for _ in range(5)) for load in loads)
         # The loads take turns, so that both meet the machine in the same state.
-        turns = [[scale("growth", work, load) for load in loads] for _ in range(15)]
-        time, memory = (median(large[cost] / small[cost] for small, large in turns) for cost in (0, 1))
-        yield name, f"{count:,}", *(f"{factor:.1f} ×" for factor in (large / small, time, memory))
+        shapes = ((count, 1), (10 * count, 1), (count, 10))
+        turns = [[scale("growth", work, *shape) for shape in shapes] for _ in range(15)]
+        time, memory = (median(large[cost] / small[cost] for small, large, _ in turns) for cost in (0, 1))
+        crowded = median(large[0] / (ten[0] / 10) for _, large, ten in turns)
+        yield name, f"{count:,}", *(f"{factor:.1f} ×" for factor in (large / small, time, crowded, memory))
 
 
 def allocations(load):

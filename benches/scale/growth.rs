@@ -1,13 +1,20 @@
 //! Does `count` units of one kind of work, and prints the processor's seconds and the KiB by which
 //! the peak of resident memory rose. One thread plays every part, so no time is spent spinning.
+//!
+//! Several `copies` share nothing and take turns, unit by unit. Ten copies of a load then press on
+//! the caches as one load of ten times the size does.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::time::{ClockId, clock_gettime};
-use selvedge::{Access, Buffer, Endpoint, EndpointOptions, Memory, Message, PeerId, Receive};
+use selvedge::{
+    Access, Buffer, Completion, Endpoint, EndpointOptions, Memory, Message, PeerId, Receive,
+    Region, SharedBuffer,
+};
 
 use crate::Node;
 
@@ -18,32 +25,70 @@ const LARGE: usize = 20_000;
 /// About what a waiting receive takes.
 const CONTROL_BYTES: usize = 256;
 
-struct Stage {
-    server: Node,
-    clients: Node,
+type Step = fn(&mut Stage, u64) -> Result<()>;
+
+/// Which units a step is taken for.
+enum Pass {
+    Once(Step),
+    InOrder(Step),
+    /// In no order that a queue's head would serve.
+    Shuffled(Step),
 }
 
-struct Client {
-    endpoint: Arc<dyn Endpoint>,
-    to_server: PeerId,
-}
-
-pub fn measure(work: &str, count: u64) -> Result<()> {
-    let stage = Stage { server: Node::open()?, clients: Node::open()? };
-    let (seconds, peak) = usage()?;
-    match work {
-        "receives" => stage.receives(count),
-        "unexpected" => stage.unexpected(count),
-        "cancelled-receives" => stage.cancelled_receives(count),
-        "cancelled-sends" => stage.cancelled_sends(count),
-        "regions" => stage.regions(count),
-        "strangers" => stage.strangers(count),
-        "deaths" => stage.deaths(count),
-        "control" => control(count),
+fn passes(work: &str) -> Result<Vec<Pass>> {
+    use Pass::{InOrder, Once, Shuffled};
+    Ok(match work {
+        "receives" => {
+            vec![
+                InOrder(Stage::post),
+                Once(Stage::join),
+                Shuffled(Stage::send),
+                InOrder(Stage::reap),
+            ]
+        }
+        "unexpected" => {
+            vec![
+                Once(Stage::join),
+                InOrder(Stage::send),
+                Shuffled(Stage::post),
+                InOrder(Stage::reap),
+            ]
+        }
+        "cancelled-receives" => {
+            vec![InOrder(Stage::post), Shuffled(Stage::cancel), InOrder(Stage::reap)]
+        }
+        "cancelled-sends" => vec![
+            Once(Stage::stall),
+            InOrder(Stage::queue),
+            Shuffled(Stage::cancel),
+            InOrder(Stage::reap),
+        ],
+        "regions" => vec![InOrder(Stage::register), InOrder(Stage::deregister)],
+        "endpoints" => vec![InOrder(Stage::join), InOrder(Stage::register)],
+        "strangers" => vec![InOrder(Stage::join), InOrder(Stage::call), InOrder(Stage::welcome)],
+        "deaths" => vec![InOrder(Stage::join), InOrder(Stage::engage), InOrder(Stage::leave)],
+        "control" => vec![InOrder(Stage::store), Shuffled(Stage::discard)],
         _ => bail!("no work is called {work}"),
-    }?;
+    })
+}
+
+pub fn measure(work: &str, count: u64, copies: usize) -> Result<()> {
+    let mut stages = (0..copies).map(|_| Stage::new()).collect::<Result<Vec<_>>>()?;
+    let (seconds, peak) = usage()?;
+    for pass in passes(work)? {
+        let (step, turns, stride) = match pass {
+            Pass::Once(step) => (step, 1, 1),
+            Pass::InOrder(step) => (step, count, 1),
+            Pass::Shuffled(step) => (step, count, 7919),
+        };
+        for unit in (0..turns).map(|turn| turn * stride % count) {
+            stages.iter_mut().try_for_each(|stage| step(stage, unit))?;
+        }
+    }
     let after = usage()?;
     println!("{} {}", after.0 - seconds, after.1 - peak);
+    // A drop would wait for a stalled send.
+    stages.iter().for_each(|stage| drop(stage.server.endpoint.close(Duration::ZERO)));
     Ok(())
 }
 
@@ -55,122 +100,155 @@ fn usage() -> Result<(f64, u64)> {
     Ok((time.tv_sec as f64 + time.tv_nsec as f64 / 1e9, peak.context("no VmHWM")?.parse()?))
 }
 
-/// Every number below `count`, in no order that a queue's head would serve.
-fn shuffled(count: u64) -> impl Iterator<Item = u64> {
-    (0..count).map(move |turn| turn * 7919 % count)
+struct Client {
+    endpoint: Arc<dyn Endpoint>,
+    to_server: PeerId,
 }
 
-/// What the caches alone make of a load that is ten times as large.
-fn control(count: u64) -> Result<()> {
-    let mut table = HashMap::new();
-    (0..count).for_each(|key| drop(table.insert(key, vec![1u8; CONTROL_BYTES])));
-    shuffled(count).try_for_each(|key| table.remove(&key).map(drop).context("a key is missing"))
+struct Stage {
+    server: Node,
+    /// The clients' domain and queue.
+    town: Node,
+    clients: HashMap<u64, Client>,
+    /// Entries that the server has read, and that no step has yet expected.
+    unclaimed: u64,
+    entries: Vec<Completion>,
+    stalled: Option<PeerId>,
+    payload: SharedBuffer,
+    memory: Memory,
+    regions: VecDeque<Region>,
+    table: HashMap<u64, Vec<u8>>,
 }
 
 impl Stage {
-    fn client(&self) -> Result<Client> {
-        let endpoint = self.clients.domain.endpoint(EndpointOptions::new(&self.clients.queue))?;
-        Ok(Client { to_server: endpoint.peers().insert(self.server.endpoint.address())?, endpoint })
+    fn new() -> Result<Self> {
+        let (clients, unclaimed, entries, stalled, regions, table) = Default::default();
+        Ok(Self {
+            server: Node::open()?,
+            town: Node::open()?,
+            payload: SharedBuffer::new(vec![0; LARGE]),
+            memory: Memory::new(4096)?,
+            clients,
+            unclaimed,
+            entries,
+            stalled,
+            regions,
+            table,
+        })
     }
 
-    /// Drives both sides once, and returns how many entries the server got.
-    fn turn(&self) -> Result<u64> {
-        self.clients.queue.read(&mut Vec::new(), usize::MAX)?;
-        Ok(self.server.queue.read(&mut Vec::new(), usize::MAX)? as u64)
-    }
-
-    fn expect(&self, mut entries: u64) -> Result<()> {
-        while entries > 0 {
-            entries -= self.turn()?;
-        }
+    /// Drives both sides once.
+    fn turn(&mut self) -> Result<()> {
+        self.town.queue.read(&mut self.entries, 64)?;
+        self.unclaimed += self.server.queue.read(&mut self.entries, 64)? as u64;
+        self.entries.clear();
         Ok(())
     }
 
-    /// Sends a message with each tag, and returns how many entries the server got meanwhile.
-    fn send(&self, client: &Client, tags: impl Iterator<Item = u64>) -> Result<u64> {
-        let send = |tag| {
-            client.endpoint.inject(Message::borrowed(&[0; 8]).to(client.to_server).tag(tag))?;
-            self.turn()
-        };
-        tags.map(send).sum()
-    }
-
-    fn post(&self, mut tags: impl Iterator<Item = u64>, source: Option<PeerId>) -> Result<()> {
-        let receive = |tag| Receive::new(Buffer::zeroed(8)).from(source).tag(tag).context(tag);
-        Ok(tags.try_for_each(|tag| self.server.endpoint.recv(receive(tag)))?)
-    }
-
-    fn cancel(&self, count: u64) -> Result<()> {
-        for context in shuffled(count) {
-            ensure!(self.server.endpoint.cancel(context)?, "nothing had context {context}");
-        }
-        self.expect(count)
-    }
-
-    fn receives(&self, count: u64) -> Result<()> {
-        self.post(0..count, None)?;
-        let client = self.client()?;
-        self.expect(count - self.send(&client, shuffled(count))?)
-    }
-
-    fn unexpected(&self, count: u64) -> Result<()> {
-        let client = self.client()?;
-        self.send(&client, 0..count)?;
-        self.post(shuffled(count), None)?;
-        self.expect(count)
-    }
-
-    fn cancelled_receives(&self, count: u64) -> Result<()> {
-        self.post(0..count, None)?;
-        self.cancel(count)
-    }
-
-    /// They wait behind a fence, for a peer that makes no call.
-    fn cancelled_sends(&self, count: u64) -> Result<()> {
-        let sender = &self.server.endpoint;
-        let peer = sender.peers().insert(self.clients.endpoint.address())?;
-        sender.send(Message::new(Buffer::zeroed(LARGE)).to(peer).context(count))?;
-        for context in 0..count {
-            sender.send(Message::new(Buffer::zeroed(8)).to(peer).context(context).fence())?;
-        }
-        self.cancel(count)
-    }
-
-    fn regions(&self, count: u64) -> Result<()> {
-        let memory = Memory::new(4096)?;
-        let register = |_| self.server.domain.register(memory.clone(), Access::READ);
-        Ok((0..count).map(register).collect::<selvedge::Result<Vec<_>>>().map(drop)?)
-    }
-
-    /// Peers send before the server knows them. It then learns of each, and takes its messages.
-    fn strangers(&self, count: u64) -> Result<()> {
-        let clients = (0..count).map(|_| self.client()).collect::<Result<Vec<_>>>()?;
-        clients.iter().try_for_each(|client| self.send(client, 0..EACH).map(drop))?;
-        for client in &clients {
-            self.post(
-                0..EACH,
-                Some(self.server.endpoint.peers().insert(client.endpoint.address())?),
-            )?;
-            self.expect(EACH)?;
-        }
-        Ok(())
-    }
-
-    /// Peers leave one by one, with sends and receives waiting on each.
-    fn deaths(&self, count: u64) -> Result<()> {
-        let clients = (0..count).map(|_| self.client()).collect::<Result<Vec<_>>>()?;
-        let payload = selvedge::SharedBuffer::new(vec![0; LARGE]);
-        for client in &clients {
-            let peer = self.server.endpoint.peers().insert(client.endpoint.address())?;
-            self.post(0..EACH, Some(peer))?;
-            (0..EACH).try_for_each(|_| {
-                self.server.endpoint.send(Message::new(payload.view()).to(peer))
-            })?;
+    fn expect(&mut self, entries: u64) -> Result<()> {
+        while self.unclaimed < entries {
             self.turn()?;
         }
-        clients.into_iter().try_for_each(|client| {
-            drop(client);
-            self.expect(2 * EACH)
-        })
+        self.unclaimed -= entries;
+        Ok(())
+    }
+
+    fn reap(&mut self, _: u64) -> Result<()> {
+        self.expect(1)
+    }
+
+    fn join(&mut self, client: u64) -> Result<()> {
+        let endpoint = self.town.domain.endpoint(EndpointOptions::new(&self.town.queue))?;
+        let to_server = endpoint.peers().insert(self.server.endpoint.address())?;
+        self.clients.insert(client, Client { endpoint, to_server });
+        Ok(())
+    }
+
+    fn send_from(&mut self, client: u64, tag: u64) -> Result<()> {
+        let Client { endpoint, to_server } = &self.clients[&client];
+        endpoint.inject(Message::borrowed(&[0; 8]).to(*to_server).tag(tag))?;
+        self.turn()
+    }
+
+    fn send(&mut self, tag: u64) -> Result<()> {
+        self.send_from(0, tag)
+    }
+
+    fn post_for(&self, source: Option<PeerId>, tag: u64) -> Result<()> {
+        let receive = Receive::new(Buffer::zeroed(8)).from(source).tag(tag).context(tag);
+        Ok(self.server.endpoint.recv(receive)?)
+    }
+
+    fn post(&mut self, tag: u64) -> Result<()> {
+        self.post_for(None, tag)
+    }
+
+    fn cancel(&mut self, context: u64) -> Result<()> {
+        ensure!(self.server.endpoint.cancel(context)?, "nothing had context {context}");
+        Ok(())
+    }
+
+    /// Sends a large message to a peer that never receives it.
+    fn stall(&mut self, _: u64) -> Result<()> {
+        let sender = &self.server.endpoint;
+        self.stalled = Some(sender.peers().insert(self.town.endpoint.address())?);
+        Ok(sender.send(Message::new(self.payload.view()).to(self.stalled).context(u64::MAX))?)
+    }
+
+    fn queue(&mut self, context: u64) -> Result<()> {
+        let message = Message::new(Buffer::zeroed(8)).to(self.stalled).context(context);
+        Ok(self.server.endpoint.send(message.fence())?)
+    }
+
+    fn register(&mut self, _: u64) -> Result<()> {
+        self.regions.push_back(self.town.domain.register(self.memory.clone(), Access::READ)?);
+        Ok(())
+    }
+
+    fn deregister(&mut self, _: u64) -> Result<()> {
+        self.regions.pop_front().map(drop).context("a region is missing")
+    }
+
+    /// A client sends before the server knows it.
+    fn call(&mut self, client: u64) -> Result<()> {
+        (0..EACH).try_for_each(|tag| self.send_from(client, tag))
+    }
+
+    /// The server learns of a client, and posts receives for it.
+    fn attend(&mut self, client: u64) -> Result<PeerId> {
+        let peer = self.server.endpoint.peers().insert(self.clients[&client].endpoint.address())?;
+        (0..EACH).try_for_each(|tag| self.post_for(Some(peer), tag))?;
+        Ok(peer)
+    }
+
+    fn welcome(&mut self, client: u64) -> Result<()> {
+        self.attend(client)?;
+        self.expect(EACH)
+    }
+
+    /// Leaves sends and receives waiting on a client.
+    fn engage(&mut self, client: u64) -> Result<()> {
+        let peer = self.attend(client)?;
+        for _ in 0..EACH {
+            self.server.endpoint.send(Message::new(self.payload.view()).to(peer))?;
+        }
+        self.turn()
+    }
+
+    fn leave(&mut self, client: u64) -> Result<()> {
+        self.clients.remove(&client);
+        // A caller that only polls hears of a death at the clock's next tick, and would spin till then.
+        self.unclaimed += self.server.queue.wait(&mut self.entries, 64, None)? as u64;
+        self.expect(2 * EACH)
+    }
+
+    /// With `discard`, shows what the caches alone make of a load.
+    fn store(&mut self, key: u64) -> Result<()> {
+        self.table.insert(key, vec![1; CONTROL_BYTES]);
+        Ok(())
+    }
+
+    fn discard(&mut self, key: u64) -> Result<()> {
+        self.table.remove(&key).map(drop).context("a key is missing")
     }
 }

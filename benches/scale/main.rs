@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use selvedge::{CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
 
 const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|sources DEPTH COUNT \
-                     | threads separate|shared COUNT | growth WORK COUNT";
+                     | threads separate|shared COUNT | growth WORK COUNT COPIES";
 
 struct Node {
     domain: Arc<dyn Domain>,
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
         ["threads", sharing @ ("separate" | "shared"), count] => {
             threads::measure(sharing == "shared", count.parse()?)
         }
-        ["growth", work, count] => growth::measure(work, count.parse()?),
+        ["growth", work, count, copies] => growth::measure(work, count.parse()?, copies.parse()?),
         _ => bail!(USAGE),
     }
 }

@@ -1,56 +1,42 @@
-//! Queues by key, threaded through a slab's indices, so that any member leaves in one step.
+//! Queues of a slab's indices, by key. Any member leaves in one step.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
-use std::iter;
 
 use rustc_hash::FxHashMap;
 
-#[derive(Clone, Copy, Default)]
-struct Neighbours {
-    before: usize,
-    after: usize,
-}
+use crate::circles::Circles;
 
-/// Each chain is a ring, so its last member is the one before its first.
 pub(crate) struct Chains<K> {
     firsts: FxHashMap<K, usize>,
-    members: Vec<Neighbours>,
+    members: Circles<usize>,
 }
 
 impl<K> Default for Chains<K> {
     fn default() -> Self {
-        Self { firsts: FxHashMap::default(), members: Vec::new() }
+        Self { firsts: FxHashMap::default(), members: Circles::default() }
     }
 }
 
 impl<K: Hash + Eq> Chains<K> {
     pub fn push(&mut self, key: K, member: usize) {
-        self.members.resize(self.members.len().max(member + 1), Neighbours::default());
-        self.members[member].before = member;
-        let after = *self.firsts.entry(key).or_insert(member);
-        let before = self.members[after].before;
-        self.members[member] = Neighbours { before, after };
-        (self.members[before].after, self.members[after].before) = (member, member);
+        self.members.insert(member, *self.firsts.entry(key).or_insert(member));
     }
 
     /// `key` is the one that it was pushed with.
     pub fn remove(&mut self, key: K, member: usize) {
-        let Neighbours { before, after } = self.members[member];
-        (self.members[before].after, self.members[after].before) = (after, before);
-        match self.firsts.entry(key) {
-            Entry::Occupied(first) if after == member => drop(first.remove()),
-            Entry::Occupied(mut first) if *first.get() == member => drop(first.insert(after)),
+        match (self.firsts.entry(key), self.members.remove(member)) {
+            (Entry::Occupied(first), None) => drop(first.remove()),
+            (Entry::Occupied(mut first), Some(after)) if *first.get() == member => {
+                first.insert(after);
+            }
             _ => {}
         }
     }
 
     /// A chain's members, oldest first.
     pub fn iter<'a>(&'a self, key: &K) -> impl Iterator<Item = usize> + use<'a, K> {
-        let first = self.firsts.get(key).copied();
-        iter::successors(first, move |member| {
-            Some(self.members[*member].after).filter(|next| Some(*next) != first)
-        })
+        self.members.iter(self.firsts.get(key).copied())
     }
 }
 

@@ -4,7 +4,6 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::monitor::{Driven, Pace};
 use crate::protocol::{Litter, Protocol};
-
 use crate::{Rest, Transport};
 
 /// A spinning caller calls [`Transport::tick`] whenever the coarse clock moves, and after this many
@@ -30,7 +29,6 @@ impl<T: Transport> Engine<T> {
             transport,
             protocol,
             honours_more: true,
-
             busy_polls: 0,
             idle_polls: 0,
             served: Timespec::default(),

@@ -5,6 +5,7 @@
 
 pub mod cause;
 mod chains;
+mod circles;
 mod doorbell;
 mod engine;
 mod handles;

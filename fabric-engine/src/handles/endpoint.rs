@@ -324,6 +324,6 @@ impl<T: Transport> Drop for EndpointHandle<T> {
     fn drop(&mut self) {
         // Sends that did not make it are reported by their completions.
         let _ = self.close(DROP_TIMEOUT);
-        let _ = self.shared.with(|engine| engine.protocol.endpoints.remove(self.id));
+        let _ = self.shared.with(|engine| engine.protocol.remove_endpoint(self.id));
     }
 }

@@ -1,15 +1,15 @@
 //! The operations on a link that have not fully left.
 
-use std::collections::VecDeque;
-
 use super::outbound::Op;
+use crate::circles::Circles;
 use crate::table::Id;
 
-/// Each place holds its operation's serial number. One that is cancelled leaves a gap, since
-/// closing up would take as long as the queue. The front is never a gap.
+/// The order within each of a domain's backlogs.
+pub(super) type Order = Circles<Id<Op>>;
+
 #[derive(Default)]
 pub(super) struct Backlog {
-    places: VecDeque<(u64, Option<Id<Op>>)>,
+    front: Option<Id<Op>>,
     len: usize,
 }
 
@@ -24,76 +24,83 @@ impl Backlog {
         self.len == 0
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Id<Op>> {
-        self.places.iter().filter_map(|(_, op)| *op)
+    pub fn iter(&self, order: &Order) -> impl Iterator<Item = Id<Op>> {
+        order.iter(self.front)
     }
 
     pub fn front(&self) -> Option<Id<Op>> {
-        self.places.front()?.1
+        self.front
     }
 
-    pub fn push_back(&mut self, serial: u64, op: Id<Op>) {
-        self.places.push_back((serial, Some(op)));
+    pub fn behind(&self, order: &Order, op: Id<Op>) -> Option<Id<Op>> {
+        order.after(op, self.front)
+    }
+
+    pub fn push_back(&mut self, order: &mut Order, op: Id<Op>) {
+        order.insert(op, *self.front.get_or_insert(op));
         self.len += 1;
     }
 
-    /// Puts an operation back, behind those posted earlier and those that `have_begun`.
-    pub fn put_back(&mut self, serial: u64, op: Id<Op>, have_begun: impl Fn(Id<Op>) -> bool) {
-        let goes_first =
-            |(other, op): &&(u64, Option<_>)| *other < serial || op.is_some_and(&have_begun);
-        self.places.insert(self.places.iter().take_while(goes_first).count(), (serial, Some(op)));
+    /// Puts an operation back, behind those at the front that go first.
+    pub fn put_back(&mut self, order: &mut Order, op: Id<Op>, goes_first: impl Fn(Id<Op>) -> bool) {
+        let Some(behind) = self.iter(order).find(|other| !goes_first(*other)) else {
+            return self.push_back(order, op);
+        };
+        order.insert(op, behind);
         self.len += 1;
+        if self.front == Some(behind) {
+            self.front = Some(op);
+        }
     }
 
-    pub fn pop_front(&mut self) {
-        self.vacate(0);
-    }
-
-    /// The operation behind the one with this serial number.
-    pub fn behind(&self, serial: u64) -> Option<Id<Op>> {
-        self.places.range(self.position(serial)? + 1..).find_map(|(_, op)| *op)
-    }
-
-    pub fn remove(&mut self, serial: u64) {
-        self.position(serial).into_iter().for_each(|index| self.vacate(index));
-    }
-
-    fn position(&self, serial: u64) -> Option<usize> {
-        let found = self.places.binary_search_by_key(&serial, |(serial, _)| *serial);
-        // Operations that were put back may have upset the order near the front.
-        found.ok().or_else(|| self.places.iter().position(|(other, _)| *other == serial))
-    }
-
-    fn vacate(&mut self, index: usize) {
-        self.places[index].1 = None;
+    /// `op` must be in this backlog.
+    pub fn remove(&mut self, order: &mut Order, op: Id<Op>) {
+        let behind = order.remove(op);
         self.len -= 1;
-        while self.places.pop_front_if(|(_, op)| op.is_none()).is_some() {}
-        if self.places.len() > 2 * self.len {
-            self.places.retain(|(_, op)| op.is_some());
+        if self.front == Some(op) {
+            self.front = behind;
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
-    #[test]
-    fn gaps_are_skipped_and_do_not_pile_up() {
-        let (mut backlog, id) = (Backlog::default(), Id::from_word);
-        let words = |backlog: &Backlog| backlog.iter().map(Id::word).collect::<Vec<_>>();
-        (3..9).for_each(|serial| backlog.push_back(serial, id(serial)));
-        [5, 4, 8].into_iter().for_each(|serial| backlog.remove(serial));
-        assert_eq!([3, 7].map(|serial| backlog.behind(serial).map(Id::word)), [Some(6), None]);
-        backlog.put_back(1, id(1), |op| op == id(3));
-        assert_eq!(words(&backlog), [3, 1, 6, 7]);
-        backlog.remove(3);
-        backlog.pop_front();
-        assert_eq!((backlog.front().map(Id::word), backlog.len()), (Some(6), 2));
-        for serial in 9..1000 {
-            backlog.push_back(serial, id(serial));
-            backlog.remove(serial);
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn backlogs_that_share_an_order_agree_with_separate_lists(
+            steps in prop::collection::vec((0..12u64, 0..3usize, any::<bool>()), 0..200)
+        ) {
+            let (mut order, id) = (Order::default(), Id::from_word);
+            let mut links: [(Backlog, Vec<u64>); 3] = Default::default();
+            for (word, link, is_new) in steps {
+                let holder = links.iter().position(|(_, list)| list.contains(&word));
+                let (backlog, list) = &mut links[holder.unwrap_or(link)];
+                if holder.is_some() {
+                    backlog.remove(&mut order, id(word));
+                    list.retain(|other| *other != word);
+                } else if is_new {
+                    backlog.push_back(&mut order, id(word));
+                    list.push(word);
+                } else {
+                    backlog.put_back(&mut order, id(word), |other| other.word() < word);
+                    list.insert(list.iter().take_while(|other| **other < word).count(), word);
+                }
+                for (backlog, list) in &links {
+                    let words: Vec<_> = backlog.iter(&order).take(20).map(Id::word).collect();
+                    prop_assert_eq!((&words, backlog.len()), (list, list.len()));
+                    for (place, word) in list.iter().enumerate() {
+                        let behind = backlog.behind(&order, id(*word)).map(Id::word);
+                        prop_assert_eq!(behind.as_ref(), list.get(place + 1));
+                    }
+                }
+            }
         }
-        assert!(words(&backlog) == [6, 7] && backlog.places.len() <= 4);
     }
 }

@@ -57,7 +57,7 @@ impl Protocol {
         let mut link = Link::new(new, left.endpoint, left.address.clone(), self.shape);
         (link.peer, link.backlog) = (left.peer, mem::take(&mut left.backlog));
         (link.outstanding, link.injected_bytes) = (left.outstanding, left.injected_bytes);
-        link.backlog.iter().for_each(|op| self.ops.relink(op, |op| op.link = new));
+        link.backlog.iter(&self.order).for_each(|op| self.ops.relink(op, |op| op.link = new));
         let endpoint = &mut self.endpoints[link.endpoint];
         let route = link.peer.and_then(|peer| endpoint.routes.get_mut(peer.index())?.as_mut());
         let listed = endpoint.links.get_mut(&link.address).into_iter().flatten();

@@ -195,7 +195,7 @@ impl Protocol {
             }
         };
         tracing::debug!(%address, %kind, "endpoint opened");
-        let id = self.endpoints.insert(Endpoint {
+        let id = self.insert_endpoint(Endpoint {
             address,
             statistics: Statistics::default(),
             kind,

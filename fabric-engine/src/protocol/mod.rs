@@ -5,6 +5,7 @@
 
 mod arrival;
 mod backlog;
+mod census;
 mod connection;
 mod crossing;
 mod direct;
@@ -63,12 +64,14 @@ pub(crate) struct Protocol {
     rejecter: Arc<dyn Rejecter>,
     pub queues: queues::Queues,
     pub endpoints: Table<Endpoint>,
+    census: census::Census,
     pub vectors: Table<Vector>,
     pub regions: target::Regions,
     ports: FxHashMap<PortId, ports::Port>,
     lobby: lobby::Lobby,
     links: link::Links,
     ops: Underway<outbound::Op>,
+    order: backlog::Order,
     transfers: Underway<Transfer>,
     /// Matched messages that are being copied straight from their senders.
     pulls: VecDeque<Id<Transfer>>,
@@ -96,16 +99,17 @@ impl Protocol {
             rejecter,
             queues: Default::default(),
             endpoints: Table::default(),
+            census: Default::default(),
             vectors: Table::default(),
             regions: Default::default(),
             ports: FxHashMap::default(),
             lobby: Default::default(),
             links: Default::default(),
             ops: Underway::default(),
+            order: Default::default(),
             transfers: Underway::default(),
             pulls: VecDeque::new(),
             races: VecDeque::new(),
-
             spent_offers: Vec::new(),
             doomed: Vec::new(),
             cramped: Vec::new(),

@@ -29,7 +29,7 @@ impl Protocol {
         );
         if started {
             op.stage = Stage::Moving;
-            self.links[op.link].backlog.pop_front();
+            self.links[op.link].backlog.remove(&mut self.order, id);
         }
         started
     }
@@ -39,7 +39,7 @@ impl Protocol {
             Subject::Op(word) => Id::from_word(word),
             Subject::Transfer(word) => return self.on_pulled(Id::from_word(word), succeeded),
         };
-        let Some(op) = self.ops.get_mut(id) else { return };
+        let Some(op) = self.ops.get_mut(id).filter(|op| op.stage == Stage::Moving) else { return };
         match op.work {
             // An empty last frame makes the target's entry.
             Work::Write { data: Some(_), .. } if succeeded => op.moved = op.len,
@@ -48,7 +48,8 @@ impl Protocol {
         }
         (op.stage, op.post.fence) = (Stage::Queued, false);
         let (link, serial) = (op.link, op.serial);
-        self.links[link].backlog.put_back(serial, id, |other| self.ops[other].moved > 0);
+        let goes_first = |other| self.ops[other].serial < serial || self.ops[other].moved > 0;
+        self.links[link].backlog.put_back(&mut self.order, id, goes_first);
         self.links.wake(link);
     }
 
@@ -56,18 +57,5 @@ impl Protocol {
         for (link, offer) in self.spent_offers.drain(..) {
             transport.retract(link, offer);
         }
-    }
-
-    /// Whether peers' accesses must all pass through the engine, to be counted.
-    pub fn counts_remote_accesses(&self) -> bool {
-        use selvedge_core::Counted::{RemoteReads, RemoteWrites};
-        let counts = |endpoint: &super::Endpoint| {
-            endpoint
-                .bindings
-                .counters
-                .iter()
-                .any(|(class, _)| matches!(class, RemoteReads | RemoteWrites))
-        };
-        !self.endpoints.select(counts).is_empty()
     }
 }

@@ -159,15 +159,15 @@ impl Protocol {
                 && self.links[op.link].endpoint == id
         };
         let Some(found) = self.ops.with_context(context, can_go) else { return false };
-        let Op { link, serial, post, .. } = self.ops[found];
+        let Op { link, post, .. } = self.ops[found];
         let backlog = &mut self.links[link].backlog;
         // Later operations were promised that they would wait behind its fence.
         if post.fence
-            && let Some(next) = backlog.behind(serial)
+            && let Some(next) = backlog.behind(&self.order, found)
         {
             self.ops[next].post.fence = true;
         }
-        backlog.remove(serial);
+        backlog.remove(&mut self.order, found);
         self.finish(found, Some(Error::Cancelled));
         true
     }

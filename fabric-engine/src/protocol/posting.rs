@@ -139,9 +139,9 @@ impl Protocol {
     }
 
     fn queue(&mut self, transport: &mut impl Transport, op: Op) {
-        let (link, serial) = (op.link, op.serial);
+        let link = op.link;
         let op = self.enrol(op);
-        self.links[link].backlog.push_back(serial, op);
+        self.links[link].backlog.push_back(&mut self.order, op);
         self.pump(transport, link);
         if !self.links[link].backlog.is_empty() {
             self.stalled = true;

@@ -106,7 +106,7 @@ impl Protocol {
             }
         }
         op.stage = Stage::Sent;
-        link.backlog.pop_front();
+        link.backlog.remove(&mut self.order, id);
         true
     }
 
@@ -128,7 +128,7 @@ impl Protocol {
                 return false;
             }
             link.credit -= cost(len);
-            link.backlog.pop_front();
+            link.backlog.remove(&mut self.order, id);
             if ack.is_some() {
                 op.stage = Stage::Sent;
             } else if self.shape.settles_later && level == CompletionLevel::Transmit {
@@ -153,7 +153,7 @@ impl Protocol {
                 return false;
             }
             op.stage = Stage::Announced;
-            link.backlog.pop_front();
+            link.backlog.remove(&mut self.order, id);
         }
         true
     }

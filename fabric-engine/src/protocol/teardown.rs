@@ -152,7 +152,7 @@ impl Protocol {
         links.all(|link| {
             let has_settled = !self.shape.settles_later || link.frames_settled == link.frames_sent;
             (link.has_only_greeted() || link.control.is_empty() && has_settled)
-                && !link.backlog.iter().any(|op| self.ops[op].post.silent)
+                && !link.backlog.iter(&self.order).any(|op| self.ops[op].post.silent)
         })
     }
 

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
-use selvedge_core::{Address, EndpointType, Error, PeerId, Result};
+use selvedge_core::{Address, Error, PeerId, Result};
 
-use super::{Endpoint, Protocol};
+use super::Protocol;
 use crate::Transport;
 use crate::table::Id;
 
@@ -60,12 +60,6 @@ impl Vector {
 }
 
 impl Protocol {
-    fn users_of(&self, vector: Id<Vector>) -> Vec<Id<Endpoint>> {
-        self.endpoints.select(|endpoint| {
-            endpoint.bindings.vector == vector && endpoint.kind != EndpointType::Msg
-        })
-    }
-
     pub fn insert_peer(&mut self, vector: Id<Vector>, address: &Address) -> Result<PeerId> {
         if let Some(peer) = self.vectors[vector].id_of(address) {
             return Ok(peer);

@@ -27,6 +27,7 @@ struct End {
     settled: u64,
     blocked: bool,
     reported_down: bool,
+    is_watched: bool,
 }
 
 #[derive(Default)]
@@ -39,6 +40,7 @@ struct State {
     pullable: usize,
     pulls_slowly: bool,
     confirms: bool,
+    probes: bool,
 }
 
 #[derive(Clone, Default)]
@@ -50,10 +52,16 @@ impl Network {
         Self(Arc::new(Mutex::new(State { confirms, ..State::default() })))
     }
 
+    /// One whose engines must say which links to probe.
+    pub fn probing() -> Self {
+        Self(Arc::new(Mutex::new(State { probes: true, ..State::default() })))
+    }
+
     pub fn host(&self) -> Host {
         let mut state = self.0.lock();
         state.hosts += 1;
         let shape = if state.confirms { SHAPE.confirms() } else { SHAPE };
+        let shape = if state.probes { shape.probes() } else { shape };
         Host { network: self.clone(), number: state.hosts, shape, fd: EventFd::new().unwrap() }
     }
 
@@ -100,6 +108,11 @@ impl Host {
         let ends = &mut self.network.0.lock().ends;
         ends[index ^ 1].settled += ends[index].inbox.len() as u64;
         std::mem::take(&mut ends[index].inbox)
+    }
+
+    /// Whether the other side has asked for probes.
+    pub fn is_watched(&self, LinkId(index): LinkId) -> bool {
+        self.network.0.lock().ends[index ^ 1].is_watched
     }
 
     /// Sends a frame, whatever its length and however full the pipe.
@@ -182,6 +195,10 @@ impl Transport for Host {
     }
 
     fn flush(&mut self) {}
+
+    fn watch(&mut self, LinkId(index): LinkId) {
+        self.network.0.lock().ends[index].is_watched = true;
+    }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let ends = &mut self.network.0.lock().ends;

@@ -4,6 +4,7 @@ mod forged;
 mod forger;
 mod link;
 mod node;
+mod peers;
 mod scene;
 
 use std::time::Duration;

@@ -1,0 +1,49 @@
+//! Which links and endpoints a change of peer reaches.
+
+use selvedge_core::{EndpointOptions, EndpointType, Error, Receive};
+use selvedge_engine::Transport;
+
+use crate::forger::hello;
+use crate::link::Network;
+
+#[test]
+fn probing_goes_on_when_one_of_a_peers_two_links_is_lost() {
+    let network = Network::probing();
+    let (domain, mut peer) = (network.domain(), network.host());
+    let queue = domain.completion_queue(8).unwrap();
+    let endpoint = domain.endpoint(EndpointOptions::new(&queue)).unwrap();
+    let read = || (0..5).map(|_| queue.read(&mut Vec::new(), 8).unwrap()).sum::<usize>();
+    let (_, address) = peer.bind(None).unwrap();
+    let source = endpoint.peers().insert(&address).unwrap();
+    endpoint.recv(Receive::new(vec![0; 8]).from(source)).unwrap();
+
+    let (unanswered, _) = peer.links()[0];
+    let own = peer.connect(None, endpoint.address()).unwrap();
+    peer.put(own, hello(EndpointType::Rdm, &address, 1));
+    assert_eq!((read(), peer.is_watched(unanswered), peer.is_watched(own)), (0, true, false));
+    peer.close(unanswered);
+    assert_eq!((read(), peer.is_watched(own)), (0, true));
+}
+
+#[test]
+fn removing_a_peer_reaches_just_the_endpoints_that_share_its_vector() {
+    let network = Network::new(false);
+    let (domain, mut peer) = (network.domain(), network.host());
+    let (queue, (_, address)) = (domain.completion_queue(8).unwrap(), peer.bind(None).unwrap());
+    let [shared, other] = [0; 2].map(|_| domain.address_vector().unwrap());
+    let open = |peers| domain.endpoint(EndpointOptions::new(&queue).peers(peers)).unwrap();
+    let mut endpoints = Vec::from([&shared; 3].map(open));
+    // The new one takes the place in the domain that the first has left.
+    endpoints.remove(0);
+    endpoints.push(open(&other));
+    for (context, endpoint) in (0..).zip(&endpoints) {
+        let source = endpoint.peers().insert(&address).unwrap();
+        endpoint.recv(Receive::new(vec![0; 8]).from(source).context(context)).unwrap();
+    }
+
+    shared.remove(shared.insert(&address).unwrap()).unwrap();
+    let mut ended = Vec::new();
+    queue.read(&mut ended, 8).unwrap();
+    assert!(ended.iter().all(|entry| matches!(entry.error(), Some(Error::PeerGone { .. }))));
+    assert_eq!(ended.iter().map(|entry| entry.context()).collect::<Vec<_>>(), [0, 1]);
+}
