@@ -5,9 +5,10 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::{fmt, hint, io, ptr};
+use std::{fmt, io, ptr};
 
 use crate::provider::{Mapping, Origin, OsContext, Span};
+use crate::sys::racing;
 use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
 
 /// Whole pages, zeroed at first, that can be [registered](crate::Domain::register).
@@ -87,7 +88,7 @@ impl Memory {
     pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let start = self.locate(offset, out.len())?;
         // SAFETY: the range is mapped, and `out` is exclusive.
-        unsafe { copy_racing(start, out.as_mut_ptr(), out.len()) };
+        unsafe { racing::copy(start, out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
@@ -100,7 +101,7 @@ impl Memory {
     pub fn copy_span_in(&self, offset: usize, bytes: Span<'_>) -> Result<()> {
         let start = self.locate(offset, bytes.len())?;
         // SAFETY: both ranges are mapped, and no reference to these pages exists.
-        unsafe { copy_racing(bytes.as_ptr(), start, bytes.len()) };
+        unsafe { racing::copy(bytes.as_ptr(), start, bytes.len()) };
         Ok(())
     }
 
@@ -178,16 +179,6 @@ impl Memory {
         // SAFETY: the range is mapped.
         moved(unsafe { libc::write(fd.as_fd().as_raw_fd(), start.cast(), len) }).os("write the fd")
     }
-}
-
-/// A copy that the compiler can't see into, so that it assumes nothing of bytes that others change.
-///
-/// # Safety
-/// `len` bytes are readable at `from` and writable at `to`.
-unsafe fn copy_racing(from: *const u8, to: *mut u8, len: usize) {
-    let copy: unsafe extern "C" fn(_, _, _) -> _ = hint::black_box(libc::memmove);
-    // SAFETY: the caller's promise.
-    unsafe { copy(to.cast(), from.cast(), len) };
 }
 
 fn moved(count: isize) -> io::Result<usize> {

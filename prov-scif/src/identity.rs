@@ -50,7 +50,8 @@ impl Identities {
                 Err(Errno::NXIO) => return Ok(false),
                 read => read?,
             }
-            self.peer.store(u64::from_le_bytes(word), Relaxed);
+            // Merged, so that a thread which read it too early erases nothing.
+            self.peer.fetch_or(u64::from_le_bytes(word), Relaxed);
         }
         Ok(self.peer.load(Relaxed) == claimed.0)
     }

@@ -9,5 +9,11 @@ pub fn fence_bus() {
     unsafe {
         std::arch::x86_64::_mm_mfence()
     };
+    // There `fence` orders accesses only as other processors see them, and a device is none.
+    // SAFETY: it only waits.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("dsb sy", options(nostack, preserves_flags))
+    };
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
 }

@@ -5,6 +5,7 @@ mod credentials;
 mod eventfd;
 mod mapping;
 mod process;
+pub(crate) mod racing;
 mod slot;
 mod span;
 mod uninherited;

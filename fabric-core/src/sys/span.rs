@@ -6,6 +6,7 @@ use std::{io, ptr};
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::racing;
 use crate::provider::OsContext;
 
 /// Borrowed bytes that someone else may be changing, so they can only be copied.
@@ -63,32 +64,23 @@ impl<'a> Span<'a> {
     /// Copies as much as fits to the start of `out`.
     #[inline]
     pub fn copy_to(self, out: &mut [u8]) {
-        // SAFETY: the span is readable, and `out` is exclusive, so they are apart.
-        unsafe { ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len.min(out.len())) }
+        // SAFETY: `out` is exclusive, and long enough.
+        unsafe { self.take(out.len()).copy_to_raw(out.as_mut_ptr()) }
     }
 
     /// Copies the bytes to `to`, which they may overlap.
     ///
     /// # Safety
-    /// That many bytes at `to` are writable, and no reference to them is in use.
+    /// That many bytes at `to` are writable, and nobody else is using them.
     #[inline(always)]
     pub unsafe fn copy_to_raw(self, to: *mut u8) {
-        // SAFETY: the caller's promise, and each word fits the length that it is chosen for.
+        // SAFETY: the caller's promise.
         unsafe {
-            // Short ones are not worth a call, and the registers that it would spill.
-            if self.len > 2 * size_of::<u128>() {
+            if self.len > racing::SHORT {
                 std::hint::cold_path();
                 self.copy_long(to);
-            } else if self.len >= size_of::<u128>() {
-                self.copy_ends::<u128>(to);
-            } else if self.len >= size_of::<u64>() {
-                self.copy_ends::<u64>(to);
-            } else if self.len >= size_of::<u32>() {
-                self.copy_ends::<u32>(to);
-            } else if self.len >= size_of::<u16>() {
-                self.copy_ends::<u16>(to);
-            } else if self.len == 1 {
-                self.copy_ends::<u8>(to);
+            } else {
+                racing::copy_short(self.start, to, self.len);
             }
         }
     }
@@ -107,22 +99,8 @@ impl<'a> Span<'a> {
         let mut at = 0;
         while at < self.len && distance > 0 {
             // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.
-            unsafe { ptr::copy(self.start.add(at), to.add(at), piece.min(self.len - at)) };
+            unsafe { racing::copy(self.start.add(at), to.add(at), piece.min(self.len - at)) };
             at += piece;
-        }
-    }
-
-    /// # Safety
-    /// As for [`copy_to_raw`](Self::copy_to_raw), and the length is from one word to two.
-    #[inline(always)]
-    unsafe fn copy_ends<Word>(self, to: *mut u8) {
-        let last = self.len - size_of::<Word>();
-        // SAFETY: each access lies within `len` bytes, and both loads come before the stores.
-        unsafe {
-            let front = self.start.cast::<Word>().read_unaligned();
-            let back = self.start.add(last).cast::<Word>().read_unaligned();
-            to.cast::<Word>().write_unaligned(front);
-            to.add(last).cast::<Word>().write_unaligned(back);
         }
     }
 
@@ -131,12 +109,13 @@ impl<'a> Span<'a> {
         out.reserve(self.len);
         // SAFETY: the room was just reserved, and the copy initialises it.
         unsafe {
-            ptr::copy_nonoverlapping(self.start, out.as_mut_ptr().add(out.len()), self.len);
+            self.copy_to_raw(out.as_mut_ptr().add(out.len()));
             out.set_len(out.len() + self.len);
         }
     }
 
     /// One `pwrite` of the bytes to `offset` of `file`. Returns the bytes written.
+    #[doc(hidden)]
     pub fn write_at(self, file: impl AsFd, offset: u64) -> crate::Result<usize> {
         let fd = file.as_fd().as_raw_fd();
         // SAFETY: the span is readable.
