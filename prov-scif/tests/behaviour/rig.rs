@@ -175,15 +175,19 @@ pub fn assert_stays_blocked(is_finished: impl Fn() -> bool) {
     assert!(!is_finished(), "the call returned");
 }
 
+pub fn await_sleep(thread: Pid) {
+    let status = format!("/proc/self/task/{}/status", thread.as_raw_pid());
+    eventually(|| fs::read_to_string(&status).expect("the call returned").contains("(sleeping)"));
+}
+
 /// Runs `call` on a thread, and returns once that sleeps.
 pub fn blocked<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     let (tell, told) = mpsc::channel();
     let thread = thread::spawn(move || {
-        tell.send(rustix::thread::gettid().as_raw_pid()).unwrap();
+        tell.send(rustix::thread::gettid()).unwrap();
         call()
     });
-    let status = format!("/proc/self/task/{}/status", told.recv().unwrap());
-    eventually(|| fs::read_to_string(&status).expect("the call returned").contains("(sleeping)"));
+    await_sleep(told.recv().unwrap());
     thread
 }
 

@@ -19,6 +19,21 @@ fn await_drained(connection: &Connection) {
     eventually(|| connection.poll(Ready::RECV, NOW).unwrap().is_empty());
 }
 
+/// Sends `len` bytes to a peer that takes `taken` of them, and closes once the send has blocked.
+fn send_until_closed(rig: &Rig, len: usize, taken: usize) -> Result<usize> {
+    let ((left, right), sender) = (rig.pair(), rustix::thread::gettid());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            take(&left, taken);
+            await_full(&right);
+            // The software node shows a full queue while the last bytes are on their way in.
+            await_sleep(sender);
+            drop(left);
+        });
+        right.send(&vec![0; len])
+    })
+}
+
 #[test]
 fn bytes_have_no_boundaries_and_nothing_is_no_end() {
     let (_rig, (left, right)) = paired();
@@ -108,15 +123,7 @@ fn a_close_between_two_pieces_of_a_long_call_keeps_the_count() {
     left.send_all(&vec![0; 4 * MIB]).unwrap();
     drop(left);
     assert_eq!(reader.join().unwrap(), Ok(4 * MIB));
-
-    let (left, right) = rig.pair();
-    thread::scope(|scope| {
-        let sender = scope.spawn(|| right.send(&vec![0; 5 * MIB]));
-        take(&left, 4 * MIB - CAPACITY);
-        await_full(&right);
-        drop(left);
-        assert_eq!(sender.join().unwrap(), Ok(4 * MIB));
-    });
+    assert_eq!(send_until_closed(&rig, 5 * MIB, 4 * MIB - CAPACITY), Ok(4 * MIB));
 }
 
 #[test]
@@ -220,13 +227,7 @@ fn a_close_ends_blocked_calls() {
         drop(left);
         assert_eq!(reader.join().unwrap().map_err(|error| error.errno()), expected);
     }
-    let (left, right) = rig.pair();
-    thread::scope(|scope| {
-        let sender = scope.spawn(|| right.send(&[0; 10000]));
-        await_full(&right);
-        drop(left);
-        assert_eq!(sender.join().unwrap(), Ok(CAPACITY));
-    });
+    assert_eq!(send_until_closed(&rig, 10000, 0), Ok(CAPACITY));
 }
 
 #[test]
