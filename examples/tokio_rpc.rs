@@ -54,7 +54,7 @@ impl Service {
     }
 
     async fn answer(&self, call: Completion) -> Result<()> {
-        let client = self.endpoint.sender(&call)?;
+        let client = self.endpoint.insert_sender(&call)?;
         let reply: Reply = self.carry_out(call.bytes(), client).await.map_err(|e| e.to_string());
         let reply = Message::new(serde_json::to_vec(&reply)?);
         self.endpoint.send(reply.to(client).tag(call.tag())).await?;

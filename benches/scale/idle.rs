@@ -52,7 +52,7 @@ impl Player {
         while self.node.queue.read(&mut self.entries, 1)? == 0 {}
         let mut entry = self.entries.remove(0).into_result()?;
         self.buffer = entry.take_buffer();
-        self.node.endpoint.sender(&entry)?.context("no sender")
+        self.node.endpoint.insert_sender(&entry)?.context("no sender")
     }
 
     fn answer(&mut self, count: u32) -> Result<()> {

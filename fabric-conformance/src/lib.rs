@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Each case runs in a process of its own, under a watchdog, with its peer in another. A case is
-//! skipped only for a capability that the provider does not claim.
+//! skipped only for a capability that the provider does not claim. Any release may add cases.
 
 mod cases;
 mod launch;

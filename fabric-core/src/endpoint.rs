@@ -113,8 +113,8 @@ pub trait Endpoint: Send + Sync {
     fn statistics(&self) -> Result<Statistics>;
 
     /// Whom to answer, in the form that `.to()` takes: `None` on a connection. An unknown sender is
-    /// added to [`peers`](Self::peers), and stays there until removed.
-    fn sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
+    /// inserted into [`peers`](Self::peers), and stays there until removed.
+    fn insert_sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
         match entry.unknown_sender() {
             Some(address) => self.peers().insert(address).map(Some),
             None => Ok(entry.peer()),

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub struct Setting {
     /// The variable.
     pub name: &'static str,
-    /// The kind of value that it takes.
+    /// The kind of value that it takes, such as `Boolean`, `Integer`, `Path` or `String`.
     pub kind: &'static str,
     /// What it does, with its default.
     pub help: &'static str,

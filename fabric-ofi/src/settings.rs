@@ -4,6 +4,8 @@ use std::io::Write;
 use std::sync::LazyLock;
 use std::{env, fmt, io};
 
+use selvedge::Setting;
+
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
@@ -24,7 +26,8 @@ pub fn shm_uses_paths() -> bool {
 }
 
 pub fn prints_statistics() -> bool {
-    variable("SELVEDGE_FI_STATS").is_some_and(|value| value != "0")
+    const STATS: Setting = Setting::new("SELVEDGE_FI_STATS", "Boolean", "Print message counts");
+    STATS.flag().inspect_err(|error| print(error)) == Ok(Some(true))
 }
 
 /// One write, so that the lines of an MPI job's ranks stay whole.

@@ -83,6 +83,8 @@ struct TokenBytes {
     owner: U64,
     offset: U64,
     len: U64,
+    /// For later releases: written as zeroes, and ignored.
+    spare: [u8; 6],
 }
 
 const TOKEN_VERSION: u8 = 1;
@@ -119,6 +121,7 @@ impl Token {
             owner: self.owner.0.into(),
             offset: self.offset.into(),
             len: self.len.into(),
+            spare: [0; 6],
         })
     }
 

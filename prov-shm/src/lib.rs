@@ -32,12 +32,12 @@ const FOLDER: Setting = Setting::new(
 );
 const CROSS_MEMORY: Setting = Setting::new(
     "SELVEDGE_SHM_CROSS_MEMORY",
-    "Boolean (0/1)",
+    "Boolean",
     "Copy large heap messages with process_vm_readv where that is allowed (default: 1)",
 );
 const AIO: Setting = Setting::new(
     "SELVEDGE_SHM_AIO",
-    "Boolean (0/1)",
+    "Boolean",
     "Use Linux AIO to spare a polling program its system calls (default: 1)",
 );
 const ALLOW_USERS: Setting = Setting::new(

@@ -10,7 +10,7 @@ mod ports;
 mod rc;
 mod sys;
 mod ud;
-#[cfg(all(test, feature = "system-tests"))]
+#[cfg(all(test, feature = "guest-tests"))]
 mod victim;
 
 use std::sync::Arc;

@@ -91,9 +91,9 @@ impl Endpoint {
         self.shared().endpoint.statistics()
     }
 
-    /// [Whom to answer](crate::Endpoint::sender). It stays in [`peers`](Self::peers) until removed.
-    pub fn sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
-        self.shared().endpoint.sender(entry)
+    /// [Whom to answer](crate::Endpoint::insert_sender). It stays in [`peers`](Self::peers) until removed.
+    pub fn insert_sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
+        self.shared().endpoint.insert_sender(entry)
     }
 
     /// Sends a message, and gives its buffer back. One longer than

@@ -12,7 +12,7 @@
 //! client.send(Message::new(b"ping".to_vec()).to(to_server)).await?;
 //!
 //! let request = server.recv(Receive::pooled(1024)).await?;
-//! server.send(Message::new(b"pong".to_vec()).to(server.sender(&request)?)).await?;
+//! server.send(Message::new(b"pong".to_vec()).to(server.insert_sender(&request)?)).await?;
 //!
 //! assert_eq!(client.recv(Receive::pooled(1024)).await?.bytes(), b"pong");
 //! # Ok(()) }

@@ -12,8 +12,8 @@ use crate::mangle::{damage, seeded};
 use crate::victim::Node;
 
 const TOKEN: &[u8; 31] = b"\x01\x03\x08\x07\x06\x05\x04\x03\x02\x01\x00\x10\0\0\0\0\0\x01\x09\0\0\0\0\0\0\x02\x01\xdd\xcc\xbb\xaa";
-const WINDOW_TOKEN: &[u8; 26] =
-    b"\x01\x02\x11\x12\x13\x14\x15\x16\x17\x18\x00\x10\0\0\0\0\0\x40\x05\0\0\0\x01\0\0\0";
+const WINDOW_TOKEN: &[u8; 32] =
+    b"\x01\x02\x11\x12\x13\x14\x15\x16\x17\x18\x00\x10\0\0\0\0\0\x40\x05\0\0\0\x01\0\0\0\0\0\0\0\0\0";
 const ADDRESSES: [(&str, &str, &str); 9] = [
     ("shm://worker-3", "shm", "worker-3"),
     ("shm:///run/app/socket", "shm", "/run/app/socket"),

@@ -28,7 +28,7 @@ fn a_connection_carries_messages_until_one_end_goes() {
         client.send(numbered(1, 8)).await?;
         let request = server.recv(Receive::pooled(8)).await?;
         for number in 0..10 {
-            server.send(numbered(number, 8).to(server.sender(&request)?)).await?;
+            server.send(numbered(number, 8).to(server.insert_sender(&request)?)).await?;
         }
         assert!(server.closed().now_or_never().is_none());
         drop(server);

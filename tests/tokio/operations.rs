@@ -18,7 +18,7 @@ fn a_reply_reaches_an_unknown_sender_and_buffers_come_back() {
         assert_eq!((request.tag(), request.data(), request.context()), (Some(5), Some(6), 9));
         assert_eq!((request.len(), request.take_buffer().unwrap().len()), (20, 64));
 
-        let reply = bob.send(numbered(2, LONG).to(bob.sender(&request)?));
+        let reply = bob.send(numbered(2, LONG).to(bob.insert_sender(&request)?));
         let (_, reply) = tokio::try_join!(reply, alice.recv(Receive::pooled(LONG).from(to_bob)))?;
         assert_eq!((number_in(reply.bytes()), reply.len()), (2, LONG));
         Ok(())

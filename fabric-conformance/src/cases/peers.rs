@@ -80,7 +80,7 @@ fn an_unknown_sender_can_be_answered(rig: &Rig) {
             let first = node.expect_message(8, 0);
             assert_eq!((first.peer(), first.unknown_sender()), (None, Some(&address)));
             node.drive_until(|| node.endpoint.peek(Peek::new()).unwrap().is_some());
-            node.peer = node.endpoint.sender(&first).unwrap();
+            node.peer = node.endpoint.insert_sender(&first).unwrap();
             assert_eq!(node.endpoint.peers().lookup(node.peer.unwrap()), Ok(address));
             let waiting = node.expect_message(8, 1);
             assert_eq!((waiting.peer(), waiting.unknown_sender()), (node.peer, None));

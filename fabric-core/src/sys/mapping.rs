@@ -65,6 +65,7 @@ impl Mapping {
 
     /// `len` bytes of a device, or of a file that can't shrink, from a page-aligned `offset`.
     /// Touching bytes past a file's end raises `SIGBUS`.
+    #[doc(hidden)]
     pub fn of_range(fd: impl AsFd, offset: u64, len: usize, writable: bool) -> Result<Self> {
         let rights = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel chooses an unused range.

@@ -27,7 +27,7 @@ pub struct LinkId(pub usize);
 
 /// The start of every frame. A transport carries it without looking inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FrameHeader(pub [u64; 3]);
+pub struct FrameHeader(#[doc(hidden)] pub [u64; 3]);
 
 impl FrameHeader {
     /// Its length on a wire.

@@ -26,7 +26,7 @@ pub(crate) const NAME_SETTING: Setting = Setting::new(
 );
 pub(crate) const LATE_SETTING: Setting = Setting::new(
     "SELVEDGE_SCIF_LATE",
-    "Boolean (0/1)",
+    "Boolean",
     "On the software node, hold transfers back until a fence covers them (default: 0)",
 );
 

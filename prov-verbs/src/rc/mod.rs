@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 mod connect;
-#[cfg(all(test, feature = "system-tests"))]
+#[cfg(all(test, feature = "guest-tests"))]
 mod forged;
 mod link;
 mod rdma;

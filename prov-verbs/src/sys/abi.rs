@@ -20,7 +20,7 @@ macro_rules! structures {
         })*
 
         /// C expressions, each with the value that these declarations give it.
-        #[cfg(all(test, feature = "system-tests"))]
+        #[cfg(all(test, feature = "guest-tests"))]
         pub(super) fn layouts() -> Vec<(String, usize)> {
             let mut facts = Vec::new();
             $(if concat!($(stringify!($prefix))?).is_empty() {
@@ -40,7 +40,7 @@ macro_rules! constants {
     ($($name:ident: $type:ty = $value:expr;)*) => {
         $(pub(crate) const $name: $type = $value;)*
 
-        #[cfg(all(test, feature = "system-tests"))]
+        #[cfg(all(test, feature = "guest-tests"))]
         pub(super) const CONSTANTS: &[(&str, usize)] = &[$((stringify!($name), $name as usize)),*];
     };
 }

@@ -5,7 +5,7 @@ mod abi;
 mod address_handle;
 mod cm;
 mod device;
-#[cfg(all(test, feature = "system-tests"))]
+#[cfg(all(test, feature = "guest-tests"))]
 mod layout;
 mod library;
 mod pair;

@@ -4,7 +4,7 @@
 //! then opens it at the other side, under the random number that both sides know it by.
 #![allow(unsafe_code)]
 
-#[cfg(all(test, feature = "system-tests"))]
+#[cfg(all(test, feature = "guest-tests"))]
 mod forged;
 mod meeting;
 

@@ -38,7 +38,8 @@ fn echo(Station { endpoint, queue, .. }: &Station) {
         let entries = std::iter::from_fn(|| queue.next(None).unwrap());
         let mut ping = { entries }.find(|entry| entry.kind() == CompletionKind::Recv).unwrap();
         assert_eq!(ping.error(), None);
-        let reply = Message::new(ping.take_buffer().unwrap()).to(endpoint.sender(&ping).unwrap());
+        let reply =
+            Message::new(ping.take_buffer().unwrap()).to(endpoint.insert_sender(&ping).unwrap());
         endpoint.send(reply.tag(TAG).data(ping.data().unwrap())).unwrap();
     }
 }
