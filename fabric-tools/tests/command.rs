@@ -70,7 +70,7 @@ fn no_wake_up_of_the_fd_is_empty() {
 #[test]
 fn every_size_crosses_tcp_and_scif_with_no_empty_wake_up() {
     for provider in ["tcp", "tcp -6", "scif -d software"] {
-        let rows = rows(&format!("pingpong --local -c -S all --wait fd -p {provider}"));
+        let rows = rows(&format!("pingpong --local -c -S all -I 10 --wait fd -p {provider}"));
         assert!(rows.len() == 46 && rows.iter().all(|row| row["empty_wakeups"] == 0));
     }
 }
@@ -79,8 +79,8 @@ fn every_size_crosses_tcp_and_scif_with_no_empty_wake_up() {
 fn both_tools_run_on_every_endpoint_type_and_mode() {
     for (endpoint, sizes) in [("rdm", 6), ("msg", 6), ("dgram", 4)] {
         for tool in [
-            "pingpong -m msg",
-            "pingpong -m tagged",
+            "pingpong -I 10 -m msg",
+            "pingpong -I 10 -m tagged",
             "bw -I 200 --batch 7",
             "bw -I 200 -m tagged --rx-buffers 1 --wait fd",
         ] {
@@ -101,10 +101,40 @@ fn bw_writes_and_reads() {
 
 #[test]
 fn a_server_and_client_both_print_the_table() {
-    let (server, port) = server("pingpong -S 64");
-    let table = text(&format!("pingpong -S 64 -P {port} 127.0.0.1"));
+    let (server, port) = server("pingpong -S 64 -I 10");
+    let table = text(&format!("pingpong -S 64 -I 10 -P {port} 127.0.0.1"));
     assert!(table.starts_with("bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec\n64      10      =10      1.2k "));
     assert_eq!(String::from_utf8(server.wait_with_output().unwrap().stdout).unwrap(), table);
+}
+
+#[test]
+fn with_no_count_both_sides_run_and_report_the_one_that_the_client_chose() {
+    for tool in ["pingpong", "pingpong -e dgram", "bw -p tcp", "bw --op read"] {
+        let line = format!("{tool} -c -S 8 --json");
+        let (server, port) = server(&line);
+        let client = text(&format!("{line} -P {port} 127.0.0.1"));
+        let server = server.wait_with_output().unwrap();
+        assert!(server.status.success(), "{}", String::from_utf8_lossy(&server.stderr));
+        let [here, there] = [client.as_bytes(), &server.stdout]
+            .map(|row| serde_json::from_slice::<Value>(row).unwrap()["iterations"].as_u64());
+        assert!(here == there && here > Some(0), "{line}: {here:?} and {there:?}");
+    }
+}
+
+#[test]
+fn the_warm_up_is_left_out_of_a_run_that_sizes_itself() {
+    let rows = rows("pingpong --local --wait fd");
+    assert_eq!(rows.len(), 6);
+    for row in &rows[..4] {
+        assert_eq!(row["wakeups"], 2 * row["iterations"].as_u64().unwrap());
+    }
+}
+
+#[test]
+fn a_count_on_one_side_only_stops_both() {
+    let (server, port) = server("bw");
+    assert_one_line(run(&format!("bw -I 6 -P {port} 127.0.0.1")), "-I: 6 here, none there");
+    assert_one_line(server.wait_with_output().unwrap(), "-I: none here, 6 there");
 }
 
 #[test]
@@ -257,7 +287,7 @@ fn a_mistyped_setting_is_refused() {
     ] {
         let run = |value| {
             Command::new(env!("CARGO_BIN_EXE_selvedge"))
-                .args(["pingpong", "--local", "-S1", "-p", provider])
+                .args(["pingpong", "--local", "-S1", "-I10", "-p", provider])
                 .env(name, value)
                 .output()
                 .unwrap()

@@ -52,9 +52,9 @@ pub struct Args {
     /// The endpoint type: rdm, msg or dgram
     #[arg(short, long = "ep-type", value_name = "TYPE", default_value = "rdm")]
     pub endpoint_type: EndpointType,
-    /// Round trips, or for bw messages, of each size [default: 10, or 10000 for bw]
+    /// Round trips, or for bw messages, of each size [default: enough for a steady figure]
     #[arg(short = 'I', long)]
-    iterations: Option<NonZeroU64>,
+    pub iterations: Option<NonZeroU64>,
     /// Sizes such as 4096, 4k or 4KiB, joined by commas, or all [default: 64,256,1k,4k,64k,1m]
     #[arg(short = 'S', long, value_parser = parse_sizes, value_delimiter = ',')]
     size: Vec<Sizes>,
@@ -136,10 +136,6 @@ fn parse_pin(text: &str) -> Result<[usize; 2], &'static str> {
 }
 
 impl Args {
-    pub fn iterations(&self, stream: Option<&StreamArgs>) -> u64 {
-        self.iterations.map_or(stream.map_or(10, |_| 10_000), NonZeroU64::get)
-    }
-
     /// The sizes to measure. Sweeps are cut to `limit`; a size that was typed must fit it.
     pub fn sizes(&self, limit: usize) -> Result<Vec<usize>> {
         let fits = |size: &usize| *size <= limit;

@@ -2,7 +2,9 @@
 
 mod args;
 mod control;
+mod laps;
 mod local;
+mod pace;
 mod pattern;
 mod pingpong;
 mod report;
@@ -13,6 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use args::{Args, BwArgs};
 use args::{Operation, StreamArgs};
 use control::{Control, Role};
+use pace::Pace;
 use report::Report;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use selvedge::{Candidate, EndpointType};
@@ -47,7 +50,7 @@ fn measure(
         ("-p", candidate.info.provider.clone()),
         ("-e", args.endpoint_type.to_string()),
         ("-m", format!("{:?}", args.mode).to_lowercase()),
-        ("-I", args.iterations(stream).to_string()),
+        ("-I", args.iterations.map_or("none".to_owned(), |count| count.to_string())),
         ("-S", format!("{sizes:?}")),
         ("-c", args.check.to_string()),
         (
@@ -66,11 +69,17 @@ fn measure(
     let mut session = Session::open(args, candidate, control)?;
     let mut report = Report::new(args.json, stream.is_none());
     for &size in sizes {
-        let iterations = args.iterations(stream);
-        let figures = session.measure(iterations, |session, count| match stream {
+        let run = |session: &mut Session, count| match stream {
             None => pingpong::run(session, size, count),
             Some(stream) => stream::run(session, stream, size, count),
-        })?;
+        };
+        let (iterations, figures) = match args.iterations {
+            Some(count) => (count.get(), laps::counted(&mut session, count.get(), run)?),
+            None => laps::paced(&mut session, Pace::new(sizes.len()), run)?,
+        };
+        if args.verbose {
+            eprintln!("{:?}", session.endpoint.statistics()?);
+        }
         report.row(size, iterations, &figures)?;
     }
     Ok(())

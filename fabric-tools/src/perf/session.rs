@@ -49,7 +49,6 @@ pub struct Session {
     queue: Arc<dyn CompletionQueue>,
     waiter: Waiter,
     figures: Figures,
-    verbose: bool,
 }
 
 impl Session {
@@ -96,7 +95,6 @@ impl Session {
             queue,
             waiter,
             figures: Figures::default(),
-            verbose: args.verbose,
         })
     }
 
@@ -181,28 +179,16 @@ impl Session {
         Ok(())
     }
 
-    /// Runs a short warm-up and then `iterations`. The time is the client's.
-    pub fn measure(
+    /// Runs `count` iterations, and returns this side's figures for them.
+    pub fn lap(
         &mut self,
-        iterations: u64,
-        mut run: impl FnMut(&mut Self, u64) -> Result<Lap>,
+        count: u64,
+        run: impl Fn(&mut Self, u64) -> Result<Lap>,
     ) -> Result<Figures> {
-        run(self, (iterations / 10).clamp(1, 10_000))?;
-        self.tidy()?;
         self.figures = Figures::default();
-        let lap = run(self, iterations)?;
+        let lap = run(self, count)?;
         self.tidy()?;
-        let own = Figures { seconds: lap.elapsed.as_secs_f64(), lost: lap.lost, ..self.figures };
-        let theirs = self.exchange(&own)?;
-        if self.verbose {
-            eprintln!("{:?}", self.endpoint.statistics()?);
-        }
-        Ok(Figures {
-            seconds: if self.control.role == Role::Client { own.seconds } else { theirs.seconds },
-            lost: own.lost.max(theirs.lost).min(iterations),
-            wakeups: own.wakeups.saturating_add(theirs.wakeups),
-            empty_wakeups: own.empty_wakeups.saturating_add(theirs.empty_wakeups),
-        })
+        Ok(Figures { seconds: lap.elapsed.as_secs_f64(), lost: lap.lost, ..self.figures })
     }
 }
 
