@@ -10,7 +10,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use selvedge::{CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
 
-const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|sources DEPTH COUNT \
+use crate::matching::Key;
+
+const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|masks|sources DEPTH COUNT \
                      | threads separate|shared COUNT | growth WORK COUNT COPIES";
 
 struct Node {
@@ -36,8 +38,8 @@ fn main() -> Result<()> {
             idle::crowd(&address.parse()?, peers.parse()?, messages.parse()?)
         }
         ["echo", address] => idle::echo(&address.parse()?),
-        ["match", side @ ("posted" | "unexpected"), key @ ("tags" | "sources"), depth, count] => {
-            matching::run(side == "posted", key == "sources", depth.parse()?, count.parse()?)
+        ["match", side @ ("posted" | "unexpected"), key, depth, count] => {
+            matching::run(side == "posted", Key::parse(key)?, depth.parse()?, count.parse()?)
         }
         ["threads", sharing @ ("separate" | "shared"), count] => {
             threads::measure(sharing == "shared", count.parse()?)
