@@ -5,6 +5,7 @@ import re
 
 import charts
 import counts
+import instructions
 from method import measure, medians
 from works import WORKS
 
@@ -47,12 +48,29 @@ def compare(only, rounds):
                 report(work.kind, row, figures)
 
 
+def ceiling(ratio: float, goal: float) -> tuple[str, str]:
+    return f"{ratio:.2f}", f"≤ {goal:g}{'' if ratio <= goal else ', **missed**'}"
+
+
+def compare_instructions() -> None:
+    print_head("The receive", "Instructions", "UCX", "Share", "Goal")
+    for work, (name, nearest, goal) in instructions.WORKS.items():
+        ours, theirs = instructions.ours(work), instructions.ucx(nearest)
+        print_row(name, f"{ours:,.0f}", f"{theirs:,.0f}", *ceiling(ours / theirs, goal))
+    print_head("What waits", "Instructions with one", f"With {instructions.CROWD:,}", "Ratio", "Goal")
+    for match, name in instructions.MATCHES.items():
+        alone, crowded = (instructions.per_match(*match, depth) for depth in (1, instructions.CROWD))
+        print_row(name, f"{alone:,.0f}", f"{crowded:,.0f}", *ceiling(crowded / alone, instructions.FLAT))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `counts`, `growth` or `charts`")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `instructions`, `counts`, `growth` or `charts`")
     args = parser.parse_args()
     compare(args.only, args.rounds)
+    if re.search(args.only, "instructions"):
+        compare_instructions()
     if re.search(args.only, "counts"):
         print_head("Count", "Figure")
         for row in counts.rows():

@@ -4,7 +4,7 @@ import re
 from statistics import median
 
 from contenders import OUT, Load, run, scale, selvedge_command
-
+from instructions import per_match, total
 
 GROWTH = [
     ("Receives, matched out of order", "receives", 10_000),
@@ -19,23 +19,13 @@ GROWTH = [
 ]
 
 
-def instructions(*args):
-    log = run("valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", f"{OUT}/scale", *args).stderr
-    return int(re.search(r"Collected : (\d+)", log)[1])
-
-
-def instructions_per_match(side, key, depth):
-    few, many = (instructions("match", side, key, depth, count) for count in (20_000, 40_000))
-    return (many - few) / 20_000
-
-
 def growth():
     """By what factor instructions, processor time and memory rise at ten times the load."""
 
     for name, work, count in GROWTH:
         loads = (count, 10 * count)
         # Idle links are parked by the clock, so even instructions vary.
-        small, large = (median(instructions("growth", work, load, 1) for _ in range(5)) for load in loads)
+        small, large = (median(total(f"{OUT}/scale", "growth", work, load, 1) for _ in range(5)) for load in loads)
         # The loads take turns, so that both meet the machine in the same state.
         shapes = ((count, 1), (10 * count, 1), (count, 10))
         turns = [[scale("growth", work, *shape) for shape in shapes] for _ in range(15)]
@@ -60,7 +50,7 @@ def system_calls(load):
 def rows():
     for side in ("posted", "unexpected"):
         for key in ("tags", "sources"):
-            few, many = (instructions_per_match(side, key, depth) for depth in (100, 100_000))
+            few, many = (per_match(side, key, depth) for depth in (100, 100_000))
             yield f"Instructions per message, {side}, told apart by {key}", f"{many:.0f} among 100,000 and {few:.0f} among 100: {many / few:.2f} ×"
     for kind, name, messages in (("lat", "ping-pong", 2), ("rate", "a stream", 1)):
         more = allocations(Load(kind, 8, 300_000)) - allocations(Load(kind, 8, 100_000))
