@@ -1,6 +1,7 @@
 use std::mem::ManuallyDrop;
+use std::num::NonZeroU64;
 
-use crate::{Address, Buffer, Error, Failure, PeerId, Result};
+use crate::{Address, Buffer, Error, Failure, Label, PeerId, Result};
 
 /// What a [`Completion`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,13 +30,13 @@ pub enum CompletionKind {
 
 /// A message that a peek set aside. Only a receive or discard that names the claim can take it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Claim(u64);
+pub struct Claim(NonZeroU64);
 
 impl Claim {
     /// The claim with this number, which its provider never uses twice.
     #[doc(hidden)]
     pub fn new(serial: u64) -> Self {
-        Self(serial)
+        Self(NonZeroU64::MIN.saturating_add(serial))
     }
 }
 
@@ -70,9 +71,9 @@ pub struct Completion {
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug)]
     struct Marks: u8 {
-        const TAG = 1;
-        const DATA = 1 << 1;
-        const MORE = 1 << 2;
+        const MORE = 1;
+        const TAG = Label::TAG;
+        const DATA = Label::DATA;
         const PIECE = 1 << 3;
     }
 }
@@ -187,35 +188,24 @@ impl Completion {
         Self { context, len, tag: 0, data: 0, owned, peer, kind, marks }
     }
 
-    /// Sets [`tag`](Self::tag).
-    #[inline]
-    pub fn with_tag(mut self, tag: Option<u64>) -> Self {
-        self.marks.set(Marks::TAG, tag.is_some());
-        self.tag = tag.unwrap_or_default();
-        self
-    }
-
-    /// Sets [`data`](Self::data).
-    #[inline]
-    pub fn with_data(mut self, data: Option<u64>) -> Self {
-        self.marks.set(Marks::DATA, data.is_some());
-        self.data = data.unwrap_or_default();
-        self
-    }
-
-    /// Sets both [`tag`](Self::tag) and [`data`](Self::data) with no branch: each word counts only
-    /// if it is marked present.
+    /// Gives a new entry its [`tag`](Self::tag) and [`data`](Self::data).
     #[inline(always)]
-    pub fn with_words(
-        mut self,
-        (has_tag, tag): (bool, u64),
-        (has_data, data): (bool, u64),
-    ) -> Self {
-        self.marks |= Marks::from_bits_retain(
-            (u8::from(has_tag) * Marks::TAG.bits()) | (u8::from(has_data) * Marks::DATA.bits()),
-        );
-        (self.tag, self.data) = (tag, data);
+    pub fn with_label(mut self, label: Label) -> Self {
+        self.marks |= Marks::from_bits_retain(label.presence());
+        [self.tag, self.data] = label.words();
         self
+    }
+
+    /// Gives a new entry a [`tag`](Self::tag) alone.
+    #[inline]
+    pub fn with_tag(self, tag: Option<u64>) -> Self {
+        self.with_label(Label::new(tag, None))
+    }
+
+    /// Its tag and data.
+    #[inline]
+    pub fn label(&self) -> Label {
+        Label::from_words([self.tag, self.data], self.marks.bits())
     }
 
     /// Sets [`peer`](Self::peer).

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::sys::{EventFd, Slot, fill_run};
+use crate::sys::{EventFd, Slot};
 use crate::{Result, WaitFd};
 
 /// The most entries that a queue makes room for just to equal its reader's.
@@ -110,17 +110,6 @@ impl<T, S: Signal> ExactQueue<T, S> {
     #[inline(always)]
     pub fn slot(&mut self) -> Slot<'_, T> {
         Slot::after(&mut self.newer)
-    }
-
-    /// Adds the entry that `make` gives for each source in turn, and returns how many. It stops when
-    /// `make` gives none, and may stop after any but the first.
-    #[inline(always)]
-    pub fn push_run<U>(
-        &mut self,
-        sources: impl Iterator<Item = U>,
-        make: impl FnMut(U) -> Option<T>,
-    ) -> usize {
-        fill_run(&mut self.newer, sources, make)
     }
 
     /// Adds an entry ahead of all others.

@@ -18,6 +18,7 @@ mod error;
 mod event;
 mod exact;
 mod info;
+mod label;
 mod memory;
 mod message;
 mod options;
@@ -42,14 +43,17 @@ pub use event::{ConnectRequest, Event, EventKind};
 pub use info::{Capabilities, EndpointType, Info, Limits};
 pub use memory::{Memory, Region};
 pub use message::{CompletionLevel, Message, Peek, Receive};
-#[doc(hidden)]
-pub use message::{Destination, Filter, Post};
 pub use options::{Counted, DomainOptions, EndpointOptions, KeyChoice, RegionOptions};
 pub use peer::{AddressVector, PeerId};
 pub use queue::{CompletionQueue, Counter, EventQueue};
 pub use rma::{Access, Remote, Rma, Token};
 pub use setting::Setting;
 pub use wait::{WaitFd, WaitObject};
+#[doc(hidden)]
+pub use {
+    label::{Filter, Label},
+    message::{Destination, Post},
+};
 
 /// Parts for those who write a provider.
 pub mod provider {
@@ -61,6 +65,8 @@ pub mod provider {
         buffer::{Carver, Pool},
         event::Rejecter,
         exact::{ExactQueue, Readiness, Signal},
-        sys::{Credentials, EventFd, Slot, fence_bus, spawn_without_signals},
+        sys::{
+            BiasedGuard, BiasedLock, Credentials, EventFd, Slot, fence_bus, spawn_without_signals,
+        },
     };
 }

@@ -1,4 +1,4 @@
-use crate::{Buffer, Claim, PeerId};
+use crate::{Buffer, Claim, Filter, Label, PeerId};
 
 /// How far a send must get before it completes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,9 +87,7 @@ pub struct Message<P = Buffer> {
     /// The bytes.
     pub payload: P,
     #[doc(hidden)]
-    pub tag: Option<u64>,
-    #[doc(hidden)]
-    pub data: Option<u64>,
+    pub label: Label,
     #[doc(hidden)]
     pub level: CompletionLevel,
     #[doc(hidden)]
@@ -115,20 +113,20 @@ impl<'a> Message<&'a [u8]> {
 impl<P> Message<P> {
     #[inline]
     fn plain(payload: P) -> Self {
-        let (level, post) = Default::default();
-        Self { payload, tag: None, data: None, level, post }
+        let (label, level, post) = Default::default();
+        Self { payload, label, level, post }
     }
 
     /// Makes it a tagged message.
     #[inline]
     pub fn tag(self, tag: impl Into<Option<u64>>) -> Self {
-        Self { tag: tag.into(), ..self }
+        Self { label: Label::new(tag.into(), self.label.data()), ..self }
     }
 
     /// Adds a word that appears in the receiver's completion.
     #[inline]
     pub fn data(self, data: impl Into<Option<u64>>) -> Self {
-        Self { data: data.into(), ..self }
+        Self { label: Label::new(self.label.tag(), data.into()), ..self }
     }
 
     /// Sets when it completes.
@@ -140,35 +138,11 @@ impl<P> Message<P> {
     /// The same message around another payload.
     #[inline]
     pub fn map<Q>(self, change: impl FnOnce(P) -> Q) -> Message<Q> {
-        let Self { payload, tag, data, level, post } = self;
-        Message { payload: change(payload), tag, data, level, post }
+        let Self { payload, label, level, post } = self;
+        Message { payload: change(payload), label, level, post }
     }
 
     post_builders!();
-}
-
-/// Which messages a receive or peek takes. Their builder methods set these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Filter {
-    /// The tag; `None` takes untagged messages.
-    pub tag: Option<u64>,
-    /// Bits of the tag that need not be equal.
-    pub ignore: u64,
-    /// The sender; `None` takes any.
-    pub source: Option<PeerId>,
-}
-
-impl Filter {
-    /// Whether a message with this tag and sender passes.
-    #[inline]
-    pub fn admits(&self, tag: Option<u64>, sender: Option<PeerId>) -> bool {
-        let tags_agree = match (self.tag, tag) {
-            (Some(wanted), Some(tag)) => (wanted ^ tag) & !self.ignore == 0,
-            (wanted, tag) => wanted == tag,
-        };
-        tags_agree && (self.source.is_none() || self.source == sender)
-    }
 }
 
 macro_rules! filter_builders {
@@ -176,15 +150,14 @@ macro_rules! filter_builders {
         /// Takes messages with this tag.
         #[inline]
         pub fn tag(mut self, tag: impl Into<Option<u64>>) -> Self {
-            self.filter.tag = tag.into();
+            self.filter = Filter::new(tag.into(), self.filter.ignored(), self.filter.source);
             self
         }
 
         /// Takes tagged messages whatever these bits of their tag are.
         #[inline]
         pub fn ignore(mut self, bits: u64) -> Self {
-            self.filter.tag.get_or_insert(0);
-            self.filter.ignore = bits;
+            self.filter = Filter::new(self.filter.tag().or(Some(0)), bits, self.filter.source);
             self
         }
 
@@ -251,6 +224,7 @@ impl Receive {
     /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated,
     /// and one longer than the whole pool to nothing. If the pool is only full for now, the receive
     /// fails and the message stays.
+    #[inline]
     pub fn pooled(cap: usize) -> Self {
         Self::plain(Destination::Pooled(cap))
     }

@@ -3,31 +3,35 @@
 //! A provider implements [`Transport`], which moves frames between processes. [`open_domain`] then
 //! gives it matching, rendezvous, flow control, connections, RMA, atomics and the exact wait fd.
 
-pub mod cause;
-mod chains;
-mod circles;
-mod doorbell;
-mod engine;
-mod handles;
-mod matching;
-mod monitor;
-#[doc(hidden)]
-pub mod poller;
-mod protocol;
+// Each module uses only those that are listed after it, which `tests/layers.rs` checks.
+mod domain;
 
-#[doc(hidden)]
-#[allow(missing_debug_implementations)]
-pub mod reliable;
+mod worker;
+
+mod endpoint;
+
+mod peer;
+
+mod proto;
+mod wireup;
+
+mod matching;
+mod queue;
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
 pub mod ring;
-mod sync;
-mod table;
+
 mod transport;
+
 mod wire;
 
-pub use handles::open_domain;
+mod util;
+
+pub use domain::open_domain;
 pub use transport::{
-    Blank, Cause, Direction, Far, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Remainder,
-    Rest, Shape, Sink, Ticket, Transport,
+    Blank, Cause, Direction, Far, LinkId, Move, PortId, Remainder, Rest, Shape, Sink, Ticket,
+    Transport, cause,
 };
+#[doc(hidden)]
+pub use transport::{poller, reliable};
+pub use wire::{FrameHeader, Offer, Outgoing};

@@ -27,8 +27,6 @@ pub(crate) enum Phase {
     /// The acceptor awaits the channel. The engine does not know the link yet.
     Arriving(PortId),
     Up,
-    /// Reported down, and waiting to be closed.
-    Down,
 }
 
 /// Why a step did not finish.

@@ -11,7 +11,7 @@ use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
 use crate::link::{Link, Phase, Setback};
-use crate::transport::ShmTransport;
+use crate::transport::{Bells, ShmTransport};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
@@ -77,13 +77,13 @@ impl ShmTransport {
         let Some(link) = self.links.get_mut(index) else { return };
         link.exited |= source == Source::Process(index);
         match link.phase {
+            _ if self.rings.is_down(LinkId(index)) => {}
             Phase::Dialing { .. } => {
                 sink.retried(LinkId(index));
                 self.dial(index);
             }
             Phase::Arriving(port) => self.welcome(index, port, sink),
             Phase::Up => self.read_notes(index),
-            Phase::Down => {}
         }
     }
 
@@ -113,7 +113,7 @@ impl ShmTransport {
             }
             Err(Setback::Wait) => {}
             Err(Setback::Retry(error)) => self.retry_later(Source::Socket(index), &error),
-            Err(Setback::Fatal(cause)) => self.dying.push((index, cause)),
+            Err(Setback::Fatal(cause)) => self.rings.fail(LinkId(index), cause),
         }
     }
 
@@ -159,7 +159,7 @@ impl ShmTransport {
             // They make no new edge.
             Ok(true) => self.come_back_to(Source::Socket(index)),
             Ok(false) => {}
-            Err(cause) => self.dying.push((index, cause)),
+            Err(cause) => self.rings.fail(LinkId(index), cause),
         }
         self.follow(index);
     }
@@ -172,22 +172,15 @@ impl ShmTransport {
             link.watching_pidfd = self.poller.watch_edges(Source::Process(index), pidfd).is_ok();
         }
         if link.exited {
-            self.dying.push((index, ENDED.into()));
+            self.rings.fail(LinkId(index), ENDED.into());
         }
     }
 
-    /// Reports dead links, after all that their peers sent, on any link.
     #[cold]
     pub fn report_deaths(&mut self, sink: &mut impl Sink) {
-        let dead = mem::take(&mut self.dying);
+        let deaths = self.rings.take_deaths();
         self.serve_retries(sink);
         self.serve_ready(sink);
-        dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
-        self.poll_rings(sink);
-        for (index, cause) in dead {
-            if !matches!(mem::replace(&mut self.links[index].phase, Phase::Down), Phase::Down) {
-                sink.down(LinkId(index), cause);
-            }
-        }
+        self.rings.report_deaths(deaths, sink, &mut Bells(&self.links));
     }
 }

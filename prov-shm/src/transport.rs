@@ -4,14 +4,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use selvedge_core::provider::{EventFd, Mapping, Span};
+use selvedge_core::provider::{EventFd, Mapping};
 use selvedge_core::{Address, Buffer, Result};
-use selvedge_engine::cause::CORRUPT_RING;
 use selvedge_engine::poller::Poller;
-use selvedge_engine::ring::{Bell, Channel, Reader, Rings, Side};
-use selvedge_engine::{
-    Cause, FrameHeader, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
-};
+use selvedge_engine::ring::{Bell, Carrier, Channel, Rings, Side};
+use selvedge_engine::{LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use crate::Shm;
@@ -28,8 +25,6 @@ const WIDE_LINKS: usize = 8;
 pub(crate) struct ShmTransport {
     pub links: Slab<Link>,
     pub rings: Rings,
-    /// Dead links, to report once all that their peers sent has been delivered.
-    pub dying: Vec<(usize, Cause)>,
     pub arriving: FxHashSet<usize>,
     wide: FxHashSet<LinkId>,
     pub doors: Slab<Door>,
@@ -46,7 +41,6 @@ impl ShmTransport {
         Ok(Self {
             links: Slab::new(),
             rings: Rings::default(),
-            dying: Vec::new(),
             arriving: FxHashSet::default(),
             wide: FxHashSet::default(),
             doors: Slab::new(),
@@ -64,35 +58,13 @@ impl ShmTransport {
         self.rings.insert(LinkId(index));
         index
     }
-
-    #[inline(always)]
-    pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
-        self.rings.poll(&mut Delivery { sink, links: &self.links, dying: &mut self.dying })
-    }
 }
 
-struct Delivery<'a, S> {
-    sink: &'a mut S,
-    links: &'a Slab<Link>,
-    dying: &'a mut Vec<(usize, Cause)>,
-}
+pub(crate) struct Bells<'a>(pub &'a Slab<Link>);
 
-impl<S: Sink> Reader for Delivery<'_, S> {
-    #[inline(always)]
-    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
-        self.sink.frames(link, frames);
-    }
-
-    fn writable(&mut self, link: LinkId) {
-        self.sink.writable(link);
-    }
-
+impl Carrier for Bells<'_> {
     fn ring_bell(&mut self, link: LinkId, bell: Bell) {
-        self.links[link.0].ring(bell);
-    }
-
-    fn corrupt(&mut self, link: LinkId) {
-        self.dying.push((link.0, CORRUPT_RING.into()));
+        self.0[link.0].ring(bell);
     }
 }
 
@@ -153,8 +125,6 @@ impl Transport for ShmTransport {
         for fd in link.pidfd.iter().chain([&link.socket]) {
             self.poller.forget(fd);
         }
-
-        self.dying.retain(|(other, _)| *other != index);
         self.retries.retain(|source| *source != Source::Socket(index));
         self.arriving.remove(&index);
         self.wide.remove(&LinkId(index));
@@ -172,19 +142,14 @@ impl Transport for ShmTransport {
     }
 
     #[inline(always)]
-    fn send_all<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = Outgoing<'a>>) -> usize {
-        self.rings.send_all(link, frames)
-    }
-
-    #[inline(always)]
     fn flush(&mut self) {
-        self.rings.flush(|link, bell| self.links[link.0].ring(bell));
+        self.rings.flush(&mut Bells(&self.links));
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let busy = self.poll_rings(sink);
-        if !self.dying.is_empty() {
+        let busy = self.rings.poll(sink, &mut Bells(&self.links));
+        if self.rings.has_deaths() {
             self.report_deaths(sink);
         }
         busy
@@ -214,8 +179,7 @@ impl Transport for ShmTransport {
 
     fn arm(&mut self) -> Rest {
         self.lookout.end_lull();
-        let has_news = !self.dying.is_empty() || self.rings.listen();
-        if has_news { Rest::Busy } else { Rest::Until(self.retry_at) }
+        if self.rings.listen() { Rest::Busy } else { Rest::Until(self.retry_at) }
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {

@@ -10,8 +10,7 @@ pub(super) fn relabel(
     buffer: Option<Buffer>,
 ) -> Completion {
     let copy = Completion::new(entry.kind(), context, len, buffer)
-        .with_tag(entry.tag())
-        .with_data(entry.data())
+        .with_label(entry.label())
         .with_peer(entry.peer())
         .with_unknown_sender(entry.unknown_sender().cloned());
     match entry.error() {

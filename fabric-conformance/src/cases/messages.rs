@@ -92,8 +92,7 @@ fn entries_describe_their_operations(rig: &Rig) {
             labels.into_iter().flat_map(|label| [5, node.large()].map(|len| (label, len)))
         {
             node.post(room(len + 9).tag(tag).context(u64::MAX));
-            let mut message = node.message(len, 1).tag(tag);
-            message.data = data;
+            let message = node.message(len, 1).tag(tag).data(data);
             let place = message.payload.as_ptr();
             node.send(message);
             let [mut sent, mut received] = <[_; 2]>::try_from(node.sorted(2)).unwrap();

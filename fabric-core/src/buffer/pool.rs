@@ -1,13 +1,13 @@
 //! Buffers in size classes, cut from chunks that a provider prepares once.
+#![allow(unsafe_code)]
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::hint::cold_path;
+use std::sync::Arc;
 use std::{fmt, mem};
 
-use parking_lot::Mutex;
-
 use super::{Buffer, Header, Owner};
-use crate::provider::{Mapping, Origin};
+use crate::provider::{BiasedLock, Mapping, Origin};
 use crate::{Error, Result};
 
 const SMALLEST_CLASS: usize = 64;
@@ -72,7 +72,7 @@ impl Buffer {
 /// A buffer's hold on its place in a pool.
 pub(super) struct Lease {
     chunk: Arc<Chunk>,
-    home: Weak<Mutex<Shelves>>,
+    home: Arc<BiasedLock<Shelves>>,
     class: usize,
     origin: Origin,
 }
@@ -90,11 +90,19 @@ struct Shelves {
     /// Indexed by the logarithm of the size.
     classes: [Class; usize::BITS as usize],
     bytes: usize,
+    /// Whether the pool has been dropped. A free buffer would then keep the shelves alive for ever.
+    is_closed: bool,
+}
+
+impl Shelves {
+    fn new(is_closed: bool) -> Self {
+        Self { classes: std::array::from_fn(|_| Class::default()), bytes: 0, is_closed }
+    }
 }
 
 /// Buffers in power-of-two size classes. It grows up to a cap, and keeps what it has mapped.
 pub struct Pool {
-    shelves: Arc<Mutex<Shelves>>,
+    shelves: Arc<BiasedLock<Shelves>>,
     arena: Box<dyn Arena>,
     cap: usize,
     origin: Origin,
@@ -109,26 +117,31 @@ impl fmt::Debug for Pool {
 impl Pool {
     /// An empty pool that may take `cap` bytes from `arena`.
     pub fn new(arena: Box<dyn Arena>, cap: usize) -> Self {
-        let shelves = Shelves { classes: std::array::from_fn(|_| Class::default()), bytes: 0 };
-        Self { shelves: Arc::new(Mutex::new(shelves)), arena, cap, origin: Origin::current() }
+        let shelves = Arc::new(BiasedLock::new(Shelves::new(false)));
+        Self { shelves, arena, cap, origin: Origin::current() }
     }
 
     /// A buffer of `len` bytes. With the pool at its cap, a free one of a larger class serves.
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         self.origin.check()?;
-        let exhausted = || Error::PoolExhausted { len, cap: self.cap };
-        let size = len.max(SMALLEST_CLASS).checked_next_power_of_two().ok_or_else(exhausted)?;
-        let class = size.ilog2() as usize;
-        let mut shelves = self.shelves.lock();
-        let mut header = shelves.classes[class].free.pop();
-        if header.is_none() {
-            header = self.cut(&mut shelves, class)?;
-        }
-        let mut header = header
-            .or_else(|| shelves.classes[class..].iter_mut().find_map(|larger| larger.free.pop()))
-            .ok_or_else(exhausted)?;
+        let class = (len.max(SMALLEST_CLASS) - 1).ilog2() as usize + 1;
+        let free = self.shelves.lock().classes.get_mut(class).and_then(|shelf| shelf.free.pop());
+        let mut header = match free {
+            Some(header) => header,
+            None => self.supply(class, len)?,
+        };
         (header.offset, header.len, header.capacity) = (0, len, len);
         Ok(Buffer::of(header))
+    }
+
+    /// A buffer for a class that has none free.
+    #[cold]
+    fn supply(&self, class: usize, len: usize) -> Result<Box<Header>> {
+        let mut shelves = self.shelves.lock();
+        let cut = if class < shelves.classes.len() { self.cut(&mut shelves, class)? } else { None };
+        cut.or_else(|| shelves.classes[class..].iter_mut().find_map(|larger| larger.free.pop()))
+            .ok_or(Error::PoolExhausted { len, cap: self.cap })
     }
 
     /// Cuts a new buffer, growing the pool if need be. `None` at the cap.
@@ -157,22 +170,36 @@ impl Pool {
         };
         let base = chunk.pages.as_ptr().wrapping_add(*used);
         *used += size;
-        let home = Arc::downgrade(&self.shelves);
+        let home = self.shelves.clone();
         let owner = Owner::Pool(Lease { chunk: chunk.clone(), home, class, origin: self.origin });
         Ok(Some(Box::new(Header { base, offset: 0, len: 0, capacity: 0, writable: true, owner })))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            let free = mem::replace(&mut *self.shelves.lock(), Shelves::new(true));
+            drop(free);
+        }
     }
 }
 
 /// Puts a pool buffer back on its shelf, and frees any other.
 #[inline(never)]
 pub(super) fn release(header: Box<Header>) {
-    let Owner::Pool(lease) = &header.owner else { return };
-    if lease.origin.is_inherited() {
+    let Owner::Pool(Lease { home, class, origin, .. }) = &header.owner else { return };
+    if origin.is_inherited() {
         // The shelf's lock may have been held at the fork.
         return mem::forget(header);
     }
-    if let Some(home) = lease.home.upgrade() {
-        let class = lease.class;
-        home.lock().classes[class].free.push(header);
+    // SAFETY: the header keeps the shelves alive until it is on one. From then on the pool does,
+    // since it is not closed and needs the lock to close.
+    let (mut shelves, class) = (unsafe { &*Arc::as_ptr(home) }.lock(), *class);
+    if shelves.is_closed {
+        cold_path();
+        drop(shelves);
+        return;
     }
+    shelves.classes[class].free.push(header);
 }

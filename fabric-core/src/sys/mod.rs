@@ -1,5 +1,7 @@
 //! What the core needs from Linux.
 
+#[allow(missing_debug_implementations)]
+mod biased;
 mod bus;
 mod credentials;
 mod eventfd;
@@ -8,14 +10,15 @@ mod process;
 pub(crate) mod racing;
 mod slot;
 mod span;
+mod threads;
 mod uninherited;
 
+pub use biased::{BiasedGuard, BiasedLock};
 pub use bus::fence_bus;
 pub use credentials::Credentials;
 pub use eventfd::EventFd;
 pub use mapping::Mapping;
 pub use process::{Origin, random_u64, spawn_without_signals};
 pub use slot::Slot;
-pub(crate) use slot::fill_run;
 pub use span::Span;
 pub use uninherited::Uninherited;

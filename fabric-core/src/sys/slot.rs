@@ -12,34 +12,16 @@ impl<'a, T> Slot<'a, T> {
         Self(items)
     }
 
-    /// Adds the item.
+    /// Adds the item, and lends it back.
     #[inline(always)]
-    pub fn fill(self, item: T) {
+    pub fn fill(self, item: T) -> &'a mut T {
         let len = self.0.len();
         // SAFETY: the room was reserved, and is initialised before it is counted.
         unsafe {
-            self.0.as_mut_ptr().add(len).write(item);
+            let place = self.0.as_mut_ptr().add(len);
+            place.write(item);
             self.0.set_len(len + 1);
+            &mut *place
         }
     }
-}
-
-/// Adds the item that `make` gives for each source in turn, until it gives none or the room ends.
-/// Returns how many. There is room for one at least.
-#[inline(always)]
-pub(crate) fn fill_run<S, T>(
-    items: &mut Vec<T>,
-    sources: impl Iterator<Item = S>,
-    mut make: impl FnMut(S) -> Option<T>,
-) -> usize {
-    items.reserve(1);
-    let mut count = 0;
-    for (room, source) in items.spare_capacity_mut().iter_mut().zip(sources) {
-        let Some(item) = make(source) else { break };
-        room.write(item);
-        count += 1;
-    }
-    // SAFETY: so many places after the old length were just initialised.
-    unsafe { items.set_len(items.len() + count) };
-    count
 }

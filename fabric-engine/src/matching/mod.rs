@@ -1,13 +1,56 @@
 //! Tag matching.
 //!
 //! Both sides keep newcomers in a plain queue, and index them only when its head misses. Traffic
-//! that matches in order is never hashed, and any other is hashed once.
+//! that matches in order is never hashed, and any other is hashed once for each [`Mask`] in use.
 
-mod fifo;
 mod posted;
 #[cfg(test)]
 mod tests;
 mod unexpected;
 
-pub(crate) use posted::{Cancellable, Fresh, Indexed, Posted, Slot};
-pub(crate) use unexpected::{Addressed, Place as UnexpectedPlace, Unexpected};
+pub(crate) use posted::{Cancellable, PostedQueue};
+use selvedge_core::{Filter, Label, PeerId};
+pub(crate) use unexpected::{Arrived, UnexpectedQueue};
+
+/// Where a match was found. It holds until the next change.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// At the head of the newcomers.
+    Head,
+    Indexed(usize),
+}
+
+/// What a filter looks at. Programs use few.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Mask {
+    ignored: u64,
+    names_source: bool,
+}
+
+/// All that a [`Mask`] shows of a message. A filter takes those whose bucket equals its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Bucket {
+    tag: Option<u64>,
+    source: Option<PeerId>,
+}
+
+impl Mask {
+    #[inline]
+    fn of(filter: &Filter) -> Self {
+        Self { ignored: filter.ignored(), names_source: filter.source.is_some() }
+    }
+
+    /// `None` for a stranger's message, if only known senders' can match.
+    #[inline]
+    fn bucket(self, label: Label, sender: Option<PeerId>) -> Option<Bucket> {
+        let source = if self.names_source { Some(sender?) } else { None };
+        Some(Bucket { tag: label.tag().map(|tag| tag & !self.ignored), source })
+    }
+}
+
+impl Bucket {
+    #[inline]
+    fn of(filter: &Filter) -> Self {
+        Self { tag: filter.tag().map(|tag| tag & !filter.ignored()), source: filter.source }
+    }
+}

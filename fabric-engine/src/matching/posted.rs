@@ -2,169 +2,117 @@
 
 use std::hint::cold_path;
 
-use selvedge_core::{Filter, PeerId};
+use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
-use super::fifo::Fifo;
-use crate::chains::{Chains, LazyChains};
+use super::{Bucket, Mask, Place};
+use crate::util::{Fifo, KeyedLists, LazyLists};
 
 pub(crate) trait Cancellable {
     fn context(&self) -> u64;
 }
 
-/// Receives that ignore no bits are chained by tag and source. The rest share one chain.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
-    Exact(Option<u64>, Option<PeerId>),
-    Masked,
-}
-
-impl Key {
-    fn of(filter: &Filter) -> Self {
-        if filter.ignore == 0 { Self::Exact(filter.tag, filter.source) } else { Self::Masked }
-    }
-}
-
-/// The place of a receive that has not been passed over.
-pub(crate) type Fresh<R> = Option<(Filter, R)>;
-
 struct Entry<R> {
-    serial: u64,
+    /// Decides between masks.
+    sequence: u64,
     filter: Filter,
     receive: R,
 }
 
-/// Where a match was found. It holds until the next change.
-#[derive(Clone, Copy)]
-pub(crate) enum Place {
-    Fresh,
-    Indexed(usize),
-}
-
-/// Receives that a message has passed over.
-pub(crate) struct Indexed<R> {
-    entries: Slab<Entry<R>>,
-    chains: Chains<Key>,
-}
-
-impl<R> Indexed<R> {
-    /// The oldest that takes such a message.
-    #[inline(always)]
-    pub fn find(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if self.entries.is_empty() {
-            None
-        } else {
-            cold_path();
-            self.search(tag, sender)
-        }
-    }
-
-    #[inline(never)]
-    fn search(&self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        let serial = |index: &usize| self.entries[*index].serial;
-        let first = |source| self.chains.iter(&Key::Exact(tag, source)).next();
-        let exact =
-            first(None).into_iter().chain(sender.and_then(|_| first(sender))).min_by_key(serial);
-        let before = exact.as_ref().map_or(u64::MAX, serial);
-        let mut older = self.chains.iter(&Key::Masked).take_while(|index| serial(index) < before);
-        older
-            .find(|index| self.entries[*index].filter.admits(tag, sender))
-            .or(exact)
-            .map(Place::Indexed)
-    }
-}
-
-pub(crate) struct Posted<R> {
+pub(crate) struct PostedQueue<R> {
     /// Newer than everything that is indexed.
     fresh: Fifo<(Filter, R)>,
-    indexed: Indexed<R>,
-    by_context: LazyChains<u64>,
-    by_source: LazyChains<Option<PeerId>>,
-    serial: u64,
+    indexed: Slab<Entry<R>>,
+    /// Those of the indexed receives, and how many have each.
+    masks: Vec<(Mask, usize)>,
+    /// Keyed by the ignored bits too, so that one map serves every mask.
+    buckets: KeyedLists<(u64, Bucket)>,
+    by_context: LazyLists<u64>,
+    by_source: LazyLists<Option<PeerId>>,
+    sequence: u64,
 }
 
-#[must_use = "the queue counts it already"]
-pub(crate) struct Slot<'a, R>(&'a mut Fresh<R>);
-
-impl<R> Slot<'_, R> {
-    #[inline(always)]
-    pub fn fill(self, filter: Filter, receive: R) {
-        // The place is empty, and saying so spares a check.
-        std::mem::forget(self.0.replace((filter, receive)));
-    }
-}
-
-impl<R> Default for Posted<R> {
+impl<R> Default for PostedQueue<R> {
     fn default() -> Self {
-        let (fresh, entries, chains, by_context, by_source) = Default::default();
-        Self { fresh, indexed: Indexed { entries, chains }, by_context, by_source, serial: 0 }
+        let (fresh, indexed, masks, buckets, by_context, by_source) = Default::default();
+        Self { fresh, indexed, masks, buckets, by_context, by_source, sequence: 0 }
     }
 }
 
-impl<R: Cancellable> Posted<R> {
-    /// Makes room for the newest receive, which is then built in its place.
+impl<R: Cancellable> PostedQueue<R> {
     #[inline(always)]
-    pub fn slot(&mut self) -> Slot<'_, R> {
-        Slot(self.fresh.next_place())
-    }
-
-    /// Some of the receives that have not been passed over, oldest first, and all those that have,
-    /// which are older. The caller may take from the front, and then calls [`took`](Self::took).
-    #[inline(always)]
-    pub fn next_up(&mut self) -> (&mut [Fresh<R>], &Indexed<R>) {
-        (self.fresh.front_places(), &self.indexed)
-    }
-
-    #[inline(always)]
-    pub fn took(&mut self, count: usize) {
-        self.fresh.skip(count);
+    pub fn push_with(&mut self, make: impl FnOnce() -> (Filter, R)) {
+        self.fresh.push_with(make);
     }
 
     /// The oldest receive that takes such a message.
-    #[inline]
-    pub fn find(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        if let Some(place) = self.indexed.find(tag, sender) {
-            return Some(place);
+    #[inline(always)]
+    pub fn find(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
+        if self.indexed.is_empty() && self.fresh.front_mut()?.0.admits(label, sender) {
+            return Some(Place::Head);
         }
-        if self.fresh.front_mut()?.0.admits(tag, sender) {
-            return Some(Place::Fresh);
+        cold_path();
+        self.search(label.tag(), sender)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
+        let label = Label::new(tag, None);
+        loop {
+            let front = |(mask, _): &(Mask, usize)| {
+                self.buckets.front(&(mask.ignored, mask.bucket(label, sender)?))
+            };
+            let fronts = self.masks.iter().filter_map(front);
+            if let Some(index) = fronts.min_by_key(|index| self.indexed[*index].sequence) {
+                return Some(Place::Indexed(index));
+            }
+            if self.fresh.front_mut()?.0.admits(label, sender) {
+                return Some(Place::Head);
+            }
+            self.index();
         }
-        self.index();
-        self.indexed.find(tag, sender)
     }
 
     fn index(&mut self) {
         while let Some((filter, receive)) = self.fresh.pop_front() {
-            self.serial += 1;
-            let context = receive.context();
-            let index = self.indexed.entries.insert(Entry { serial: self.serial, filter, receive });
-            self.indexed.chains.push(Key::of(&filter), index);
+            self.sequence += 1;
+            let (context, mask) = (receive.context(), Mask::of(&filter));
+            let index = self.indexed.insert(Entry { sequence: self.sequence, filter, receive });
+            match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+                Some((_, users)) => *users += 1,
+                None => self.masks.push((mask, 1)),
+            }
+            self.buckets.push((mask.ignored, Bucket::of(&filter)), index);
             self.by_context.push(|| context, index);
             self.by_source.push(|| filter.source, index);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
         match place {
-            Place::Fresh => self.fresh.front_mut().map(|(_, receive)| receive),
-            Place::Indexed(index) => {
-                self.indexed.entries.get_mut(index).map(|entry| &mut entry.receive)
-            }
+            Place::Head => self.fresh.front_mut().map(|(_, receive)| receive),
+            Place::Indexed(index) => self.indexed.get_mut(index).map(|entry| &mut entry.receive),
         }
     }
 
-    #[inline]
-    pub fn remove(&mut self, place: Place) -> Option<R> {
+    #[inline(always)]
+    pub fn remove(&mut self, place: Place) -> Option<(Filter, R)> {
         match place {
-            Place::Fresh => self.fresh.pop_front().map(|(_, receive)| receive),
-            Place::Indexed(index) => Some(self.remove_indexed(index).1),
+            Place::Head => self.fresh.pop_front(),
+            Place::Indexed(index) => Some(self.remove_indexed(index)),
         }
     }
 
+    #[inline(never)]
     fn remove_indexed(&mut self, index: usize) -> (Filter, R) {
-        let Entry { filter, receive, .. } = self.indexed.entries.remove(index);
-        self.indexed.chains.remove(Key::of(&filter), index);
+        let Entry { filter, receive, .. } = self.indexed.remove(index);
+        let mask = Mask::of(&filter);
+        self.masks.retain_mut(|(known, users)| {
+            *users -= usize::from(*known == mask);
+            *users > 0
+        });
+        self.buckets.remove((mask.ignored, Bucket::of(&filter)), index);
         self.by_context.remove(|| receive.context(), index);
         self.by_source.remove(|| filter.source, index);
         (filter, receive)
@@ -173,9 +121,9 @@ impl<R: Cancellable> Posted<R> {
     /// The receives that name `peer`, oldest first.
     fn naming(&mut self, peer: PeerId) -> impl Iterator<Item = usize> {
         self.index();
-        let all = self.indexed.entries.iter();
+        let all = self.indexed.iter();
         self.by_source
-            .built(all.map(|(index, entry)| (entry.serial, entry.filter.source, index)))
+            .built(all.map(|(index, entry)| (entry.sequence, entry.filter.source, index)))
             .iter(&Some(peer))
     }
 
@@ -186,11 +134,9 @@ impl<R: Cancellable> Posted<R> {
     /// Removes the oldest receive with this context.
     pub fn cancel(&mut self, context: u64) -> Option<(Filter, R)> {
         self.index();
-        let all = self.indexed.entries.iter();
-        let chains = self
-            .by_context
-            .built(all.map(|(index, entry)| (entry.serial, entry.receive.context(), index)));
-        let index = chains.iter(&context).next()?;
+        let all = self.indexed.iter();
+        let all = all.map(|(index, entry)| (entry.sequence, entry.receive.context(), index));
+        let index = self.by_context.built(all).front(&context)?;
         Some(self.remove_indexed(index))
     }
 
@@ -199,9 +145,9 @@ impl<R: Cancellable> Posted<R> {
         self.index();
         let mut leaving: Vec<_> = match source {
             Some(peer) => self.naming(peer).collect(),
-            None => self.indexed.entries.iter().map(|(index, _)| index).collect(),
+            None => self.indexed.iter().map(|(index, _)| index).collect(),
         };
-        leaving.sort_by_key(|index| self.indexed.entries[*index].serial);
+        leaving.sort_by_key(|index| self.indexed[*index].sequence);
         leaving.into_iter().map(|index| self.remove_indexed(index)).collect()
     }
 }

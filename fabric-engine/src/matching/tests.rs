@@ -1,16 +1,10 @@
 //! Holds both matchers to a plain list.
 
-use std::sync::LazyLock;
-
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use selvedge_core::{Address, Filter, PeerId};
+use selvedge_core::{Filter, Label, PeerId};
 
-use super::{Addressed, Cancellable, Posted, Unexpected};
-
-/// Those of the three peers, and of a stranger.
-static ORIGINS: LazyLock<[Address; 4]> =
-    LazyLock::new(|| [0, 1, 2, 3].map(|index| Address::new("test", index).unwrap()));
+use super::{Arrived, Cancellable, PostedQueue, UnexpectedQueue};
 
 impl Cancellable for usize {
     fn context(&self) -> u64 {
@@ -26,13 +20,15 @@ struct Letter {
     sender: Option<PeerId>,
 }
 
-impl Addressed for Letter {
-    fn origin(&self) -> &Address {
-        &ORIGINS[self.origin]
+impl Arrived for Letter {
+    type Origin = usize;
+
+    fn origin(&self) -> usize {
+        self.origin
     }
 
-    fn tag(&self) -> Option<u64> {
-        self.tag
+    fn label(&self) -> Label {
+        Label::new(self.tag, None)
     }
 
     fn sender(&self) -> Option<PeerId> {
@@ -56,21 +52,18 @@ enum Step {
 
 /// The rule of fi_tagged(3), written apart from `Filter::admits`.
 fn takes(filter: &Filter, letter: &Letter) -> bool {
-    let masked = |tag: Option<u64>| tag.map(|tag| tag & !filter.ignore);
-    masked(filter.tag) == masked(letter.tag)
+    let masked = |tag: Option<u64>| tag.map(|tag| tag & !filter.ignored());
+    masked(filter.tag()) == masked(letter.tag)
         && filter.source.is_none_or(|source| letter.sender == Some(source))
 }
 
 fn step() -> impl Strategy<Value = Step> {
     let peer = || (0..3usize).prop_map(|index| PeerId::new(index, 0));
     let tag = || prop::option::weighted(0.8, 0..4u64);
-    let masks = || prop::sample::select(vec![0, 0, 0, 1, 2, u64::MAX]);
+    let masks = || prop::sample::select(vec![0, 0, 0, 1, 2, 3, 5, 6, u64::MAX]);
     let filter = || {
-        (tag(), masks(), prop::option::of(peer())).prop_map(|(tag, ignore, source)| {
-            let mut filter = Filter::default();
-            (filter.tag, filter.ignore, filter.source) = (tag, ignore, source);
-            filter
-        })
+        (tag(), masks(), prop::option::of(peer()))
+            .prop_map(|(tag, ignore, source)| Filter::new(tag, ignore, source))
     };
     prop_oneof![
         8 => (tag(), prop::option::weighted(0.8, peer())).prop_map(|(tag, sender)| Step::Arrive(tag, sender)),
@@ -92,21 +85,16 @@ proptest! {
 
     #[test]
     fn the_matchers_agree_with_a_list(steps in prop::collection::vec(step(), 0..200)) {
-        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+        let (mut posted, mut unexpected) = (PostedQueue::default(), UnexpectedQueue::default());
         let (mut receives, mut letters) = (Vec::<(Filter, usize)>::new(), Vec::<Letter>::new());
         for (number, step) in steps.into_iter().enumerate() {
             match step {
                 Step::Arrive(tag, sender) => {
                     let letter = Letter { number, origin: sender.map_or(3, PeerId::index), tag, sender };
-                    let head = {
-                        let (places, older) = posted.next_up();
-                        places[0].take_if(|(filter, _)| filter.admits(tag, sender) && older.find(tag, sender).is_none())
-                    };
-                    let head = head.map(|(_, number)| number).inspect(|_| posted.took(1));
-                    let found = head.or_else(|| posted.find(tag, sender).and_then(|place| posted.remove(place)));
+                    let found = posted.find(letter.label(), sender).and_then(|place| posted.remove(place)).map(|(_, number)| number);
                     prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));
                     if found.is_none() {
-                        unexpected.push(letter);
+                        unexpected.push_with(|| letter);
                         letters.push(letter);
                     }
                 }
@@ -114,13 +102,13 @@ proptest! {
                     let found = unexpected.find(&filter).and_then(|place| unexpected.remove(place));
                     prop_assert_eq!(found, remove_first(&mut letters, |letter| takes(&filter, letter)));
                     if found.is_none() && matches!(step, Step::Post(_)) {
-                        posted.slot().fill(filter, number);
+                        posted.push_with(|| (filter, number));
                         receives.push((filter, number));
                     }
                 }
                 Step::Peek(filter) => {
-                    let found = unexpected.find(&filter).and_then(|place| unexpected.get(place));
-                    prop_assert_eq!(found, letters.iter().find(|letter| takes(&filter, letter)));
+                    let found = unexpected.find(&filter).and_then(|place| unexpected.get_mut(place)).copied();
+                    prop_assert_eq!(found, letters.iter().find(|letter| takes(&filter, letter)).copied());
                 }
                 Step::Cancel(remainder) => {
                     let found = posted.cancel(remainder as u64);
@@ -131,16 +119,15 @@ proptest! {
                     prop_assert_eq!(posted.names(peer), !failed.is_empty());
                     prop_assert_eq!(posted.remove_all(Some(peer)), failed);
                     let keep = |letter: &mut Letter| letter.sender.take_if(|sender| *sender == peer).is_none() || letter.number.is_multiple_of(2);
-                    unexpected.revise(&ORIGINS[peer.index()], keep);
+                    unexpected.revise(&[peer.index()], keep);
                     letters.retain_mut(keep);
                 }
                 Step::Insert(peer) => {
                     let rename = |letter: &mut Letter| letter.sender = Some(peer);
-                    unexpected.revise(&ORIGINS[peer.index()], |letter| { rename(letter); true });
+                    unexpected.revise(&[peer.index()], |letter| { rename(letter); true });
                     letters.iter_mut().filter(|letter| letter.origin == peer.index()).for_each(rename);
                 }
             }
-            prop_assert_eq!(unexpected.is_empty(), letters.is_empty());
         }
     }
 }

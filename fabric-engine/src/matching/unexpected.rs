@@ -1,123 +1,182 @@
 //! Messages that wait for a receive.
 
-use std::collections::VecDeque;
+use std::hash::Hash;
+use std::hint::cold_path;
 
-use selvedge_core::{Address, Filter, PeerId};
+use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
-use crate::chains::{Chains, LazyChains};
+use super::{Bucket, Mask, Place};
+use crate::util::{Fifo, KeyedLists, LazyLists};
 
-/// What matching sees of a message. Only the sender's id may change while it waits.
-pub(crate) trait Addressed {
-    fn origin(&self) -> &Address;
-    fn tag(&self) -> Option<u64>;
+/// Each table costs every indexed message a hash, so past this many the stalest is dropped.
+const MOST_TABLES: usize = 8;
+
+/// What matching sees of a message. Its origin and sender change only in
+/// [`revise`](UnexpectedQueue::revise).
+pub(crate) trait Arrived {
+    type Origin: Hash + Eq;
+
+    fn origin(&self) -> Self::Origin;
+    fn label(&self) -> Label;
     fn sender(&self) -> Option<PeerId>;
 }
 
-/// Where a match was found. It holds until the next change.
-#[derive(Clone, Copy)]
-pub(crate) enum Place {
-    Fresh,
-    Indexed(usize),
+/// The indexed messages, as one mask sees them.
+struct Table {
+    mask: Mask,
+    buckets: KeyedLists<Bucket>,
 }
 
-pub(crate) struct Unexpected<M> {
-    /// Newer than everything that is indexed.
-    fresh: VecDeque<M>,
-    indexed: Slab<M>,
-    by_age: Chains<()>,
-    by_tag: Chains<Option<u64>>,
-    by_tag_and_sender: Chains<(Option<u64>, Option<PeerId>)>,
-    by_origin: LazyChains<Address>,
-}
-
-impl<M> Default for Unexpected<M> {
-    fn default() -> Self {
-        let (fresh, indexed, by_age, by_tag, by_tag_and_sender, by_origin) = Default::default();
-        Self { fresh, indexed, by_age, by_tag, by_tag_and_sender, by_origin }
-    }
-}
-
-impl<M: Addressed> Unexpected<M> {
-    pub fn push(&mut self, message: M) {
-        self.fresh.push_back(message);
+impl Table {
+    #[inline]
+    fn push(&mut self, message: &impl Arrived, index: usize) {
+        if let Some(bucket) = self.mask.bucket(message.label(), message.sender()) {
+            self.buckets.push(bucket, index);
+        }
     }
 
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.fresh.len() | self.indexed.len() == 0
+    fn remove(&mut self, message: &impl Arrived, index: usize) {
+        if let Some(bucket) = self.mask.bucket(message.label(), message.sender()) {
+            self.buckets.remove(bucket, index);
+        }
+    }
+}
+
+pub(crate) struct UnexpectedQueue<M: Arrived> {
+    /// Newer than everything that is indexed.
+    fresh: Fifo<M>,
+    /// Each with its sequence number.
+    indexed: Slab<(u64, M)>,
+    /// Made by the first search with each mask. The one used last is first.
+    tables: Vec<Table>,
+    by_origin: LazyLists<M::Origin>,
+    sequence: u64,
+}
+
+impl<M: Arrived> Default for UnexpectedQueue<M> {
+    fn default() -> Self {
+        let (fresh, indexed, tables, by_origin) = Default::default();
+        Self { fresh, indexed, tables, by_origin, sequence: 0 }
+    }
+}
+
+impl<M: Arrived> UnexpectedQueue<M> {
+    #[inline(always)]
+    pub fn push_with(&mut self, make: impl FnOnce() -> M) -> &mut M {
+        self.fresh.push_with(make)
     }
 
     /// The oldest message that the filter takes.
+    #[inline(always)]
     pub fn find(&mut self, filter: &Filter) -> Option<Place> {
-        if !self.indexed.is_empty()
-            && let Some(place) = self.find_indexed(filter)
-        {
-            return Some(place);
+        let takes = |head: &M| filter.admits(head.label(), head.sender());
+        if self.indexed.is_empty() && takes(self.fresh.front_mut()?) {
+            return Some(Place::Head);
         }
-        let head = self.fresh.front()?;
-        if filter.admits(head.tag(), head.sender()) {
-            return Some(Place::Fresh);
-        }
-        self.index();
-        self.find_indexed(filter)
+        cold_path();
+        self.search(filter)
     }
 
-    fn find_indexed(&self, filter: &Filter) -> Option<Place> {
-        let takes = |index: &usize| {
-            filter.admits(self.indexed[*index].tag(), self.indexed[*index].sender())
-        };
-        let index = match (filter.ignore, filter.source) {
-            (0, None) => self.by_tag.iter(&filter.tag).next(),
-            (0, source) => self.by_tag_and_sender.iter(&(filter.tag, source)).next(),
-            _ => self.by_age.iter(&()).find(takes),
-        };
-        index.map(Place::Indexed)
+    #[inline(never)]
+    fn search(&mut self, filter: &Filter) -> Option<Place> {
+        loop {
+            if let Some(index) = self.table(Mask::of(filter)).front(&Bucket::of(filter)) {
+                return Some(Place::Indexed(index));
+            }
+            let head = self.fresh.front_mut()?;
+            if filter.admits(head.label(), head.sender()) {
+                return Some(Place::Head);
+            }
+            self.index();
+        }
+    }
+
+    fn table(&mut self, mask: Mask) -> &KeyedLists<Bucket> {
+        match self.tables.iter().position(|table| table.mask == mask) {
+            Some(0) => {}
+            Some(rank) => self.tables[..=rank].rotate_right(1),
+            None => self.make_table(mask),
+        }
+        &self.tables[0].buckets
+    }
+
+    #[cold]
+    fn make_table(&mut self, mask: Mask) {
+        let mut table = Table { mask, buckets: KeyedLists::default() };
+        let mut all: Vec<_> = self.indexed.iter().collect();
+        all.sort_unstable_by_key(|(_, (sequence, _))| *sequence);
+        all.into_iter().for_each(|(index, (_, message))| table.push(message, index));
+        self.tables.truncate(MOST_TABLES - 1);
+        self.tables.insert(0, table);
     }
 
     fn index(&mut self) {
-        for message in self.fresh.drain(..) {
-            let (tag, sender, index) =
-                (message.tag(), message.sender(), self.indexed.insert(message));
-            self.by_age.push((), index);
-            self.by_origin.push(|| self.indexed[index].origin().clone(), index);
-            self.by_tag.push(tag, index);
-            self.by_tag_and_sender.push((tag, sender), index);
+        while let Some(message) = self.fresh.pop_front() {
+            self.sequence += 1;
+            let index = self.indexed.insert((self.sequence, message));
+            self.list(index);
         }
     }
 
-    pub fn get(&self, place: Place) -> Option<&M> {
+    #[inline]
+    fn list(&mut self, index: usize) {
+        let (_, message) = &self.indexed[index];
+        self.tables.iter_mut().for_each(|table| table.push(message, index));
+        self.by_origin.push(|| message.origin(), index);
+    }
+
+    #[inline]
+    fn unlist(&mut self, index: usize) {
+        let (_, message) = &self.indexed[index];
+        self.tables.iter_mut().for_each(|table| table.remove(message, index));
+        self.by_origin.remove(|| message.origin(), index);
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, place: Place) -> Option<&mut M> {
         match place {
-            Place::Fresh => self.fresh.front(),
-            Place::Indexed(index) => self.indexed.get(index),
+            Place::Head => self.fresh.front_mut(),
+            Place::Indexed(index) => self.indexed.get_mut(index).map(|(_, message)| message),
         }
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, place: Place) -> Option<M> {
-        let Place::Indexed(index) = place else { return self.fresh.pop_front() };
-        let message = self.indexed.try_remove(index)?;
-        self.by_age.remove((), index);
-        self.by_origin.remove(|| message.origin().clone(), index);
-        self.by_tag.remove(message.tag(), index);
-        self.by_tag_and_sender.remove((message.tag(), message.sender()), index);
-        Some(message)
+        match place {
+            Place::Head => self.fresh.pop_front(),
+            Place::Indexed(index) => Some(self.remove_indexed(index)),
+        }
     }
 
-    /// Shows `keep` every message from `origin`, newest first, and drops those that it refuses.
-    /// It may give them all another sender.
-    pub fn revise(&mut self, origin: &Address, mut keep: impl FnMut(&mut M) -> bool) {
+    #[inline(never)]
+    fn remove_indexed(&mut self, index: usize) -> M {
+        self.unlist(index);
+        self.indexed.remove(index).1
+    }
+
+    /// Shows `keep` every message from `origins`, newest first, and drops those that it refuses.
+    /// It may change their origin and sender, so `origins` must cover all of a sender's messages.
+    pub fn revise(&mut self, origins: &[M::Origin], mut keep: impl FnMut(&mut M) -> bool) {
         self.index();
-        let aged = self.by_age.iter(&()).enumerate();
-        let all = aged.map(|(age, index)| (age, self.indexed[index].origin().clone(), index));
-        let members: Vec<_> = self.by_origin.built(all).iter(origin).collect();
-        let key = |message: &M| (message.tag(), message.sender());
-        let before: Vec<_> = members.iter().map(|index| key(&self.indexed[*index])).collect();
-        let refused: Vec<_> =
-            members.iter().rev().filter(|index| !keep(&mut self.indexed[**index])).collect();
-        for (index, before) in members.iter().zip(before) {
-            self.by_tag_and_sender.remove(before, *index);
-            self.by_tag_and_sender.push(key(&self.indexed[*index]), *index);
+        if self.indexed.is_empty() {
+            return;
         }
-        refused.into_iter().for_each(|index| drop(self.remove(Place::Indexed(*index))));
+        let all = self.indexed.iter();
+        let lists = self
+            .by_origin
+            .built(all.map(|(index, (age, message))| (*age, message.origin(), index)));
+        let mut members: Vec<_> = origins.iter().flat_map(|origin| lists.iter(origin)).collect();
+        members.sort_unstable_by_key(|index| self.indexed[*index].0);
+        // Only the tables that go by sender can change, and the others must keep their order.
+        let (by_sender, others) = self.tables.drain(..).partition(|table| table.mask.names_source);
+        self.tables = by_sender;
+        members.iter().for_each(|index| self.unlist(*index));
+        let refused: Vec<_> =
+            members.iter().rev().filter(|index| !keep(&mut self.indexed[**index].1)).collect();
+        members.iter().for_each(|index| self.list(*index));
+        self.tables.extend::<Vec<_>>(others);
+        refused.into_iter().for_each(|index| drop(self.remove_indexed(*index)));
     }
 }

@@ -1,11 +1,14 @@
 //! Frames through memory that two processes share, for transports that have such memory.
 
 mod channel;
+mod doorbell;
 mod prefetch;
 mod set;
 mod uncached;
 
-pub use channel::{Channel, Side};
-pub use set::{Reader, Rings};
+// The loom model compiles the doorbell against its own.
+use std::sync::atomic::{AtomicU32, fence};
 
-pub use crate::doorbell::Bell;
+pub use channel::{Channel, Side};
+pub use doorbell::Bell;
+pub use set::{Carrier, Deaths, Rings};

@@ -1,30 +1,42 @@
 //! A transport's channels: which are polled, and which have asked their peers to ring.
 
 use std::hint::cold_path;
-use std::{iter, mem};
+use std::mem;
 
 use selvedge_core::provider::Span;
 
 use super::{Bell, Channel, prefetch};
-use crate::poller;
-use crate::{FrameHeader, LinkId, Outgoing};
+use crate::transport::cause::CORRUPT_RING;
+use crate::transport::{Cause, LinkId, Sink, poller};
+use crate::wire::{FrameHeader, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
 const ALWAYS_POLLED: usize = 4;
 /// One parked channel is looked at in so many polls, since a spinning caller hears bells only now and then.
 const POLLS_PER_GLANCE: usize = 4;
 
-/// Takes what polling [`Rings`] finds.
-pub trait Reader {
-    /// Frames arrived.
-    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>);
-    /// A channel that refused a frame has space.
-    fn writable(&mut self, link: LinkId);
-    /// The peer sleeps until it gets space back, and must be woken.
+/// What [`Rings`] need of their transport.
+pub trait Carrier {
+    /// Wakes a peer that sleeps.
     fn ring_bell(&mut self, link: LinkId, bell: Bell);
-    /// The peer wrote something that is no frame.
-    fn corrupt(&mut self, link: LinkId);
+
+    /// Hands on a frame, which may be one of the transport's own. Returns whether it made sense.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        sink: &mut impl Sink,
+        link: LinkId,
+        header: FrameHeader,
+        payload: Span<'_>,
+    ) -> bool {
+        sink.frame(link, header, payload);
+        true
+    }
 }
+
+/// Links that have died, and have yet to be [reported](Rings::report_deaths).
+#[derive(Default)]
+pub struct Deaths(Vec<(LinkId, Cause)>);
 
 #[derive(Default)]
 struct Ring {
@@ -36,6 +48,7 @@ struct Ring {
     /// Whether a frame was refused, and space is awaited. A corrupt channel never has any.
     blocked: bool,
     unflushed: bool,
+    is_down: bool,
     /// Whether it has carried anything since the last sweep.
     used: bool,
 }
@@ -58,52 +71,41 @@ impl Ring {
         is_corrupt
     }
 
+    /// Returns whether there is news.
     #[inline(never)]
-    fn look_for_space(&mut self, link: LinkId, reader: &mut impl Reader) -> bool {
+    fn look_for_space(&mut self, link: LinkId, sink: &mut impl Sink, deaths: &mut Deaths) -> bool {
         if self.channel.as_ref().is_some_and(|channel| channel.is_corrupt) {
-            reader.corrupt(link);
+            deaths.0.push((link, CORRUPT_RING.into()));
             return true;
         }
         self.blocked = !self.channel.as_mut().is_some_and(Channel::has_space);
         if !self.blocked {
-            reader.writable(link);
+            sink.writable(link);
         }
         !self.blocked
     }
 
     #[inline(never)]
-    fn deliver(&mut self, link: LinkId, reader: &mut impl Reader) {
+    fn deliver(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
         let Some(channel) = &mut self.channel else { return };
         self.used = true;
         channel.stop_listening();
-        // Apart, since the code for one frame is shorter, and a lone one is what somebody awaits.
-        if let Some(first) = { channel.frames().next() } {
-            reader.frames(link, iter::once(first));
+        // One more than a ring's worth, since the first portion may be nearly used.
+        let mut portions = Channel::PORTIONS + 1;
+        loop {
+            while let Some((header, payload)) = channel.next_frame() {
+                if !carrier.deliver(sink, link, header, payload) {
+                    channel.is_corrupt = true;
+                }
+            }
+            if !channel.has_space_to_give() || portions == 0 {
+                break;
+            }
+            portions -= 1;
+            channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
         }
-        if channel.has_more() {
-            deliver_rest(channel, link, reader);
-        }
+        self.blocked |= channel.is_corrupt;
         channel.heard();
-    }
-}
-
-#[inline(never)]
-fn deliver_rest(channel: &mut Channel, link: LinkId, reader: &mut impl Reader) {
-    // One more than a ring's worth, since the first portion may be nearly used.
-    for _ in 0..Channel::PORTIONS + 1 {
-        reader.frames(
-            link,
-            channel.frames().inspect(|(_, payload)| prefetch::read_on(payload.as_ptr())),
-        );
-        if !channel.has_space_to_give() {
-            break;
-        }
-        if let Some(bell) = channel.give_back() {
-            reader.ring_bell(link, bell);
-        }
-    }
-    if channel.is_corrupt {
-        reader.corrupt(link);
     }
 }
 
@@ -117,9 +119,8 @@ pub struct Rings {
     serial: u64,
     has_opened: bool,
     full_looks: usize,
-    /// The link that was sent to last, if it has not been flushed since, and any others.
-    latest: Option<LinkId>,
     unflushed: Vec<usize>,
+    deaths: Deaths,
     glances: usize,
 }
 
@@ -153,6 +154,44 @@ impl Rings {
         mem::take(&mut self.rings[index]).channel.iter().for_each(Channel::close);
         self.active.retain(|other| *other != index);
         self.unflushed.retain(|other| *other != index);
+        self.deaths.0.retain(|(other, _)| other.0 != index);
+    }
+
+    /// Notes that a link has died.
+    pub fn fail(&mut self, link: LinkId, cause: Cause) {
+        self.deaths.0.push((link, cause));
+    }
+
+    #[inline(always)]
+    pub fn has_deaths(&self) -> bool {
+        !self.deaths.0.is_empty()
+    }
+
+    /// The deaths so far. Before it reports them, the transport must take in the links that their
+    /// peers were still opening.
+    pub fn take_deaths(&mut self) -> Deaths {
+        mem::take(&mut self.deaths)
+    }
+
+    /// Reports dead links, after all that their peers sent, on any link.
+    pub fn report_deaths(
+        &mut self,
+        deaths: Deaths,
+        sink: &mut impl Sink,
+        carrier: &mut impl Carrier,
+    ) {
+        deaths.0.iter().for_each(|(link, _)| self.hear_bell(*link));
+        self.poll(sink, carrier);
+        for (link, cause) in deaths.0 {
+            if !mem::replace(&mut self.rings[link.0].is_down, true) {
+                sink.down(link, cause);
+            }
+        }
+    }
+
+    /// Whether the link has been reported dead.
+    pub fn is_down(&self, link: LinkId) -> bool {
+        self.rings[link.0].is_down
     }
 
     /// A link's channel, if it is open.
@@ -181,7 +220,7 @@ impl Rings {
         self.active.insert(self.active.partition_point(is_older), index);
     }
 
-    /// Whether any frame would now fit. If not, [`Reader::writable`] follows.
+    /// Whether any frame would now fit. If not, [`Sink::writable`] follows.
     pub fn has_space(&mut self, link: LinkId) -> bool {
         let fits = |channel: &mut Channel| {
             channel.want_any_frame();
@@ -197,86 +236,62 @@ impl Rings {
         false
     }
 
-    /// Copies a frame in, or returns false and later reports [`Reader::writable`].
+    /// Copies a frame in, or returns false and later reports [`Sink::writable`].
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
-        let ring = &mut self.rings[link.0];
-        if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
+        let Some(channel) = &mut self.rings[link.0].channel else { return self.block(link) };
+        if !channel.push(frame) {
             return self.block(link);
         }
-        self.owe_flush(link);
+        if !frame.handling.is_last || channel.may_need_bell() {
+            self.owe_flush(link);
+        }
         true
     }
 
-    /// [Sends](Self::send) frames until one is refused, and returns how many went.
-    #[inline(never)]
-    pub fn send_all<'a>(
-        &mut self,
-        link: LinkId,
-        mut frames: impl Iterator<Item = Outgoing<'a>>,
-    ) -> usize {
-        let mut sent = 0;
-        self.owe_flush(link);
-        if let Some(channel) = &mut self.rings[link.0].channel {
-            loop {
-                let Some(frame) = frames.next() else { return sent };
-                if !channel.push(frame) {
-                    break;
-                }
-                sent += 1;
-            }
-        }
-        self.block(link);
-        sent
-    }
-
     #[inline(always)]
-    fn owe_flush(&mut self, link: LinkId) {
-        if let Some(other) = self.latest.replace(link)
-            && other != link
-        {
-            cold_path();
-            self.leave_unflushed(other);
-        }
-    }
-
-    #[inline(never)]
-    fn leave_unflushed(&mut self, LinkId(index): LinkId) {
+    fn owe_flush(&mut self, LinkId(index): LinkId) {
         if !mem::replace(&mut self.rings[index].unflushed, true) {
+            cold_path();
             self.unflushed.push(index);
         }
     }
 
-    /// Calls `ring_bell` for each peer that would not otherwise notice the frames sent to it.
+    /// Rings for each peer that would not otherwise notice the frames sent to it.
     #[inline(always)]
-    pub fn flush(&mut self, mut ring_bell: impl FnMut(LinkId, Bell)) {
-        let Some(mut link) = self.latest.take() else { return };
-        loop {
-            if let Some(bell) = self.channel(link).and_then(Channel::must_wake_reader) {
-                ring_bell(link, bell);
+    pub fn flush(&mut self, carrier: &mut impl Carrier) {
+        if !self.unflushed.is_empty() {
+            self.ring_bells(carrier);
+        }
+    }
+
+    #[cold]
+    fn ring_bells(&mut self, carrier: &mut impl Carrier) {
+        for index in self.unflushed.drain(..) {
+            let ring = &mut self.rings[index];
+            ring.unflushed = false;
+            if let Some(bell) = ring.channel.as_ref().and_then(Channel::must_wake_reader) {
+                carrier.ring_bell(LinkId(index), bell);
             }
-            let Some(index) = self.unflushed.pop() else { return };
-            cold_path();
-            (self.rings[index].unflushed, link) = (false, LinkId(index));
         }
     }
 
     /// Reports the news of the channels that are not parked. Returns whether there was any.
     #[inline(always)]
-    pub fn poll(&mut self, reader: &mut impl Reader) -> bool {
+    pub fn poll(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
         if self.active.len() < self.rings.len() {
             self.glance();
         }
         let mut busy = false;
         for &index in &self.active {
             let ring = &mut self.rings[index];
+            if ring.channel.as_ref().is_some_and(Channel::has_frames) {
+                ring.deliver(LinkId(index), sink, carrier);
+                busy = true;
+            }
             if ring.blocked {
                 cold_path();
-                busy |= ring.look_for_space(LinkId(index), reader);
-            }
-            if ring.channel.as_ref().is_some_and(Channel::has_frames) {
-                ring.deliver(LinkId(index), reader);
-                busy = true;
+                busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);
             }
         }
         busy
@@ -312,7 +327,7 @@ impl Rings {
 
     /// Asks every peer to ring for any news. Returns whether there is news already.
     pub fn listen(&mut self) -> bool {
-        self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
+        self.has_deaths() || self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
     }
 }
 

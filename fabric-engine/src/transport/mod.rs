@@ -1,7 +1,13 @@
 //! What a provider implements.
 
+pub mod cause;
 mod moves;
 mod parts;
+#[doc(hidden)]
+pub mod poller;
+#[allow(missing_debug_implementations)]
+#[doc(hidden)]
+pub mod reliable;
 mod shape;
 
 use std::borrow::Cow;
@@ -12,9 +18,11 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, Error, Memory, Result, Token};
 
 pub(crate) use moves::Subject;
-pub use moves::{Direction, Far, Move, Offer, Ticket};
+pub use moves::{Direction, Far, Move, Ticket};
 pub use parts::{Blank, Remainder};
 pub use shape::Shape;
+
+use crate::wire::{FrameHeader, Offer, Outgoing};
 
 /// A bound address, numbered by the transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,84 +33,8 @@ pub struct PortId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub usize);
 
-/// The start of every frame. A transport carries it without looking inside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FrameHeader(#[doc(hidden)] pub [u64; 3]);
-
-impl FrameHeader {
-    /// Its length on a wire.
-    pub const LEN: usize = 24;
-
-    /// A header for a transport's own use, which the engine never makes.
-    pub fn private(words: [u64; 2]) -> Self {
-        Self([0, words[0], words[1]])
-    }
-
-    /// The words of a [private](Self::private) header.
-    #[inline]
-    pub fn as_private(self) -> Option<[u64; 2]> {
-        (self.0[0] == 0).then_some([self.0[1], self.0[2]])
-    }
-
-    /// Its form on a wire.
-    pub fn to_bytes(self) -> [u8; Self::LEN] {
-        zerocopy::transmute!(self.0.map(u64::to_le))
-    }
-
-    /// Reads one from the front of `bytes`, and returns it with the payload.
-    pub fn split_off(bytes: Span<'_>) -> Option<(Self, Span<'_>)> {
-        bytes
-            .split_off::<[u64; 3]>()
-            .map(|(words, payload)| (Self(words.map(u64::from_le)), payload))
-    }
-}
-
 /// Why a link went down, worded to follow "peer … is gone:".
 pub type Cause = Cow<'static, str>;
-
-/// How to write a frame to memory that the peer shares.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Caching {
-    #[default]
-    Usual,
-    /// Straight to memory, which a far core reads sooner than it does this core's cache.
-    Bypass,
-}
-
-/// What the engine tells a ring about a frame.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Handling {
-    pub caching: Caching,
-    /// Whether the peer's operation waits for it.
-    pub is_answer: bool,
-}
-
-/// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Outgoing<'a> {
-    /// The header.
-    pub header: FrameHeader,
-    /// The start of the payload.
-    pub prefix: &'a [u8],
-    /// The rest of the payload.
-    pub body: Span<'a>,
-    pub(crate) handling: Handling,
-}
-
-impl<'a> Outgoing<'a> {
-    /// A frame that a transport makes itself.
-    #[inline(always)]
-    pub fn new(header: FrameHeader, prefix: &'a [u8], body: Span<'a>) -> Self {
-        Self { header, prefix, body, handling: Handling::default() }
-    }
-
-    /// The bytes in the payload.
-    #[inline]
-    pub fn payload_len(&self) -> usize {
-        self.prefix.len() + self.body.len()
-    }
-}
 
 /// Whether a thread may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,9 +46,8 @@ pub enum Rest {
     Until(Option<Instant>),
 }
 
-mod sealed {
+pub(crate) mod sealed {
     pub trait Engine {}
-    impl Engine for crate::protocol::Protocol {}
 }
 
 /// Takes a transport's news. No method calls back into the transport.
@@ -128,13 +59,15 @@ pub trait Sink: sealed::Engine {
     /// of [datagrams](Shape::datagrams).
     fn met(&mut self, link: LinkId, port: PortId, address: Address);
 
-    /// Frames arrived. They are all taken, and cost less together than one by one.
-    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>);
-
     /// A frame arrived.
-    #[inline]
-    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
-        self.frames(link, std::iter::once((header, payload)));
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+
+    /// Frames arrived. They are all taken.
+    #[inline(always)]
+    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
+        for (header, payload) in frames {
+            self.frame(link, header, payload);
+        }
     }
 
     /// The `start` of a payload of `len` bytes arrived. On `None` nothing was taken, and the frame
@@ -233,11 +166,6 @@ pub trait Transport: Send + 'static {
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         let _ = link;
         None
-    }
-
-    /// [Sends](Self::send) frames until one is refused, and returns how many went.
-    fn send_all<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = Outgoing<'a>>) -> usize {
-        frames.take_while(|frame| self.send(link, *frame)).count()
     }
 
     /// Makes sure that peers will notice the frames sent so far.

@@ -2,14 +2,17 @@
 
 use selvedge_core::Buffer;
 
+use crate::util::{EndpointKey, OpKey, RndvKey};
+use crate::wire::Offer;
+
 /// Names a [`Move`] when it is reported.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket(pub(crate) Subject);
+pub struct Ticket(pub(crate) EndpointKey, pub(crate) Subject);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Subject {
-    Op(u64),
-    Transfer(u64),
+    Op(OpKey),
+    Rndv(RndvKey),
 }
 
 /// Which way a [`Move`] goes.
@@ -54,7 +57,3 @@ pub struct Move<'a> {
     /// This side. The engine leaves its memory alone until the move is reported or the link closed.
     pub buffer: &'a mut Buffer,
 }
-
-/// A transport's description of a buffer that the peer may copy from directly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer(pub [u64; 3]);

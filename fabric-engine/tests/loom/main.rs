@@ -2,9 +2,9 @@
 //!
 //! A lost wake-up shows as a deadlock, and an empty one as a failed assertion.
 
-#[path = "../../src/doorbell.rs"]
+#[path = "../../src/ring/doorbell.rs"]
 mod doorbell;
-#[path = "../../src/monitor.rs"]
+#[path = "../../src/worker/monitor.rs"]
 mod monitor;
 mod sync;
 
@@ -15,8 +15,9 @@ use doorbell::{Bell, Doorbell};
 use loom::thread::{self, JoinHandle};
 use monitor::{Driven, Monitor, Pace};
 use selvedge_core::provider::{ExactQueue, Signal};
-use selvedge_engine::Rest;
-use sync::{AtomicU32, Bed, Fd};
+use selvedge_engine as transport;
+use sync::{AtomicU32, Fd, WaitSet, fence};
+use transport::Rest;
 
 /// What a peer shares with the domain. `published` stands for frames, or equally for ring space.
 struct Wire {
@@ -28,7 +29,7 @@ struct Wire {
 impl Wire {
     fn publish(&self, count: u32) {
         self.published.store(count, Release);
-        if self.bell.must_ring().is_some() {
+        if self.bell.is_awaited() && self.bell.must_ring().is_some() {
             self.socket.raise();
         }
     }
@@ -56,7 +57,7 @@ impl World {
 }
 
 impl Driven for World {
-    type Litter = ();
+    type Deferred = ();
 
     fn progress(&mut self, pace: Pace) -> bool {
         let before = self.consumed;
@@ -71,7 +72,7 @@ impl Driven for World {
         self.consumed > before
     }
 
-    fn is_untidy(&self) -> bool {
+    fn is_unsettled(&self) -> bool {
         true
     }
 
@@ -85,11 +86,9 @@ impl Driven for World {
         if self.has_frames() { Rest::Busy } else { Rest::Until(None) }
     }
 
-    fn has_litter(&self) -> bool {
-        false
+    fn take_deferred(&mut self) -> Option<()> {
+        None
     }
-
-    fn take_litter(&mut self) {}
 }
 
 #[derive(Clone)]
@@ -104,7 +103,7 @@ impl Domain {
         let peer = wire.clone();
         thread::spawn(move || (1..=script.len() as u32).for_each(|count| peer.publish(count)));
         let world = World { wire, script, consumed: 0, queues: Default::default(), news: false };
-        Self(Arc::new(Monitor::new(world, Bed { kick })))
+        Self(Arc::new(Monitor::new(world, WaitSet { kick })))
     }
 
     fn spawn(&self, body: impl FnOnce(Self) + 'static) -> JoinHandle<()> {

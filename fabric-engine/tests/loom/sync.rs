@@ -80,11 +80,11 @@ impl Signal for Fd {
     }
 }
 
-pub struct Bed {
+pub struct WaitSet {
     pub kick: Fd,
 }
 
-impl Bed {
+impl WaitSet {
     pub fn sleep(&self, _deadline: Option<Instant>) -> Pace {
         self.kick.poll(false);
         Pace::Thorough

@@ -76,8 +76,7 @@ fn assert_cut_off(violation: &str, forge: impl FnOnce(Pending) -> Vec<Frame>) {
     ];
     opening.into_iter().chain([Act::Read; 3]).for_each(|act| scene.play(act, None));
     let heard = |kind: Kind| words(scene.heard.iter().find(|frame| kind.is_of(frame)).unwrap());
-    let (send, read, transfer) =
-        (heard(Kind::Announce)[3], heard(Kind::Read)[1], heard(Kind::Fetch)[2]);
+    let (send, read, transfer) = (heard(Kind::Rts)[3], heard(Kind::Read)[1], heard(Kind::Cts)[2]);
     let (link, _) = scene.liar.links()[0];
     forge(Pending { send, read, transfer }).into_iter().for_each(|it| scene.liar.put(link, it));
     scene.play(Act::Read, None);
@@ -98,8 +97,8 @@ fn each_violation_is_named_by_all_that_waits_on_the_peer() {
     let one = |kind: Kind, words: &[u64], len| vec![kind.frame(0, words, &vec![0; len])];
     let malformed = "a malformed frame";
     assert_cut_off(malformed, |_| one(Kind::Read, &[0, 0, 0, 0], 7));
-    assert_cut_off(malformed, |_| one(Kind::Announce, &[0, 0, 0, 1 << 63, 0, 0, 0], 0));
-    assert_cut_off(malformed, |ids| one(Kind::Done, &[ids.send, 4], 0));
+    assert_cut_off(malformed, |_| one(Kind::Rts, &[0, 0, 0, 1 << 63, 0, 0, 0], 0));
+    assert_cut_off(malformed, |ids| one(Kind::Ack, &[ids.send, 4], 0));
     assert_cut_off("a second greeting", |_| one(Kind::Hello, &[1, 0, 0], 0));
     assert_cut_off("an answer to no request", |_| one(Kind::Accept, &[0, 0], 8));
     assert_cut_off("an answer to no request", |_| one(Kind::Reject, &[0, 0], 0));
@@ -110,18 +109,18 @@ fn each_violation_is_named_by_all_that_waits_on_the_peer() {
     assert_cut_off("more than its credit", |_| vec![eager; 3]);
 
     let unknown = "an answer to no operation";
-    assert_cut_off(unknown, |ids| one(Kind::Done, &[ids.send + (1 << 32), 0], 0));
+    assert_cut_off(unknown, |ids| one(Kind::Ack, &[ids.send + (1 << 32), 0], 0));
     assert_cut_off(unknown, |_| one(Kind::Reply, &[u64::MAX, 0], 1));
     // The first operation is a send to the friend.
-    assert_cut_off(unknown, |_| one(Kind::Fetch, &[0, 0, 1], 0));
-    assert_cut_off("too short a reply", |ids| one(Kind::Done, &[ids.read, 0], 0));
+    assert_cut_off(unknown, |_| one(Kind::Cts, &[0, 0, 1], 0));
+    assert_cut_off("too short a reply", |ids| one(Kind::Ack, &[ids.read, 0], 0));
     let misfit = "a reply that does not fit its request";
     assert_cut_off(misfit, |ids| one(Kind::Reply, &[ids.read, 1], 1));
     assert_cut_off(misfit, |ids| one(Kind::Reply, &[ids.read, 0], 1001));
     assert_cut_off(misfit, |ids| one(Kind::Reply, &[ids.send, 0], 1));
     let unannounced = "a request for bytes that were not announced";
-    assert_cut_off(unannounced, |ids| one(Kind::Fetch, &[ids.send, 0, 1001], 0));
-    assert_cut_off(unannounced, |ids| one(Kind::Fetch, &[ids.read, 0, 1], 0));
+    assert_cut_off(unannounced, |ids| one(Kind::Cts, &[ids.send, 0, 1001], 0));
+    assert_cut_off(unannounced, |ids| one(Kind::Cts, &[ids.read, 0, 1], 0));
     let unasked = "bytes that nobody asked for";
     assert_cut_off(unasked, |ids| one(Kind::Chunk, &[ids.transfer, 1], 1));
     assert_cut_off(unasked, |ids| one(Kind::Chunk, &[ids.transfer, 0], 1001));

@@ -13,11 +13,11 @@ pub enum Kind {
     Reject,
     Credit,
     Eager,
-    Announce,
-    Fetch,
+    Rts,
+    Cts,
     Chunk,
     Reply,
-    Done,
+    Ack,
     Write,
     Read,
     Atomic,
@@ -68,16 +68,16 @@ fn pieces(kind: Kind, id: u64, len: u64) -> impl Iterator<Item = Frame> {
 pub fn answers(heard: &Frame, expects_accept: bool) -> Vec<Frame> {
     let ([control, a, b, c, d, e, f, _], len) = (words(heard), heard.1.len() as u64);
     let (is, has) = (|kind: Kind| kind.is_of(heard), |flag| control & flag != 0);
-    let done = |op| Kind::Done.frame(0, &[op, 0], &[]);
+    let done = |op| Kind::Ack.frame(0, &[op, 0], &[]);
     if is(Kind::Hello) && expects_accept {
         vec![Kind::Accept.frame(0, &[0, 0], &[0; 8])]
     } else if is(Kind::Eager) && has(ACK) {
-        vec![Kind::Done.frame((len - 8 + 192) * ONE_CREDIT, &[c, 0], &[])]
+        vec![Kind::Ack.frame((len - 8 + 192) * ONE_CREDIT, &[c, 0], &[])]
     } else if is(Kind::Eager) {
         vec![Kind::Credit.frame((len + 192) * ONE_CREDIT, &[0, 0], &[])]
-    } else if is(Kind::Announce) {
-        vec![Kind::Fetch.frame(0, &[c, 0, d], &[]), done(c)]
-    } else if is(Kind::Fetch) {
+    } else if is(Kind::Rts) {
+        vec![Kind::Cts.frame(0, &[c, 0, d], &[]), done(c)]
+    } else if is(Kind::Cts) {
         pieces(Kind::Chunk, b, c).collect()
     } else if is(Kind::Read) || is(Kind::Atomic) && has(FETCHES) {
         pieces(Kind::Reply, a, e).chain([done(a)]).collect()

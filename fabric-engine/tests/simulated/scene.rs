@@ -181,9 +181,7 @@ impl Scene {
         vec![match work {
             Work::Eager if flags & ACK == 0 => Kind::Eager.frame(TAG, &[0, 0], part(0)),
             Work::Eager => Kind::Eager.frame(TAG | ACK | flags & DATA, &[0, 0, 1], part(0)),
-            Work::Announced => {
-                Kind::Announce.frame(TAG | flags & OFFER, &[0, 0, 1, size, 0, 0, 0], &[])
-            }
+            Work::Announced => Kind::Rts.frame(TAG | flags & OFFER, &[0, 0, 1, size, 0, 0, 0], &[]),
             Work::Write => {
                 let words = |at| [1, 0, key, 0, size, at as u64];
                 let piece = |at| Kind::Write.frame(flags & DATA, &words(at), part(at));

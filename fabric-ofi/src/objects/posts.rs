@@ -128,8 +128,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&self, parts: Parts<'_>, to: Envelope, call: Call) -> Result<()> {
         let (inner, post, flags) = self.outgoing(to.peer, call)?;
-        let mut message = Message::borrowed(&[]).tag(to.tag).level(level(flags));
-        (message.data, message.post) = (to.data, post);
+        let mut message = Message::borrowed(&[]).tag(to.tag).data(to.data).level(level(flags));
+        message.post = post;
         let must_copy = flags.contains(Flags::INJECT);
         match parts.contiguous() {
             Some(bytes) if must_copy || bytes.len() <= SHORT.min(self.limits.max_inject) => {
@@ -154,8 +154,7 @@ impl Endpoint {
             }
             Call::Inject => return Err(Code::EINVAL),
         };
-        let mut filter = Filter::default();
-        (filter.tag, filter.ignore) = (from.tag, from.ignore);
+        let mut filter = Filter::new(from.tag, from.ignore, None);
         if let Some(vector) =
             bindings.vector.as_ref().filter(|_| self.is_directed && from.peer != PeerIndex::NONE)
         {
@@ -236,8 +235,9 @@ impl Endpoint {
             Code::EBADFLAGS,
             "there are no triggered operations",
         )?;
-        let blank =
-            || Completion::new(CompletionKind::Peek, context as u64, 0, None).with_tag(filter.tag);
+        let blank = || {
+            Completion::new(CompletionKind::Peek, context as u64, 0, None).with_tag(filter.tag())
+        };
         let entry = if flags.contains(Flags::PEEK) {
             // The read that fetches the answer drives the domain. Doing so here too would find
             // messages ahead of MPICH's own shared memory, and its probe and receive would disagree.
@@ -309,5 +309,5 @@ fn flush_receive(
     Ok(outlet(&bindings.receives)?
         .queue
         .inner
-        .push_entry(entry.with_tag(filter.tag).with_peer(filter.source).with_error(error))?)
+        .push_entry(entry.with_tag(filter.tag()).with_peer(filter.source).with_error(error))?)
 }

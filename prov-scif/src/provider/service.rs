@@ -93,7 +93,7 @@ impl ScifTransport {
             match connected.map_err(|error| error.reason().to_owned().into()).and_then(Line::dialed)
             {
                 Ok(line) => self.follow(index, line, sink),
-                Err(cause) => self.dying.push((index, cause)),
+                Err(cause) => self.rings.fail(LinkId(index), cause),
             }
         }
     }
@@ -158,22 +158,19 @@ impl ScifTransport {
             tracing::debug!(%cause, "a connection failed");
             self.close(LinkId(index));
         } else {
-            self.dying.push((index, cause));
+            self.rings.fail(LinkId(index), cause);
         }
     }
 
-    /// Reports dead links, after all that their peers sent, on any link.
     #[cold]
     pub fn report_deaths(&mut self, sink: &mut impl Sink) {
-        let dead = mem::take(&mut self.dying);
+        let deaths = self.rings.take_deaths();
         self.serve_sources(sink);
-        dead.iter().for_each(|(index, _)| self.rings.hear_bell(LinkId(*index)));
-        self.poll_rings(sink);
-        dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
+        self.with_rings(|rings, lines| rings.report_deaths(deaths, sink, lines));
     }
 
     pub fn fail(&mut self, LinkId(index): LinkId, error: crate::Error) -> bool {
-        self.dying.push((index, cause(error)));
+        self.rings.fail(LinkId(index), cause(error));
         false
     }
 }

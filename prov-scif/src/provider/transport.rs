@@ -6,10 +6,9 @@ use std::time::Instant;
 use rustix::io::Errno;
 use selvedge_core::provider::{EventFd, Span, random_u64};
 use selvedge_core::{Address, Error, Result};
-use selvedge_engine::cause::CORRUPT_RING;
 use selvedge_engine::poller::Poller;
-use selvedge_engine::ring::{Bell, Channel, Reader, Rings};
-use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::ring::{Bell, Carrier, Channel, Rings};
+use selvedge_engine::{FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use super::dial::Dial;
@@ -35,8 +34,6 @@ pub(super) struct ScifTransport {
     pub awaiting_bulk: Vec<usize>,
     /// Links that had more notes than one turn takes.
     pub unread: Vec<usize>,
-    /// Dead links, to report once all that their peers sent has been delivered.
-    pub dying: Vec<(usize, Cause)>,
     pub poller: Poller,
     pub retry_at: Option<Instant>,
 }
@@ -63,7 +60,6 @@ impl ScifTransport {
             dialed,
             awaiting_bulk: Vec::new(),
             unread: Vec::new(),
-            dying: Vec::new(),
             poller,
             retry_at: None,
         })
@@ -99,14 +95,14 @@ impl ScifTransport {
         }
     }
 
-    pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
-        let (links, dying) = (&mut self.links, &mut self.dying);
-        let mut delivery = Delivery { sink, links, dying, is_stuck: false };
-        let busy = self.rings.poll(&mut delivery);
-        if delivery.is_stuck {
+    /// Lets the rings use the links.
+    pub fn with_rings<R>(&mut self, body: impl FnOnce(&mut Rings, &mut Lines<'_>) -> R) -> R {
+        let mut lines = Lines { links: &mut self.links, is_stuck: false };
+        let result = body(&mut self.rings, &mut lines);
+        if lines.is_stuck {
             self.retry_later();
         }
-        busy
+        result
     }
 
     fn send_in_bulk(&mut self, id: LinkId, frame: Outgoing<'_>) -> bool {
@@ -127,48 +123,35 @@ impl ScifTransport {
     }
 }
 
-struct Delivery<'a, S> {
-    sink: &'a mut S,
+pub(super) struct Lines<'a> {
     links: &'a mut Slab<Link>,
-    dying: &'a mut Vec<(usize, Cause)>,
     /// Whether a note has to be sent again later.
     is_stuck: bool,
 }
 
-impl<S: Sink> Delivery<'_, S> {
-    /// Hands on a frame that lies in the bulk window.
-    fn bulk_frame(&mut self, link: LinkId, place: [u64; 2], payload: Span<'_>) {
-        let Some(line) = self.links[link.0].line() else { return };
-        let Some((header, payload)) =
-            line.inlet.as_ref().and_then(|inlet| inlet.frame(place, payload))
-        else {
-            return self.corrupt(link);
-        };
-        self.sink.frame(link, header, payload);
-        self.is_stuck |= line.tell(Note::Freed);
-    }
-}
-
-impl<S: Sink> Reader for Delivery<'_, S> {
-    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
-        for (header, payload) in frames {
-            match header.as_private() {
-                Some(place) => self.bulk_frame(link, place, payload),
-                None => self.sink.frame(link, header, payload),
-            }
-        }
-    }
-
-    fn writable(&mut self, link: LinkId) {
-        self.sink.writable(link);
-    }
-
+impl Carrier for Lines<'_> {
     fn ring_bell(&mut self, link: LinkId, _: Bell) {
         self.is_stuck |= self.links[link.0].line().is_some_and(|line| line.tell(Note::Bell));
     }
 
-    fn corrupt(&mut self, link: LinkId) {
-        self.dying.push((link.0, CORRUPT_RING.into()));
+    /// A private header says where its frame lies in the bulk window.
+    fn deliver(
+        &mut self,
+        sink: &mut impl Sink,
+        link: LinkId,
+        header: FrameHeader,
+        payload: Span<'_>,
+    ) -> bool {
+        let Some(place) = header.as_private() else {
+            sink.frame(link, header, payload);
+            return true;
+        };
+        let Some(line) = self.links[link.0].line() else { return true };
+        let found = line.inlet.as_ref().and_then(|inlet| inlet.frame(place, payload));
+        let Some((header, payload)) = found else { return false };
+        sink.frame(link, header, payload);
+        self.is_stuck |= line.tell(Note::Freed);
+        true
     }
 }
 
@@ -222,7 +205,6 @@ impl Transport for ScifTransport {
         }
         self.dialing.retain(|other| *other != index);
         self.awaiting_bulk.retain(|other| *other != index);
-        self.dying.retain(|(other, _)| *other != index);
     }
 
     #[inline]
@@ -234,13 +216,7 @@ impl Transport for ScifTransport {
     }
 
     fn flush(&mut self) {
-        let mut is_stuck = false;
-        self.rings.flush(|link, _| {
-            is_stuck |= self.links[link.0].line().is_some_and(|line| line.tell(Note::Bell));
-        });
-        if is_stuck {
-            self.retry_later();
-        }
+        self.with_rings(|rings, lines| rings.flush(lines));
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
@@ -249,8 +225,8 @@ impl Transport for ScifTransport {
             self.awaiting_bulk.rotate_left(1);
             self.read_notes(self.awaiting_bulk[0], sink);
         }
-        let busy = self.poll_rings(sink);
-        if !self.dying.is_empty() {
+        let busy = self.with_rings(|rings, lines| rings.poll(sink, lines));
+        if self.rings.has_deaths() {
             self.report_deaths(sink);
         }
         busy
@@ -262,7 +238,6 @@ impl Transport for ScifTransport {
     }
 
     fn arm(&mut self) -> Rest {
-        let has_news = !self.dying.is_empty() || self.rings.listen();
-        if has_news { Rest::Busy } else { Rest::Until(self.retry_at) }
+        if self.rings.listen() { Rest::Busy } else { Rest::Until(self.retry_at) }
     }
 }

@@ -25,7 +25,7 @@ impl Ledger {
                 self.endpoint.peers().lookup(*source).is_ok_and(|address| address == *stranger)
             })
         });
-        filter.admits(message.tag(), message.peer().or(inserted))
+        filter.admits(message.label(), message.peer().or(inserted))
     }
 
     /// The oldest stray that a new receive can take. Until a message has all arrived, its tag and

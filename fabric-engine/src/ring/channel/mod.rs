@@ -20,11 +20,10 @@ use std::sync::atomic::{AtomicU64, fence};
 use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
+use super::doorbell::{Bell, Doorbell};
 use super::prefetch::{self, Rhythm, WRITE_LEAD};
 use super::uncached;
-use crate::doorbell::{Bell, Doorbell};
-use crate::transport::{Caching, Handling};
-use crate::{FrameHeader, Outgoing};
+use crate::wire::{Caching, FrameHeader, Handling, Outgoing};
 
 pub(super) const LINE: usize = 64;
 const RING: usize = 64 << 10;
@@ -371,12 +370,6 @@ impl Channel {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
-    /// Whether there are frames to take, space to give back or damage to report.
-    #[inline(always)]
-    pub(super) fn has_more(&self) -> bool {
-        self.is_marked() | self.has_space_to_give() | self.is_corrupt
-    }
-
     /// Notes that frames have been taken.
     #[inline(always)]
     pub(super) fn heard(&mut self) {
@@ -389,7 +382,7 @@ impl Channel {
         self.rhythm.heard(self.written);
     }
 
-    /// Whether a portion has been read, after which [`frames`](Self::frames) stops.
+    /// Whether a portion has been read, after which [`next_frame`](Self::next_frame) stops.
     #[inline(always)]
     pub(super) fn has_space_to_give(&self) -> bool {
         self.read - self.published >= PORTION
@@ -401,6 +394,12 @@ impl Channel {
         self.ours().consumed.0.store(self.read, Release);
         self.fence_if_across_bus();
         self.theirs().wants_space.0.must_ring()
+    }
+
+    /// Whether [`must_wake_reader`](Self::must_wake_reader) has to be asked.
+    #[inline(always)]
+    pub(super) fn may_need_bell(&self) -> bool {
+        self.is_across_bus || self.theirs().wants_frames.0.is_awaited()
     }
 
     /// How the peer must be woken for the frames pushed so far, if it must.

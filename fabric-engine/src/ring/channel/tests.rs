@@ -1,9 +1,10 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use selvedge_core::Address;
 
 use super::*;
-use crate::LinkId;
-use crate::ring::{Reader, Rings};
+use crate::ring::{Carrier, Rings};
+use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Ticket, sealed};
 
 fn pair() -> (Channel, Channel) {
     let (pages, fd) = Mapping::share("test", Channel::SIZE, true).unwrap();
@@ -17,14 +18,16 @@ fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
         header: FrameHeader([number; 3]),
         prefix: &[],
         body: body.into(),
-        handling: Handling { caching, is_answer: false },
+        handling: Handling { caching, ..Handling::default() },
     })
 }
 
 fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
     let mut frames = Vec::new();
     for _ in 0..Channel::PORTIONS {
-        frames.extend(channel.frames().map(|(header, payload)| (header.0[2], payload.to_vec())));
+        while let Some((header, payload)) = channel.next_frame() {
+            frames.push((header.0[2], payload.to_vec()));
+        }
         channel.give_back();
     }
     assert!(!channel.audit());
@@ -69,28 +72,57 @@ fn old_payload_is_never_taken_for_a_mark() {
 fn an_impossible_length_is_corruption() {
     let (writer, mut reader) = pair();
     writer.mark_at(writer.ours, 0).store(mark(0, Channel::MAX_WIDE_PAYLOAD as u32 + 1), Release);
-    assert!(reader.frames().next().is_none() && reader.is_corrupt);
+    assert!(reader.next_frame().is_none() && reader.is_corrupt);
 }
 
 /// Notes what polling finds. It copies each payload, so that one out of bounds would fault.
 #[derive(Default)]
-struct Tally {
+struct Findings {
     corrupt: Vec<LinkId>,
 }
 
-impl Reader for Tally {
-    fn frames<'a>(&mut self, _: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
-        frames
-            .for_each(|(_, payload)| assert!(payload.to_vec().len() <= Channel::MAX_WIDE_PAYLOAD));
+impl Findings {
+    fn poll(&mut self, rings: &mut Rings) -> bool {
+        let (busy, deaths) = (rings.poll(self, &mut Mute), rings.take_deaths());
+        rings.report_deaths(deaths, self, &mut Mute);
+        busy
     }
+}
 
-    fn writable(&mut self, _: LinkId) {}
+impl sealed::Engine for Findings {}
 
-    fn ring_bell(&mut self, _: LinkId, _: Bell) {}
-
-    fn corrupt(&mut self, link: LinkId) {
+impl Sink for Findings {
+    fn frame(&mut self, _: LinkId, _: FrameHeader, payload: Span<'_>) {
+        assert!(payload.to_vec().len() <= Channel::MAX_WIDE_PAYLOAD);
+    }
+    fn down(&mut self, link: LinkId, _: Cause) {
         self.corrupt.push(link);
     }
+    fn accepted(&mut self, _: LinkId, _: PortId) {}
+    fn met(&mut self, _: LinkId, _: PortId, _: Address) {}
+    fn begin_frame(
+        &mut self,
+        _: LinkId,
+        _: FrameHeader,
+        _: Span<'_>,
+        _: usize,
+    ) -> Option<Remainder> {
+        None
+    }
+    fn resume_frame(&mut self, _: LinkId, _: &mut Remainder, _: impl FnOnce(&mut Blank<'_>)) {}
+    fn writable(&mut self, _: LinkId) {}
+    fn settled(&mut self, _: LinkId, _: u64) {}
+    fn retried(&mut self, _: LinkId) {}
+    fn moved(&mut self, _: Ticket, _: bool) {}
+    fn is_awaited(&mut self, _: LinkId) -> bool {
+        false
+    }
+}
+
+struct Mute;
+
+impl Carrier for Mute {
+    fn ring_bell(&mut self, _: LinkId, _: Bell) {}
 }
 
 /// Rings of `count` links, and their peers' ends.
@@ -114,21 +146,20 @@ fn garbage_is_found_before_a_sleep_and_in_a_parked_ring() {
         |peer| peer.ours().closed.0.store(7, Relaxed),
     ];
     for spoil in spoilers {
-        let ((mut rings, peers), mut tally) = (rings(2), Tally::default());
+        let ((mut rings, peers), mut found) = (rings(2), Findings::default());
         assert!(!rings.listen());
         spoil(&peers[1]);
-        assert!(rings.listen() && rings.poll(&mut tally));
-        assert_eq!(tally.corrupt, [LinkId(1)]);
+        assert!(rings.listen() && found.poll(&mut rings));
+        assert_eq!(found.corrupt, [LinkId(1)]);
     }
-    let ((mut rings, peers), mut tally) = (rings(8), Tally::default());
+    let ((mut rings, peers), mut found) = (rings(8), Findings::default());
     (0..2).for_each(|_| rings.park_idle());
     spoilers[0](&peers[5]);
     for _ in 0..100 {
-        rings.poll(&mut tally);
+        found.poll(&mut rings);
         rings.park_idle();
     }
-    tally.corrupt.dedup();
-    assert_eq!(tally.corrupt, [LinkId(5)]);
+    assert_eq!(found.corrupt, [LinkId(5)]);
 }
 
 fn len() -> impl Strategy<Value = usize> {
@@ -195,7 +226,7 @@ proptest! {
 
     #[test]
     fn forged_marks_indices_and_flags_stay_in_bounds(steps in prop::collection::vec(step(), 0..100)) {
-        let ((mut rings, mut peers), mut tally) = (rings(1), Tally::default());
+        let ((mut rings, mut peers), mut found) = (rings(1), Findings::default());
         let (peer, body) = (&mut peers[0], vec![0; Channel::MAX_WIDE_PAYLOAD]);
         for step in steps {
             let own = rings.channel(LinkId(0)).unwrap();
@@ -209,9 +240,9 @@ proptest! {
                 }
                 Step::Send(len) => {
                     rings.send(LinkId(0), Outgoing::new(FrameHeader([0; 3]), &[], body[..len].into()));
-                    rings.flush(|_, _| ());
+                    rings.flush(&mut Mute);
                 }
-                Step::Poll => drop((rings.poll(&mut tally), rings.listen())),
+                Step::Poll => drop((found.poll(&mut rings), rings.listen())),
             }
             let own = rings.channel(LinkId(0)).unwrap();
             prop_assert!(own.read.is_multiple_of(LINE as u64) && own.read - read <= 4 * RING as u64);
@@ -220,7 +251,7 @@ proptest! {
         let own = rings.channel(LinkId(0)).unwrap();
         own.mark_at(own.theirs, own.read).store(7, Relaxed);
         // News of space may come first.
-        prop_assert!((0..2).all(|_| rings.listen() && rings.poll(&mut tally)) && !tally.corrupt.is_empty());
+        prop_assert!((0..2).all(|_| rings.listen() && found.poll(&mut rings)) && !found.corrupt.is_empty());
     }
 }
 

@@ -1,0 +1,95 @@
+//! What the biased lock needs of the system. The loom model compiles the lock against its own.
+#![allow(unsafe_code)]
+
+pub(super) use std::cell::UnsafeCell;
+pub(super) use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU8, Ordering, compiler_fence};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::lock_api::RawMutex as _;
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// So many locks in a row earn a lock's first favour.
+pub(super) const FIRST_RUN: u32 = 128;
+/// Threads after so many use the mutex.
+pub(super) const SEATS: usize = 32;
+
+pub(super) struct RawMutex(parking_lot::RawMutex);
+
+impl RawMutex {
+    pub fn new() -> Self {
+        Self(parking_lot::RawMutex::INIT)
+    }
+
+    #[inline]
+    pub fn lock(&self) {
+        self.0.lock();
+    }
+
+    /// # Safety
+    /// This thread locked it.
+    #[inline(never)]
+    pub unsafe fn unlock(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.unlock() }
+    }
+}
+
+/// An even number, not 0, that no other live thread has: the address of its control block.
+#[inline(always)]
+pub(super) fn thread_id() -> usize {
+    // A thread-local variable would cost a call in a shared library.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI has the block's first word point to itself.
+    unsafe {
+        let id;
+        std::arch::asm!("mov {}, fs:0", out(reg) id, options(nostack, pure, readonly, preserves_flags));
+        id
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it takes nothing and can't fail.
+    unsafe {
+        libc::pthread_self() as usize
+    }
+}
+
+/// A full fence, as far as a thread that calls [`fence_others`] can tell.
+#[inline(always)]
+pub(super) fn light_fence() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+const UNASKED: u8 = 0;
+const ALLOWED: u8 = 1;
+const REFUSED: u8 = 2;
+/// Not a `OnceLock`, which a fork could leave locked.
+static MEMBARRIER: AtomicU8 = AtomicU8::new(UNASKED);
+
+pub(super) fn can_fence_others() -> bool {
+    if MEMBARRIER.load(Ordering::Acquire) == UNASKED {
+        let is_allowed = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        MEMBARRIER.fetch_max(if is_allowed { ALLOWED } else { REFUSED }, Ordering::AcqRel);
+    }
+    MEMBARRIER.load(Ordering::Acquire) == ALLOWED
+}
+
+/// Makes every thread of this process execute a full fence.
+pub(super) fn fence_others() {
+    if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+        // The program has since entered a sandbox. No store stays unseen for as long as this.
+        MEMBARRIER.store(REFUSED, Ordering::Release);
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Waits for a thread that will not say when it is done, and that may have been descheduled.
+pub(super) fn wait_until(is_done: impl Fn() -> bool) {
+    for tries in (0u64..).take_while(|_| !is_done()) {
+        match tries {
+            ..64 => std::hint::spin_loop(),
+            64..128 => thread::yield_now(),
+            _ => thread::sleep(Duration::from_micros(50)),
+        }
+    }
+}

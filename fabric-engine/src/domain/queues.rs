@@ -1,0 +1,218 @@
+use std::time::Duration;
+
+use selvedge_core::{
+    Completion, CompletionKind, CompletionQueue, Counter, Error, Event, EventKind, EventQueue,
+    ObjectId, Result, WaitFd, WaitObject,
+};
+
+use super::Shared;
+use crate::queue::{self, Completions};
+use crate::transport::Transport;
+use crate::util::{CounterKey, EventsKey, QueueKey};
+
+pub(super) struct CompletionsHandle<T: Transport> {
+    pub shared: Shared<T>,
+    pub key: QueueKey,
+}
+
+impl<T: Transport> CompletionsHandle<T> {
+    /// Makes progress, then lets `take` at the queue under the same lock.
+    #[inline(always)]
+    fn drive<R>(&self, take: impl FnOnce(&mut Completions) -> R) -> Result<R> {
+        let mut locked = self.shared.lock()?;
+        let worker = locked.state();
+        worker.poll(|queues| queues.completions(self.key).is_pending());
+        let taken = worker.queues().read(&self.key, take);
+        locked.release();
+        Ok(taken)
+    }
+}
+
+impl<T: Transport> WaitObject for CompletionsHandle<T> {
+    fn wait_fd(&self) -> Result<WaitFd> {
+        self.shared.progress.start()?;
+        self.shared.with(|worker| worker.queues().completions_fd(self.key))?
+    }
+}
+
+impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
+    fn id(&self) -> ObjectId {
+        self.shared.object_id(self.key)
+    }
+
+    fn read(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        self.drive(
+            #[inline(always)]
+            |queue| queue.take(entries, max),
+        )
+    }
+
+    fn wait(
+        &self,
+        entries: &mut Vec<Completion>,
+        max: usize,
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        if max == 0 {
+            return Err(Error::invalid("a wait must take at least one entry"));
+        }
+        let taken = self.shared.wait(timeout, |worker| {
+            Some(worker.queues().read(&self.key, |queue| queue.take(entries, max)))
+                .filter(|count| *count > 0)
+        })?;
+        Ok(taken.unwrap_or(0))
+    }
+
+    fn push(&self, context: u64) -> Result<()> {
+        self.push_entry(Completion::new(CompletionKind::User, context, 0, None))
+    }
+
+    fn read_successes(&self, entries: &mut Vec<Completion>, max: usize) -> Result<Option<usize>> {
+        self.drive(
+            #[inline(always)]
+            |queue| queue.take_successes(entries, max),
+        )
+    }
+
+    fn read_failure(&self) -> Result<Option<Completion>> {
+        self.drive(Completions::take_failure)
+    }
+
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let found = self.shared.wait(timeout, |worker| {
+            worker.queues().completions(self.key).is_pending().then_some(())
+        })?;
+        Ok(found.is_some())
+    }
+
+    fn push_entry(&self, entry: Completion) -> Result<()> {
+        self.shared.with(|worker| worker.queues().complete(self.key, entry))
+    }
+}
+
+impl<T: Transport> Drop for CompletionsHandle<T> {
+    fn drop(&mut self) {
+        let _ = self.shared.with(|worker| worker.queues().close_completions(self.key));
+    }
+}
+
+pub(super) struct EventsHandle<T: Transport> {
+    pub shared: Shared<T>,
+    pub key: EventsKey,
+}
+
+impl<T: Transport> WaitObject for EventsHandle<T> {
+    fn wait_fd(&self) -> Result<WaitFd> {
+        self.shared.progress.start()?;
+        self.shared.with(|worker| worker.queues().events(self.key).readiness().wait_fd())?
+    }
+}
+
+impl<T: Transport> EventQueue for EventsHandle<T> {
+    fn id(&self) -> ObjectId {
+        self.shared.object_id(self.key)
+    }
+
+    fn read(&self) -> Result<Option<Event>> {
+        self.shared.drive(|worker| worker.queues().events(self.key).pop())
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        self.shared.wait(timeout, |worker| worker.queues().events(self.key).pop())
+    }
+
+    fn push(&self, context: u64) -> Result<()> {
+        self.shared
+            .with(|worker| worker.queues().report(self.key, Event::new(context, EventKind::User)))
+    }
+
+    fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
+        let found = self
+            .shared
+            .wait(timeout, |worker| (!worker.queues().events(self.key).is_empty()).then_some(()))?;
+        Ok(found.is_some())
+    }
+
+    fn put_back(&self, event: Event) -> Result<()> {
+        self.shared.with(|worker| {
+            worker.queues().notify();
+            worker.queues().events(self.key).push_front(event);
+        })
+    }
+}
+
+impl<T: Transport> Drop for EventsHandle<T> {
+    fn drop(&mut self) {
+        let _ = self.shared.with(|worker| worker.queues().close_events(self.key));
+    }
+}
+
+pub(super) struct CounterHandle<T: Transport> {
+    pub shared: Shared<T>,
+    pub key: CounterKey,
+}
+
+impl<T: Transport> CounterHandle<T> {
+    /// Makes a change after which the program may wait for a new edge.
+    fn reset<R>(&self, change: impl FnOnce(&mut queue::Counter) -> R) -> Result<R> {
+        self.shared.with(|worker| {
+            worker.queues().notify();
+            let counter = worker.queues().counter(self.key);
+            counter.readiness.seen_idle();
+            change(counter)
+        })
+    }
+}
+
+impl<T: Transport> WaitObject for CounterHandle<T> {
+    fn wait_fd(&self) -> Result<WaitFd> {
+        self.shared.progress.start()?;
+        self.shared.with(|worker| worker.queues().counter(self.key).readiness.wait_fd())?
+    }
+}
+
+impl<T: Transport> Counter for CounterHandle<T> {
+    fn id(&self) -> ObjectId {
+        self.shared.object_id(self.key)
+    }
+
+    fn value(&self) -> Result<u64> {
+        self.shared.drive(|worker| worker.queues().counter(self.key).value)
+    }
+
+    fn take_errors(&self) -> Result<u64> {
+        self.shared.drive(|worker| std::mem::take(&mut worker.queues().counter(self.key).errors))
+    }
+
+    fn add(&self, amount: u64) -> Result<()> {
+        self.reset(|counter| counter.value = counter.value.wrapping_add(amount))
+    }
+
+    fn add_errors(&self, amount: u64) -> Result<()> {
+        self.reset(|counter| counter.errors = counter.errors.wrapping_add(amount))
+    }
+
+    fn set(&self, value: u64) -> Result<()> {
+        self.reset(|counter| counter.value = value)
+    }
+
+    fn set_threshold(&self, threshold: Option<u64>) -> Result<()> {
+        self.reset(|counter| counter.threshold = threshold)
+    }
+
+    fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64> {
+        let mut value = 0;
+        self.shared.wait(timeout, |worker| {
+            let counter = worker.queues().counter(self.key);
+            value = counter.value;
+            (value >= threshold || counter.errors > 0).then_some(())
+        })?;
+        Ok(value)
+    }
+}
+
+impl<T: Transport> Drop for CounterHandle<T> {
+    fn drop(&mut self) {
+        let _ = self.shared.with(|worker| worker.queues().close_counter(self.key));
+    }
+}

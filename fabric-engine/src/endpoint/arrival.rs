@@ -1,0 +1,195 @@
+//! Sorts the frames that come from a peer.
+
+use std::hint::cold_path;
+use std::ptr;
+
+use selvedge_core::provider::Span;
+use selvedge_core::{EndpointType, Error, Label};
+
+use super::delivery::Envelope;
+use super::{Context, Endpoint};
+use crate::peer::{Source, Stream};
+use crate::proto::atomic::{AtomicRequest, MALFORMED};
+use crate::proto::rndv::Rts;
+use crate::proto::{Op, Stage, eager};
+use crate::util::{OpKey, PeerKey, RndvKey, Word};
+use crate::wire::{Frame, FrameHeader, Violation};
+use crate::wireup::{Handshake, LinkState};
+
+/// A peer's reason for turning this side away goes to logs and terminals.
+fn printable(reason: Span<'_>) -> String {
+    String::from_utf8_lossy(&reason.take(200).to_vec()).replace(char::is_control, "\u{fffd}")
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn handle_frame(
+        &mut self,
+        cx: &mut Context,
+        key: PeerKey,
+        header: FrameHeader,
+        payload: Span<'_>,
+    ) {
+        let outcome = match header.bare_label() {
+            Some(label) if self.peers[key].is_open() => self.handle_eager(cx, key, label, payload),
+            _ => {
+                cold_path();
+                let FrameHeader([control, first, second]) = header;
+                return self.decode(cx, key, (control, first), second, payload);
+            }
+        };
+        if let Err(violation) = outcome {
+            self.peers[key].cut_off(&mut cx.agenda, violation);
+        }
+    }
+
+    #[inline(always)]
+    fn handle_eager(
+        &mut self,
+        cx: &mut Context,
+        key: PeerKey,
+        label: Label,
+        bytes: Span<'_>,
+    ) -> Result<(), Violation> {
+        let peer = &mut self.peers[key];
+        peer.charge(&mut cx.agenda, eager::cost(bytes.len()))?;
+        let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
+        match self.receiver.match_posted(cx, envelope) {
+            Some(landing) => {
+                let delivery = &mut self.receiver.delivery;
+                delivery.deliver(&mut cx.queues, landing, envelope, bytes, || &peer.address);
+            }
+            None => self.store_eager(cx, key, envelope, bytes),
+        }
+        Ok(())
+    }
+
+    /// The header comes in pieces, or every caller would have to build it in memory.
+    #[inline(never)]
+    fn decode(
+        &mut self,
+        cx: &mut Context,
+        key: PeerKey,
+        (control, first): (u64, u64),
+        second: u64,
+        payload: Span<'_>,
+    ) {
+        let peer = &mut self.peers[key];
+        if peer.handshake().state() == LinkState::Failed {
+            return;
+        }
+        let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
+        let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
+            peer.handle_grant(&mut cx.agenda, grant)?;
+            peer.wire_up(Handshake::reach);
+            peer.check_demands().map(|()| (frame, body))
+        });
+        if let Err(violation) = checked.and_then(|(frame, body)| self.obey(cx, key, frame, body)) {
+            self.peers[key].cut_off(&mut cx.agenda, violation);
+        }
+    }
+
+    fn obey(
+        &mut self,
+        cx: &mut Context,
+        key: PeerKey,
+        frame: Frame,
+        body: Span<'_>,
+    ) -> Result<(), Violation> {
+        let peer = &mut self.peers[key];
+        match frame {
+            Frame::TurnAway => {
+                peer.wire_up(Handshake::handle_turn_away);
+                peer.fail(&mut cx.agenda, printable(body).into());
+            }
+            Frame::Accept | Frame::Reject => self.handle_answer(cx, key, frame, body)?,
+            Frame::Hello { .. } => return Err("a second greeting"),
+            _ if !peer.is_open() => return Err("traffic before its answer"),
+            Frame::Credit => {}
+            Frame::Eager { label, ack } if ack.is_none() || self.kind != EndpointType::Dgram => {
+                self.handle_eager(cx, key, label, body)?;
+                ack.into_iter().for_each(|op| self.peers[key].ack(&mut cx.agenda, op, None));
+            }
+            Frame::Eager { .. } => return Err(NOT_A_DATAGRAM),
+            _ if self.kind == EndpointType::Dgram => return Err(NOT_A_DATAGRAM),
+            Frame::Rts { label, op, len, offer } => {
+                let (envelope, rts) = (Envelope { label, len, sender: peer.id }, Rts { op, offer });
+                match self.receiver.match_posted(cx, envelope) {
+                    Some(landing) => self.start_rndv(cx, key, rts, landing, envelope),
+                    None => self.store_rts(cx, key, envelope, rts),
+                }
+            }
+            Frame::Cts { op, recv, len, caching } => {
+                self.awaiting(key, op)?.handle_cts(len)?;
+                let source = Source::Message { op: OpKey::from_word(op), recv, caching };
+                self.start_stream(cx, key, source, len);
+            }
+            Frame::Chunk { recv, at } => {
+                self.handle_chunk(cx, key, RndvKey::from_word(recv), at, body)?
+            }
+            Frame::Reply { op, at } => self.awaiting(key, op)?.handle_reply(at, body)?,
+            Frame::Ack { op, fault } => {
+                let found = self.awaiting(key, op)?;
+                fault.map_or_else(|| found.check_replied(), |_| Ok(()))?;
+                self.finish(cx, OpKey::from_word(op), fault.map(Error::Access));
+            }
+            Frame::Write { op, range, at, data } => {
+                self.handle_write(cx, key, (op, range, at, data), body)?
+            }
+            Frame::Read { op, range } => {
+                self.start_stream(cx, key, Source::Region { op, range }, range.len)
+            }
+            // Its reply would not fit in a frame.
+            Frame::Atomic { range, .. } if range.len > cx.shape.max_body => return Err(MALFORMED),
+            Frame::Atomic { op, range, action, element, fetches } => {
+                let request = AtomicRequest::new(range, action, element, fetches, body.to_vec())?;
+                self.handle_atomic(cx, key, op, &request);
+            }
+        }
+        Ok(())
+    }
+
+    /// The operation that a peer names, if it is waiting on that peer.
+    fn awaiting(&mut self, peer: PeerKey, op: u64) -> Result<&mut Op, Violation> {
+        self.sender
+            .ops
+            .at_stage(OpKey::from_word(op), peer, Stage::Sent)
+            .ok_or("an answer to no operation")
+    }
+
+    fn start_stream(&mut self, cx: &mut Context, key: PeerKey, source: Source, len: usize) {
+        self.peers[key].inbound.streams.push_back(Stream { source, at: 0, len });
+        self.wake(cx, key);
+    }
+
+    pub fn is_open_to(&self, key: PeerKey) -> bool {
+        self.peers[key].is_open()
+    }
+
+    /// Where the body of a part of a long frame belongs, if anywhere. It is memory of an operation or
+    /// a region, which is never lent as a slice, and is dropped only once the worker is unlocked.
+    pub fn room_for_part(&mut self, cx: &Context, key: PeerKey, part: Frame) -> Option<*mut [u8]> {
+        match part {
+            _ if !self.is_open_to(key) => None,
+            Frame::Chunk { recv, at } => self.room_for_chunk(key, RndvKey::from_word(recv), at),
+            Frame::Reply { op, at } => self.awaiting(key, op).ok()?.room_for_reply(at),
+            Frame::Write { range, at, .. } => {
+                let room = self.peers[key].inbound.rma.room_for_write(&cx.regions, range, at)?;
+                Some(ptr::slice_from_raw_parts_mut(room.as_ptr().cast_mut(), room.len()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Checks a part as a frame of its own would be. Copying its bytes onto themselves costs nothing.
+    pub fn handle_part(&mut self, cx: &mut Context, key: PeerKey, part: Frame, bytes: Span<'_>) {
+        if !bytes.is_empty()
+            && self.is_open_to(key)
+            && let Err(violation) = self.obey(cx, key, part, bytes)
+        {
+            self.peers[key].cut_off(&mut cx.agenda, violation);
+        }
+    }
+}
+
+const NOT_A_DATAGRAM: Violation = "more than datagrams";

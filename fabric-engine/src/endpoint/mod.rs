@@ -1,0 +1,175 @@
+//! An endpoint: the API's posts and their checks, the frames that arrive for it, and completions.
+
+mod arrival;
+mod connect;
+mod context;
+mod counters;
+mod delivery;
+mod peek;
+mod pump;
+mod recv;
+mod remote;
+mod rendezvous;
+mod room;
+mod send;
+mod sender;
+mod teardown;
+mod unexpected;
+
+pub(crate) use context::Context;
+use counters::Counters;
+use recv::Receiver;
+pub(crate) use rendezvous::{Headway, PULL_BURST};
+use room::Room;
+use rustc_hash::FxHashMap;
+use selvedge_core::{
+    Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, Result, Statistics,
+};
+pub(crate) use send::{Payload, Refused};
+use sender::Sender;
+
+use crate::peer::{Directory, MAX_PEER_DEPTH};
+use crate::queue::Queues;
+use crate::transport::PortId;
+use crate::util::{CounterKey, EndpointKey, EventsKey, QueueKey, VectorKey};
+use crate::wire::Incarnation;
+
+/// The objects that an endpoint's options name.
+pub(crate) struct Bindings {
+    pub send_queue: QueueKey,
+    pub recv_queue: QueueKey,
+    pub vector: VectorKey,
+    pub events: Option<EventsKey>,
+    pub counters: Vec<(Counted, CounterKey)>,
+}
+
+/// An endpoint's share of a bound address.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane {
+    pub port: PortId,
+    pub number: u16,
+    pub incarnation: Incarnation,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// Refuses posts while it flushes.
+    Closing,
+    Closed,
+}
+
+/// How far a connected endpoint has got. Others stay `Unused` until they close.
+enum Connection {
+    Unused,
+    Connecting,
+    Connected,
+    Ended(Box<Error>),
+}
+
+pub(crate) struct Endpoint {
+    key: EndpointKey,
+    address: Address,
+    kind: EndpointType,
+    /// A connected endpoint binds no address, and has none.
+    lane: Option<Lane>,
+    phase: Phase,
+    connection: Connection,
+    /// That of its events, room entries and peers' writes.
+    context: u64,
+    vector: VectorKey,
+    events: Option<EventsKey>,
+    remote_counters: Counters,
+    peers: Directory,
+    /// Peers that turned a link away after sends on it had completed. The next post is told.
+    refusals: FxHashMap<Address, Error>,
+    sender: Sender,
+    receiver: Receiver,
+    room: Room,
+    /// Its stalls, retries and drops. The sender and the receiver keep the other counts.
+    setbacks: Statistics,
+}
+
+impl Endpoint {
+    pub fn check_options(options: &EndpointOptions) -> Result<()> {
+        let EndpointOptions { send_depth, peer_depth, recv_depth, .. } = *options;
+        if send_depth == 0 || recv_depth == 0 || !(1..=MAX_PEER_DEPTH).contains(&peer_depth) {
+            let reason =
+                format!("depths must be at least 1, and peer_depth at most {MAX_PEER_DEPTH}");
+            return Err(Error::invalid(reason));
+        }
+        Ok(())
+    }
+
+    pub fn new(
+        key: EndpointKey,
+        kind: EndpointType,
+        (address, lane): (Address, Option<Lane>),
+        options: &EndpointOptions,
+        bindings: &Bindings,
+    ) -> Self {
+        let remote = [Counted::RemoteReads, Counted::RemoteWrites];
+        Self {
+            key,
+            address,
+            kind,
+            lane,
+            phase: Phase::Open,
+            connection: Connection::Unused,
+            context: options.context,
+            vector: bindings.vector,
+            events: bindings.events,
+            remote_counters: Counters::of(&bindings.counters, &remote),
+            peers: Directory::default(),
+            refusals: FxHashMap::default(),
+            sender: Sender::new(options, bindings),
+            receiver: Receiver::new(kind, options, bindings),
+            room: Room::new(options.room_entries),
+            setbacks: Statistics::default(),
+        }
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn kind(&self) -> EndpointType {
+        self.kind
+    }
+
+    pub fn lane(&self) -> Option<Lane> {
+        self.lane
+    }
+
+    pub fn vector(&self) -> VectorKey {
+        self.vector
+    }
+
+    /// Whether peers' accesses must all pass through the engine, to be counted.
+    pub fn counts_remote_accesses(&self) -> bool {
+        !self.remote_counters.is_empty()
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let mut all = self.setbacks;
+        (all.messages_sent, all.bytes_sent) = self.sender.totals();
+        (all.messages_received, all.bytes_received) = self.receiver.delivery.totals();
+        all.unexpected_bytes = self.receiver.unexpected.bytes() as u64;
+        all
+    }
+
+    pub fn count_retry(&mut self) {
+        self.setbacks.retries += 1;
+    }
+
+    #[inline(always)]
+    pub fn check_open(&self) -> Result<()> {
+        if self.phase == Phase::Open { Ok(()) } else { Err(Error::Closed) }
+    }
+
+    fn report(&self, queues: &mut Queues, kind: EventKind) {
+        if let Some(events) = self.events {
+            queues.report(events, Event::new(self.context, kind));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Looks at unexpected messages, and claims them.
+
+use selvedge_core::{Claim, Completion, CompletionKind, Error, Peek, Result};
+
+use super::delivery::Delivery;
+use super::unexpected::{Body, Origin, Spot, UnexpectedMsg};
+use super::{Context, Endpoint};
+use crate::queue::Queues;
+use crate::transport::Transport;
+
+impl Delivery {
+    fn end_watch(&mut self, queues: &mut Queues, entry: Completion) {
+        self.outstanding -= 1;
+        queues.complete(self.queue, entry);
+    }
+
+    pub(super) fn fail_watch(&mut self, queues: &mut Queues, peek: Peek, error: Error) {
+        let entry = Completion::new(CompletionKind::Peek, peek.context, 0, None);
+        self.end_watch(queues, entry.with_peer(peek.filter.source).with_error(error));
+    }
+}
+
+impl Endpoint {
+    pub fn peek(&mut self, cx: &mut Context, peek: Peek) -> Result<Option<Completion>> {
+        self.check_open()?;
+        self.check_source(cx, peek.filter.source)?;
+        Ok(self.look(cx, peek))
+    }
+
+    fn look(&mut self, cx: &mut Context, peek: Peek) -> Option<Completion> {
+        let spot: Spot = self.receiver.unexpected.find(&peek.filter)?;
+        let UnexpectedMsg { envelope, origin, .. } = self.receiver.unexpected.get(spot)?;
+        let (kind, address) = (CompletionKind::Peek, origin.address(&self.peers));
+        let entry = self.receiver.delivery.describe(kind, peek.context, *envelope, address);
+        if !peek.claim {
+            return Some(entry);
+        }
+        cx.claims_made += 1;
+        self.receiver.unexpected.claim(spot, Claim::new(cx.claims_made));
+        Some(entry.with_claim(Claim::new(cx.claims_made)))
+    }
+
+    /// Posts a standing peek.
+    pub fn watch(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        peek: Peek,
+    ) -> Result<()> {
+        self.check_recv_room(cx)?;
+        self.find_or_attend(cx, transport, &peek.filter)?;
+        self.receiver.delivery.outstanding += 1;
+        self.keep_watch(cx, peek);
+        Ok(())
+    }
+
+    fn keep_watch(&mut self, cx: &mut Context, peek: Peek) {
+        match self.look(cx, peek) {
+            Some(entry) => self.receiver.delivery.end_watch(&mut cx.queues, entry),
+            None => self.receiver.watches.push(peek),
+        }
+    }
+
+    /// Completes the standing peeks that see a message which has just been stored.
+    #[inline(always)]
+    pub(super) fn review_watches(&mut self, cx: &mut Context) {
+        if !self.receiver.watches.is_empty() {
+            self.keep_all_watches(cx);
+        }
+    }
+
+    #[cold]
+    fn keep_all_watches(&mut self, cx: &mut Context) {
+        for peek in std::mem::take(&mut self.receiver.watches) {
+            self.keep_watch(cx, peek);
+        }
+    }
+
+    pub fn discard(&mut self, cx: &mut Context, claim: Claim) -> Result<()> {
+        self.check_open()?;
+        let spot = self.receiver.unexpected.claimed(claim)?;
+        if let Some(UnexpectedMsg { body: Body::Rts(rts), origin: Origin::Peer(key), .. }) =
+            self.unstore(cx, spot)
+        {
+            self.peers[key].ack(&mut cx.agenda, rts.op, None);
+        }
+        Ok(())
+    }
+}

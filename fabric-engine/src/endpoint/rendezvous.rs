@@ -1,0 +1,199 @@
+//! Drives a matched RTS until its payload is in.
+
+use std::ptr;
+
+use selvedge_core::Error;
+use selvedge_core::provider::Span;
+use slotmap::SlotMap;
+
+use super::delivery::{Envelope, Landing};
+use super::{Context, Endpoint};
+use crate::proto::race::Record;
+use crate::proto::rndv::{RndvRecv, Rts, UNASKED};
+use crate::transport::{Direction, Far, Move, Subject, Ticket, Transport};
+use crate::util::{Neighbours, PeerKey, RndvKey};
+use crate::wire::{Caching, Violation};
+
+/// Bytes to copy directly before other peers and threads get their turn.
+pub(crate) const PULL_BURST: usize = 4 << 20;
+
+struct Matched {
+    peer: PeerKey,
+    landing: Landing,
+    envelope: Envelope,
+    rndv: RndvRecv,
+}
+
+#[derive(Default)]
+pub(super) struct RndvRecvs {
+    table: SlotMap<RndvKey, Matched>,
+    /// Each is in its peer's list.
+    order: Neighbours<RndvKey>,
+}
+
+/// How far a receive has got, while its offer can be pulled and its link lives.
+#[derive(Clone, Copy)]
+pub(crate) struct Headway {
+    pub peer: PeerKey,
+    pub len: usize,
+    pub left: usize,
+    pub asked_for: Option<Caching>,
+}
+
+impl Endpoint {
+    #[inline(never)]
+    pub(super) fn start_rndv(
+        &mut self,
+        cx: &mut Context,
+        peer: PeerKey,
+        rts: Rts,
+        landing: Landing,
+        envelope: Envelope,
+    ) {
+        let len = envelope.len.min(landing.buffer.len());
+        let RndvRecvs { table, order } = &mut self.receiver.rndv;
+        let key = table.insert(Matched { peer, landing, envelope, rndv: RndvRecv::new(rts, len) });
+        self.peers[peer].inbound.receives.push_back(order, key);
+        match rts.offer {
+            _ if len == 0 => self.end_rndv(cx, key, None),
+            Some(_) => cx.agenda.tasks().pulls.push_back((self.key, key)),
+            None => self.ask_for_chunks(cx, key, Caching::Usual),
+        }
+    }
+
+    /// Sends a CTS, unless there has been one.
+    pub fn ask_for_chunks(&mut self, cx: &mut Context, key: RndvKey, caching: Caching) {
+        let Matched { peer, rndv, .. } = &mut self.receiver.rndv.table[key];
+        if let Some(cts) = rndv.poll_cts(key, caching) {
+            self.peers[*peer].tell(&mut cx.agenda, cts, Vec::new());
+        }
+    }
+
+    fn give_up_offer(&mut self, cx: &mut Context, key: RndvKey) {
+        self.receiver.rndv.table[key].rndv.give_up_offer();
+        self.ask_for_chunks(cx, key, Caching::Usual);
+    }
+
+    pub fn is_receiving(&self, key: RndvKey) -> bool {
+        self.receiver.rndv.table.contains_key(key)
+    }
+
+    pub fn headway(&self, key: RndvKey) -> Option<Headway> {
+        let &Matched { peer, ref rndv, .. } = self.receiver.rndv.table.get(key)?;
+        let headway =
+            Headway { peer, len: rndv.len(), left: rndv.left(), asked_for: rndv.asked_for() };
+        (rndv.offer().is_some() && self.peers[peer].is_open()).then_some(headway)
+    }
+
+    pub fn race_record(&mut self, Headway { peer, len, .. }: Headway) -> &mut Record {
+        self.peers[peer].inbound.races.get_or_insert_default().of(len)
+    }
+
+    /// Takes one turn at a receive's offer. Returns the bytes that it set out to copy here.
+    pub fn pull(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        key: RndvKey,
+    ) -> usize {
+        let Some(Matched { peer, landing, rndv, .. }) = self.receiver.rndv.table.get_mut(key)
+        else {
+            return 0;
+        };
+        let Some(offer) = rndv.offer() else { return 0 };
+        let (link, len, left) = (self.peers[*peer].link(), rndv.len(), rndv.left());
+        if transport.pulls_slowly(link, offer) {
+            cx.agenda.tasks().races.push_back((self.key, key));
+            return 0;
+        }
+        let (ticket, far) = (Ticket(self.key, Subject::Rndv(key)), Far::Offered(offer));
+        let job =
+            Move { ticket, direction: Direction::Read, far, len, buffer: &mut landing.buffer };
+        if left == len && transport.start(link, job) {
+            return 0;
+        }
+        self.pull_tail(cx, transport, key, PULL_BURST);
+        if self.receiver.rndv.table.get(key).is_some_and(|rest| rest.rndv.asked_for().is_none()) {
+            cx.agenda.tasks().pulls.push_back((self.key, key));
+        }
+        left
+    }
+
+    /// Copies up to `most` bytes from the back of the offer.
+    pub fn pull_tail(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        key: RndvKey,
+        most: usize,
+    ) {
+        let Matched { peer, landing, rndv, .. } = &mut self.receiver.rndv.table[key];
+        let (link, tail) = (self.peers[*peer].link(), rndv.tail(most));
+        let mut at = tail.start;
+        while at < tail.end {
+            let pull = |offer| transport.pull(link, offer, at, tail.end - at, &mut landing.buffer);
+            match rndv.offer().and_then(pull) {
+                Some(copied @ 1..) => at += copied,
+                _ => return self.give_up_offer(cx, key),
+            }
+        }
+        rndv.pulled(tail.start);
+        if rndv.left() == 0 {
+            self.end_rndv(cx, key, None);
+        }
+    }
+
+    /// The device has read an offer, or has failed to.
+    pub fn handle_pulled(&mut self, cx: &mut Context, key: RndvKey, succeeded: bool) {
+        if succeeded {
+            self.end_rndv(cx, key, None);
+        } else if self.is_receiving(key) {
+            self.give_up_offer(cx, key);
+        }
+    }
+
+    pub(super) fn room_for_chunk(
+        &mut self,
+        peer: PeerKey,
+        key: RndvKey,
+        at: usize,
+    ) -> Option<*mut [u8]> {
+        let matched =
+            self.receiver.rndv.table.get_mut(key).filter(|matched| matched.peer == peer)?;
+        let (most, room) = (matched.rndv.room_for_chunk(at)?, matched.landing.buffer.room_at(at));
+        Some(ptr::slice_from_raw_parts_mut(room.cast(), room.len().min(most)))
+    }
+
+    pub(super) fn handle_chunk(
+        &mut self,
+        cx: &mut Context,
+        peer: PeerKey,
+        key: RndvKey,
+        at: usize,
+        body: Span<'_>,
+    ) -> Result<(), Violation> {
+        let matched = match self.receiver.rndv.table.get_mut(key) {
+            Some(matched) if matched.peer == peer => matched,
+            // A pull has overtaken these.
+            None if self.peers[peer].inbound.races.is_some() => return Ok(()),
+            _ => return Err(UNASKED),
+        };
+        matched.rndv.handle_chunk(at, body.len())?;
+        matched.landing.buffer.write_at(at, body);
+        if matched.rndv.left() == 0 {
+            self.end_rndv(cx, key, None);
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_rndv(&mut self, cx: &mut Context, key: RndvKey, lost: Option<Error>) {
+        let RndvRecvs { table, order } = &mut self.receiver.rndv;
+        let Some(Matched { peer, landing, envelope, rndv }) = table.remove(key) else { return };
+        let peer = &mut self.peers[peer];
+        peer.inbound.receives.remove(order, key);
+        if lost.is_none() {
+            peer.ack(&mut cx.agenda, rndv.op(), None);
+        }
+        self.receiver.delivery.complete(&mut cx.queues, landing, envelope, lost, || &peer.address);
+    }
+}

@@ -1,0 +1,193 @@
+//! Accepts or refuses a send, and ends any outgoing operation.
+
+use std::hint::cold_path;
+
+use selvedge_core::provider::Span;
+use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Message, Post, Result};
+
+use super::room::Want;
+use super::sender::Summary;
+use super::{Context, Endpoint};
+use crate::proto::rndv::RndvSend;
+use crate::proto::{Op, Stage, Work, eager};
+use crate::transport::Transport;
+use crate::util::{OpKey, PeerKey};
+use crate::wire::Handling;
+
+/// What a message carries: a buffer that its completion gives back, or borrowed bytes.
+pub(crate) trait Payload: Into<Buffer> {
+    const IS_BORROWED: bool;
+
+    fn size(&self) -> usize;
+    /// `None` if the bytes are in several runs.
+    fn bytes(&self) -> Option<Span<'_>>;
+}
+
+impl Payload for Buffer {
+    const IS_BORROWED: bool = false;
+
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> Option<Span<'_>> {
+        self.span()
+    }
+}
+
+impl Payload for &[u8] {
+    const IS_BORROWED: bool = true;
+
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> Option<Span<'_>> {
+        Some(Span::from(self))
+    }
+}
+
+/// A message that was not accepted, whole, so that a retry builds nothing.
+pub(crate) struct Refused<P> {
+    pub error: Error,
+    pub message: Message<P>,
+}
+
+pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
+    if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
+}
+
+impl Endpoint {
+    /// Sends a message now if its peer's budget covers it, and otherwise queues it.
+    /// `is_last` says that no other will come before the next flush.
+    #[inline(always)]
+    pub fn send<P: Payload>(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        message: Message<P>,
+        is_last: bool,
+    ) -> Result<(), Refused<P>> {
+        let handling = Handling { is_last, ..Handling::default() };
+        if let Some(key) = self.peers.route(message.post.peer)
+            && let peer = &mut self.peers[key]
+            && let Some(bytes) = message.payload.bytes()
+            && eager::cost(bytes.len()) <= peer.budget()
+            && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
+            // These name an operation on the wire, or wait for others.
+            && (message.level != CompletionLevel::Delivery && !message.post.fence)
+            && peer.send_eager(transport, (message.label, None), bytes, handling)
+        {
+            let (len, Message { payload, label, level, post, .. }) = (bytes.len(), message);
+            let buffer = (!P::IS_BORROWED).then(|| payload.into());
+            if let Some(stage) = eager::stage_after(level, transport.shape()) {
+                let work = Work::Send { label, level, is_copy: false, rndv: RndvSend::default() };
+                peer.add_op(&mut self.sender.ops, Op::new(key, post, work, len, buffer), stage);
+            } else {
+                self.sender.succeed(
+                    &mut cx.queues,
+                    Summary::of_send(post, label.tag(), len),
+                    buffer,
+                );
+            }
+            return Ok(());
+        }
+        cold_path();
+        self.queue_message(cx, transport, message)
+    }
+
+    #[inline(never)]
+    fn queue_message<P: Payload>(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        message: Message<P>,
+    ) -> Result<(), Refused<P>> {
+        let checked = self.check_message(cx, &message);
+        let key = match checked.and_then(|()| self.admit(cx, transport, message.post)) {
+            Ok(key) => key,
+            Err(error) => return Err(Refused { error, message }),
+        };
+        let Message { payload, label, level, post, .. } = message;
+        let work = Work::Send { label, level, is_copy: P::IS_BORROWED, rndv: RndvSend::default() };
+        let len = payload.size();
+        self.queue(cx, transport, Op::new(key, post, work, len, Some(payload.into())));
+        Ok(())
+    }
+
+    fn check_message<P: Payload>(&self, cx: &Context, message: &Message<P>) -> Result<()> {
+        let (len, limits) = (message.payload.size(), cx.shape.limits(self.kind));
+        if P::IS_BORROWED {
+            check_size("an inject", len, limits.max_inject)?;
+        }
+        if self.kind == EndpointType::Dgram {
+            check_size("a datagram", len, limits.max_message)?;
+            if message.level == CompletionLevel::Delivery || message.post.fence {
+                return Err(Error::unsupported(
+                    "delivery completion and fences on datagram endpoints",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds a post's peer, and checks that it may have another.
+    pub(super) fn admit(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        post: Post,
+    ) -> Result<PeerKey> {
+        let key = self.route(cx, transport, post.peer)?;
+        match self.sender.backpressure(&cx.queues, Some(&self.peers[key])) {
+            None => Ok(key),
+            Some(limit) => Err(self.would_block(cx, Want::Send(post.peer), limit)),
+        }
+    }
+
+    pub(super) fn queue(&mut self, cx: &mut Context, transport: &mut impl Transport, op: Op) {
+        let key = op.peer;
+        self.peers[key].add_op(&mut self.sender.ops, op, Stage::Queued);
+        self.pump(cx, transport, key);
+        if self.peers[key].has_backlog() {
+            self.stall(cx);
+        }
+    }
+
+    /// Ends an operation, at whatever stage it is.
+    pub(super) fn finish(&mut self, cx: &mut Context, key: OpKey, error: Option<Error>) {
+        let peer = &mut self.peers[self.sender.ops[key].peer];
+        let Some(mut op) = peer.remove_op(&mut self.sender.ops, key) else { return };
+        if let Work::Send { rndv, .. } = &op.work
+            && let Some(offer) = rndv.offer()
+        {
+            cx.agenda.tasks().spent_offers.push((peer.link(), offer));
+        }
+        // A fence may be waiting for this.
+        if peer.has_backlog() {
+            peer.wake(&mut cx.agenda);
+        }
+        cx.queues.notify();
+        let (summary, is_copy) = (Summary::of(&op), op.is_copy());
+        // The engine's own copy is plain heap memory, which is safe to free under the lock.
+        let buffer = op.buffer.take().filter(|_| !is_copy);
+        match error {
+            Some(Error::PeerGone { .. }) if self.kind == EndpointType::Dgram => {
+                self.setbacks.drops += 1;
+            }
+            Some(error) => return self.sender.fail(&mut cx.queues, summary, buffer, error),
+            None => {}
+        }
+        self.sender.succeed(&mut cx.queues, summary, buffer);
+    }
+
+    pub fn handle_settled(&mut self, cx: &mut Context, key: PeerKey, frames: u64) {
+        self.peers[key].handle_settled(cx.shape, frames);
+        while let Some(op) = self.peers[key].poll_settled() {
+            self.finish(cx, op, None);
+        }
+        cx.queues.notify();
+    }
+}

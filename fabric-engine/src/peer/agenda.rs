@@ -1,0 +1,62 @@
+//! What a worker has to hand to its transport. Arrivals can't call the transport, so they leave it here.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use crate::transport::{Cause, LinkId};
+use crate::util::{EndpointKey, PendingKey, RndvKey};
+use crate::wire::{Frame, Offer};
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    pub spent_offers: Vec<(LinkId, Offer)>,
+    /// Links to tear down.
+    pub failed: Vec<(LinkId, Cause)>,
+    /// Pending links that waited for another to be answered or lost.
+    pub rivals: Vec<PendingKey>,
+    /// Frames that turn pending links away.
+    pub refusals: Vec<(PendingKey, Frame, Vec<u8>)>,
+    /// Matched messages to copy straight from their senders.
+    pub pulls: VecDeque<(EndpointKey, RndvKey)>,
+    /// Those that chunks may bring sooner.
+    pub races: VecDeque<(EndpointKey, RndvKey)>,
+    /// Links that may have something to send.
+    pub ready: VecDeque<LinkId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Agenda {
+    tasks: Tasks,
+    is_due: bool,
+    /// Whether the post that holds the lock was held up.
+    is_stalled: bool,
+}
+
+impl Agenda {
+    /// Whether it may hold anything.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.is_due
+    }
+
+    /// The tasks, which count as due until the next [`review`](Self::review).
+    #[inline]
+    pub fn tasks(&mut self) -> &mut Tasks {
+        self.is_due = true;
+        &mut self.tasks
+    }
+
+    pub fn review(&mut self) {
+        let Tasks { spent_offers, failed, rivals, refusals, pulls, races, ready } = &self.tasks;
+        let rare = spent_offers.len() + failed.len() + rivals.len() + refusals.len();
+        self.is_due = rare + pulls.len() + races.len() + ready.len() > 0;
+    }
+
+    pub fn stall(&mut self) {
+        (self.is_stalled, self.is_due) = (true, true);
+    }
+
+    pub fn take_stalled(&mut self) -> bool {
+        mem::take(&mut self.is_stalled)
+    }
+}

@@ -1,0 +1,321 @@
+//! What an endpoint keeps for each peer: its credits, what waits to go to it, and its rail.
+
+mod agenda;
+mod credits;
+mod directory;
+mod ops;
+mod rail;
+mod vector;
+
+use std::collections::VecDeque;
+use std::hint::cold_path;
+use std::mem;
+
+pub(crate) use agenda::Agenda;
+use credits::Credits;
+pub(crate) use directory::Directory;
+pub(crate) use ops::Ops;
+use ops::SendQueue;
+use rail::Rail;
+use selvedge_core::provider::Span;
+use selvedge_core::{AccessFault, Address, Label, PeerId};
+pub(crate) use vector::Vector;
+
+use crate::proto::rma::RmaTarget;
+use crate::proto::{eager, race};
+use crate::transport::{Cause, LinkId, Shape, Transport};
+use crate::util::{IndexList, OpKey, RndvKey};
+use crate::wire::{Caching, Frame, Grant, Handling, Outgoing, RemoteRange, Violation};
+use crate::wireup::{Handshake, LinkState};
+
+/// The most operations that any setting lets wait on one peer. A peer past it is faulty.
+pub(crate) const MAX_PEER_DEPTH: usize = 1 << 22;
+/// The most bytes of injects and atomics that may wait, copied, for one peer.
+pub(crate) const MAX_COPIED_BYTES: usize = 16 << 20;
+
+/// A payload that the peer asked for, going out in frames.
+pub(crate) struct Stream {
+    pub source: Source,
+    pub at: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Message { op: OpKey, recv: u64, caching: Caching },
+    Region { op: u64, range: RemoteRange },
+}
+
+/// What the peer has started here.
+#[derive(Default)]
+pub(crate) struct Inbound {
+    /// Its RTSs that no receive has matched.
+    pub unmatched: usize,
+    pub receives: IndexList<RndvKey>,
+    /// Made for its first race. From then on, chunks may come for a receive that is over.
+    pub races: Option<Box<race::Records>>,
+    pub rma: RmaTarget,
+    /// Entries for its writes that wait for room in the queue.
+    pub held: usize,
+    pub streams: VecDeque<Stream>,
+}
+
+/// One incarnation of the endpoint at an address.
+pub(crate) struct Peer {
+    pub address: Address,
+    /// Its place in the address vector, if it has one.
+    pub id: Option<PeerId>,
+    pub inbound: Inbound,
+    rail: Rail,
+    handshake: Handshake,
+    credits: Credits,
+    /// Frames that need no credit and keep no order with operations.
+    control: VecDeque<(Frame, Vec<u8>)>,
+    control_bytes: usize,
+    queue: SendQueue,
+    /// The cost of the longest eager message, or 0 while anything has to go ahead of a new one.
+    ceiling: usize,
+    most_eager_cost: usize,
+}
+
+impl Peer {
+    pub fn new(address: Address, link: LinkId, handshake: Handshake, shape: Shape) -> Self {
+        let mut peer = Self {
+            address,
+            id: None,
+            inbound: Inbound::default(),
+            rail: Rail::new(link),
+            handshake,
+            credits: Credits::new(shape),
+            control: VecDeque::new(),
+            control_bytes: 0,
+            queue: SendQueue::default(),
+            ceiling: 0,
+            most_eager_cost: eager::cost(shape.max_eager),
+        };
+        peer.reset_ceiling();
+        peer
+    }
+
+    /// Follows every change to the link's state, the control frames and the backlog.
+    #[inline]
+    fn reset_ceiling(&mut self) {
+        let is_clear = self.is_open() && self.control.is_empty() && !self.has_backlog();
+        self.ceiling = if is_clear { self.most_eager_cost } else { 0 };
+    }
+
+    /// The most that a new message may cost and leave at once.
+    #[inline(always)]
+    pub fn budget(&self) -> usize {
+        self.ceiling.min(self.credits.available())
+    }
+
+    #[inline(always)]
+    pub fn link(&self) -> LinkId {
+        self.rail.link
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.handshake.state() == LinkState::Open
+    }
+
+    pub fn handshake(&self) -> &Handshake {
+        &self.handshake
+    }
+
+    #[inline]
+    pub fn wire_up<R>(&mut self, change: impl FnOnce(&mut Handshake) -> R) -> R {
+        let result = change(&mut self.handshake);
+        self.reset_ceiling();
+        result
+    }
+
+    /// Moves to another link, from one that has carried nothing but a greeting. Returns that one.
+    pub fn replace_rail(&mut self, link: LinkId, handshake: Handshake) -> LinkId {
+        debug_assert!(self.has_only_greeted());
+        (self.control, self.control_bytes) = Default::default();
+        self.wire_up(|old| *old = handshake);
+        mem::replace(&mut self.rail, Rail::new(link)).link
+    }
+
+    /// Marks its link for teardown, which needs the transport. The first cause stands.
+    pub fn fail(&mut self, agenda: &mut Agenda, cause: Cause) {
+        if self.wire_up(Handshake::fail) {
+            agenda.tasks().failed.push((self.link(), cause));
+        }
+    }
+
+    #[cold]
+    pub fn cut_off(&mut self, agenda: &mut Agenda, violation: Violation) {
+        tracing::warn!(address = %self.address, violation, "cutting off a faulty peer");
+        self.fail(agenda, format!("it was cut off, having sent {violation}").into());
+    }
+
+    /// Checks that it has not asked for more than an honest peer can.
+    pub fn check_demands(&self) -> Result<(), Violation> {
+        let Inbound { unmatched, held, streams, .. } = &self.inbound;
+        let unanswered = unmatched + held + streams.len() + self.control.len() / 2;
+        if unanswered > 2 * MAX_PEER_DEPTH || self.control_bytes > 2 * MAX_COPIED_BYTES {
+            return Err("more operations than any peer may have outstanding");
+        }
+        Ok(())
+    }
+
+    /// Has the worker look for something to send.
+    #[inline(never)]
+    pub fn wake(&mut self, agenda: &mut Agenda) {
+        if !mem::replace(&mut self.rail.is_ready, true) {
+            agenda.tasks().ready.push_back(self.link());
+        }
+    }
+
+    /// Notes that the worker has taken it off the agenda.
+    pub fn woken(&mut self) {
+        self.rail.is_ready = false;
+    }
+
+    /// Queues a control frame.
+    pub fn tell(&mut self, agenda: &mut Agenda, frame: Frame, body: Vec<u8>) {
+        self.control_bytes += body.len();
+        self.control.push_back((frame, body));
+        self.reset_ceiling();
+        self.wake(agenda);
+    }
+
+    /// Tells it that its operation is over.
+    pub fn ack(&mut self, agenda: &mut Agenda, op: u64, fault: Option<AccessFault>) {
+        self.tell(agenda, Frame::Ack { op, fault }, Vec::new());
+    }
+
+    pub fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
+
+    /// Sends the oldest control frame. Returns whether one went.
+    pub fn send_control(&mut self, transport: &mut impl Transport) -> bool {
+        let Some((frame, body)) = self.control.pop_front() else { return false };
+        // A CTS may be queued ahead of the ACK that makes it needless.
+        let is_answer = matches!(frame, Frame::Ack { .. } | Frame::Cts { .. });
+        let handling = Handling { is_answer, ..Handling::default() };
+        if !self.emit(transport, frame, (&body).into(), handling) {
+            self.control.push_front((frame, body));
+            return false;
+        }
+        self.control_bytes -= body.len();
+        if !transport.shape().settles_later && !transport.shape().confirms {
+            self.handshake.reach();
+        }
+        self.reset_ceiling();
+        true
+    }
+
+    pub fn send_grant_if_due(&mut self, transport: &mut impl Transport) {
+        if self.control.is_empty() && self.credits.is_grant_due() {
+            self.emit(transport, Frame::Credit, Span::EMPTY, Handling::default());
+        }
+    }
+
+    /// Sends a message that there is credit for. False if the transport has no room.
+    #[inline(always)]
+    pub fn send_eager(
+        &mut self,
+        transport: &mut impl Transport,
+        (label, ack): (Label, Option<u64>),
+        bytes: Span<'_>,
+        handling: Handling,
+    ) -> bool {
+        let is_sent = self.emit(transport, Frame::Eager { label, ack }, bytes, handling);
+        if is_sent {
+            self.credits.spend(eager::cost(bytes.len()));
+        }
+        is_sent
+    }
+
+    /// Hands a frame to the transport, with any grant. False if it has no room.
+    #[inline(always)]
+    pub fn emit(
+        &mut self,
+        transport: &mut impl Transport,
+        frame: Frame,
+        body: Span<'_>,
+        handling: Handling,
+    ) -> bool {
+        let (link, grant) = (self.link(), self.credits.grant());
+        let is_sent = frame.encode(
+            grant.unwrap_or_default(),
+            body,
+            #[inline(always)]
+            |frame| transport.send(link, Outgoing { handling, ..frame }),
+        );
+        if is_sent {
+            self.rail.frames_sent += 1;
+            if grant.is_some() {
+                self.credits.granted();
+            }
+        }
+        is_sent
+    }
+
+    pub fn credits(&self) -> &Credits {
+        &self.credits
+    }
+
+    /// Takes the credit that a frame brought, which the backlog may be waiting for.
+    pub fn handle_grant(&mut self, agenda: &mut Agenda, grant: Grant) -> Result<(), Violation> {
+        self.credits.handle_grant(grant)?;
+        if self.has_backlog() {
+            self.wake(agenda);
+        }
+        Ok(())
+    }
+
+    /// Charges it for an eager message that has come.
+    #[inline(always)]
+    pub fn charge(&mut self, agenda: &mut Agenda, cost: usize) -> Result<(), Violation> {
+        if self.credits.charge(cost)? {
+            cold_path();
+            self.wake(agenda);
+        }
+        Ok(())
+    }
+
+    pub fn withhold(&mut self, agenda: &mut Agenda, cost: usize) {
+        self.credits.withhold(cost);
+        self.wake(agenda);
+    }
+
+    pub fn release(&mut self, agenda: &mut Agenda, cost: usize) {
+        self.credits.release(cost);
+        self.wake(agenda);
+    }
+
+    pub fn handle_settled(&mut self, shape: Shape, frames: u64) {
+        self.rail.handle_settled(frames);
+        if !shape.confirms {
+            self.handshake.reach();
+        }
+    }
+
+    /// A send whose frame has settled.
+    pub fn poll_settled(&mut self) -> Option<OpKey> {
+        self.rail.poll_settled()
+    }
+
+    /// Whether its only frame, sent or not, is this side's greeting, which promises nothing.
+    fn has_only_greeted(&self) -> bool {
+        self.handshake.known_as().is_some()
+            && self.rail.frames_sent + self.control.len() as u64 == 1
+    }
+
+    /// Whether every frame that it was promised would survive this process.
+    pub fn is_flushed(&self, shape: Shape) -> bool {
+        let has_settled = !shape.settles_later || self.rail.has_settled();
+        self.has_only_greeted() || self.control.is_empty() && has_settled
+    }
+
+    /// Whether it turned the link away after sends had completed, and no entry is left to say so.
+    pub fn has_refused_unseen(&self) -> bool {
+        self.handshake.is_refused() && self.rail.frames_sent > 1 && self.outstanding() == 0
+    }
+}

@@ -1,0 +1,111 @@
+//! Atomics, which the target's engine applies one element at a time.
+
+use std::ops::Range;
+
+use selvedge_core::provider::Span;
+use selvedge_core::{AccessFault, AtomicOp, ElementType, Memory};
+
+use super::Regions;
+use crate::util::{OpKey, Word};
+use crate::wire::{Frame, RemoteRange, Violation};
+
+pub(crate) const MALFORMED: Violation = "a malformed atomic";
+
+/// One atomic, the same on both sides.
+pub(crate) struct AtomicRequest {
+    range: RemoteRange,
+    action: AtomicOp,
+    element: ElementType,
+    fetches: bool,
+    /// The operands, then any values to compare with.
+    body: Vec<u8>,
+}
+
+impl AtomicRequest {
+    pub fn new(
+        range: RemoteRange,
+        action: AtomicOp,
+        element: ElementType,
+        fetches: bool,
+        body: Vec<u8>,
+    ) -> Result<Self, Violation> {
+        let copies = 1 + usize::from(action.compares());
+        let fits = action.applies_to(element)
+            && range.len.is_multiple_of(element.size())
+            && body.len() == range.len * copies;
+        fits.then_some(Self { range, action, element, fetches, body }).ok_or(MALFORMED)
+    }
+
+    pub fn fetches(&self) -> bool {
+        self.fetches
+    }
+
+    /// The range that it changes, unless it only reads.
+    pub fn written(&self) -> Option<RemoteRange> {
+        (self.action != AtomicOp::Read).then_some(self.range)
+    }
+
+    /// The frame and its body.
+    pub fn frame(&self, op: OpKey) -> (Frame, Span<'_>) {
+        let Self { range, action, element, fetches, .. } = *self;
+        (Frame::Atomic { op: op.word(), range, action, element, fetches }, (&self.body).into())
+    }
+
+    /// Returns the old values if it fetches, and otherwise none.
+    pub fn apply(&self, regions: &Regions) -> Result<Vec<u8>, AccessFault> {
+        let (size, (operands, compare)) = (self.element.size(), self.body.split_at(self.range.len));
+        let (memory, start): (&Memory, _) =
+            regions.open(self.range, self.action.access(self.fetches))?;
+        // A caller's memory may start anywhere, so an aligned offset can still be a misaligned address.
+        if !memory.addr().wrapping_add(start).is_multiple_of(size) {
+            return Err(AccessFault::Range);
+        }
+        let mut old = Vec::new();
+        for at in (0..self.range.len).step_by(size) {
+            let [operand, compare] =
+                [operands, compare].map(|all| all.get(at..at + size).map_or(0, to_bits));
+            let bits = memory.atomic_bits(start + at, self.action, self.element, operand, compare);
+            let bytes = bits.map_err(|_| AccessFault::Range)?.to_ne_bytes();
+            old.extend_from_slice(if self.fetches { &bytes[low_bytes(size)] } else { &[] });
+        }
+        debug_assert!(!self.fetches || old.len() == self.range.len);
+        Ok(old)
+    }
+}
+
+/// An element's bytes, in native order, as the low bits of a word.
+fn to_bits(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word[low_bytes(bytes.len())].copy_from_slice(bytes);
+    u64::from_ne_bytes(word)
+}
+
+fn low_bytes(size: usize) -> Range<usize> {
+    if cfg!(target_endian = "little") { 0..size } else { 8 - size..8 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sum(offset: u64, len: usize, body: &[u8]) -> Result<AtomicRequest, Violation> {
+        let range = RemoteRange { key: 7, offset, len };
+        AtomicRequest::new(range, AtomicOp::Sum, ElementType::U32, true, body.into())
+    }
+
+    #[test]
+    fn each_element_is_updated_and_its_old_value_fetched() {
+        let (regions, _) = Regions::with_one(7, 16);
+        let operands = [3u32.to_ne_bytes(), 5u32.to_ne_bytes()].concat();
+        let request = sum(4, 8, &operands).unwrap();
+        assert_eq!(request.apply(&regions), Ok(vec![0; 8]));
+        assert_eq!(request.apply(&regions), Ok(operands));
+        assert_eq!(sum(2, 4, &[0; 4]).unwrap().apply(&regions), Err(AccessFault::Range));
+    }
+
+    #[test]
+    fn a_body_must_be_whole_elements_that_fill_the_range() {
+        assert!(sum(0, 6, &[0; 6]).is_err() && sum(0, 8, &[0; 4]).is_err());
+        assert!(sum(0, 4, &[0; 8]).is_err());
+    }
+}

@@ -1,0 +1,116 @@
+//! A send, RMA or atomic between its acceptance and its completion.
+
+use selvedge_core::provider::Span;
+use selvedge_core::{Buffer, CompletionLevel, Label, Post};
+
+use super::atomic::AtomicRequest;
+use super::rma::RmaInitiator;
+use super::rndv::RndvSend;
+use crate::transport::Direction;
+use crate::util::PeerKey;
+use crate::wire::Violation;
+
+pub(crate) enum Work {
+    Send {
+        label: Label,
+        level: CompletionLevel,
+        /// Whether the buffer is the engine's copy of borrowed bytes.
+        is_copy: bool,
+        rndv: RndvSend,
+    },
+    Rma(RmaInitiator),
+    Atomic(AtomicRequest),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// In its peer's backlog. Part of a write may have left.
+    Queued,
+    /// With the transport, which has yet to vouch for it.
+    Settling,
+    /// The device is moving it.
+    Moving,
+    /// The peer will answer.
+    Sent,
+}
+
+pub(crate) struct Op {
+    pub peer: PeerKey,
+    pub post: Post,
+    pub work: Work,
+    pub buffer: Option<Buffer>,
+    pub len: usize,
+    /// Bytes of its reply that have come.
+    replied: usize,
+}
+
+impl Op {
+    #[inline]
+    pub fn new(peer: PeerKey, post: Post, work: Work, len: usize, buffer: Option<Buffer>) -> Self {
+        Self { peer, post, work, buffer, len, replied: 0 }
+    }
+
+    /// The buffer's contiguous bytes from `at` on.
+    pub fn span_at(&self, at: usize) -> Span<'_> {
+        self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.span_at(at))
+    }
+
+    pub fn is_copy(&self) -> bool {
+        matches!(self.work, Work::Send { is_copy: true, .. })
+    }
+
+    /// Bytes that the engines hold for it, here or in a reply.
+    pub fn copied_bytes(&self) -> usize {
+        if self.is_copy() || matches!(self.work, Work::Atomic(_)) { self.len } else { 0 }
+    }
+
+    /// Whether some of it has left, though it is still queued.
+    pub fn has_begun(&self) -> bool {
+        matches!(&self.work, Work::Rma(rma) if rma.written() > 0)
+    }
+
+    pub fn expects_reply(&self) -> bool {
+        match &self.work {
+            Work::Send { .. } => false,
+            Work::Rma(rma) => rma.direction() == Direction::Read,
+            Work::Atomic(request) => request.fetches(),
+        }
+    }
+
+    /// Where a part of its reply goes, if one is due at `at`.
+    pub fn room_for_reply(&mut self, at: usize) -> Option<*mut [u8]> {
+        let is_due = self.expects_reply() && at == self.replied;
+        Some(self.buffer.as_mut().filter(|_| is_due)?.room_at(at))
+    }
+
+    pub fn handle_reply(&mut self, at: usize, body: Span<'_>) -> Result<(), Violation> {
+        if !self.expects_reply() || at != self.replied || body.len() > self.len - at {
+            return Err("a reply that does not fit its request");
+        }
+        self.buffer.iter_mut().for_each(|buffer| buffer.write_at(at, body));
+        self.replied += body.len();
+        Ok(())
+    }
+
+    /// Checks that it may now end as a success.
+    pub fn check_replied(&self) -> Result<(), Violation> {
+        if self.expects_reply() && self.replied != self.len {
+            Err("too short a reply")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes a CTS for the first `len` bytes.
+    pub fn handle_cts(&mut self, len: usize) -> Result<(), Violation> {
+        let is_expected = match &mut self.work {
+            Work::Send { rndv, .. } => rndv.take_cts(),
+            _ => false,
+        };
+        if is_expected && len <= self.len {
+            Ok(())
+        } else {
+            Err("a request for bytes that were not announced")
+        }
+    }
+}

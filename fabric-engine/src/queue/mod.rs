@@ -1,0 +1,214 @@
+//! A worker's completion queues, event queues and counters.
+
+mod completions;
+
+use std::hint::cold_path;
+use std::mem;
+
+pub(crate) use completions::Completions;
+use selvedge_core::provider::{ExactQueue, Readiness, Slot};
+use selvedge_core::{Buffer, Completion, Event, Result, WaitFd};
+use slotmap::SlotMap;
+use smallvec::SmallVec;
+
+use crate::util::{CounterKey, EventsKey, QueueKey};
+
+pub(crate) type Events = ExactQueue<Event>;
+
+/// Buffers to drop once the lock is free, since their owners may take locks of their own.
+pub(crate) type DeferredDrops = SmallVec<[Buffer; 2]>;
+
+#[derive(Default)]
+pub(crate) struct Counter {
+    pub value: u64,
+    pub errors: u64,
+    pub threshold: Option<u64>,
+    pub readiness: Readiness,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Waitable {
+    Completions(QueueKey),
+    Events(EventsKey),
+    Counter(CounterKey),
+}
+
+/// What has changed since the lock was taken.
+#[derive(Default)]
+struct Changes {
+    /// Those whose wait fd may be out of date.
+    touched: Vec<Waitable>,
+    /// Whether a waiter might now be satisfied.
+    has_news: bool,
+    /// Whether anything is to be done before the lock is released, even with nobody asleep.
+    is_unsettled: bool,
+}
+
+impl Changes {
+    #[inline(never)]
+    fn touch(&mut self, waitable: Waitable) {
+        self.is_unsettled = true;
+        if self.touched.last() != Some(&waitable) {
+            self.touched.push(waitable);
+        }
+    }
+
+    #[inline(always)]
+    fn touch_if_watched(&mut self, key: &QueueKey, queue: &Completions) {
+        if queue.has_fd() {
+            cold_path();
+            self.touch(Waitable::Completions(*key));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    completions: SlotMap<QueueKey, Completions>,
+    events: SlotMap<EventsKey, Events>,
+    counters: SlotMap<CounterKey, Counter>,
+    changes: Changes,
+    drops: DeferredDrops,
+}
+
+impl Queues {
+    /// Makes waiters look again, for a change that shows in no queue.
+    #[inline(always)]
+    pub fn notify(&mut self) {
+        self.changes.has_news = true;
+    }
+
+    /// Asks for a [`settle`](Self::settle) before the lock is released.
+    pub fn unsettle(&mut self) {
+        self.changes.is_unsettled = true;
+    }
+
+    #[inline(always)]
+    pub fn is_unsettled(&self) -> bool {
+        self.changes.is_unsettled
+    }
+
+    /// Brings every wait fd up to date. Returns whether anything was added since the last call.
+    pub fn settle(&mut self) -> bool {
+        for waitable in self.changes.touched.drain(..) {
+            match waitable {
+                Waitable::Completions(key) => self.completions[key].settle(),
+                Waitable::Events(key) => self.events[key].settle(),
+                Waitable::Counter(key) => {
+                    let Counter { value, errors, threshold, readiness } = &mut self.counters[key];
+                    readiness.settle(threshold.is_some_and(|goal| *value >= goal) || *errors > 0);
+                }
+            }
+        }
+        self.changes.is_unsettled = false;
+        mem::take(&mut self.changes.has_news)
+    }
+
+    #[inline(always)]
+    pub fn drop_later(&mut self, buffer: Option<Buffer>) {
+        if let Some(buffer) = buffer {
+            self.defer(buffer);
+        }
+    }
+
+    #[inline(never)]
+    fn defer(&mut self, buffer: Buffer) {
+        self.drops.push(buffer);
+        self.unsettle();
+    }
+
+    pub fn take_drops(&mut self) -> Option<DeferredDrops> {
+        (!self.drops.is_empty()).then(|| mem::take(&mut self.drops))
+    }
+
+    pub fn open_completions(&mut self, size: usize) -> QueueKey {
+        self.completions.insert(Completions::new(size))
+    }
+
+    /// Returns the queue, whose unread entries must be dropped outside the lock.
+    pub fn close_completions(&mut self, key: QueueKey) -> Option<Completions> {
+        self.completions[key].readiness().settle(false);
+        self.completions.remove(key)
+    }
+
+    pub fn completions_fd(&mut self, key: QueueKey) -> Result<WaitFd> {
+        self.changes.touch(Waitable::Completions(key));
+        self.completions[key].wait_fd()
+    }
+
+    #[inline(always)]
+    pub fn completions(&self, key: QueueKey) -> &Completions {
+        &self.completions[key]
+    }
+
+    /// Adds an entry of any kind.
+    pub fn complete(&mut self, key: QueueKey, entry: Completion) {
+        self.completions[key].count(&entry);
+        self.slot(&key).fill(entry);
+    }
+
+    /// Room for an operation's success, which is then built in its place.
+    #[inline(always)]
+    pub fn slot(&mut self, key: &QueueKey) -> Slot<'_, Completion> {
+        let queue = &mut self.completions[*key];
+        self.changes.has_news = true;
+        self.changes.touch_if_watched(key, queue);
+        queue.slot()
+    }
+
+    /// Lets `read` take entries from a queue.
+    #[inline(always)]
+    pub fn read<R>(&mut self, key: &QueueKey, read: impl FnOnce(&mut Completions) -> R) -> R {
+        let queue = &mut self.completions[*key];
+        if queue.has_fd() && queue.is_pending() {
+            cold_path();
+            self.changes.touch(Waitable::Completions(*key));
+        }
+        read(queue)
+    }
+
+    pub fn open_events(&mut self) -> EventsKey {
+        self.events.insert(Events::default())
+    }
+
+    /// Returns the queue, whose unread events must be dropped outside the lock.
+    pub fn close_events(&mut self, key: EventsKey) -> Option<Events> {
+        self.events[key].readiness().settle(false);
+        self.events.remove(key)
+    }
+
+    pub fn events(&mut self, key: EventsKey) -> &mut Events {
+        self.changes.touch(Waitable::Events(key));
+        &mut self.events[key]
+    }
+
+    pub fn report(&mut self, key: EventsKey, event: Event) {
+        self.notify();
+        self.events(key).push(event);
+    }
+
+    pub fn open_counter(&mut self) -> CounterKey {
+        self.counters.insert(Counter::default())
+    }
+
+    pub fn close_counter(&mut self, key: CounterKey) {
+        self.counters[key].readiness.settle(false);
+        self.counters.remove(key);
+    }
+
+    /// A change that a waiter may want needs a [`notify`](Self::notify) too.
+    pub fn counter(&mut self, key: CounterKey) -> &mut Counter {
+        self.changes.touch(Waitable::Counter(key));
+        &mut self.counters[key]
+    }
+
+    /// Counts one operation, if the counter is still open.
+    pub fn count(&mut self, key: CounterKey, succeeded: bool) {
+        if self.counters.contains_key(key) {
+            self.notify();
+            let Counter { value, errors, .. } = self.counter(key);
+            let count = if succeeded { value } else { errors };
+            *count = count.wrapping_add(1);
+        }
+    }
+}

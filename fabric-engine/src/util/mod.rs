@@ -1,0 +1,14 @@
+//! Containers, and the keys by which a worker's objects name each other.
+
+mod fifo;
+mod index_list;
+mod keyed_lists;
+mod keys;
+
+pub(crate) use fifo::Fifo;
+pub(crate) use index_list::{IndexList, Member, Neighbours};
+pub(crate) use keyed_lists::{KeyedLists, LazyLists};
+pub(crate) use keys::{
+    CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey, VectorKey,
+    Word,
+};

@@ -1,0 +1,11 @@
+//! How a link comes to belong to an endpoint. Nothing here does I/O or reads a clock.
+
+mod arbitration;
+mod greeting;
+mod handshake;
+mod pending;
+
+pub(crate) use arbitration::{Verdict, arbitrate, earlier_incarnations, supersession};
+pub(crate) use greeting::Greeting;
+pub(crate) use handshake::{Handshake, Introduction, LinkState};
+pub(crate) use pending::{Candidate, PendingLinks};

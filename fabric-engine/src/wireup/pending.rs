@@ -1,0 +1,131 @@
+//! Links that have arrived but belong to no endpoint yet.
+
+use rustc_hash::FxHashMap;
+use selvedge_core::Address;
+use slotmap::SlotMap;
+
+use super::handshake::{Arrival, Introduction};
+use crate::transport::{LinkId, PortId};
+use crate::util::{EndpointKey, PendingKey};
+use crate::wire::Incarnation;
+
+/// A pending link whose peer has greeted a connectionless endpoint.
+#[derive(Clone)]
+pub(crate) struct Candidate {
+    pub key: PendingKey,
+    pub link: LinkId,
+    pub address: Address,
+    pub introduction: Introduction,
+}
+
+enum Stage {
+    Ungreeted(PortId, Arrival),
+    /// A connection request that the program has yet to answer.
+    Asking,
+    /// It waits for the fate of another link of this endpoint to the same address.
+    Deferred(EndpointKey, Candidate),
+    /// It is of no more use, and waits to be closed.
+    Dismissed,
+}
+
+struct PendingLink {
+    link: LinkId,
+    stage: Stage,
+}
+
+#[derive(Default)]
+pub(crate) struct PendingLinks {
+    links: SlotMap<PendingKey, PendingLink>,
+    keys: FxHashMap<LinkId, PendingKey>,
+    latest: Arrival,
+}
+
+impl PendingLinks {
+    fn next_arrival(&mut self) -> Arrival {
+        self.latest.0 += 1;
+        self.latest
+    }
+
+    /// For an incarnation that is heard of now, in the answer to a greeting.
+    pub fn introduce(&mut self, incarnation: Incarnation) -> Introduction {
+        Introduction { incarnation, arrival: self.next_arrival() }
+    }
+
+    pub fn insert(&mut self, link: LinkId, port: PortId) {
+        let stage = Stage::Ungreeted(port, self.next_arrival());
+        self.keys.insert(link, self.links.insert(PendingLink { link, stage }));
+    }
+
+    /// Takes a link that an endpoint has no more use for, until it is closed.
+    pub fn insert_dismissed(&mut self, link: LinkId) {
+        self.keys.insert(link, self.links.insert(PendingLink { link, stage: Stage::Dismissed }));
+    }
+
+    /// Returns whether it was pending.
+    pub fn remove(&mut self, link: LinkId) -> bool {
+        self.keys.remove(&link).and_then(|key| self.links.remove(key)).is_some()
+    }
+
+    pub fn link(&self, key: PendingKey) -> Option<LinkId> {
+        Some(self.links.get(key)?.link)
+    }
+
+    /// Where and when a link came, if its greeting is still to be read.
+    pub fn ungreeted(&self, link: LinkId) -> Option<(PendingKey, PortId, Arrival)> {
+        let key = *self.keys.get(&link)?;
+        let Stage::Ungreeted(port, arrival) = self.links[key].stage else { return None };
+        Some((key, port, arrival))
+    }
+
+    pub fn ungreeted_at(&self, port: PortId) -> Vec<LinkId> {
+        let is_there =
+            |one: &&PendingLink| matches!(one.stage, Stage::Ungreeted(at, _) if at == port);
+        self.links.values().filter(is_there).map(|one| one.link).collect()
+    }
+
+    /// Whether the link's peer has yet to greet, or to hang up after being told no.
+    pub fn is_awaited(&self, link: LinkId) -> bool {
+        let stage = self.keys.get(&link).map(|key| &self.links[*key].stage);
+        matches!(stage, Some(Stage::Ungreeted(..) | Stage::Dismissed))
+    }
+
+    pub fn ask(&mut self, key: PendingKey) {
+        debug_assert!(matches!(self.links[key].stage, Stage::Ungreeted(..)));
+        self.links[key].stage = Stage::Asking;
+    }
+
+    /// The link of a request that has neither been answered nor given up.
+    pub fn asking(&self, key: PendingKey) -> Option<LinkId> {
+        self.links.get(key).filter(|one| matches!(one.stage, Stage::Asking)).map(|one| one.link)
+    }
+
+    pub fn defer(&mut self, endpoint: EndpointKey, candidate: Candidate) {
+        let key = candidate.key;
+        self.links[key].stage = Stage::Deferred(endpoint, candidate);
+    }
+
+    pub fn deferred(&self, key: PendingKey) -> Option<(EndpointKey, Candidate)> {
+        let Stage::Deferred(endpoint, candidate) = &self.links.get(key)?.stage else { return None };
+        Some((*endpoint, candidate.clone()))
+    }
+
+    pub fn dismiss(&mut self, key: PendingKey) {
+        self.links[key].stage = Stage::Dismissed;
+    }
+}
+
+#[test]
+fn a_request_whose_link_has_gone_is_not_confused_with_the_next_of_that_number() {
+    let (mut pending, link) = (PendingLinks::default(), LinkId(0));
+    let mut ask = || {
+        pending.remove(link);
+        pending.insert(link, PortId(1));
+        assert!(pending.is_awaited(link) && pending.ungreeted_at(PortId(1)) == [link]);
+        let (key, ..) = pending.ungreeted(link).unwrap();
+        pending.ask(key);
+        key
+    };
+    let (first, second) = (ask(), ask());
+    assert_eq!([pending.asking(first), pending.asking(second)], [None, Some(link)]);
+    assert!(!pending.is_awaited(link) && pending.ungreeted(link).is_none());
+}

@@ -1,0 +1,157 @@
+//! Opens and closes endpoints and listeners, and keeps endpoints in step with their address vectors.
+
+use rustc_hash::FxHashSet;
+use selvedge_core::{Address, EndpointOptions, EndpointType, Error, PeerId, Result};
+
+use super::Worker;
+use super::ports::Tenant;
+use crate::endpoint::{Bindings, Endpoint, Lane};
+use crate::transport::Transport;
+use crate::util::{EndpointKey, EventsKey, KeyedLists, VectorKey};
+
+/// What a worker must know of its endpoints, kept so that nothing has to visit them all.
+#[derive(Default)]
+pub(super) struct EndpointIndex {
+    /// The connectionless ones.
+    by_vector: KeyedLists<VectorKey, EndpointKey>,
+    counting_remote_accesses: FxHashSet<EndpointKey>,
+}
+
+impl EndpointIndex {
+    fn insert(&mut self, key: EndpointKey, endpoint: &Endpoint) {
+        if endpoint.kind() != EndpointType::Msg {
+            self.by_vector.push(endpoint.vector(), key);
+        }
+        if endpoint.counts_remote_accesses() {
+            self.counting_remote_accesses.insert(key);
+        }
+    }
+
+    fn remove(&mut self, key: EndpointKey, endpoint: &Endpoint) {
+        if endpoint.kind() != EndpointType::Msg {
+            self.by_vector.remove(endpoint.vector(), key);
+        }
+        self.counting_remote_accesses.remove(&key);
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    fn check_type(&self, kind: EndpointType) -> Result<()> {
+        if self.transport.shape().types.contains(&kind) {
+            Ok(())
+        } else {
+            Err(Error::unsupported(format!(
+                "{kind} endpoints on this domain; open one for that type"
+            )))
+        }
+    }
+
+    /// `beside` is the endpoint whose address it shares, and its lane there.
+    pub fn open_endpoint(
+        &mut self,
+        kind: EndpointType,
+        options: &EndpointOptions,
+        bindings: &Bindings,
+        beside: Option<(EndpointKey, u16)>,
+    ) -> Result<(EndpointKey, Address)> {
+        self.check_type(kind)?;
+        Endpoint::check_options(options)?;
+        let bound = |(address, lane)| (address, Some(lane));
+        let (address, lane) = match (beside, kind, &options.address) {
+            (Some((host, number)), EndpointType::Rdm, None) => {
+                bound(self.share_port(host, number)?)
+            }
+            (Some(_), ..) => {
+                return Err(Error::invalid(
+                    "a lane is reliable, connectionless and binds no address",
+                ));
+            }
+            (None, EndpointType::Msg, None) => (self.transport.anonymous()?, None),
+            (None, EndpointType::Msg, Some(name)) => (self.transport.resolve(name)?, None),
+            (None, _, wanted) => {
+                bound(self.router.ports.bind(&mut self.transport, wanted.as_ref())?)
+            }
+        };
+        tracing::debug!(%address, %kind, "endpoint opened");
+        let (router, place) = (&mut self.router, (address.clone(), lane));
+        let key = router
+            .endpoints
+            .insert_with_key(|key| Endpoint::new(key, kind, place, options, bindings));
+        router.index.insert(key, &router.endpoints[key]);
+        lane.into_iter().for_each(|lane| router.ports.open(lane, Tenant::Endpoint(key)));
+        Ok((key, address))
+    }
+
+    fn share_port(&self, host: EndpointKey, number: u16) -> Result<(Address, Lane)> {
+        let host = self.router.endpoints.get(host).ok_or(Error::Closed)?;
+        host.check_open()?;
+        let lane = host.lane().filter(|_| host.kind() == EndpointType::Rdm);
+        let lane =
+            lane.ok_or(Error::invalid("only a reliable connectionless endpoint has lanes"))?;
+        if self.router.ports.tenant(lane.port, number).is_some() {
+            return Err(Error::invalid(format!("lane {number} of {} is in use", host.address())));
+        }
+        Ok((host.address().clone(), Lane { number, ..lane }))
+    }
+
+    pub fn listen(
+        &mut self,
+        wanted: Option<&Address>,
+        events: EventsKey,
+    ) -> Result<(Address, Lane)> {
+        self.check_type(EndpointType::Msg)?;
+        let (address, lane) = self.router.ports.bind(&mut self.transport, wanted)?;
+        self.router.ports.open(lane, Tenant::Listener(events));
+        Ok((address, lane))
+    }
+
+    /// Frees a lane, and with the last one the address. Requests already reported stay open.
+    pub fn close_lane(&mut self, lane: Lane) {
+        if self.router.ports.close(lane) {
+            self.transport.unbind(lane.port);
+            let cx = &mut self.router.cx;
+            for link in cx.pending.ungreeted_at(lane.port) {
+                cx.pending.remove(link);
+                cx.close_link(&mut self.transport, link);
+            }
+        }
+    }
+
+    /// The first step of closing for good, so that a peer that sees its link die can't connect again.
+    pub fn free_address(&mut self, key: EndpointKey) {
+        self.router.endpoints[key].lane().into_iter().for_each(|lane| self.close_lane(lane));
+    }
+
+    /// Returns the endpoint, which is closed and must be dropped outside the lock.
+    pub fn remove_endpoint(&mut self, key: EndpointKey) -> Option<Endpoint> {
+        self.router
+            .endpoints
+            .remove(key)
+            .inspect(|endpoint| self.router.index.remove(key, endpoint))
+    }
+
+    /// Whether peers' accesses must all pass through the engine, to be counted.
+    pub fn counts_remote_accesses(&self) -> bool {
+        !self.router.index.counting_remote_accesses.is_empty()
+    }
+
+    pub fn insert_peer(&mut self, vector: VectorKey, address: &Address) -> Result<PeerId> {
+        let (address, router) = (self.transport.resolve(address)?, &mut self.router);
+        if let Some(id) = router.cx.vectors[vector].id_of(&address) {
+            return Ok(id);
+        }
+        let id = router.cx.vectors[vector].add(&address)?;
+        for key in router.index.by_vector.iter(&vector) {
+            router.endpoints[key].handle_inserted(&address, id);
+        }
+        Ok(id)
+    }
+
+    pub fn remove_peer(&mut self, vector: VectorKey, id: PeerId) -> Result<()> {
+        let (address, router) = (self.router.cx.vectors[vector].remove(id)?, &mut self.router);
+        for key in router.index.by_vector.iter(&vector) {
+            router.endpoints[key].handle_removed(&mut router.cx, &mut self.transport, &address, id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! A transport, the endpoints on it, their lock, and the progress loop that drives them.
+
+mod endpoints;
+mod monitor;
+mod pacing;
+mod ports;
+mod race;
+mod router;
+mod sync;
+mod tasks;
+
+use std::hint::cold_path;
+use std::mem;
+
+pub(crate) use monitor::{Driven, Locked, Monitor, Pace};
+use pacing::Pacing;
+pub(crate) use router::Router;
+pub(crate) use sync::WaitSet;
+
+use crate::endpoint::{Context, Endpoint};
+use crate::queue::{DeferredDrops, Queues};
+use crate::transport::{Rest, Transport};
+use crate::util::EndpointKey;
+
+pub(crate) struct Worker<T> {
+    pub transport: T,
+    pub router: Router,
+    /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
+    pub honours_more: bool,
+    pacing: Pacing,
+}
+
+impl<T: Transport> Worker<T> {
+    pub fn new(transport: T, router: Router) -> Self {
+        Self { transport, router, honours_more: true, pacing: Pacing::default() }
+    }
+
+    /// An endpoint, and what its methods take.
+    #[inline(always)]
+    pub fn endpoint(&mut self, key: EndpointKey) -> (&mut Endpoint, &mut Context, &mut T) {
+        (&mut self.router.endpoints[key], &mut self.router.cx, &mut self.transport)
+    }
+
+    #[inline(always)]
+    pub fn queues(&mut self) -> &mut Queues {
+        &mut self.router.cx.queues
+    }
+
+    /// Sends what a call left to send.
+    #[inline(always)]
+    pub fn push_out(&mut self) {
+        if self.router.cx.agenda.is_due() {
+            cold_path();
+            self.run_tasks();
+        }
+        self.transport.flush();
+    }
+
+    #[inline(always)]
+    pub fn after_post(&mut self, more_follows: bool) {
+        if self.router.cx.agenda.is_due() {
+            self.catch_up();
+        }
+        if !(more_follows && self.honours_more) {
+            self.transport.flush();
+        }
+    }
+
+    /// If a post was held up, a program that only posts must still get somewhere.
+    #[cold]
+    fn catch_up(&mut self) {
+        self.run_tasks();
+        if self.router.cx.agenda.take_stalled() {
+            self.progress(Pace::Quick);
+        }
+    }
+
+    /// Takes what is cheap to find, and now and then the rest. `has_entries` tells whether the caller
+    /// has something to go on with. Returns whether the transport had news.
+    #[inline(always)]
+    pub fn poll(&mut self, has_entries: impl FnOnce(&Queues) -> bool) -> bool {
+        let is_busy = self.transport.poll(&mut self.router);
+        if self.pacing.is_tick_due(is_busy || has_entries(&self.router.cx.queues)) {
+            self.serve(Pace::Quick);
+        }
+        self.push_out();
+        is_busy
+    }
+
+    #[cold]
+    fn serve(&mut self, pace: Pace) {
+        match pace {
+            Pace::Quick => self.transport.tick(&mut self.router),
+            Pace::Thorough => self.transport.service(&mut self.router),
+        }
+        self.transport.poll(&mut self.router);
+    }
+
+    /// Gives out the entries that now have room.
+    fn relieve(&mut self) {
+        let Router { cx, endpoints, .. } = &mut self.router;
+        let mut backpressured = mem::take(&mut cx.backpressured);
+        backpressured.retain(|key| endpoints[*key].relieve(cx));
+        cx.backpressured = backpressured;
+    }
+}
+
+impl<T: Transport> Driven for Worker<T> {
+    type Deferred = DeferredDrops;
+
+    #[inline(never)]
+    fn progress(&mut self, pace: Pace) -> bool {
+        if pace == Pace::Quick {
+            return self.poll(|_| false);
+        }
+        self.serve(pace);
+        self.push_out();
+        false
+    }
+
+    #[inline(always)]
+    fn is_unsettled(&self) -> bool {
+        self.router.cx.queues.is_unsettled()
+    }
+
+    fn settle(&mut self) -> bool {
+        self.transport.report_flushed(&mut self.router);
+        if !self.router.cx.backpressured.is_empty() {
+            self.relieve();
+            self.push_out();
+            // What just went out may have made more room.
+            self.relieve();
+        }
+        let has_news = self.queues().settle();
+        if !self.router.cx.backpressured.is_empty() {
+            self.queues().unsettle();
+        }
+        has_news
+    }
+
+    fn arm(&mut self) -> Rest {
+        self.transport.flush();
+        self.router.cx.agenda.review();
+        if self.router.cx.agenda.is_due() { Rest::Busy } else { self.transport.arm() }
+    }
+
+    fn take_deferred(&mut self) -> Option<DeferredDrops> {
+        self.queues().take_drops()
+    }
+}

@@ -1,0 +1,244 @@
+//! A worker's lock, and who sleeps where.
+//!
+//! One thread at a time, the driver, sleeps on the transport; other waiters follow on a condition
+//! variable. The progress thread drives only while no caller waits. Whenever the lock is free and
+//! a driver sleeps, either the transport is armed or the driver has been kicked.
+//!
+//! A sleeper that wakes looks quickly first, since that mostly finds the news. If the transport's fd
+//! still needs serving, it ends the next sleep at once.
+
+use std::hint::cold_path;
+use std::time::Instant;
+
+use selvedge_core::provider::Signal;
+
+use super::sync::{Condvar, Mutex, MutexGuard, WaitSet};
+use crate::transport::Rest;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// Mostly without system calls.
+    Quick,
+    /// Also serves the transport's fd.
+    Thorough,
+}
+
+/// What the lock protects.
+pub(crate) trait Driven {
+    /// What must be dropped outside the lock.
+    type Deferred;
+
+    /// Returns whether a quick look found anything.
+    fn progress(&mut self, pace: Pace) -> bool;
+    /// Whether there is anything to settle or to drop, even with nobody asleep.
+    fn is_unsettled(&self) -> bool;
+    /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
+    fn settle(&mut self) -> bool;
+    fn arm(&mut self) -> Rest;
+    fn take_deferred(&mut self) -> Option<Self::Deferred>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Caller,
+    ProgressThread,
+}
+
+struct Driver {
+    role: Role,
+    until: Option<Instant>,
+    kicked: bool,
+}
+
+struct Inner<S> {
+    state: S,
+    driver: Option<Driver>,
+    /// Callers inside `sleep_until`, the driver among them.
+    waiters: usize,
+    stopping: bool,
+}
+
+pub(crate) struct Monitor<S> {
+    inner: Mutex<Inner<S>>,
+    wait_set: WaitSet,
+    followers: Condvar,
+    standby: Condvar,
+}
+
+#[must_use = "release it, or sleepers will not hear of the changes"]
+pub(crate) struct Locked<'a, S> {
+    monitor: &'a Monitor<S>,
+    inner: MutexGuard<'a, Inner<S>>,
+}
+
+impl<S: Driven> Locked<'_, S> {
+    #[inline(always)]
+    pub fn state(&mut self) -> &mut S {
+        &mut self.inner.state
+    }
+
+    #[inline(always)]
+    pub fn release(self) {
+        self.monitor.release(self.inner);
+    }
+}
+
+impl<S: Driven> Monitor<S> {
+    pub fn new(state: S, wait_set: WaitSet) -> Self {
+        let inner = Mutex::new(Inner { state, driver: None, waiters: 0, stopping: false });
+        Self { inner, wait_set, followers: Condvar::default(), standby: Condvar::default() }
+    }
+
+    /// Runs `body` under the lock, then tells sleepers what it changed.
+    #[inline(always)]
+    pub fn with<R>(&self, body: impl FnOnce(&mut S) -> R) -> R {
+        let mut locked = self.lock();
+        let result = body(locked.state());
+        locked.release();
+        result
+    }
+
+    /// [`with`](Self::with) in two halves, for posts: a closure would copy the post it captures.
+    #[inline(always)]
+    pub fn lock(&self) -> Locked<'_, S> {
+        Locked { monitor: self, inner: self.inner.lock() }
+    }
+
+    /// Drives the domain until `check` finds something or the deadline passes.
+    pub fn sleep_until<R>(
+        &self,
+        deadline: Option<Instant>,
+        mut check: impl FnMut(&mut S) -> Option<R>,
+    ) -> Option<R> {
+        self.inner.lock().waiters += 1;
+        let mut pace = Pace::Quick;
+        loop {
+            let mut inner = self.inner.lock();
+
+            inner.state.progress(Pace::Quick);
+            let mut found = check(&mut inner.state);
+            let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if found.is_none() && (is_late || pace == Pace::Thorough) {
+                inner.state.progress(Pace::Thorough);
+                found = check(&mut inner.state);
+            }
+            if found.is_some() || is_late {
+                inner.waiters -= 1;
+                if inner.driver.is_none() {
+                    let next = if inner.waiters > 0 { &self.followers } else { &self.standby };
+                    next.notify_all();
+                }
+                self.release(inner);
+                return found;
+            }
+            pace = self.rest(inner, Role::Caller, deadline);
+        }
+    }
+
+    /// The body of the progress thread.
+    pub fn drive_until_stopped(&self) {
+        let mut pace = Pace::Thorough;
+        loop {
+            let mut inner = self.inner.lock();
+            if inner.stopping {
+                return;
+            }
+            if inner.waiters > 0 {
+                self.followers.notify_all();
+                self.standby.wait(inner, None);
+            } else {
+                if !inner.state.progress(Pace::Quick) && pace == Pace::Thorough {
+                    inner.state.progress(pace);
+                }
+                pace = self.rest(inner, Role::ProgressThread, None);
+            }
+        }
+    }
+
+    pub fn stop(&self) {
+        let mut inner = self.inner.lock();
+        inner.stopping = true;
+        inner.driver.iter_mut().for_each(|driver| self.kick(driver));
+        self.standby.notify_all();
+    }
+
+    /// Unlocks, sleeping if there is nothing to do. Returns how to look next.
+    fn rest(
+        &self,
+        mut inner: MutexGuard<'_, Inner<S>>,
+        role: Role,
+        deadline: Option<Instant>,
+    ) -> Pace {
+        let news = self.publish(&mut inner);
+        let deferred = inner.state.take_deferred();
+        if deferred.is_some() || (news && role == Role::Caller) {
+            drop(inner);
+            return Pace::Quick;
+        }
+        if let Some(driver) = &mut inner.driver {
+            // A caller takes the thread's place, to be woken directly.
+            if driver.role == Role::ProgressThread {
+                self.kick(driver);
+            }
+            self.followers.wait(inner, deadline);
+            return Pace::Quick;
+        }
+        let Rest::Until(timer) = inner.state.arm() else { return Pace::Quick };
+        let until = timer.into_iter().chain(deadline).min();
+        inner.driver = Some(Driver { role, until, kicked: false });
+        drop(inner);
+        let pace = self.wait_set.sleep(until);
+        let mut inner = self.inner.lock();
+        if inner.driver.take().is_some_and(|driver| driver.kicked) {
+            self.wait_set.kick.lower();
+        }
+        pace
+    }
+
+    #[inline(always)]
+    fn release(&self, inner: MutexGuard<'_, Inner<S>>) {
+        if inner.state.is_unsettled() | (inner.waiters > 0) | inner.driver.is_some() {
+            cold_path();
+            self.settle_and_release(inner);
+        }
+    }
+
+    #[inline(never)]
+    fn settle_and_release(&self, mut inner: MutexGuard<'_, Inner<S>>) {
+        self.publish(&mut inner);
+        let deferred = inner.state.take_deferred();
+        drop(inner);
+        drop(deferred);
+    }
+
+    fn publish(&self, inner: &mut Inner<S>) -> bool {
+        let news = inner.state.settle();
+        if inner.waiters > 0 || inner.driver.is_some() {
+            self.tell_sleepers(inner, news);
+        }
+        news
+    }
+
+    fn tell_sleepers(&self, inner: &mut Inner<S>, news: bool) {
+        if news {
+            self.followers.notify_all();
+        }
+        let Some(driver) = inner.driver.as_mut().filter(|driver| !driver.kicked) else { return };
+        let must_wake = (news && driver.role == Role::Caller)
+            || match inner.state.arm() {
+                Rest::Until(timer) => {
+                    timer.is_some_and(|at| driver.until.is_none_or(|until| at < until))
+                }
+                _ => true,
+            };
+        if must_wake {
+            self.kick(driver);
+        }
+    }
+
+    fn kick(&self, driver: &mut Driver) {
+        if !std::mem::replace(&mut driver.kicked, true) {
+            self.wait_set.kick.raise();
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Takes the transport's news to the endpoint and the peer that it concerns.
+#![allow(unsafe_code)]
+
+use std::hint::cold_path;
+use std::ptr;
+use std::sync::Arc;
+
+use selvedge_core::provider::{Rejecter, Span};
+use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId};
+use slotmap::SlotMap;
+
+use super::endpoints::EndpointIndex;
+use super::ports::{Ports, Tenant};
+use crate::endpoint::{Context, Endpoint};
+use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Subject, Ticket, sealed};
+use crate::util::{EndpointKey, PeerKey, Word};
+use crate::wire::{Frame, FrameHeader};
+use crate::wireup::{Candidate, Greeting, Handshake, Introduction};
+
+/// Room for bytes that have nowhere to go, such as those of a refused write.
+const SPARE: usize = 64 << 10;
+
+/// All of a worker but its transport.
+pub(crate) struct Router {
+    pub cx: Context,
+    pub endpoints: SlotMap<EndpointKey, Endpoint>,
+    pub(super) index: EndpointIndex,
+    pub(super) ports: Ports,
+    /// The domain's serial number, for the ids of connection requests.
+    domain: u64,
+    rejecter: Arc<dyn Rejecter>,
+}
+
+impl Router {
+    pub fn new(cx: Context, domain: u64, rejecter: Arc<dyn Rejecter>) -> Self {
+        let (endpoints, index, ports) = Default::default();
+        Self { cx, endpoints, index, ports, domain, rejecter }
+    }
+
+    /// The owner of a link, unless that is pending or closed.
+    #[inline(always)]
+    pub(super) fn owner(&mut self, link: LinkId) -> Option<(&mut Endpoint, &mut Context, PeerKey)> {
+        let (endpoint, peer) = self.cx.links.get(link)?;
+        Some((&mut self.endpoints[endpoint], &mut self.cx, peer))
+    }
+
+    /// Takes a frame from a pending link. Only the first counts.
+    #[inline(never)]
+    fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        let Some((key, port, arrival)) = self.cx.pending.ungreeted(link) else { return };
+        let admitted = Greeting::parse(header, payload).and_then(|greeting| {
+            let introduction = Introduction { incarnation: greeting.incarnation, arrival };
+            self.admit(
+                port,
+                Candidate { key, link, address: greeting.address.clone(), introduction },
+                greeting,
+            )
+        });
+        if let Err(reason) = admitted {
+            tracing::warn!(reason, "turned a peer away");
+            self.cx.refuse(key, Frame::TurnAway, reason.into_bytes());
+        }
+    }
+
+    /// The error is what to tell the dialer.
+    fn admit(
+        &mut self,
+        port: PortId,
+        candidate: Candidate,
+        greeting: Greeting,
+    ) -> Result<(), String> {
+        let Greeting { endpoint_type, lane, address, private_data, .. } = greeting;
+        let (tenant, bound) =
+            self.ports.tenant(port, lane).ok_or_else(|| format!("its lane {lane} is not open"))?;
+        let own_type = match tenant {
+            Tenant::Endpoint(key) => self.endpoints[key].kind(),
+            Tenant::Listener(_) => EndpointType::Msg,
+        };
+        match tenant {
+            _ if own_type != endpoint_type => {
+                return Err(format!("its endpoint type is {own_type}, not {endpoint_type}"));
+            }
+            Tenant::Endpoint(key) => {
+                tracing::debug!(%address, "peer connected");
+                self.endpoints[key].handle_greeting(&mut self.cx, candidate);
+            }
+            Tenant::Listener(events) => {
+                self.cx.pending.ask(candidate.key);
+                let (id, rejecter) =
+                    (ObjectId::new(self.domain, candidate.key.word()), self.rejecter.clone());
+                let request =
+                    ConnectRequest::new(id, bound.clone(), address, private_data, rejecter);
+                self.cx.queues.report(events, Event::new(0, EventKind::ConnectRequest(request)));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl sealed::Engine for Router {}
+
+impl Sink for Router {
+    fn accepted(&mut self, link: LinkId, port: PortId) {
+        self.cx.pending.insert(link, port);
+    }
+
+    fn met(&mut self, link: LinkId, port: PortId, address: Address) {
+        if let Some((Tenant::Endpoint(key), _)) = self.ports.tenant(port, 0) {
+            self.endpoints[key].attach(&mut self.cx, link, address, Handshake::default());
+        }
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        if let Some((endpoint, cx, peer)) = self.owner(link) {
+            endpoint.handle_frame(cx, peer, header, payload);
+        } else {
+            cold_path();
+            // Built anew, so that only this branch needs it in memory.
+            let FrameHeader([control, first, second]) = header;
+            self.greet(link, FrameHeader([control, first, second]), payload);
+        }
+    }
+
+    fn begin_frame(
+        &mut self,
+        link: LinkId,
+        header: FrameHeader,
+        start: Span<'_>,
+        len: usize,
+    ) -> Option<Remainder> {
+        let ((endpoint, cx, peer), (frame, _, body)) =
+            (self.owner(link)?, Frame::decode(header, start)?);
+        let mut rest = Remainder { frame, len: len.checked_sub(start.len())? + body.len() };
+        rest.advance(body.len()).filter(|()| endpoint.is_open_to(peer))?;
+        endpoint.handle_frame(cx, peer, header, start);
+        Some(rest)
+    }
+
+    fn resume_frame(
+        &mut self,
+        link: LinkId,
+        rest: &mut Remainder,
+        fill: impl FnOnce(&mut Blank<'_>),
+    ) {
+        let (mut owner, mut spare, left) = (self.owner(link), Vec::new(), rest.len);
+        let room = owner
+            .as_mut()
+            .and_then(|(endpoint, cx, peer)| endpoint.room_for_part(cx, *peer, rest.frame));
+        let room = room.filter(|room| !room.is_empty()).unwrap_or_else(|| {
+            spare.resize(SPARE, 0);
+            ptr::from_mut(&mut spare[..])
+        });
+        let take = |bytes: Span<'_>| {
+            if let Some((endpoint, cx, peer)) = owner {
+                endpoint.handle_part(cx, peer, rest.frame, bytes);
+            }
+            rest.advance(bytes.len());
+        };
+        // SAFETY: the room is `spare`, or stays as `room_for_part` says.
+        unsafe { Blank::lend(room, left, fill, take) }
+    }
+
+    fn writable(&mut self, link: LinkId) {
+        if let Some((endpoint, cx, peer)) = self.owner(link) {
+            endpoint.wake(cx, peer);
+        }
+    }
+
+    fn settled(&mut self, link: LinkId, frames: u64) {
+        if let Some((endpoint, cx, peer)) = self.owner(link) {
+            endpoint.handle_settled(cx, peer, frames);
+        }
+    }
+
+    fn retried(&mut self, link: LinkId) {
+        if let Some((endpoint, ..)) = self.owner(link) {
+            endpoint.count_retry();
+        }
+    }
+
+    fn moved(&mut self, Ticket(endpoint, subject): Ticket, succeeded: bool) {
+        let Some(endpoint) = self.endpoints.get_mut(endpoint) else { return };
+        match subject {
+            Subject::Op(key) => endpoint.handle_moved(&mut self.cx, key, succeeded),
+            Subject::Rndv(key) => endpoint.handle_pulled(&mut self.cx, key, succeeded),
+        }
+    }
+
+    fn is_awaited(&mut self, link: LinkId) -> bool {
+        match self.owner(link) {
+            Some((endpoint, _, peer)) => endpoint.awaits(peer),
+            None => self.cx.pending.is_awaited(link),
+        }
+    }
+
+    fn down(&mut self, link: LinkId, cause: Cause) {
+        match self.owner(link) {
+            Some((endpoint, cx, peer)) => endpoint.handle_down(cx, peer, cause),
+            None => self.cx.agenda.tasks().failed.push((link, cause)),
+        }
+    }
+}

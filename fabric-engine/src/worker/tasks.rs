@@ -1,0 +1,72 @@
+//! Works through the agenda, a bounded share at a time.
+
+use std::mem;
+
+use super::Worker;
+use crate::endpoint::PULL_BURST;
+use crate::transport::Transport;
+use crate::wire::{Frame, Grant};
+
+impl<T: Transport> Worker<T> {
+    #[inline(never)]
+    pub(super) fn run_tasks(&mut self) {
+        for (link, offer) in self.router.cx.agenda.tasks().spent_offers.drain(..) {
+            self.transport.retract(link, offer);
+        }
+        self.tear_down_failed();
+        self.answer_pending();
+        self.run_pulls();
+        self.run_races();
+        for _ in 0..self.router.cx.agenda.tasks().ready.len() {
+            let link = self.router.cx.agenda.tasks().ready.pop_front();
+            if let Some((endpoint, cx, peer)) = link.and_then(|link| self.router.owner(link)) {
+                endpoint.pump_woken(cx, &mut self.transport, peer);
+            }
+        }
+        self.router.cx.agenda.review();
+    }
+
+    fn tear_down_failed(&mut self) {
+        for (link, cause) in mem::take(&mut self.router.cx.agenda.tasks().failed) {
+            if let Some((endpoint, cx, peer)) = self.router.owner(link) {
+                endpoint.tear_down(cx, &mut self.transport, peer, cause);
+            } else if self.router.cx.pending.remove(link) {
+                self.router.cx.close_link(&mut self.transport, link);
+            }
+        }
+    }
+
+    fn answer_pending(&mut self) {
+        let cx = &mut self.router.cx;
+        for key in mem::take(&mut cx.agenda.tasks().rivals) {
+            let Some((endpoint, candidate)) = cx.pending.deferred(key) else { continue };
+            match self
+                .router
+                .endpoints
+                .get_mut(endpoint)
+                .filter(|endpoint| endpoint.lane().is_some())
+            {
+                Some(endpoint) => endpoint.handle_greeting(cx, candidate),
+                None => cx.refuse(key, Frame::TurnAway, b"it closed".into()),
+            }
+        }
+        for (key, frame, body) in cx.agenda.tasks().refusals.drain(..) {
+            if let Some(link) = cx.pending.link(key) {
+                frame.encode(Grant::default(), (&body).into(), |frame| {
+                    self.transport.send(link, frame)
+                });
+            }
+        }
+    }
+
+    fn run_pulls(&mut self) {
+        let (cx, mut budget) = (&mut self.router.cx, PULL_BURST);
+        while budget > 0
+            && let Some((endpoint, key)) = cx.agenda.tasks().pulls.pop_front()
+        {
+            if let Some(endpoint) = self.router.endpoints.get_mut(endpoint) {
+                budget = budget.saturating_sub(endpoint.pull(cx, &mut self.transport, key));
+            }
+        }
+    }
+}
