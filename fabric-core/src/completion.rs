@@ -1,6 +1,8 @@
+use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
 
+use crate::provider::Span;
 use crate::{Address, Buffer, Error, Failure, Label, PeerId, Result};
 
 /// What a [`Completion`] reports.
@@ -236,6 +238,17 @@ impl Completion {
         self
     }
 
+    /// Copies as much of a message as fits to the start of its buffer.
+    #[inline(always)]
+    pub fn write(&mut self, bytes: Span<'_>) {
+        if let Some(buffer) = &mut self.owned.buffer
+            && !buffer.try_write(bytes)
+        {
+            cold_path();
+            buffer.write_at(0, bytes);
+        }
+    }
+
     /// Makes it a failure.
     pub fn with_error(mut self, error: Error) -> Self {
         self.owned.rare = Some(Box::new(Rare::Error(error)));
@@ -253,8 +266,9 @@ impl Completion {
 impl Drop for Completion {
     #[inline(always)]
     fn drop(&mut self) {
+        // It can't unwind, which spares a loop that drops entries the code to go on after a panic.
         #[inline(never)]
-        fn release(owned: &mut Owned) {
+        extern "C" fn release(owned: &mut Owned) {
             *owned = Owned::default();
         }
         let Owned { buffer, stranger, rare } = &*self.owned;

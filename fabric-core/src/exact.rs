@@ -106,9 +106,9 @@ impl<T, S: Signal> ExactQueue<T, S> {
         self.newer.push(entry);
     }
 
-    /// Makes room for an entry, which is then built in its place.
+    /// Room for an entry, which is then built in its place, unless the queue would have to grow.
     #[inline(always)]
-    pub fn slot(&mut self) -> Slot<'_, T> {
+    pub fn spare_slot(&mut self) -> Option<Slot<'_, T>> {
         Slot::after(&mut self.newer)
     }
 

@@ -52,6 +52,12 @@ impl Label {
         (self.present & Self::TAG != 0).then_some(self.tag)
     }
 
+    /// The same tag, alone.
+    #[inline(always)]
+    pub fn without_data(self) -> Self {
+        Self { tag: self.tag, data: 0, present: self.present & Self::TAG }
+    }
+
     /// The remote CQ data.
     #[inline]
     pub fn data(self) -> Option<u64> {

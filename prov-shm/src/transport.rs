@@ -147,6 +147,11 @@ impl Transport for ShmTransport {
     }
 
     #[inline(always)]
+    fn needs_flush(&self) -> bool {
+        self.rings.needs_flush()
+    }
+
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let busy = self.rings.poll(sink, &mut Bells(&self.links));
         if self.rings.has_deaths() {

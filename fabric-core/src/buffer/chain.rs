@@ -52,10 +52,13 @@ impl Buffer {
         part.span_at(part.len() - (chain.ends[index] - position))
     }
 
+    /// The selected range, in one run.
     #[cold]
     pub(super) fn flat_copy(&self) -> &[u8] {
         let Owner::Chain(chain) = &self.0.owner else { return &[] };
-        chain.flat.get_or_init(|| chain.parts.iter().flat_map(Buffer::gather).collect())
+        let whole =
+            chain.flat.get_or_init(|| chain.parts.iter().flat_map(Buffer::gather).collect());
+        &whole[self.0.offset..][..self.0.len]
     }
 
     #[cold]

@@ -249,7 +249,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         let Header { base, offset, len, .. } = **self.0;
         if base.is_null() {
-            return &self.flat_copy()[offset..offset + len];
+            return self.flat_copy();
         }
         // SAFETY: the range is initialised and alive, and writing it needs `&mut self`.
         unsafe { slice::from_raw_parts(base.add(offset), len) }

@@ -98,6 +98,22 @@ impl Shelves {
     fn new(is_closed: bool) -> Self {
         Self { classes: std::array::from_fn(|_| Class::default()), bytes: 0, is_closed }
     }
+
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Option<Buffer> {
+        Some(lend(self.classes.get_mut(class_of(len))?.free.pop()?, len))
+    }
+}
+
+#[inline(always)]
+fn class_of(len: usize) -> usize {
+    (len.saturating_sub(1) | (SMALLEST_CLASS - 1)).ilog2() as usize + 1
+}
+
+#[inline(always)]
+fn lend(mut header: Box<Header>, len: usize) -> Buffer {
+    (header.offset, header.len, header.capacity) = (0, len, len);
+    Buffer::of(header)
 }
 
 /// Buffers in power-of-two size classes. It grows up to a cap, and keeps what it has mapped.
@@ -122,24 +138,26 @@ impl Pool {
     }
 
     /// A buffer of `len` bytes. With the pool at its cap, a free one of a larger class serves.
-    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         self.origin.check()?;
-        let class = (len.max(SMALLEST_CLASS) - 1).ilog2() as usize + 1;
-        let free = self.shelves.lock().classes.get_mut(class).and_then(|shelf| shelf.free.pop());
-        let mut header = match free {
-            Some(header) => header,
-            None => self.supply(class, len)?,
-        };
-        (header.offset, header.len, header.capacity) = (0, len, len);
-        Ok(Buffer::of(header))
+        let mut shelves = self.shelves.lock();
+        match shelves.take(len) {
+            Some(buffer) => Ok(buffer),
+            None => Ok(lend(self.supply(&mut shelves, len)?, len)),
+        }
+    }
+
+    /// The same, if one is free and that means no wait for a lock.
+    #[inline(always)]
+    pub fn alloc_at_once(&self, len: usize) -> Option<Buffer> {
+        self.shelves.lock_if_favoured()?.take(len)
     }
 
     /// A buffer for a class that has none free.
     #[cold]
-    fn supply(&self, class: usize, len: usize) -> Result<Box<Header>> {
-        let mut shelves = self.shelves.lock();
-        let cut = if class < shelves.classes.len() { self.cut(&mut shelves, class)? } else { None };
+    fn supply(&self, shelves: &mut Shelves, len: usize) -> Result<Box<Header>> {
+        let class = class_of(len);
+        let cut = if class < shelves.classes.len() { self.cut(shelves, class)? } else { None };
         cut.or_else(|| shelves.classes[class..].iter_mut().find_map(|larger| larger.free.pop()))
             .ok_or(Error::PoolExhausted { len, cap: self.cap })
     }

@@ -9,17 +9,21 @@
 use std::hint::cold_path;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::threads::{
-    AtomicUsize, FIRST_RUN, RawMutex, SEATS, UnsafeCell, can_fence_others, fence_others,
+    AtomicPtr, AtomicUsize, FIRST_RUN, RawMutex, SEATS, UnsafeCell, can_fence_others, fence_others,
     light_fence, thread_id, wait_until,
 };
 
 const LONGEST_RUN: u32 = 1 << 20;
-/// The index of a seat that no thread is given.
-const NOBODY: usize = 0;
-/// Added to a seat's thread id, which is even, while that thread holds the lock.
+
+/// Holds its thread's id, or 0 until it is given out. It is that thread's for good, since that may be
+/// about to mark it at any time.
+type Seat = AtomicUsize;
+/// Added to the id, which is even, while that thread holds the lock.
 const INSIDE: usize = 1;
 
 /// Who has lately taken the mutex.
@@ -31,10 +35,9 @@ struct History {
 
 /// A mutex that is almost free for a thread that has it to itself.
 pub struct BiasedLock<T> {
-    /// The index of the favourite's seat. It changes only under the mutex.
-    favoured: AtomicUsize,
-    /// A seat is its thread's for good, since that may be about to mark it at any time.
-    seats: [AtomicUsize; SEATS],
+    /// The favourite's seat, or else the first, which nobody is given. It changes only under the mutex.
+    favoured: AtomicPtr<Seat>,
+    seats: Arc<[Seat; SEATS]>,
     mutex: RawMutex,
     history: UnsafeCell<History>,
     value: UnsafeCell<T>,
@@ -48,44 +51,63 @@ impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         // The first call is slow, and is better made here than between two messages.
         can_fence_others();
+        let seats: Arc<[Seat; SEATS]> = Arc::new(std::array::from_fn(|_| Seat::default()));
         Self {
-            favoured: AtomicUsize::new(NOBODY),
-            seats: std::array::from_fn(|_| AtomicUsize::new(0)),
+            favoured: AtomicPtr::new(ptr::from_ref(&seats[0]).cast_mut()),
+            seats,
             mutex: RawMutex::new(),
             history: UnsafeCell::new(History { thread: 0, run: 0, run_needed: FIRST_RUN }),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Waits for the lock. A thread that holds it already waits for ever.
+    /// Takes the lock if this thread is its favourite, which no thread of a forked child is.
     #[inline(always)]
-    pub fn lock(&self) -> BiasedGuard<'_, T> {
-        let (thread, favoured) = (thread_id(), self.favoured.load(Relaxed));
-        let seat = &self.seats[favoured % SEATS];
+    pub fn lock_if_favoured(&self) -> Option<BiasedGuard<'_, T>> {
+        let (seat, thread) = (self.favoured(), thread_id());
         if seat.load(Relaxed) == thread {
             seat.store(thread + INSIDE, Relaxed);
             // With `fence_others`, either this sees the favour end or the other thread sees the mark.
             light_fence();
-            if self.favoured.load(Relaxed) == favoured {
-                return BiasedGuard { lock: self, seat: Some(seat), lent: PhantomData };
+            if ptr::eq(self.favoured(), seat) {
+                return Some(BiasedGuard { lock: self, seat: Some(seat), lent: PhantomData });
             }
             seat.store(thread, Release);
         }
         cold_path();
-        BiasedGuard { lock: self, seat: self.lock_mutex(), lent: PhantomData }
+        None
+    }
+
+    /// Waits for the lock. A thread that holds it already waits for ever.
+    #[inline(always)]
+    pub fn lock(&self) -> BiasedGuard<'_, T> {
+        match self.lock_if_favoured() {
+            Some(guard) => guard,
+            None => BiasedGuard { lock: self, seat: self.lock_mutex(), lent: PhantomData },
+        }
+    }
+
+    #[inline(always)]
+    fn favoured(&self) -> &Seat {
+        // SAFETY: it always points to one of the seats.
+        unsafe { &*self.favoured.load(Relaxed) }
+    }
+
+    fn favour(&self, seat: &Seat) {
+        self.favoured.store(ptr::from_ref(seat).cast_mut(), Relaxed);
     }
 
     /// Returns the caller's seat if it has become the favourite, and otherwise keeps the mutex.
     #[inline(never)]
-    fn lock_mutex(&self) -> Option<&AtomicUsize> {
+    fn lock_mutex(&self) -> Option<&Seat> {
         self.mutex.lock();
         // SAFETY: the mutex guards the history.
         let (history, thread) = (unsafe { &mut *self.history.get() }, thread_id());
-        let favoured = self.favoured.load(Relaxed);
-        if favoured != NOBODY {
-            self.favoured.store(NOBODY, Relaxed);
+        let (favoured, [nobody, seats @ ..]) = (self.favoured(), &*self.seats);
+        if !ptr::eq(favoured, nobody) {
+            self.favour(nobody);
             fence_others();
-            wait_until(|| self.seats[favoured].load(Acquire) & INSIDE == 0);
+            wait_until(|| favoured.load(Acquire) & INSIDE == 0);
             history.run_needed = LONGEST_RUN.min(2 * history.run_needed);
         }
         history.run = if history.thread == thread { history.run + 1 } else { 1 };
@@ -94,13 +116,13 @@ impl<T> BiasedLock<T> {
             return None;
         }
         history.run = 0;
-        let is_free = |index: &usize| [0, thread].contains(&self.seats[*index].load(Relaxed));
-        let index = (NOBODY + 1..SEATS).find(is_free).filter(|_| can_fence_others())?;
-        self.seats[index].store(thread + INSIDE, Relaxed);
-        self.favoured.store(index, Relaxed);
+        let is_free = |seat: &&Seat| [0, thread].contains(&seat.load(Relaxed));
+        let seat = seats.iter().find(is_free).filter(|_| can_fence_others())?;
+        seat.store(thread + INSIDE, Relaxed);
+        self.favour(seat);
         // SAFETY: it was locked above, and the history is not used again.
         unsafe { self.mutex.unlock() };
-        Some(&self.seats[index])
+        Some(seat)
     }
 }
 
@@ -109,7 +131,7 @@ impl<T> BiasedLock<T> {
 pub struct BiasedGuard<'a, T> {
     lock: &'a BiasedLock<T>,
     /// `None` if it holds the mutex instead.
-    seat: Option<&'a AtomicUsize>,
+    seat: Option<&'a Seat>,
     /// Keeps it on its thread.
     lent: PhantomData<*mut T>,
 }

@@ -1,7 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{ptr, thread};
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -9,16 +9,24 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::provider::OsContext;
 use crate::{Error, Result};
 
-static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Each fork adds so much to the count, which is more than any address has.
+const FORK: usize = 1 << (usize::BITS / 4 * 3);
+static FORKS: AtomicUsize = AtomicUsize::new(0);
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn count_fork() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
+    FORKS.fetch_add(FORK, Ordering::Relaxed);
+}
+
+/// Changes at each fork after the first call to [`Origin::current`].
+#[inline(always)]
+pub(super) fn forks() -> usize {
+    FORKS.load(Ordering::Relaxed)
 }
 
 /// The process that made an object. Checking it costs one load and no system call.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+pub struct Origin(usize);
 
 impl Origin {
     /// This process.
@@ -29,13 +37,13 @@ impl Origin {
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
             WATCHING.store(true, Ordering::Release);
         }
-        Self(FORKS.load(Ordering::Relaxed))
+        Self(forks())
     }
 
     /// Whether this process is a forked descendant of that one.
     #[inline]
     pub fn is_inherited(self) -> bool {
-        self.0 != FORKS.load(Ordering::Relaxed)
+        self.0 != forks()
     }
 
     /// Fails with [`Error::Forked`] in a forked descendant.

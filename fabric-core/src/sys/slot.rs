@@ -7,16 +7,15 @@ pub struct Slot<'a, T>(&'a mut Vec<T>);
 
 impl<'a, T> Slot<'a, T> {
     #[inline(always)]
-    pub(crate) fn after(items: &'a mut Vec<T>) -> Self {
-        items.reserve(1);
-        Self(items)
+    pub(crate) fn after(items: &'a mut Vec<T>) -> Option<Self> {
+        (items.len() != items.capacity()).then_some(Self(items))
     }
 
     /// Adds the item, and lends it back.
     #[inline(always)]
     pub fn fill(self, item: T) -> &'a mut T {
         let len = self.0.len();
-        // SAFETY: the room was reserved, and is initialised before it is counted.
+        // SAFETY: the room is there, and is initialised before it is counted.
         unsafe {
             let place = self.0.as_mut_ptr().add(len);
             place.write(item);

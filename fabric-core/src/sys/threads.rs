@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(super) use std::cell::UnsafeCell;
-pub(super) use std::sync::atomic::AtomicUsize;
+pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::atomic::{AtomicU8, Ordering, compiler_fence};
 use std::thread;
 use std::time::Duration;
@@ -36,9 +36,15 @@ impl RawMutex {
     }
 }
 
-/// An even number, not 0, that no other live thread has: the address of its control block.
+/// An even number, not 0, that no other live thread has, nor any thread that this process was forked from.
 #[inline(always)]
 pub(super) fn thread_id() -> usize {
+    control_block().wrapping_add(super::process::forks())
+}
+
+/// The address of this thread's control block.
+#[inline(always)]
+fn control_block() -> usize {
     // A thread-local variable would cost a call in a shared library.
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the ABI has the block's first word point to itself.

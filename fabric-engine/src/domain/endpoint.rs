@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use selvedge_core::{
 };
 
 use super::Shared;
-use crate::endpoint::{self, Bindings, Context, Payload, Refused};
+use crate::endpoint::{self, Bindings, Context, Emitted, EndpointPtr, Payload, Refused};
 use crate::transport::{Direction, Transport};
 use crate::util::EndpointKey;
-use crate::worker::Worker;
+use crate::worker::{Locked, Worker};
 
 /// How long dropping an endpoint waits for its sends.
 const DROP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,6 +20,7 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct EndpointHandle<T: Transport> {
     shared: Shared<T>,
     key: EndpointKey,
+    ptr: EndpointPtr,
     address: Address,
     peers: Arc<dyn AddressVector>,
     /// Keeps the queues and counters alive.
@@ -49,9 +51,11 @@ impl<T: Transport> EndpointHandle<T> {
             Some((host, lane)) => Some((shared.own(host.id(), "endpoint")?, *lane)),
             None => None,
         };
-        let (key, address) =
-            shared.act(|worker| worker.open_endpoint(kind, &options, &bindings, beside))?;
-        Ok(Self { shared: shared.clone(), key, address, peers, _options: options })
+        let (key, ptr, address) = shared.act(|worker| {
+            let endpoint = worker.open_endpoint(kind, &options, &bindings, beside)?;
+            Ok((endpoint.key(), endpoint.ptr(), endpoint.address().clone()))
+        })?;
+        Ok(Self { shared: shared.clone(), key, ptr, address, peers, _options: options })
     }
 
     /// Runs a post under the lock. The caller has checked the origin.
@@ -62,10 +66,9 @@ impl<T: Transport> EndpointHandle<T> {
         body: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> R,
     ) -> R {
         let mut locked = self.shared.monitor.lock();
-        let (endpoint, cx, transport) = locked.state().endpoint(self.key);
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let result = body(endpoint, cx, transport);
-        locked.state().after_post(more_follows);
-        locked.release();
+        end_post(locked, more_follows);
         result
     }
 
@@ -75,27 +78,45 @@ impl<T: Transport> EndpointHandle<T> {
         body: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> Result<R>,
     ) -> Result<R> {
         self.shared.act(|worker| {
-            let (endpoint, cx, transport) = worker.endpoint(self.key);
+            let (endpoint, cx, transport) = worker.endpoint(self.ptr);
             body(endpoint, cx, transport)
         })
     }
 
-    /// As [`post`](Self::post) does it, but a closure would copy the message that it captures.
+    /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
     #[inline(always)]
-    fn send_one<P: Payload, E>(
+    fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
+        let mut locked = self.shared.monitor.lock_if_favoured()?;
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let Some(emitted) = endpoint.emit(cx, transport, message, !message.post.more) else {
+            cold_path();
+            return None;
+        };
+        Some((locked, emitted))
+    }
+
+    #[inline(always)]
+    fn end_send<E>(
         &self,
-        message: Message<P>,
-        refuse: impl FnOnce(Refused<P>) -> E,
+        (mut locked, emitted): (Locked<'_, Worker<T>>, Emitted),
+        message: Message<impl Payload>,
     ) -> Result<(), E> {
+        let (more_follows, (endpoint, cx, transport)) =
+            (message.post.more, locked.state().endpoint(self.ptr));
+        endpoint.end_send(cx, transport.shape(), emitted, message);
+        end_post(locked, more_follows);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn lock_and_send<P: Payload, E: From<Refused<P>>>(&self, message: Message<P>) -> Result<(), E> {
         if self.shared.origin.is_inherited() {
-            return Err(refuse(Refused { error: Error::Forked, message }));
+            return Err(Refused { error: Error::Forked, message }.into());
         }
-        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
-        let (endpoint, cx, transport) = locked.state().endpoint(self.key);
-        let sent = endpoint.send(cx, transport, message, !more_follows).map_err(refuse);
-        locked.state().after_post(more_follows);
-        locked.release();
-        sent
+        let more_follows = message.post.more;
+        self.post(more_follows, |endpoint, cx, transport| {
+            Ok(endpoint.send(cx, transport, message, !more_follows)?)
+        })
     }
 
     fn rma(&self, rma: Rma, direction: Direction) -> Result<(), Failure> {
@@ -114,16 +135,30 @@ impl<T: Transport> EndpointHandle<T> {
         is_ready: fn(&endpoint::Endpoint, &Context) -> bool,
         finish: fn(&mut endpoint::Endpoint, &mut Context, &mut T) -> R,
     ) -> Result<R> {
-        self.shared.with(|worker| worker.endpoint(self.key).0.begin_close())?;
+        self.shared.with(|worker| worker.endpoint(self.ptr).0.begin_close())?;
         self.shared.wait(Some(timeout), |worker| {
-            let (endpoint, cx, _) = worker.endpoint(self.key);
+            let (endpoint, cx, _) = worker.endpoint(self.ptr);
             is_ready(endpoint, cx).then_some(())
         })?;
         self.shared.with(|worker| {
             worker.free_address(self.key);
-            let (endpoint, cx, transport) = worker.endpoint(self.key);
+            let (endpoint, cx, transport) = worker.endpoint(self.ptr);
             finish(endpoint, cx, transport)
         })
+    }
+}
+
+/// Ties up what a post has left, and unlocks.
+#[inline(always)]
+fn end_post<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
+    #[inline(never)]
+    fn tie_up<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
+        locked.state().after_post(more_follows);
+        locked.release();
+    }
+    if locked.state().has_loose_ends() {
+        cold_path();
+        tie_up(locked, more_follows);
     }
 }
 
@@ -141,15 +176,24 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn send(&self, message: Message) -> Result<(), Failure> {
-        self.send_one(message, |refused| Failure::new(refused.error, refused.message.payload))
+        match self.emit(&message) {
+            Some(emitted) => self.end_send(emitted, message),
+            None => self.lock_and_send(message),
+        }
     }
 
     fn inject(&self, message: Message<&[u8]>) -> Result<()> {
-        self.send_one(message.silent(), |refused| refused.error)
+        match self.emit(&message) {
+            Some(emitted) => self.end_send(emitted, message.silent()),
+            None => self.lock_and_send(message.silent()),
+        }
     }
 
     fn send_copy(&self, message: Message<&[u8]>) -> Result<()> {
-        self.send_one(message, |refused| refused.error)
+        match self.emit(&message) {
+            Some(emitted) => self.end_send(emitted, message),
+            None => self.lock_and_send(message),
+        }
     }
 
     fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
@@ -168,21 +212,20 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
-        if self.shared.origin.is_inherited() {
-            return Err(Failure::new(Error::Forked, receive.into_buffer()));
-        }
-        let mut locked = self.shared.monitor.lock();
-        let (endpoint, cx, transport) = locked.state().endpoint(self.key);
-        let posted = match endpoint.admit_recv(cx, transport, &receive) {
-            Ok(found) => {
-                endpoint.recv(cx, transport, receive, found);
-                Ok(())
-            }
-            Err(error) => Err(Failure::new(error, receive.into_buffer())),
+        let mut locked = match self.shared.lock() {
+            Ok(locked) => locked,
+            Err(error) => return Err(Failure::new(error, receive.into_buffer())),
         };
-        locked.state().after_post(false);
-        locked.release();
-        posted
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        match endpoint.admit_recv(cx, transport, &receive) {
+            Ok(found) => endpoint.recv(cx, transport, receive, found),
+            Err(error) => {
+                end_post(locked, false);
+                return Err(Failure::new(error, receive.into_buffer()));
+            }
+        }
+        end_post(locked, false);
+        Ok(())
     }
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
@@ -200,7 +243,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
 
     fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
         let look = |worker: &mut Worker<T>| {
-            let (endpoint, cx, _) = worker.endpoint(self.key);
+            let (endpoint, cx, _) = worker.endpoint(self.ptr);
             endpoint.peek(cx, peek)
         };
         if peek.passive { self.shared.with(look)? } else { self.shared.drive(look)? }
@@ -265,7 +308,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn statistics(&self) -> Result<Statistics> {
-        self.shared.with(|worker| worker.endpoint(self.key).0.statistics())
+        self.shared.with(|worker| worker.endpoint(self.ptr).0.statistics())
     }
 }
 

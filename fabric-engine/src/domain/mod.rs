@@ -65,8 +65,10 @@ impl<T: Transport> Shared<T> {
 
     #[inline(always)]
     fn lock(&self) -> Result<Locked<'_, Worker<T>>> {
-        self.origin.check()?;
-        Ok(self.monitor.lock())
+        match self.monitor.lock_if_favoured() {
+            Some(locked) => Ok(locked),
+            None => self.origin.check().map(|()| self.monitor.lock()),
+        }
     }
 
     /// Runs `body` under the lock.

@@ -59,8 +59,8 @@ impl<T: Transport> Domain for DomainHandle<T> {
         if size == 0 {
             return Err(Error::invalid("a completion queue's size must be at least 1"));
         }
-        let key = self.shared.with(|worker| worker.queues().open_completions(size))?;
-        Ok(Arc::new(CompletionsHandle { shared: self.shared.clone(), key }))
+        let (key, ptr) = self.shared.with(|worker| worker.queues().open_completions(size))?;
+        Ok(Arc::new(CompletionsHandle { shared: self.shared.clone(), key, ptr }))
     }
 
     fn event_queue(&self) -> Result<Arc<dyn EventQueue>> {

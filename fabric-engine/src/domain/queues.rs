@@ -6,13 +6,14 @@ use selvedge_core::{
 };
 
 use super::Shared;
-use crate::queue::{self, Completions};
+use crate::queue::{self, Completions, QueuePtr};
 use crate::transport::Transport;
 use crate::util::{CounterKey, EventsKey, QueueKey};
 
 pub(super) struct CompletionsHandle<T: Transport> {
     pub shared: Shared<T>,
     pub key: QueueKey,
+    pub ptr: QueuePtr,
 }
 
 impl<T: Transport> CompletionsHandle<T> {
@@ -21,8 +22,8 @@ impl<T: Transport> CompletionsHandle<T> {
     fn drive<R>(&self, take: impl FnOnce(&mut Completions) -> R) -> Result<R> {
         let mut locked = self.shared.lock()?;
         let worker = locked.state();
-        worker.poll(|queues| queues.completions(self.key).is_pending());
-        let taken = worker.queues().read(&self.key, take);
+        worker.poll(|queues| queues.completions(self.ptr).is_pending());
+        let taken = take(worker.queues().change(self.ptr));
         locked.release();
         Ok(taken)
     }
@@ -31,7 +32,7 @@ impl<T: Transport> CompletionsHandle<T> {
 impl<T: Transport> WaitObject for CompletionsHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
         self.shared.progress.start()?;
-        self.shared.with(|worker| worker.queues().completions_fd(self.key))?
+        self.shared.with(|worker| worker.queues().completions_fd(self.ptr))?
     }
 }
 
@@ -57,8 +58,7 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
             return Err(Error::invalid("a wait must take at least one entry"));
         }
         let taken = self.shared.wait(timeout, |worker| {
-            Some(worker.queues().read(&self.key, |queue| queue.take(entries, max)))
-                .filter(|count| *count > 0)
+            Some(worker.queues().change(self.ptr).take(entries, max)).filter(|count| *count > 0)
         })?;
         Ok(taken.unwrap_or(0))
     }
@@ -80,13 +80,13 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
 
     fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {
         let found = self.shared.wait(timeout, |worker| {
-            worker.queues().completions(self.key).is_pending().then_some(())
+            worker.queues().completions(self.ptr).is_pending().then_some(())
         })?;
         Ok(found.is_some())
     }
 
     fn push_entry(&self, entry: Completion) -> Result<()> {
-        self.shared.with(|worker| worker.queues().complete(self.key, entry))
+        self.shared.with(|worker| worker.queues().complete(self.ptr, entry))
     }
 }
 

@@ -8,7 +8,7 @@ use selvedge_core::{EndpointType, Error, Label};
 
 use super::delivery::Envelope;
 use super::{Context, Endpoint};
-use crate::peer::{Source, Stream};
+use crate::peer::{PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};
 use crate::proto::rndv::Rts;
 use crate::proto::{Op, Stage, eager};
@@ -26,42 +26,58 @@ impl Endpoint {
     pub fn handle_frame(
         &mut self,
         cx: &mut Context,
-        key: PeerKey,
+        ptr: PeerPtr,
         header: FrameHeader,
         payload: Span<'_>,
     ) {
-        let outcome = match header.bare_label() {
-            Some(label) if self.peers[key].is_open() => self.handle_eager(cx, key, label, payload),
-            _ => {
-                cold_path();
-                let FrameHeader([control, first, second]) = header;
-                return self.decode(cx, key, (control, first), second, payload);
+        let peer = &mut self.peers[ptr];
+        if let Some(label) = header.bare_label()
+            && peer.is_open()
+            && peer.try_charge(eager::cost(payload.len()))
+        {
+            return self.handle_eager(cx, ptr, label, payload);
+        }
+        cold_path();
+        let FrameHeader([control, first, second]) = header;
+        self.decode(cx, ptr, (control, first), second, payload);
+    }
+
+    /// Takes a whole message, for which its peer has been charged.
+    #[inline(always)]
+    fn handle_eager(&mut self, cx: &mut Context, ptr: PeerPtr, label: Label, bytes: Span<'_>) {
+        let peer = &self.peers[ptr];
+        let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
+        match self.receiver.match_head(&cx.pool, envelope) {
+            Some(landing) => {
+                let delivery = &mut self.receiver.delivery;
+                delivery.deliver(&mut cx.queues, landing, envelope, bytes, || &peer.address);
             }
-        };
-        if let Err(violation) = outcome {
-            self.peers[key].cut_off(&mut cx.agenda, violation);
+            None => {
+                cold_path();
+                self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes)
+            }
         }
     }
 
-    #[inline(always)]
-    fn handle_eager(
+    /// The label comes in pieces, or every caller would have to build it in memory.
+    #[inline(never)]
+    fn search_or_store(
         &mut self,
         cx: &mut Context,
-        key: PeerKey,
-        label: Label,
+        ptr: PeerPtr,
+        (tag, data): (u64, u64),
+        presence: u8,
         bytes: Span<'_>,
-    ) -> Result<(), Violation> {
-        let peer = &mut self.peers[key];
-        peer.charge(&mut cx.agenda, eager::cost(bytes.len()))?;
+    ) {
+        let (peer, label) = (&self.peers[ptr], Label::from_words([tag, data], presence));
         let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
         match self.receiver.match_posted(cx, envelope) {
             Some(landing) => {
                 let delivery = &mut self.receiver.delivery;
                 delivery.deliver(&mut cx.queues, landing, envelope, bytes, || &peer.address);
             }
-            None => self.store_eager(cx, key, envelope, bytes),
+            None => self.store_eager(cx, peer.key(), envelope, bytes),
         }
-        Ok(())
     }
 
     /// The header comes in pieces, or every caller would have to build it in memory.
@@ -69,12 +85,13 @@ impl Endpoint {
     fn decode(
         &mut self,
         cx: &mut Context,
-        key: PeerKey,
+        ptr: PeerPtr,
         (control, first): (u64, u64),
         second: u64,
         payload: Span<'_>,
     ) {
-        let peer = &mut self.peers[key];
+        let peer = &mut self.peers[ptr];
+        let key = peer.key();
         if peer.handshake().state() == LinkState::Failed {
             return;
         }
@@ -107,7 +124,8 @@ impl Endpoint {
             _ if !peer.is_open() => return Err("traffic before its answer"),
             Frame::Credit => {}
             Frame::Eager { label, ack } if ack.is_none() || self.kind != EndpointType::Dgram => {
-                self.handle_eager(cx, key, label, body)?;
+                peer.charge(&mut cx.agenda, eager::cost(body.len()))?;
+                self.handle_eager(cx, self.peers.ptr(key), label, body);
                 ack.into_iter().for_each(|op| self.peers[key].ack(&mut cx.agenda, op, None));
             }
             Frame::Eager { .. } => return Err(NOT_A_DATAGRAM),

@@ -39,8 +39,8 @@ impl Endpoint {
         transport: &mut impl Transport,
         id: Option<PeerId>,
     ) -> Result<PeerKey> {
-        if let Some(key) = self.peers.route(id) {
-            return Ok(key);
+        if let Some(peer) = self.peers.route(id) {
+            return Ok(self.peer_key(peer));
         }
         self.check_open()?;
         let address = match (self.kind, id, &self.connection) {
@@ -103,12 +103,11 @@ impl Endpoint {
         address: Address,
         handshake: Handshake,
     ) -> PeerKey {
-        let mut peer = Peer::new(address, link, handshake, cx.shape);
-        peer.id =
-            cx.vectors[self.vector].id_of(&peer.address).filter(|_| self.kind != EndpointType::Msg);
-        let key = self.peers.insert(peer);
+        let id = cx.vectors[self.vector].id_of(&address).filter(|_| self.kind != EndpointType::Msg);
+        let key = self.peers.insert_with(|key| Peer::new(key, address, link, handshake, cx.shape));
+        self.peers[key].id = id;
         cx.pending.remove(link);
-        cx.links.set(link, Some((self.key, key)));
+        cx.links.set(link, Some((self.ptr, self.peers.ptr(key))));
         key
     }
 
@@ -142,7 +141,7 @@ impl Endpoint {
                 self.release_rivals(cx, own);
                 let old = self.peers[own].replace_rail(link, handshake);
                 cx.pending.remove(link);
-                cx.links.set(link, Some((self.key, own)));
+                cx.links.set(link, Some((self.ptr, self.peers.ptr(own))));
                 cx.links.set(old, None);
                 cx.pending.insert_dismissed(old);
                 cx.agenda.tasks().failed.push((old, "it was given up for the peer's link".into()));

@@ -5,25 +5,26 @@ use std::sync::Arc;
 use selvedge_core::provider::Pool;
 use slotmap::SlotMap;
 
-use crate::peer::{Agenda, Vector};
+use super::EndpointPtr;
+use crate::peer::{Agenda, PeerPtr, Vector};
 use crate::proto::Regions;
 use crate::queue::Queues;
 use crate::transport::{LinkId, Shape, Transport};
-use crate::util::{EndpointKey, PeerKey, PendingKey, VectorKey};
+use crate::util::{EndpointKey, PendingKey, VectorKey};
 use crate::wire::Frame;
 use crate::wireup::PendingLinks;
 
 /// Whose each link is, by the transport's number for it.
 #[derive(Default)]
-pub(crate) struct LinkTable(Vec<Option<(EndpointKey, PeerKey)>>);
+pub(crate) struct LinkTable(Vec<Option<(EndpointPtr, PeerPtr)>>);
 
 impl LinkTable {
     #[inline(always)]
-    pub fn get(&self, link: LinkId) -> Option<(EndpointKey, PeerKey)> {
+    pub fn get(&self, link: LinkId) -> Option<(EndpointPtr, PeerPtr)> {
         *self.0.get(link.0)?
     }
 
-    pub(super) fn set(&mut self, link: LinkId, owner: Option<(EndpointKey, PeerKey)>) {
+    pub(super) fn set(&mut self, link: LinkId, owner: Option<(EndpointPtr, PeerPtr)>) {
         self.0.resize(self.0.len().max(link.0 + 1), None);
         self.0[link.0] = owner;
     }

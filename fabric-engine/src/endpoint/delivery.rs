@@ -12,8 +12,7 @@ use selvedge_core::{
 
 use super::{Bindings, Counters};
 use crate::matching::Cancellable;
-use crate::queue::Queues;
-use crate::util::QueueKey;
+use crate::queue::{QueuePtr, Queues};
 
 /// What a receiver learns of a message.
 #[derive(Clone, Copy)]
@@ -85,15 +84,27 @@ impl PostedRecv {
         matches!(self.target, Target::Spent)
     }
 
-    /// Makes room for a message of `len` bytes. It fails if the pool is full for now.
+    /// Makes room for a message of `len` bytes, if that takes no more than a buffer which is at hand.
     #[inline(always)]
+    pub fn land_at_once(&mut self, len: usize, pool: &Pool) -> Option<Landing> {
+        let buffer = match mem::replace(&mut self.target, Target::Spent) {
+            Target::Single(buffer) => buffer,
+            Target::Pooled(cap) if let Some(buffer) = pool.alloc_at_once(len.min(cap)) => buffer,
+            other => {
+                cold_path();
+                mem::forget(mem::replace(&mut self.target, other));
+                return None;
+            }
+        };
+        Some(self.landing(buffer, None))
+    }
+
+    /// Makes room in any case, unless the pool is full for now.
     pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Box<Error>> {
-        let Self { context, silent, .. } = *self;
         let (buffer, turn) = match mem::replace(&mut self.target, Target::Spent) {
             Target::Single(buffer) => (buffer, None),
             Target::Pooled(cap) => (pool.alloc(len.min(cap)).or_else(make_do)?, None),
             Target::Multi(mut multi) => {
-                cold_path();
                 let piece = (multi.carver.cut(len), Some(multi.turn.clone()));
                 if multi.carver.remaining() >= multi.min_free {
                     self.target = Target::Multi(multi);
@@ -102,7 +113,12 @@ impl PostedRecv {
             }
             Target::Spent => unreachable!("a spent receive is no longer posted"),
         };
-        Ok(Landing { buffer, context, silent, turn })
+        Ok(self.landing(buffer, turn))
+    }
+
+    #[inline(always)]
+    fn landing(&self, buffer: Buffer, turn: Option<Turn>) -> Landing {
+        Landing { buffer, context: self.context, silent: self.silent, turn }
     }
 }
 
@@ -120,21 +136,23 @@ fn make_do(error: Error) -> Result<Buffer, Box<Error>> {
 }
 
 /// Completes an endpoint's receives.
+// The totals lie apart for the reason that the sender's do.
+#[repr(C)]
 pub(super) struct Delivery {
-    pub queue: QueueKey,
+    messages: u64,
+    pub queue: QueuePtr,
     pub counters: Counters,
     /// Receives and standing peeks that have not completed.
     pub outstanding: usize,
     /// Whether an entry gives the address of a sender that is not in the address vector.
     names_strangers: bool,
-    messages: u64,
     bytes: u64,
 }
 
 impl Delivery {
-    pub fn new(kind: EndpointType, bindings: &Bindings) -> Self {
+    pub fn new(kind: EndpointType, bindings: &Bindings, queues: &Queues) -> Self {
         Self {
-            queue: bindings.recv_queue,
+            queue: queues.ptr(bindings.recv_queue),
             counters: Counters::of(&bindings.counters, &[Counted::Receives]),
             outstanding: 0,
             names_strangers: kind != EndpointType::Msg,
@@ -149,12 +167,8 @@ impl Delivery {
     }
 
     #[inline(always)]
-    pub fn stranger<'a>(
-        &self,
-        envelope: Envelope,
-        address: impl FnOnce() -> &'a Address,
-    ) -> Option<Address> {
-        (envelope.sender.is_none() && self.names_strangers).then(|| address().clone())
+    fn is_stranger(&self, envelope: Envelope) -> bool {
+        envelope.sender.is_none() && self.names_strangers
     }
 
     /// An entry that tells of a message, or of a peer's write, and holds no buffer.
@@ -166,7 +180,9 @@ impl Delivery {
         address: &Address,
     ) -> Completion {
         let entry = Completion::new(kind, context, envelope.len, None).with_label(envelope.label);
-        entry.with_peer(envelope.sender).with_unknown_sender(self.stranger(envelope, || address))
+        entry
+            .with_peer(envelope.sender)
+            .with_unknown_sender(self.is_stranger(envelope).then(|| address.clone()))
     }
 
     /// Copies a whole message to its receive, and completes that.
@@ -174,48 +190,61 @@ impl Delivery {
     pub fn deliver<'a>(
         &mut self,
         queues: &mut Queues,
-        mut landing: Landing,
+        landing: Landing,
         envelope: Envelope,
         bytes: Span<'_>,
         address: impl FnOnce() -> &'a Address,
     ) {
-        if !landing.buffer.try_write(bytes) {
-            cold_path();
-            landing.buffer.write_at(0, bytes);
+        let Landing { mut buffer, context, silent, turn } = landing;
+        let is_plain = !silent && turn.is_none() && !self.is_stranger(envelope);
+        if is_plain
+            && bytes.len() <= buffer.len()
+            && let Some(slot) = queues.spare_slot(self.queue)
+        {
+            // The copy comes last, so that little is left to keep across it.
+            slot.fill(self.entry(context, envelope, bytes.len(), buffer)).write(bytes);
+            return self.count(queues, true, true);
         }
-        self.complete(queues, landing, envelope, None, address);
+        cold_path();
+        let (Envelope { label, len, sender }, address) = (envelope, address());
+        buffer.write_at(0, bytes);
+        let landing = Landing { buffer, context, silent, turn };
+        self.complete(queues, landing, Envelope { label, len, sender }, None, address);
+    }
+
+    /// The entry for a message of which `len` bytes were placed.
+    #[inline(always)]
+    fn entry(
+        &mut self,
+        context: u64,
+        envelope: Envelope,
+        len: usize,
+        buffer: Buffer,
+    ) -> Completion {
+        self.messages += 1;
+        self.bytes += len as u64;
+        let entry = Completion::new(CompletionKind::Recv, context, len, Some(buffer));
+        entry.with_label(envelope.label).with_peer(envelope.sender)
     }
 
     /// Completes a receive whose message is in its buffer, unless that is `lost`.
-    #[inline(always)]
-    pub fn complete<'a>(
+    #[inline(never)]
+    pub fn complete(
         &mut self,
         queues: &mut Queues,
         landing: Landing,
         envelope: Envelope,
         lost: Option<Error>,
-        address: impl FnOnce() -> &'a Address,
+        address: &Address,
     ) {
         let Landing { buffer, context, silent, turn } = landing;
         let room = buffer.len();
         let len = if lost.is_none() { envelope.len.min(room) } else { 0 };
-        self.messages += u64::from(lost.is_none());
-        self.bytes += len as u64;
-        let entry = |buffer| {
-            let entry = Completion::new(CompletionKind::Recv, context, len, Some(buffer));
-            entry.with_label(envelope.label).with_peer(envelope.sender)
-        };
-        let is_stranger = envelope.sender.is_none() && self.names_strangers;
-        if lost.is_some() || envelope.len > room || silent || turn.is_some() || is_stranger {
-            cold_path();
-            let entry = entry(buffer).with_unknown_sender(self.stranger(envelope, address));
-            let error =
-                lost.or((envelope.len > room).then(|| Error::truncated(envelope.len, room)));
-            return self.end_unusually(queues, entry, silent, turn, error);
-        }
-        let slot = queues.slot(&self.queue);
-        slot.fill(entry(buffer));
-        self.count(queues, true, true);
+        let stranger = self.is_stranger(envelope).then(|| address.clone());
+        let entry = self.entry(context, envelope, len, buffer).with_unknown_sender(stranger);
+        self.messages -= u64::from(lost.is_some());
+        let error = lost.or((envelope.len > room).then(|| Error::truncated(envelope.len, room)));
+        self.end(queues, entry, silent, turn, error);
     }
 
     #[inline(always)]
@@ -224,8 +253,8 @@ impl Delivery {
         self.counters.count(queues, Counted::Receives, succeeded);
     }
 
-    #[inline(never)]
-    fn end_unusually(
+    #[inline]
+    fn end(
         &mut self,
         queues: &mut Queues,
         entry: Completion,
@@ -256,6 +285,6 @@ impl Delivery {
         };
         let entry = Completion::new(CompletionKind::Recv, receive.context, 0, buffer);
         let entry = entry.with_tag(filter.tag()).with_peer(filter.source);
-        self.end_unusually(queues, entry, false, turn, Some(error));
+        self.end(queues, entry, false, turn, Some(error));
     }
 }

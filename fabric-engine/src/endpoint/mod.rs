@@ -18,6 +18,7 @@ mod unexpected;
 
 pub(crate) use context::Context;
 use counters::Counters;
+use delivery::Delivery;
 use recv::Receiver;
 pub(crate) use rendezvous::{Headway, PULL_BURST};
 use room::Room;
@@ -25,13 +26,13 @@ use rustc_hash::FxHashMap;
 use selvedge_core::{
     Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, Result, Statistics,
 };
-pub(crate) use send::{Payload, Refused};
+pub(crate) use send::{Emitted, Payload, Refused};
 use sender::Sender;
 
-use crate::peer::{Directory, MAX_PEER_DEPTH};
+use crate::peer::{Directory, MAX_PEER_DEPTH, PeerPtr};
 use crate::queue::Queues;
 use crate::transport::PortId;
-use crate::util::{CounterKey, EndpointKey, EventsKey, QueueKey, VectorKey};
+use crate::util::{CounterKey, EndpointKey, EventsKey, PeerKey, QueueKey, SlotPtr, VectorKey};
 use crate::wire::Incarnation;
 
 /// The objects that an endpoint's options name.
@@ -67,8 +68,11 @@ enum Connection {
     Ended(Box<Error>),
 }
 
+pub(crate) type EndpointPtr = SlotPtr<Endpoint>;
+
 pub(crate) struct Endpoint {
     key: EndpointKey,
+    ptr: EndpointPtr,
     address: Address,
     kind: EndpointType,
     /// A connected endpoint binds no address, and has none.
@@ -102,15 +106,17 @@ impl Endpoint {
     }
 
     pub fn new(
-        key: EndpointKey,
+        (key, ptr): (EndpointKey, EndpointPtr),
         kind: EndpointType,
         (address, lane): (Address, Option<Lane>),
         options: &EndpointOptions,
         bindings: &Bindings,
+        queues: &Queues,
     ) -> Self {
         let remote = [Counted::RemoteReads, Counted::RemoteWrites];
         Self {
             key,
+            ptr,
             address,
             kind,
             lane,
@@ -122,11 +128,23 @@ impl Endpoint {
             remote_counters: Counters::of(&bindings.counters, &remote),
             peers: Directory::default(),
             refusals: FxHashMap::default(),
-            sender: Sender::new(options, bindings),
-            receiver: Receiver::new(kind, options, bindings),
+            sender: Sender::new(options, bindings, queues),
+            receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
             room: Room::new(options.room_entries),
             setbacks: Statistics::default(),
         }
+    }
+
+    pub fn key(&self) -> EndpointKey {
+        self.key
+    }
+
+    pub fn ptr(&self) -> EndpointPtr {
+        self.ptr
+    }
+
+    pub fn peer_key(&self, peer: PeerPtr) -> PeerKey {
+        self.peers[peer].key()
     }
 
     pub fn address(&self) -> &Address {

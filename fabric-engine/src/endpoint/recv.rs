@@ -1,7 +1,9 @@
 //! Accepts or refuses a receive, and pairs receives with messages.
 
 use std::hint::cold_path;
+use std::mem;
 
+use selvedge_core::provider::Pool;
 use selvedge_core::{
     Backpressure, Buffer, Destination, EndpointOptions, EndpointType, Error, Filter, Peek, PeerId,
     Receive, Result,
@@ -12,7 +14,7 @@ use super::delivery::{Delivery, Envelope, Landing, PostedRecv};
 use super::rendezvous::RndvRecvs;
 use super::room::Want;
 use super::unexpected::{Spot, Unexpected};
-use super::{Bindings, Connection, Context, Endpoint};
+use super::{Connection, Context, Endpoint};
 use crate::matching::{Place, PostedQueue};
 use crate::queue::Queues;
 use crate::transport::Transport;
@@ -28,13 +30,13 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(kind: EndpointType, options: &EndpointOptions, bindings: &Bindings) -> Self {
+    pub fn new(options: &EndpointOptions, delivery: Delivery) -> Self {
         Self {
             posted: PostedQueue::default(),
             unexpected: Unexpected::new(options.unexpected_cap),
             watches: Vec::new(),
             rndv: RndvRecvs::default(),
-            delivery: Delivery::new(kind, bindings),
+            delivery,
             depth: options.recv_depth,
         }
     }
@@ -47,7 +49,17 @@ impl Receiver {
         full.or(is_deep.then_some(Backpressure::RecvDepth(self.depth)))
     }
 
-    /// Where an arriving message goes, if a receive wants it.
+    /// Where an arriving message goes, if the oldest receive wants it and has its room at hand.
+    #[inline(always)]
+    pub fn match_head(&mut self, pool: &Pool, envelope: Envelope) -> Option<Landing> {
+        let head = self.posted.head_for(envelope.label, envelope.sender)?;
+        let landing = head.land_at_once(envelope.len, pool)?;
+        // It owns nothing now, and saying so spares a check.
+        mem::forget(self.posted.remove(Place::Head));
+        Some(landing)
+    }
+
+    /// Where an arriving message goes, if any receive wants it.
     #[inline(always)]
     pub fn match_posted(&mut self, cx: &mut Context, envelope: Envelope) -> Option<Landing> {
         loop {
@@ -56,8 +68,7 @@ impl Receiver {
             match receive.land(envelope.len, &cx.pool) {
                 Ok(landing) => {
                     if receive.is_spent() {
-                        // It owns nothing now, and saying so spares a check.
-                        std::mem::forget(self.posted.remove(place));
+                        self.posted.remove(place);
                     }
                     return Some(landing);
                 }

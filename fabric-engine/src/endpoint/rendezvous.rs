@@ -194,6 +194,6 @@ impl Endpoint {
         if lost.is_none() {
             peer.ack(&mut cx.agenda, rndv.op(), None);
         }
-        self.receiver.delivery.complete(&mut cx.queues, landing, envelope, lost, || &peer.address);
+        self.receiver.delivery.complete(&mut cx.queues, landing, envelope, lost, &peer.address);
     }
 }

@@ -1,16 +1,15 @@
 //! Accepts or refuses a send, and ends any outgoing operation.
 
-use std::hint::cold_path;
-
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Message, Post, Result};
+use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Failure, Message, Post, Result};
 
 use super::room::Want;
 use super::sender::Summary;
 use super::{Context, Endpoint};
+use crate::peer::PeerPtr;
 use crate::proto::rndv::RndvSend;
 use crate::proto::{Op, Stage, Work, eager};
-use crate::transport::Transport;
+use crate::transport::{Shape, Transport};
 use crate::util::{OpKey, PeerKey};
 use crate::wire::Handling;
 
@@ -55,6 +54,22 @@ pub(crate) struct Refused<P> {
     pub message: Message<P>,
 }
 
+impl<P> From<Refused<P>> for Error {
+    fn from(refused: Refused<P>) -> Self {
+        refused.error
+    }
+}
+
+impl From<Refused<Buffer>> for Failure {
+    fn from(refused: Refused<Buffer>) -> Self {
+        Self::new(refused.error, refused.message.payload)
+    }
+}
+
+/// A message's frame has gone to this peer, and [`Endpoint::end_send`] must follow.
+#[must_use]
+pub(crate) struct Emitted(PeerPtr);
+
 pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }
@@ -70,32 +85,51 @@ impl Endpoint {
         message: Message<P>,
         is_last: bool,
     ) -> Result<(), Refused<P>> {
-        let handling = Handling { is_last, ..Handling::default() };
-        if let Some(key) = self.peers.route(message.post.peer)
-            && let peer = &mut self.peers[key]
-            && let Some(bytes) = message.payload.bytes()
-            && eager::cost(bytes.len()) <= peer.budget()
+        match self.emit(cx, transport, &message, is_last) {
+            Some(emitted) => self.end_send(cx, transport.shape(), emitted, message),
+            None => self.queue_message(cx, transport, message)?,
+        }
+        Ok(())
+    }
+
+    /// Sends a message's frame if nothing holds it up, and otherwise changes nothing.
+    #[inline(always)]
+    pub fn emit(
+        &mut self,
+        cx: &Context,
+        transport: &mut impl Transport,
+        message: &Message<impl Payload>,
+        is_last: bool,
+    ) -> Option<Emitted> {
+        let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
+        let (peer, handling) = (&mut self.peers[ptr], Handling { is_last, ..Handling::default() });
+        let has_gone = peer.has_budget(eager::cost(bytes.len()))
             && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
             // These name an operation on the wire, or wait for others.
             && (message.level != CompletionLevel::Delivery && !message.post.fence)
-            && peer.send_eager(transport, (message.label, None), bytes, handling)
-        {
-            let (len, Message { payload, label, level, post, .. }) = (bytes.len(), message);
-            let buffer = (!P::IS_BORROWED).then(|| payload.into());
-            if let Some(stage) = eager::stage_after(level, transport.shape()) {
-                let work = Work::Send { label, level, is_copy: false, rndv: RndvSend::default() };
-                peer.add_op(&mut self.sender.ops, Op::new(key, post, work, len, buffer), stage);
-            } else {
-                self.sender.succeed(
-                    &mut cx.queues,
-                    Summary::of_send(post, label.tag(), len),
-                    buffer,
-                );
-            }
-            return Ok(());
+            && peer.send_eager(transport, (message.label, None), bytes, handling);
+        has_gone.then_some(Emitted(ptr))
+    }
+
+    /// Completes a send whose frame has gone, or has it wait for the transport's word.
+    #[inline(always)]
+    pub fn end_send<P: Payload>(
+        &mut self,
+        cx: &mut Context,
+        shape: Shape,
+        Emitted(peer): Emitted,
+        message: Message<P>,
+    ) {
+        let (len, Message { payload, label, level, post, .. }) = (message.payload.size(), message);
+        let buffer = (!P::IS_BORROWED).then(|| payload.into());
+        if eager::settles_later(level, shape) {
+            let work = Work::Send { label, level, is_copy: false, rndv: RndvSend::default() };
+            let peer = &mut self.peers[peer];
+            let op = Op::new(peer.key(), post, work, len, buffer);
+            peer.add_op(&mut self.sender.ops, op, Stage::Settling);
+        } else {
+            self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), buffer);
         }
-        cold_path();
-        self.queue_message(cx, transport, message)
     }
 
     #[inline(never)]

@@ -1,15 +1,16 @@
 //! The limits on an endpoint's sends, RMA and atomics, and their completions.
 
+use std::hint::cold_path;
+
 use selvedge_core::{
-    Backpressure, Buffer, Completion, CompletionKind, Counted, EndpointOptions, Error, Post,
+    Backpressure, Buffer, Completion, CompletionKind, Counted, EndpointOptions, Error, Label, Post,
 };
 
 use super::{Bindings, Counters};
 use crate::peer::{MAX_COPIED_BYTES, Ops, Peer};
 use crate::proto::{Op, Work};
-use crate::queue::Queues;
+use crate::queue::{QueuePtr, Queues};
 use crate::transport::Direction;
-use crate::util::QueueKey;
 
 /// What an operation's entry and counters tell of it.
 #[derive(Clone, Copy)]
@@ -17,44 +18,52 @@ pub(super) struct Summary {
     kind: CompletionKind,
     class: Counted,
     post: Post,
-    tag: Option<u64>,
+    label: Label,
     len: usize,
 }
 
 impl Summary {
     #[inline(always)]
-    pub fn of_send(post: Post, tag: Option<u64>, len: usize) -> Self {
-        Self { kind: CompletionKind::Send, class: Counted::Sends, post, tag, len }
+    pub fn of_send(post: Post, label: Label, len: usize) -> Self {
+        Self {
+            kind: CompletionKind::Send,
+            class: Counted::Sends,
+            post,
+            label: label.without_data(),
+            len,
+        }
     }
 
     pub fn of(op: &Op) -> Self {
         let kind = match &op.work {
-            Work::Send { label, .. } => return Self::of_send(op.post, label.tag(), op.len),
+            Work::Send { label, .. } => return Self::of_send(op.post, *label, op.len),
             Work::Rma(rma) if rma.direction() == Direction::Read => CompletionKind::Read,
             Work::Rma(_) => CompletionKind::Write,
             Work::Atomic(_) => CompletionKind::Atomic,
         };
         let class = if op.expects_reply() { Counted::Reads } else { Counted::Writes };
-        Self { kind, class, post: op.post, tag: None, len: op.len }
+        Self { kind, class, post: op.post, label: Label::default(), len: op.len }
     }
 }
 
+// With the two totals side by side, the compiler would add to them as a vector, which takes longer.
+#[repr(C)]
 pub(super) struct Sender {
+    messages: u64,
     pub ops: Ops,
-    pub queue: QueueKey,
+    pub queue: QueuePtr,
     pub counters: Counters,
     send_depth: usize,
     peer_depth: usize,
-    messages: u64,
     bytes: u64,
 }
 
 impl Sender {
-    pub fn new(options: &EndpointOptions, bindings: &Bindings) -> Self {
+    pub fn new(options: &EndpointOptions, bindings: &Bindings, queues: &Queues) -> Self {
         let classes = [Counted::Sends, Counted::Reads, Counted::Writes];
         Self {
             ops: Ops::default(),
-            queue: bindings.send_queue,
+            queue: queues.ptr(bindings.send_queue),
             counters: Counters::of(&bindings.counters, &classes),
             send_depth: options.send_depth,
             peer_depth: options.peer_depth,
@@ -88,18 +97,21 @@ impl Sender {
 
     #[inline(always)]
     pub fn succeed(&mut self, queues: &mut Queues, summary: Summary, buffer: Option<Buffer>) {
-        let Summary { kind, class, post, tag, len } = summary;
+        let Summary { kind, class, post, label, len } = summary;
         if kind == CompletionKind::Send {
             self.messages += 1;
             self.bytes += len as u64;
         }
+        let entry = |buffer| {
+            Completion::new(kind, post.context, len, buffer).with_label(label).with_peer(post.peer)
+        };
         if post.silent {
             queues.drop_later(buffer);
+        } else if let Some(slot) = queues.spare_slot(self.queue) {
+            slot.fill(entry(buffer));
         } else {
-            let slot = queues.slot(&self.queue);
-            slot.fill(
-                Completion::new(kind, post.context, len, buffer).with_tag(tag).with_peer(post.peer),
-            );
+            cold_path();
+            queues.complete(self.queue, entry(buffer));
         }
         self.counters.count(queues, class, true);
     }
@@ -111,12 +123,12 @@ impl Sender {
         buffer: Option<Buffer>,
         error: Error,
     ) {
-        let Summary { kind, class, post, tag, .. } = summary;
+        let Summary { kind, class, post, label, .. } = summary;
         if post.unreported {
             queues.drop_later(buffer);
         } else {
             let entry = Completion::new(kind, post.context, 0, buffer).with_error(error);
-            queues.complete(self.queue, entry.with_tag(tag).with_peer(post.peer));
+            queues.complete(self.queue, entry.with_label(label).with_peer(post.peer));
         }
         self.counters.count(queues, class, false);
     }

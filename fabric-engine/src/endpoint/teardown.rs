@@ -201,12 +201,12 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
     ) -> Option<Completions> {
-        let (bin, own) =
+        let ((key, bin), own) =
             (cx.queues.open_completions(1), (self.sender.queue, self.receiver.delivery.queue));
         (self.sender.counters, self.receiver.delivery.counters) = Default::default();
         (self.sender.queue, self.receiver.delivery.queue) = (bin, bin);
         self.finish_close(cx, transport);
         (self.sender.queue, self.receiver.delivery.queue) = own;
-        cx.queues.close_completions(bin)
+        cx.queues.close_completions(key)
     }
 }

@@ -267,7 +267,7 @@ impl Endpoint {
             (Body::Lost(error), _) => {
                 cold_path();
                 let lost = Some(Error::clone(error));
-                return delivery.complete(&mut cx.queues, landing, envelope, lost, address);
+                return delivery.complete(&mut cx.queues, landing, envelope, lost, address());
             }
             (Body::Rts(_), Origin::Departed(_)) => unreachable!("an RTS is lost with its peer"),
         };

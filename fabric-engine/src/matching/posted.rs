@@ -1,7 +1,5 @@
 //! Receives that wait for a message.
 
-use std::hint::cold_path;
-
 use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
@@ -45,14 +43,21 @@ impl<R: Cancellable> PostedQueue<R> {
         self.fresh.push_with(make);
     }
 
+    /// The receive at [`Place::Head`], if it is the oldest of all and takes such a message.
+    #[inline(always)]
+    pub fn head_for(&mut self, label: Label, sender: Option<PeerId>) -> Option<&mut R> {
+        let (filter, receive) = self.fresh.front_mut()?;
+        (self.indexed.is_empty() && filter.admits(label, sender)).then_some(receive)
+    }
+
     /// The oldest receive that takes such a message.
     #[inline(always)]
     pub fn find(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
-        if self.indexed.is_empty() && self.fresh.front_mut()?.0.admits(label, sender) {
-            return Some(Place::Head);
+        if self.indexed.is_empty() && self.fresh.is_empty() {
+            None
+        } else {
+            self.search(label.tag(), sender)
         }
-        cold_path();
-        self.search(label.tag(), sender)
     }
 
     #[inline(never)]

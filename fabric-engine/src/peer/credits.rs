@@ -37,6 +37,7 @@ impl Credits {
         credits
     }
 
+    #[inline(always)]
     fn set_marks(&mut self) {
         debug_assert!(self.owed + self.withheld <= self.share);
         let is_calm = self.withheld == 0 && !self.told_congested;
@@ -68,19 +69,23 @@ impl Credits {
         if self.available > self.share { Err("more credit than it was given") } else { Ok(()) }
     }
 
-    /// Counts an arriving message's cost as owed. Returns whether a grant is now due.
+    /// Counts an arriving message's cost as owed, unless that would make a grant due or be too much.
     #[inline(always)]
-    pub fn charge(&mut self, cost: usize) -> Result<bool, Violation> {
-        self.owed += cost;
-        if self.owed < self.alarm_at {
-            return Ok(false);
+    pub fn try_charge(&mut self, cost: usize) -> bool {
+        let is_quiet = self.owed + cost < self.alarm_at;
+        if is_quiet {
+            self.owed += cost;
         }
-        std::hint::cold_path();
-        if self.owed + self.withheld > self.share {
-            self.owed -= cost;
+        is_quiet
+    }
+
+    /// Counts it in any case, if the peer had the credit. Returns whether a grant is now due.
+    pub fn charge(&mut self, cost: usize) -> Result<bool, Violation> {
+        if self.owed + cost + self.withheld > self.share {
             return Err("more than its credit");
         }
-        Ok(true)
+        self.owed += cost;
+        Ok(self.owed >= self.alarm_at)
     }
 
     /// Keeps back a cost that was just [charged](Self::charge).
@@ -106,7 +111,7 @@ impl Credits {
             .then_some(Grant { credit: self.owed as u32, congested: self.withheld > 0 })
     }
 
-    #[cold]
+    #[inline(always)]
     pub fn granted(&mut self) {
         // An empty grant says nothing, so the end of congestion must bring credit.
         debug_assert!(self.owed > 0 || self.withheld > 0 || !self.told_congested);

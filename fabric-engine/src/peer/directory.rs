@@ -1,32 +1,47 @@
 //! An endpoint's peers, by key, by address and by id.
+#![allow(unsafe_code)]
 
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
 use selvedge_core::{Address, PeerId};
-use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use super::Peer;
-use crate::util::PeerKey;
+use super::{Peer, PeerPtr};
+use crate::util::{PeerKey, StableMap};
 use crate::wireup::Handshake;
 
-#[derive(Default)]
 pub(crate) struct Directory {
-    peers: SlotMap<PeerKey, Peer>,
+    peers: StableMap<PeerKey, Peer>,
     /// An address has two if both sides dialed at once, or while one incarnation supersedes another.
     by_address: FxHashMap<Address, SmallVec<[PeerKey; 2]>>,
     /// Who gets the posts to each id, by its index.
-    routes: Vec<Option<(PeerId, PeerKey)>>,
-    /// Who gets those that name nobody.
-    connected: Option<PeerKey>,
+    routes: Vec<Option<(Option<PeerId>, PeerPtr)>>,
+}
+
+/// A connected endpoint's posts name nobody, and no other endpoint's do.
+#[inline(always)]
+fn route_index(id: Option<PeerId>) -> usize {
+    id.map_or(0, PeerId::index)
+}
+
+impl Default for Directory {
+    fn default() -> Self {
+        // SAFETY: its pointers are kept only in its routes, and in the link table beside its endpoint's.
+        let peers = unsafe { StableMap::new() };
+        Self { peers, by_address: FxHashMap::default(), routes: Vec::new() }
+    }
 }
 
 impl Directory {
-    pub fn insert(&mut self, peer: Peer) -> PeerKey {
-        let (address, key) = (peer.address.clone(), self.peers.insert(peer));
-        self.by_address.entry(address).or_default().push(key);
+    pub fn insert_with(&mut self, make: impl FnOnce(PeerKey) -> Peer) -> PeerKey {
+        let key = self.peers.insert_with(|key, _| make(key));
+        self.by_address.entry(self.peers[key].address.clone()).or_default().push(key);
         key
+    }
+
+    pub fn ptr(&self, key: PeerKey) -> PeerPtr {
+        self.peers.ptr(key)
     }
 
     pub fn remove(&mut self, key: PeerKey) -> Option<Peer> {
@@ -59,43 +74,48 @@ impl Directory {
 
     /// The peer that gets posts to `id`, if one has been chosen.
     #[inline(always)]
-    pub fn route(&self, id: Option<PeerId>) -> Option<PeerKey> {
-        let Some(id) = id else { return self.connected };
-        let (known, key) = (*self.routes.get(id.index())?)?;
-        (known == id).then_some(key)
+    pub fn route(&self, id: Option<PeerId>) -> Option<PeerPtr> {
+        let (known, peer) = (*self.routes.get(route_index(id))?)?;
+        (known == id).then_some(peer)
     }
 
     pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {
-        let Some(id) = id else { return self.connected = Some(key) };
-        self.routes.resize(self.routes.len().max(id.index() + 1), None);
-        self.routes[id.index()] = Some((id, key));
+        self.routes.resize(self.routes.len().max(route_index(id) + 1), None);
+        self.routes[route_index(id)] = Some((id, self.ptr(key)));
     }
 
     /// Makes the next post that would go to this peer choose again.
     pub fn unroute(&mut self, key: PeerKey) {
-        self.connected.take_if(|routed| *routed == key);
-        if let Some(route) = self[key].id.and_then(|id| self.routes.get_mut(id.index())) {
-            route.take_if(|(_, routed)| *routed == key);
+        let peer = self.ptr(key);
+        if let Some(route) = self.routes.get_mut(route_index(self.peers[peer].id)) {
+            route.take_if(|(_, routed)| *routed == peer);
         }
     }
 
     pub fn clear_routes(&mut self) {
-        (self.routes, self.connected) = Default::default();
+        self.routes = Vec::new();
     }
 }
 
-impl Index<PeerKey> for Directory {
+/// By key or by pointer.
+impl<I> Index<I> for Directory
+where
+    StableMap<PeerKey, Peer>: Index<I, Output = Peer>,
+{
     type Output = Peer;
 
     #[inline(always)]
-    fn index(&self, key: PeerKey) -> &Peer {
-        &self.peers[key]
+    fn index(&self, index: I) -> &Peer {
+        &self.peers[index]
     }
 }
 
-impl IndexMut<PeerKey> for Directory {
+impl<I> IndexMut<I> for Directory
+where
+    StableMap<PeerKey, Peer>: IndexMut<I, Output = Peer>,
+{
     #[inline(always)]
-    fn index_mut(&mut self, key: PeerKey) -> &mut Peer {
-        &mut self.peers[key]
+    fn index_mut(&mut self, index: I) -> &mut Peer {
+        &mut self.peers[index]
     }
 }

@@ -8,7 +8,7 @@ mod rail;
 mod vector;
 
 use std::collections::VecDeque;
-use std::hint::cold_path;
+
 use std::mem;
 
 pub(crate) use agenda::Agenda;
@@ -24,7 +24,7 @@ pub(crate) use vector::Vector;
 use crate::proto::rma::RmaTarget;
 use crate::proto::{eager, race};
 use crate::transport::{Cause, LinkId, Shape, Transport};
-use crate::util::{IndexList, OpKey, RndvKey};
+use crate::util::{IndexList, OpKey, PeerKey, RndvKey, SlotPtr};
 use crate::wire::{Caching, Frame, Grant, Handling, Outgoing, RemoteRange, Violation};
 use crate::wireup::{Handshake, LinkState};
 
@@ -60,8 +60,11 @@ pub(crate) struct Inbound {
     pub streams: VecDeque<Stream>,
 }
 
+pub(crate) type PeerPtr = SlotPtr<Peer>;
+
 /// One incarnation of the endpoint at an address.
 pub(crate) struct Peer {
+    key: PeerKey,
     pub address: Address,
     /// Its place in the address vector, if it has one.
     pub id: Option<PeerId>,
@@ -79,8 +82,15 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub fn new(address: Address, link: LinkId, handshake: Handshake, shape: Shape) -> Self {
+    pub fn new(
+        key: PeerKey,
+        address: Address,
+        link: LinkId,
+        handshake: Handshake,
+        shape: Shape,
+    ) -> Self {
         let mut peer = Self {
+            key,
             address,
             id: None,
             inbound: Inbound::default(),
@@ -97,6 +107,11 @@ impl Peer {
         peer
     }
 
+    #[inline(always)]
+    pub fn key(&self) -> PeerKey {
+        self.key
+    }
+
     /// Follows every change to the link's state, the control frames and the backlog.
     #[inline]
     fn reset_ceiling(&mut self) {
@@ -104,10 +119,10 @@ impl Peer {
         self.ceiling = if is_clear { self.most_eager_cost } else { 0 };
     }
 
-    /// The most that a new message may cost and leave at once.
+    /// Whether a new message of this cost may leave at once.
     #[inline(always)]
-    pub fn budget(&self) -> usize {
-        self.ceiling.min(self.credits.available())
+    pub fn has_budget(&self, cost: usize) -> bool {
+        cost <= self.ceiling && cost <= self.credits.available()
     }
 
     #[inline(always)]
@@ -270,11 +285,14 @@ impl Peer {
         Ok(())
     }
 
-    /// Charges it for an eager message that has come.
+    /// Charges it for an eager message that has come, unless more would then have to be done.
     #[inline(always)]
+    pub fn try_charge(&mut self, cost: usize) -> bool {
+        self.credits.try_charge(cost)
+    }
+
     pub fn charge(&mut self, agenda: &mut Agenda, cost: usize) -> Result<(), Violation> {
         if self.credits.charge(cost)? {
-            cold_path();
             self.wake(agenda);
         }
         Ok(())

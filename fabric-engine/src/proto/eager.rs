@@ -11,13 +11,18 @@ pub(crate) const fn cost(len: usize) -> usize {
     len + 192
 }
 
+/// Whether a send has to wait until the transport vouches for its frame.
+#[inline(always)]
+pub(crate) fn settles_later(level: CompletionLevel, shape: Shape) -> bool {
+    level == CompletionLevel::Transmit && shape.settles_later
+}
+
 /// What a send still waits for once its frame has gone. With `None` it is complete.
 #[inline(always)]
 pub(crate) fn stage_after(level: CompletionLevel, shape: Shape) -> Option<Stage> {
     match level {
         CompletionLevel::Delivery => Some(Stage::Sent),
-        CompletionLevel::Transmit if shape.settles_later => Some(Stage::Settling),
-        _ => None,
+        _ => settles_later(level, shape).then_some(Stage::Settling),
     }
 }
 

@@ -50,15 +50,16 @@ impl Completions {
     }
 
     #[inline(always)]
-    pub(super) fn slot(&mut self) -> Slot<'_, Completion> {
-        self.entries.slot()
+    pub(super) fn spare_slot(&mut self) -> Option<Slot<'_, Completion>> {
+        if self.has_fd { None } else { self.entries.spare_slot() }
     }
 
-    /// Notes an entry that is about to be added.
-    pub(super) fn count(&mut self, entry: &Completion) {
+    #[inline]
+    pub(super) fn push(&mut self, entry: Completion) {
         let is_room = entry.kind() == CompletionKind::Room;
         self.limit += usize::from(is_room);
         self.irregular += usize::from(is_room || entry.error().is_some());
+        self.entries.push(entry);
     }
 
     #[cold]

@@ -1,4 +1,5 @@
 //! A worker's completion queues, event queues and counters.
+#![allow(unsafe_code)]
 
 mod completions;
 
@@ -11,8 +12,9 @@ use selvedge_core::{Buffer, Completion, Event, Result, WaitFd};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use crate::util::{CounterKey, EventsKey, QueueKey};
+use crate::util::{CounterKey, EventsKey, QueueKey, SlotPtr, StableMap};
 
+pub(crate) type QueuePtr = SlotPtr<Completions>;
 pub(crate) type Events = ExactQueue<Event>;
 
 /// Buffers to drop once the lock is free, since their owners may take locks of their own.
@@ -28,7 +30,7 @@ pub(crate) struct Counter {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Waitable {
-    Completions(QueueKey),
+    Completions(QueuePtr),
     Events(EventsKey),
     Counter(CounterKey),
 }
@@ -40,7 +42,7 @@ struct Changes {
     touched: Vec<Waitable>,
     /// Whether a waiter might now be satisfied.
     has_news: bool,
-    /// Whether anything is to be done before the lock is released, even with nobody asleep.
+    /// Whether anything is to be done before the lock is released.
     is_unsettled: bool,
 }
 
@@ -52,23 +54,23 @@ impl Changes {
             self.touched.push(waitable);
         }
     }
-
-    #[inline(always)]
-    fn touch_if_watched(&mut self, key: &QueueKey, queue: &Completions) {
-        if queue.has_fd() {
-            cold_path();
-            self.touch(Waitable::Completions(*key));
-        }
-    }
 }
 
-#[derive(Default)]
 pub(crate) struct Queues {
-    completions: SlotMap<QueueKey, Completions>,
+    completions: StableMap<QueueKey, Completions>,
     events: SlotMap<EventsKey, Events>,
     counters: SlotMap<CounterKey, Counter>,
     changes: Changes,
     drops: DeferredDrops,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        // SAFETY: its pointers go only to this worker's endpoints, and to handles that lock this worker.
+        let completions = unsafe { StableMap::new() };
+        let (events, counters, changes, drops) = Default::default();
+        Self { completions, events, counters, changes, drops }
+    }
 }
 
 impl Queues {
@@ -92,7 +94,7 @@ impl Queues {
     pub fn settle(&mut self) -> bool {
         for waitable in self.changes.touched.drain(..) {
             match waitable {
-                Waitable::Completions(key) => self.completions[key].settle(),
+                Waitable::Completions(queue) => self.completions[queue].settle(),
                 Waitable::Events(key) => self.events[key].settle(),
                 Waitable::Counter(key) => {
                     let Counter { value, errors, threshold, readiness } = &mut self.counters[key];
@@ -121,8 +123,13 @@ impl Queues {
         (!self.drops.is_empty()).then(|| mem::take(&mut self.drops))
     }
 
-    pub fn open_completions(&mut self, size: usize) -> QueueKey {
-        self.completions.insert(Completions::new(size))
+    pub fn open_completions(&mut self, size: usize) -> (QueueKey, QueuePtr) {
+        let key = self.completions.insert_with(|_, _| Completions::new(size));
+        (key, self.ptr(key))
+    }
+
+    pub fn ptr(&self, key: QueueKey) -> QueuePtr {
+        self.completions.ptr(key)
     }
 
     /// Returns the queue, whose unread entries must be dropped outside the lock.
@@ -131,40 +138,41 @@ impl Queues {
         self.completions.remove(key)
     }
 
-    pub fn completions_fd(&mut self, key: QueueKey) -> Result<WaitFd> {
-        self.changes.touch(Waitable::Completions(key));
-        self.completions[key].wait_fd()
+    pub fn completions_fd(&mut self, queue: QueuePtr) -> Result<WaitFd> {
+        self.changes.touch(Waitable::Completions(queue));
+        self.completions[queue].wait_fd()
     }
 
     #[inline(always)]
-    pub fn completions(&self, key: QueueKey) -> &Completions {
-        &self.completions[key]
+    pub fn completions(&self, queue: QueuePtr) -> &Completions {
+        &self.completions[queue]
     }
 
     /// Adds an entry of any kind.
-    pub fn complete(&mut self, key: QueueKey, entry: Completion) {
-        self.completions[key].count(&entry);
-        self.slot(&key).fill(entry);
+    #[inline(never)]
+    pub fn complete(&mut self, queue: QueuePtr, entry: Completion) {
+        self.notify();
+        self.change(queue).push(entry);
     }
 
-    /// Room for an operation's success, which is then built in its place.
+    /// Room for an operation's success, which is then built in its place. There is none if the queue
+    /// has to grow, or its wait fd to change.
     #[inline(always)]
-    pub fn slot(&mut self, key: &QueueKey) -> Slot<'_, Completion> {
-        let queue = &mut self.completions[*key];
+    pub fn spare_slot(&mut self, queue: QueuePtr) -> Option<Slot<'_, Completion>> {
+        let slot = self.completions[queue].spare_slot()?;
         self.changes.has_news = true;
-        self.changes.touch_if_watched(key, queue);
-        queue.slot()
+        Some(slot)
     }
 
-    /// Lets `read` take entries from a queue.
+    /// A queue whose entries the caller is about to change.
     #[inline(always)]
-    pub fn read<R>(&mut self, key: &QueueKey, read: impl FnOnce(&mut Completions) -> R) -> R {
-        let queue = &mut self.completions[*key];
-        if queue.has_fd() && queue.is_pending() {
+    pub fn change(&mut self, ptr: QueuePtr) -> &mut Completions {
+        let queue = &mut self.completions[ptr];
+        if queue.has_fd() {
             cold_path();
-            self.changes.touch(Waitable::Completions(*key));
+            self.changes.touch(Waitable::Completions(ptr));
         }
-        read(queue)
+        queue
     }
 
     pub fn open_events(&mut self) -> EventsKey {

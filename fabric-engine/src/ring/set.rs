@@ -257,10 +257,15 @@ impl Rings {
         }
     }
 
+    #[inline(always)]
+    pub fn needs_flush(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
     /// Rings for each peer that would not otherwise notice the frames sent to it.
     #[inline(always)]
     pub fn flush(&mut self, carrier: &mut impl Carrier) {
-        if !self.unflushed.is_empty() {
+        if self.needs_flush() {
             self.ring_bells(carrier);
         }
     }

@@ -171,6 +171,11 @@ pub trait Transport: Send + 'static {
     /// Makes sure that peers will notice the frames sent so far.
     fn flush(&mut self) {}
 
+    /// Whether a [`flush`](Self::flush) would do anything. Saying no spares each post a call.
+    fn needs_flush(&self) -> bool {
+        true
+    }
+
     /// Reports what flushes have learnt, with no system call, so that no sleeper is woken just for that.
     fn report_flushed(&mut self, sink: &mut impl Sink) {
         let _ = sink;

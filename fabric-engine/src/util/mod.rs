@@ -4,6 +4,7 @@ mod fifo;
 mod index_list;
 mod keyed_lists;
 mod keys;
+mod stable_map;
 
 pub(crate) use fifo::Fifo;
 pub(crate) use index_list::{IndexList, Member, Neighbours};
@@ -12,3 +13,4 @@ pub(crate) use keys::{
     CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey, VectorKey,
     Word,
 };
+pub(crate) use stable_map::{SlotPtr, StableMap};

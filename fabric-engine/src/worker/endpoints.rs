@@ -53,7 +53,7 @@ impl<T: Transport> Worker<T> {
         options: &EndpointOptions,
         bindings: &Bindings,
         beside: Option<(EndpointKey, u16)>,
-    ) -> Result<(EndpointKey, Address)> {
+    ) -> Result<&Endpoint> {
         self.check_type(kind)?;
         Endpoint::check_options(options)?;
         let bound = |(address, lane)| (address, Some(lane));
@@ -73,13 +73,13 @@ impl<T: Transport> Worker<T> {
             }
         };
         tracing::debug!(%address, %kind, "endpoint opened");
-        let (router, place) = (&mut self.router, (address.clone(), lane));
-        let key = router
-            .endpoints
-            .insert_with_key(|key| Endpoint::new(key, kind, place, options, bindings));
+        let router = &mut self.router;
+        let key = router.endpoints.insert_with(|key, ptr| {
+            Endpoint::new((key, ptr), kind, (address, lane), options, bindings, &router.cx.queues)
+        });
         router.index.insert(key, &router.endpoints[key]);
         lane.into_iter().for_each(|lane| router.ports.open(lane, Tenant::Endpoint(key)));
-        Ok((key, address))
+        Ok(&router.endpoints[key])
     }
 
     fn share_port(&self, host: EndpointKey, number: u16) -> Result<(Address, Lane)> {

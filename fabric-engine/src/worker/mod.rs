@@ -17,10 +17,9 @@ use pacing::Pacing;
 pub(crate) use router::Router;
 pub(crate) use sync::WaitSet;
 
-use crate::endpoint::{Context, Endpoint};
+use crate::endpoint::{Context, Endpoint, EndpointPtr};
 use crate::queue::{DeferredDrops, Queues};
 use crate::transport::{Rest, Transport};
-use crate::util::EndpointKey;
 
 pub(crate) struct Worker<T> {
     pub transport: T,
@@ -37,8 +36,8 @@ impl<T: Transport> Worker<T> {
 
     /// An endpoint, and what its methods take.
     #[inline(always)]
-    pub fn endpoint(&mut self, key: EndpointKey) -> (&mut Endpoint, &mut Context, &mut T) {
-        (&mut self.router.endpoints[key], &mut self.router.cx, &mut self.transport)
+    pub fn endpoint(&mut self, ptr: EndpointPtr) -> (&mut Endpoint, &mut Context, &mut T) {
+        (&mut self.router.endpoints[ptr], &mut self.router.cx, &mut self.transport)
     }
 
     #[inline(always)]
@@ -54,6 +53,12 @@ impl<T: Transport> Worker<T> {
             self.run_tasks();
         }
         self.transport.flush();
+    }
+
+    /// Whether the call that holds the lock has left anything to send, to flush or to settle.
+    #[inline(always)]
+    pub fn has_loose_ends(&self) -> bool {
+        self.router.cx.agenda.is_due() || self.transport.needs_flush() || self.is_unsettled()
     }
 
     #[inline(always)]
@@ -121,6 +126,10 @@ impl<T: Transport> Driven for Worker<T> {
     #[inline(always)]
     fn is_unsettled(&self) -> bool {
         self.router.cx.queues.is_unsettled()
+    }
+
+    fn unsettle(&mut self) {
+        self.queues().unsettle();
     }
 
     fn settle(&mut self) -> bool {

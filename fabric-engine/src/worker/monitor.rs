@@ -30,8 +30,10 @@ pub(crate) trait Driven {
 
     /// Returns whether a quick look found anything.
     fn progress(&mut self, pace: Pace) -> bool;
-    /// Whether there is anything to settle or to drop, even with nobody asleep.
+    /// Whether there may be anything to settle or to drop.
     fn is_unsettled(&self) -> bool;
+    /// Makes it so until the next [`settle`](Self::settle). It is kept so while any thread sleeps.
+    fn unsettle(&mut self);
     /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
     fn settle(&mut self) -> bool;
     fn arm(&mut self) -> Rest;
@@ -104,13 +106,22 @@ impl<S: Driven> Monitor<S> {
         Locked { monitor: self, inner: self.inner.lock() }
     }
 
+    /// Takes the lock if that is next to free, which it never is in a forked child.
+    #[inline(always)]
+    pub fn lock_if_favoured(&self) -> Option<Locked<'_, S>> {
+        Some(Locked { monitor: self, inner: self.inner.lock_if_favoured()? })
+    }
+
     /// Drives the domain until `check` finds something or the deadline passes.
     pub fn sleep_until<R>(
         &self,
         deadline: Option<Instant>,
         mut check: impl FnMut(&mut S) -> Option<R>,
     ) -> Option<R> {
-        self.inner.lock().waiters += 1;
+        let mut inner = self.inner.lock();
+        inner.waiters += 1;
+        inner.state.unsettle();
+        drop(inner);
         let mut pace = Pace::Quick;
         loop {
             let mut inner = self.inner.lock();
@@ -186,6 +197,7 @@ impl<S: Driven> Monitor<S> {
         let Rest::Until(timer) = inner.state.arm() else { return Pace::Quick };
         let until = timer.into_iter().chain(deadline).min();
         inner.driver = Some(Driver { role, until, kicked: false });
+        inner.state.unsettle();
         drop(inner);
         let pace = self.wait_set.sleep(until);
         let mut inner = self.inner.lock();
@@ -197,7 +209,7 @@ impl<S: Driven> Monitor<S> {
 
     #[inline(always)]
     fn release(&self, inner: MutexGuard<'_, Inner<S>>) {
-        if inner.state.is_unsettled() | (inner.waiters > 0) | inner.driver.is_some() {
+        if inner.state.is_unsettled() {
             cold_path();
             self.settle_and_release(inner);
         }
@@ -214,6 +226,7 @@ impl<S: Driven> Monitor<S> {
     fn publish(&self, inner: &mut Inner<S>) -> bool {
         let news = inner.state.settle();
         if inner.waiters > 0 || inner.driver.is_some() {
+            inner.state.unsettle();
             self.tell_sleepers(inner, news);
         }
         news

@@ -4,9 +4,9 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::Worker;
-use crate::endpoint::{Headway, PULL_BURST};
+use crate::endpoint::{EndpointPtr, Headway, PULL_BURST};
 use crate::transport::Transport;
-use crate::util::{EndpointKey, RndvKey};
+use crate::util::RndvKey;
 
 /// How long chunks may pause.
 const PATIENCE: Duration = Duration::from_micros(8);
@@ -19,15 +19,16 @@ impl<T: Transport> Worker<T> {
         while budget > 0
             && let Some((owner, key)) = self.router.cx.agenda.tasks().races.pop_front()
         {
-            let headway =
-                self.router.endpoints.get(owner).and_then(|endpoint| endpoint.headway(key));
-            budget =
-                budget.saturating_sub(headway.map_or(0, |from| self.run_leg(owner, key, from)));
+            if let Some(endpoint) = self.router.endpoints.get(owner)
+                && let Some(from) = endpoint.headway(key)
+            {
+                budget = budget.saturating_sub(self.run_leg(endpoint.ptr(), key, from));
+            }
         }
     }
 
     /// Moves a bounded share of one message, and returns how many bytes.
-    fn run_leg(&mut self, owner: EndpointKey, key: RndvKey, from: Headway) -> usize {
+    fn run_leg(&mut self, owner: EndpointPtr, key: RndvKey, from: Headway) -> usize {
         let (endpoint, cx, transport) = self.endpoint(owner);
         let record = endpoint.race_record(from);
         let way = if from.left == from.len { record.choose() } else { from.asked_for };
@@ -41,7 +42,7 @@ impl<T: Transport> Worker<T> {
         let (endpoint, cx, transport) = self.endpoint(owner);
         let moved = match endpoint.headway(key) {
             Some(rest) => {
-                cx.agenda.tasks().races.push_back((owner, key));
+                cx.agenda.tasks().races.push_back((endpoint.key(), key));
                 from.left - rest.left
             }
             None if endpoint.is_receiving(key) => return 0,
@@ -54,7 +55,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Goes on until no more than `goal` bytes are left.
-    fn race(&mut self, owner: EndpointKey, key: RndvKey, goal: usize) {
+    fn race(&mut self, owner: EndpointPtr, key: RndvKey, goal: usize) {
         let (mut left, mut pause, mut pull) = (usize::MAX, None, FIRST_PULL);
         loop {
             let (endpoint, cx, transport) = self.endpoint(owner);

@@ -7,13 +7,12 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Rejecter, Span};
 use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId};
-use slotmap::SlotMap;
 
 use super::endpoints::EndpointIndex;
 use super::ports::{Ports, Tenant};
 use crate::endpoint::{Context, Endpoint};
 use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Subject, Ticket, sealed};
-use crate::util::{EndpointKey, PeerKey, Word};
+use crate::util::{EndpointKey, PeerKey, StableMap, Word};
 use crate::wire::{Frame, FrameHeader};
 use crate::wireup::{Candidate, Greeting, Handshake, Introduction};
 
@@ -23,7 +22,7 @@ const SPARE: usize = 64 << 10;
 /// All of a worker but its transport.
 pub(crate) struct Router {
     pub cx: Context,
-    pub endpoints: SlotMap<EndpointKey, Endpoint>,
+    pub endpoints: StableMap<EndpointKey, Endpoint>,
     pub(super) index: EndpointIndex,
     pub(super) ports: Ports,
     /// The domain's serial number, for the ids of connection requests.
@@ -33,15 +32,18 @@ pub(crate) struct Router {
 
 impl Router {
     pub fn new(cx: Context, domain: u64, rejecter: Arc<dyn Rejecter>) -> Self {
-        let (endpoints, index, ports) = Default::default();
+        // SAFETY: its pointers go only to this worker's link table, and to handles that lock this worker.
+        let endpoints = unsafe { StableMap::new() };
+        let (index, ports) = Default::default();
         Self { cx, endpoints, index, ports, domain, rejecter }
     }
 
     /// The owner of a link, unless that is pending or closed.
-    #[inline(always)]
     pub(super) fn owner(&mut self, link: LinkId) -> Option<(&mut Endpoint, &mut Context, PeerKey)> {
         let (endpoint, peer) = self.cx.links.get(link)?;
-        Some((&mut self.endpoints[endpoint], &mut self.cx, peer))
+        let endpoint = &mut self.endpoints[endpoint];
+        let peer = endpoint.peer_key(peer);
+        Some((endpoint, &mut self.cx, peer))
     }
 
     /// Takes a frame from a pending link. Only the first counts.
@@ -112,8 +114,8 @@ impl Sink for Router {
 
     #[inline(always)]
     fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
-        if let Some((endpoint, cx, peer)) = self.owner(link) {
-            endpoint.handle_frame(cx, peer, header, payload);
+        if let Some((endpoint, peer)) = self.cx.links.get(link) {
+            self.endpoints[endpoint].handle_frame(&mut self.cx, peer, header, payload);
         } else {
             cold_path();
             // Built anew, so that only this branch needs it in memory.
@@ -129,11 +131,11 @@ impl Sink for Router {
         start: Span<'_>,
         len: usize,
     ) -> Option<Remainder> {
-        let ((endpoint, cx, peer), (frame, _, body)) =
+        let ((endpoint, _, peer), (frame, _, body)) =
             (self.owner(link)?, Frame::decode(header, start)?);
         let mut rest = Remainder { frame, len: len.checked_sub(start.len())? + body.len() };
         rest.advance(body.len()).filter(|()| endpoint.is_open_to(peer))?;
-        endpoint.handle_frame(cx, peer, header, start);
+        self.frame(link, header, start);
         Some(rest)
     }
 

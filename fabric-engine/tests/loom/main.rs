@@ -43,6 +43,8 @@ struct World {
 
     queues: [ExactQueue<usize, Fd>; 2],
     news: bool,
+    has_fd: bool,
+    is_unsettled: bool,
 }
 
 impl World {
@@ -73,11 +75,16 @@ impl Driven for World {
     }
 
     fn is_unsettled(&self) -> bool {
-        true
+        self.is_unsettled || self.has_fd
+    }
+
+    fn unsettle(&mut self) {
+        self.is_unsettled = true;
     }
 
     fn settle(&mut self) -> bool {
         self.queues.iter_mut().for_each(ExactQueue::settle);
+        self.is_unsettled = false;
         std::mem::take(&mut self.news)
     }
 
@@ -102,7 +109,8 @@ impl Domain {
             Arc::new(Wire { published: AtomicU32::new(0), bell: Doorbell::default(), socket });
         let peer = wire.clone();
         thread::spawn(move || (1..=script.len() as u32).for_each(|count| peer.publish(count)));
-        let world = World { wire, script, consumed: 0, queues: Default::default(), news: false };
+        let (consumed, queues, news, has_fd, is_unsettled) = Default::default();
+        let world = World { wire, script, consumed, queues, news, has_fd, is_unsettled };
         Self(Arc::new(Monitor::new(world, WaitSet { kick })))
     }
 
@@ -120,15 +128,19 @@ impl Domain {
 
     fn wait_fd(&self) -> Fd {
         let [fd, _] = Fd::pair();
-        self.0.with(|world| world.queues[0].readiness().attach(fd.clone()));
+        self.0.with(|world| {
+            world.queues[0].readiness().attach(fd.clone());
+            world.has_fd = true;
+        });
         fd
     }
 
     fn read(&self, max: usize) -> usize {
-        self.0.with(|world| {
-            world.progress(Pace::Quick);
-            world.queues[0].take(&mut Vec::new(), max)
-        })
+        let mut locked = self.0.lock_if_favoured().unwrap();
+        locked.state().progress(Pace::Quick);
+        let taken = locked.state().queues[0].take(&mut Vec::new(), max);
+        locked.release();
+        taken
     }
 
     fn wait(&self, queue: usize) {
