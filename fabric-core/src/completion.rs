@@ -1,8 +1,6 @@
-use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
 
-use crate::provider::Span;
 use crate::{Address, Buffer, Error, Failure, Label, PeerId, Result};
 
 /// What a [`Completion`] reports.
@@ -158,7 +156,7 @@ impl Completion {
     }
 
     /// The part of the buffer that was moved.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
         self.owned.buffer.as_deref().and_then(|all| all.get(..self.len)).unwrap_or_default()
     }
@@ -238,15 +236,11 @@ impl Completion {
         self
     }
 
-    /// Copies as much of a message as fits to the start of its buffer.
-    #[inline(always)]
-    pub fn write(&mut self, bytes: Span<'_>) {
-        if let Some(buffer) = &mut self.owned.buffer
-            && !buffer.try_write(bytes)
-        {
-            cold_path();
-            buffer.write_at(0, bytes);
-        }
+    /// Gives a new entry its buffer.
+    #[inline]
+    pub fn with_buffer(mut self, buffer: Buffer) -> Self {
+        self.owned.buffer = Some(buffer);
+        self
     }
 
     /// Makes it a failure.

@@ -112,6 +112,18 @@ impl<T, S: Signal> ExactQueue<T, S> {
         Slot::after(&mut self.newer)
     }
 
+    /// The same in any case.
+    #[inline(always)]
+    pub fn slot(&mut self) -> Slot<'_, T> {
+        Slot::made_after(&mut self.newer)
+    }
+
+    /// Takes back the entry that was just added.
+    #[inline]
+    pub fn take_back(&mut self) -> Option<T> {
+        self.newer.pop()
+    }
+
     /// Adds an entry ahead of all others.
     pub fn push_front(&mut self, entry: T) {
         self.older.push_front(entry);

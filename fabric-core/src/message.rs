@@ -149,16 +149,20 @@ macro_rules! filter_builders {
     () => {
         /// Takes messages with this tag.
         #[inline]
-        pub fn tag(mut self, tag: impl Into<Option<u64>>) -> Self {
-            self.filter = Filter::new(tag.into(), self.filter.ignored(), self.filter.source);
-            self
+        pub fn tag(self, tag: impl Into<Option<u64>>) -> Self {
+            Self {
+                filter: Filter::new(tag.into(), self.filter.ignored(), self.filter.source),
+                ..self
+            }
         }
 
         /// Takes tagged messages whatever these bits of their tag are.
         #[inline]
-        pub fn ignore(mut self, bits: u64) -> Self {
-            self.filter = Filter::new(self.filter.tag().or(Some(0)), bits, self.filter.source);
-            self
+        pub fn ignore(self, bits: u64) -> Self {
+            Self {
+                filter: Filter::new(self.filter.tag().or(Some(0)), bits, self.filter.source),
+                ..self
+            }
         }
 
         /// Takes messages from this peer only, and fails if it is gone.

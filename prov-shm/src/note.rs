@@ -12,7 +12,7 @@ use rustix::net::{
 use zerocopy::IntoBytes;
 
 /// The version of these notes and of the channel's layout. `Channel` and `Refused` never change.
-pub(crate) const VERSION: u64 = 2;
+pub(crate) const VERSION: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {

@@ -11,7 +11,7 @@ use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
 use crate::link::{Link, Phase, Setback};
-use crate::transport::{Bells, ShmTransport};
+use crate::transport::ShmTransport;
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
@@ -181,6 +181,6 @@ impl ShmTransport {
         let deaths = self.rings.take_deaths();
         self.serve_retries(sink);
         self.serve_ready(sink);
-        self.rings.report_deaths(deaths, sink, &mut Bells(&self.links));
+        self.rings.report_deaths(deaths, sink, &mut self.links);
     }
 }

@@ -1,5 +1,6 @@
 //! The transport: frames through channels. Sockets are left to [`service`](crate::service).
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
@@ -23,7 +24,7 @@ pub(crate) const SHAPE: Shape = Shape::new(Channel::MAX_PAYLOAD).max_eager(8 << 
 const WIDE_LINKS: usize = 8;
 
 pub(crate) struct ShmTransport {
-    pub links: Slab<Link>,
+    pub links: Links,
     pub rings: Rings,
     pub arriving: FxHashSet<usize>,
     wide: FxHashSet<LinkId>,
@@ -39,7 +40,7 @@ pub(crate) struct ShmTransport {
 impl ShmTransport {
     pub fn new(settings: Shm) -> Result<Self> {
         Ok(Self {
-            links: Slab::new(),
+            links: Links::default(),
             rings: Rings::default(),
             arriving: FxHashSet::default(),
             wide: FxHashSet::default(),
@@ -60,11 +61,27 @@ impl ShmTransport {
     }
 }
 
-pub(crate) struct Bells<'a>(pub &'a Slab<Link>);
+/// The links, by their numbers.
+#[derive(Default)]
+pub(crate) struct Links(Slab<Link>);
 
-impl Carrier for Bells<'_> {
+impl Deref for Links {
+    type Target = Slab<Link>;
+
+    fn deref(&self) -> &Slab<Link> {
+        &self.0
+    }
+}
+
+impl DerefMut for Links {
+    fn deref_mut(&mut self) -> &mut Slab<Link> {
+        &mut self.0
+    }
+}
+
+impl Carrier for Links {
     fn ring_bell(&mut self, link: LinkId, bell: Bell) {
-        self.0[link.0].ring(bell);
+        self[link.0].ring(bell);
     }
 }
 
@@ -143,7 +160,7 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn flush(&mut self) {
-        self.rings.flush(&mut Bells(&self.links));
+        self.rings.flush(&mut self.links);
     }
 
     #[inline(always)]
@@ -153,7 +170,7 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let busy = self.rings.poll(sink, &mut Bells(&self.links));
+        let busy = self.rings.poll(sink, &mut self.links);
         if self.rings.has_deaths() {
             self.report_deaths(sink);
         }

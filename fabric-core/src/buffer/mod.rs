@@ -245,7 +245,7 @@ fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)>
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         let Header { base, offset, len, .. } = **self.0;
         if base.is_null() {
@@ -257,7 +257,7 @@ impl Deref for Buffer {
 }
 
 impl DerefMut for Buffer {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         if self.0.base.is_null() || !self.0.writable {
             self.make_private();

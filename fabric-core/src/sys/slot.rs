@@ -11,16 +11,20 @@ impl<'a, T> Slot<'a, T> {
         (items.len() != items.capacity()).then_some(Self(items))
     }
 
-    /// Adds the item, and lends it back.
     #[inline(always)]
-    pub fn fill(self, item: T) -> &'a mut T {
+    pub(crate) fn made_after(items: &'a mut Vec<T>) -> Self {
+        items.reserve(1);
+        Self(items)
+    }
+
+    /// Adds the item.
+    #[inline(always)]
+    pub fn fill(self, item: T) {
         let len = self.0.len();
         // SAFETY: the room is there, and is initialised before it is counted.
         unsafe {
-            let place = self.0.as_mut_ptr().add(len);
-            place.write(item);
+            self.0.as_mut_ptr().add(len).write(item);
             self.0.set_len(len + 1);
-            &mut *place
         }
     }
 }

@@ -9,9 +9,10 @@ use selvedge_core::{
 };
 
 use super::Shared;
-use crate::endpoint::{self, Bindings, Context, Emitted, EndpointPtr, Payload, Refused};
+use crate::endpoint::{self, Bindings, Context, Emitted, EndpointPtr, Payload, Refused, Spot};
 use crate::transport::{Direction, Transport};
 use crate::util::EndpointKey;
+use crate::wire::Handling;
 use crate::worker::{Locked, Worker};
 
 /// How long dropping an endpoint waits for its sends.
@@ -52,8 +53,8 @@ impl<T: Transport> EndpointHandle<T> {
             None => None,
         };
         let (key, ptr, address) = shared.act(|worker| {
-            let endpoint = worker.open_endpoint(kind, &options, &bindings, beside)?;
-            Ok((endpoint.key(), endpoint.ptr(), endpoint.address().clone()))
+            let (key, ptr) = worker.open_endpoint(kind, &options, &bindings, beside)?;
+            Ok((key, ptr, worker.endpoint(ptr).0.address().clone()))
         })?;
         Ok(Self { shared: shared.clone(), key, ptr, address, peers, _options: options })
     }
@@ -88,7 +89,9 @@ impl<T: Transport> EndpointHandle<T> {
     fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
         let mut locked = self.shared.monitor.lock_if_favoured()?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let Some(emitted) = endpoint.emit(cx, transport, message, !message.post.more) else {
+        let handling =
+            Handling { is_last: !message.post.more, is_hurried: true, ..Handling::default() };
+        let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
             cold_path();
             return None;
         };
@@ -116,6 +119,40 @@ impl<T: Transport> EndpointHandle<T> {
         let more_follows = message.post.more;
         self.post(more_follows, |endpoint, cx, transport| {
             Ok(endpoint.send(cx, transport, message, !more_follows)?)
+        })
+    }
+
+    /// Takes a receive that passed its checks, and whose message may be here.
+    #[inline(never)]
+    fn recv_late(
+        &self,
+        mut locked: Locked<'_, Worker<T>>,
+        receive: Receive,
+    ) -> Result<(), Failure> {
+        let (endpoint, ..) = locked.state().endpoint(self.ptr);
+        if !endpoint.has_head_for(&receive.filter) {
+            drop(locked);
+            return self.lock_and_recv(receive);
+        }
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        endpoint.recv(cx, transport, receive, Some(Spot::HEAD));
+        end_post(locked, false);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn lock_and_recv(&self, receive: Receive) -> Result<(), Failure> {
+        if self.shared.origin.is_inherited() {
+            return Err(Failure::new(Error::Forked, receive.into_buffer()));
+        }
+        self.post(false, |endpoint, cx, transport| {
+            match endpoint.admit_recv(cx, transport, &receive) {
+                Ok(found) => {
+                    endpoint.recv(cx, transport, receive, found);
+                    Ok(())
+                }
+                Err(error) => Err(Failure::new(error, receive.into_buffer())),
+            }
         })
     }
 
@@ -212,20 +249,21 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
-        let mut locked = match self.shared.lock() {
-            Ok(locked) => locked,
-            Err(error) => return Err(Failure::new(error, receive.into_buffer())),
-        };
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        match endpoint.admit_recv(cx, transport, &receive) {
-            Ok(found) => endpoint.recv(cx, transport, receive, found),
-            Err(error) => {
-                end_post(locked, false);
-                return Err(Failure::new(error, receive.into_buffer()));
+        if let Some(mut locked) = self.shared.monitor.lock_if_favoured() {
+            let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+            if endpoint.admits_at_once(cx, &receive) {
+                if endpoint.has_unexpected() {
+                    return self.recv_late(locked, receive);
+                }
+                if endpoint.may_wait(transport.shape(), &receive) {
+                    endpoint.post(receive);
+                    end_post(locked, false);
+                    return Ok(());
+                }
             }
         }
-        end_post(locked, false);
-        Ok(())
+        cold_path();
+        self.lock_and_recv(receive)
     }
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {

@@ -7,6 +7,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{EndpointType, Error, Label};
 
 use super::delivery::Envelope;
+use super::recv::Receiver;
 use super::{Context, Endpoint};
 use crate::peer::{PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};
@@ -47,16 +48,20 @@ impl Endpoint {
     fn handle_eager(&mut self, cx: &mut Context, ptr: PeerPtr, label: Label, bytes: Span<'_>) {
         let peer = &self.peers[ptr];
         let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
-        match self.receiver.match_head(&cx.pool, envelope) {
-            Some(landing) => {
-                let delivery = &mut self.receiver.delivery;
-                delivery.deliver(&mut cx.queues, landing, envelope, bytes, || &peer.address);
-            }
-            None => {
-                cold_path();
-                self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes)
-            }
+        let Receiver { posted, delivery, .. } = &mut self.receiver;
+        if let Some(slot) = cx.queues.spare_slot(delivery.queue)
+            && let Some(landing) = posted.spend_head(
+                label,
+                envelope.sender,
+                #[inline(always)]
+                |head| head.land_at_once(bytes.len(), &cx.pool),
+            )
+        {
+            let placed = delivery.place(slot, landing, envelope, bytes);
+            return delivery.conclude(&mut cx.queues, placed, || &peer.address);
         }
+        cold_path();
+        self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes);
     }
 
     /// The label comes in pieces, or every caller would have to build it in memory.

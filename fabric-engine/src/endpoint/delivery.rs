@@ -4,7 +4,7 @@ use std::hint::cold_path;
 use std::mem;
 use std::sync::Arc;
 
-use selvedge_core::provider::{Carver, Pool, Span};
+use selvedge_core::provider::{Carver, Pool, Slot, Span};
 use selvedge_core::{
     Address, Buffer, Completion, CompletionKind, Counted, Destination, EndpointType, Error, Filter,
     Label, PeerId,
@@ -32,11 +32,10 @@ struct Multi {
 }
 
 enum Target {
-    Single(Buffer),
+    /// With no buffer, it has taken its last message.
+    Single(Option<Buffer>),
     Pooled(usize),
     Multi(Box<Multi>),
-    /// It has taken its last message.
-    Spent,
 }
 
 impl Target {
@@ -68,11 +67,21 @@ pub(super) struct Landing {
     turn: Option<Turn>,
 }
 
+/// A message whose entry has been [placed](Delivery::place).
+#[must_use]
+pub(super) struct Placed<'a> {
+    /// Whether that entry is right as it is, and the bytes are in its buffer.
+    is_plain: bool,
+    bytes: Span<'a>,
+    silent: bool,
+    turn: Option<Turn>,
+}
+
 impl PostedRecv {
     #[inline(always)]
     pub fn new(destination: Destination, context: u64, silent: bool) -> Self {
         let target = match destination {
-            Destination::Single(buffer) => Target::Single(buffer),
+            Destination::Single(buffer) => Target::Single(Some(buffer)),
             Destination::Pooled(cap) => Target::Pooled(cap),
             Destination::Multi(buffer, min_free) => Target::multi(buffer, min_free),
         };
@@ -81,28 +90,28 @@ impl PostedRecv {
 
     #[inline(always)]
     pub fn is_spent(&self) -> bool {
-        matches!(self.target, Target::Spent)
+        matches!(self.target, Target::Single(None))
     }
 
     /// Makes room for a message of `len` bytes, if that takes no more than a buffer which is at hand.
     #[inline(always)]
     pub fn land_at_once(&mut self, len: usize, pool: &Pool) -> Option<Landing> {
-        let buffer = match mem::replace(&mut self.target, Target::Spent) {
-            Target::Single(buffer) => buffer,
-            Target::Pooled(cap) if let Some(buffer) = pool.alloc_at_once(len.min(cap)) => buffer,
-            other => {
-                cold_path();
-                mem::forget(mem::replace(&mut self.target, other));
-                return None;
+        let buffer = match &mut self.target {
+            Target::Single(buffer) => buffer.take()?,
+            Target::Pooled(cap) => {
+                let buffer = pool.alloc_at_once(len.min(*cap))?;
+                mem::forget(mem::replace(&mut self.target, Target::Single(None)));
+                buffer
             }
+            Target::Multi(_) => return None,
         };
         Some(self.landing(buffer, None))
     }
 
     /// Makes room in any case, unless the pool is full for now.
     pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Box<Error>> {
-        let (buffer, turn) = match mem::replace(&mut self.target, Target::Spent) {
-            Target::Single(buffer) => (buffer, None),
+        let (buffer, turn) = match mem::replace(&mut self.target, Target::Single(None)) {
+            Target::Single(buffer) => (buffer.expect("a spent receive is no longer posted"), None),
             Target::Pooled(cap) => (pool.alloc(len.min(cap)).or_else(make_do)?, None),
             Target::Multi(mut multi) => {
                 let piece = (multi.carver.cut(len), Some(multi.turn.clone()));
@@ -111,7 +120,6 @@ impl PostedRecv {
                 }
                 piece
             }
-            Target::Spent => unreachable!("a spent receive is no longer posted"),
         };
         Ok(self.landing(buffer, turn))
     }
@@ -195,40 +203,48 @@ impl Delivery {
         bytes: Span<'_>,
         address: impl FnOnce() -> &'a Address,
     ) {
-        let Landing { mut buffer, context, silent, turn } = landing;
-        let is_plain = !silent && turn.is_none() && !self.is_stranger(envelope);
-        if is_plain
-            && bytes.len() <= buffer.len()
-            && let Some(slot) = queues.spare_slot(self.queue)
-        {
-            // The copy comes last, so that little is left to keep across it.
-            slot.fill(self.entry(context, envelope, bytes.len(), buffer)).write(bytes);
-            return self.count(queues, true, true);
-        }
-        cold_path();
-        let (Envelope { label, len, sender }, address) = (envelope, address());
-        buffer.write_at(0, bytes);
-        let landing = Landing { buffer, context, silent, turn };
-        self.complete(queues, landing, Envelope { label, len, sender }, None, address);
+        let placed = self.place(queues.slot(self.queue), landing, envelope, bytes);
+        self.conclude(queues, placed, address);
     }
 
-    /// The entry for a message of which `len` bytes were placed.
+    /// The first half of a delivery: the bytes, and an entry that says that all went well.
     #[inline(always)]
-    fn entry(
+    pub fn place<'a>(
         &mut self,
-        context: u64,
+        slot: Slot<'_, Completion>,
+        landing: Landing,
         envelope: Envelope,
-        len: usize,
-        buffer: Buffer,
-    ) -> Completion {
+        bytes: Span<'a>,
+    ) -> Placed<'a> {
+        let Landing { mut buffer, context, silent, turn } = landing;
+        let is_plain =
+            !silent && turn.is_none() && !self.is_stranger(envelope) && buffer.try_write(bytes);
+        let entry = Completion::new(CompletionKind::Recv, context, envelope.len, Some(buffer));
+        slot.fill(entry.with_label(envelope.label).with_peer(envelope.sender));
         self.messages += 1;
-        self.bytes += len as u64;
-        let entry = Completion::new(CompletionKind::Recv, context, len, Some(buffer));
-        entry.with_label(envelope.label).with_peer(envelope.sender)
+        self.bytes = self.bytes.wrapping_add(envelope.len as u64);
+        Placed { is_plain, bytes, silent, turn }
     }
 
-    /// Completes a receive whose message is in its buffer, unless that is `lost`.
-    #[inline(never)]
+    /// The second half.
+    #[inline(always)]
+    pub fn conclude<'a>(
+        &mut self,
+        queues: &mut Queues,
+        placed: Placed<'_>,
+        address: impl FnOnce() -> &'a Address,
+    ) {
+        let Placed { is_plain, bytes, silent, turn } = placed;
+        if is_plain {
+            mem::forget(turn);
+            self.count(queues, true, true);
+        } else {
+            cold_path();
+            self.amend(queues, bytes, (silent, turn), None, address());
+        }
+    }
+
+    /// Completes a receive whose message came in pieces, unless that is `lost`.
     pub fn complete(
         &mut self,
         queues: &mut Queues,
@@ -237,14 +253,43 @@ impl Delivery {
         lost: Option<Error>,
         address: &Address,
     ) {
-        let Landing { buffer, context, silent, turn } = landing;
+        let Placed { bytes, silent, turn, .. } =
+            self.place(queues.slot(self.queue), landing, envelope, Span::EMPTY);
+        self.amend(queues, bytes, (silent, turn), lost.map(Box::new), address);
+    }
+
+    /// Takes back the entry that was just placed, for all that sets a receive apart from a plain one.
+    #[inline(never)]
+    fn amend(
+        &mut self,
+        queues: &mut Queues,
+        bytes: Span<'_>,
+        (silent, turn): (bool, Option<Turn>),
+        lost: Option<Box<Error>>,
+        address: &Address,
+    ) {
+        let Some(mut placed) = queues.take_back(self.queue) else { return };
+        let Some(mut buffer) = placed.take_buffer() else { return };
+        buffer.write_at(0, bytes);
+        let envelope = Envelope { label: placed.label(), len: placed.len(), sender: placed.peer() };
         let room = buffer.len();
         let len = if lost.is_none() { envelope.len.min(room) } else { 0 };
-        let stranger = self.is_stranger(envelope).then(|| address.clone());
-        let entry = self.entry(context, envelope, len, buffer).with_unknown_sender(stranger);
         self.messages -= u64::from(lost.is_some());
-        let error = lost.or((envelope.len > room).then(|| Error::truncated(envelope.len, room)));
-        self.end(queues, entry, silent, turn, error);
+        self.bytes = self.bytes.wrapping_sub((envelope.len - len) as u64);
+        let entry = self.describe(
+            CompletionKind::Recv,
+            placed.context(),
+            Envelope { len, ..envelope },
+            address,
+        );
+        let cut = || (envelope.len > room).then(|| Error::truncated(envelope.len, room));
+        self.end(
+            queues,
+            entry.with_buffer(buffer),
+            silent,
+            turn,
+            lost.map(|lost| *lost).or_else(cut),
+        );
     }
 
     #[inline(always)]
@@ -279,9 +324,9 @@ impl Delivery {
     #[cold]
     pub fn fail(&mut self, queues: &mut Queues, filter: Filter, receive: PostedRecv, error: Error) {
         let (buffer, turn) = match receive.target {
-            Target::Single(buffer) => (Some(buffer), None),
+            Target::Single(buffer) => (buffer, None),
             Target::Multi(multi) => (Some(multi.carver.finish()), Some(multi.turn)),
-            Target::Pooled(_) | Target::Spent => (None, None),
+            Target::Pooled(_) => (None, None),
         };
         let entry = Completion::new(CompletionKind::Recv, receive.context, 0, buffer);
         let entry = entry.with_tag(filter.tag()).with_peer(filter.source);

@@ -28,6 +28,7 @@ use selvedge_core::{
 };
 pub(crate) use send::{Emitted, Payload, Refused};
 use sender::Sender;
+pub(crate) use unexpected::Spot;
 
 use crate::peer::{Directory, MAX_PEER_DEPTH, PeerPtr};
 use crate::queue::Queues;
@@ -139,10 +140,6 @@ impl Endpoint {
         self.key
     }
 
-    pub fn ptr(&self) -> EndpointPtr {
-        self.ptr
-    }
-
     pub fn peer_key(&self, peer: PeerPtr) -> PeerKey {
         self.peers[peer].key()
     }
@@ -181,8 +178,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
+    fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    #[inline(always)]
     pub fn check_open(&self) -> Result<()> {
-        if self.phase == Phase::Open { Ok(()) } else { Err(Error::Closed) }
+        if self.is_open() { Ok(()) } else { Err(Error::Closed) }
     }
 
     fn report(&self, queues: &mut Queues, kind: EventKind) {

@@ -1,9 +1,5 @@
 //! Accepts or refuses a receive, and pairs receives with messages.
 
-use std::hint::cold_path;
-use std::mem;
-
-use selvedge_core::provider::Pool;
 use selvedge_core::{
     Backpressure, Buffer, Destination, EndpointOptions, EndpointType, Error, Filter, Peek, PeerId,
     Receive, Result,
@@ -17,7 +13,7 @@ use super::unexpected::{Spot, Unexpected};
 use super::{Connection, Context, Endpoint};
 use crate::matching::{Place, PostedQueue};
 use crate::queue::Queues;
-use crate::transport::Transport;
+use crate::transport::{Shape, Transport};
 
 pub(super) struct Receiver {
     pub posted: PostedQueue<PostedRecv>,
@@ -47,16 +43,6 @@ impl Receiver {
         let is_deep = self.delivery.outstanding >= self.depth;
         let full = queues.completions(self.delivery.queue).backpressure();
         full.or(is_deep.then_some(Backpressure::RecvDepth(self.depth)))
-    }
-
-    /// Where an arriving message goes, if the oldest receive wants it and has its room at hand.
-    #[inline(always)]
-    pub fn match_head(&mut self, pool: &Pool, envelope: Envelope) -> Option<Landing> {
-        let head = self.posted.head_for(envelope.label, envelope.sender)?;
-        let landing = head.land_at_once(envelope.len, pool)?;
-        // It owns nothing now, and saying so spares a check.
-        mem::forget(self.posted.remove(Place::Head));
-        Some(landing)
     }
 
     /// Where an arriving message goes, if any receive wants it.
@@ -115,33 +101,62 @@ impl Receiver {
     }
 }
 
-#[inline(always)]
+const READ_ONLY: &str = "a shared view can be sent, but not filled";
+
 pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
-    if buffer.is_writable() {
-        Ok(())
-    } else {
-        cold_path();
-        Err(Error::invalid("a shared view can be sent, but not filled"))
-    }
+    if buffer.is_writable() { Ok(()) } else { Err(Error::invalid(READ_ONLY)) }
 }
 
+/// Why a receive makes no sense, if it does not.
 #[inline(always)]
-fn check_destination(receive: &Receive) -> Result<()> {
+fn fault(receive: &Receive) -> Option<&'static str> {
     match &receive.destination {
         Destination::Multi(buffer, _) if !buffer.is_contiguous() || receive.claim.is_some() => {
-            cold_path();
-            Err(Error::invalid("a multi-receive takes neither a chain nor a claim"))
+            Some("a multi-receive takes neither a chain nor a claim")
         }
-        Destination::Single(buffer) | Destination::Multi(buffer, _) => check_writable(buffer),
-        Destination::Pooled(_) if receive.silent => {
-            cold_path();
-            Err(Error::invalid("a silent receive into the pool would lose its message"))
+        Destination::Single(buffer) | Destination::Multi(buffer, _) => {
+            (!buffer.is_writable()).then_some(READ_ONLY)
         }
-        Destination::Pooled(_) => Ok(()),
+        Destination::Pooled(_) => {
+            receive.silent.then_some("a silent receive into the pool would lose its message")
+        }
     }
 }
 
 impl Endpoint {
+    /// Whether a receive for one unclaimed message passes the checks of [`admit_recv`](Self::admit_recv).
+    #[inline(always)]
+    pub fn admits_at_once(&self, cx: &Context, receive: &Receive) -> bool {
+        !matches!(receive.destination, Destination::Multi(..))
+            && fault(receive).is_none()
+            && receive.claim.is_none()
+            && self.is_open()
+            && self.receiver.backpressure(&cx.queues).is_none()
+    }
+
+    /// Whether a receive that has no message can be [posted](Self::post) with nothing more to do.
+    #[inline(always)]
+    pub fn may_wait(&self, shape: Shape, receive: &Receive) -> bool {
+        self.attends(shape, receive.filter.source) && self.receiver.posted.has_room()
+    }
+
+    /// Whether a receive that waits for `source` would see its death.
+    #[inline(always)]
+    fn attends(&self, shape: Shape, source: Option<PeerId>) -> bool {
+        match source {
+            None => !matches!(self.connection, Connection::Ended(_)),
+            named => self.peers.route(named).is_some() && !shape.probes,
+        }
+    }
+
+    /// Has an admitted receive wait for its message.
+    #[inline(always)]
+    pub fn post(&mut self, receive: Receive) {
+        let Receive { destination, filter, context, silent, .. } = receive;
+        self.receiver.posted.push(filter, PostedRecv::new(destination, context, silent));
+        self.receiver.delivery.outstanding += 1;
+    }
+
     /// Checks a receive, and finds the message that it takes if that is here already.
     /// [`recv`](Self::recv) must follow.
     #[inline(always)]
@@ -151,7 +166,7 @@ impl Endpoint {
         transport: &mut impl Transport,
         receive: &Receive,
     ) -> Result<Option<Spot>> {
-        check_destination(receive)?;
+        fault(receive).map_or(Ok(()), |reason| Err(Error::invalid(reason)))?;
         self.check_recv_room(cx)?;
         match receive.claim {
             None => self.find_or_attend(cx, transport, &receive.filter),
@@ -178,11 +193,7 @@ impl Endpoint {
         filter: &Filter,
     ) -> Result<Option<Spot>> {
         let found = self.receiver.unexpected.find(filter);
-        let is_attended = || match filter.source {
-            None => !matches!(self.connection, Connection::Ended(_)),
-            named => self.peers.route(named).is_some() && !transport.shape().probes,
-        };
-        if found.is_none() && !is_attended() {
+        if found.is_none() && !self.attends(transport.shape(), filter.source) {
             self.attend(cx, transport, filter.source)?;
         }
         Ok(found)
@@ -222,12 +233,9 @@ impl Endpoint {
         receive: Receive,
         found: Option<Spot>,
     ) {
+        let Some(spot) = found else { return self.post(receive) };
         self.receiver.delivery.outstanding += 1;
         let Receive { destination, filter, context, silent, .. } = receive;
-        let Some(spot) = found else {
-            let posted = &mut self.receiver.posted;
-            return posted.push_with(|| (filter, PostedRecv::new(destination, context, silent)));
-        };
         let receive = PostedRecv::new(destination, context, silent);
         if let Some(multi) = self.take_unexpected(cx, filter, receive, spot) {
             self.go_on_receiving(cx, transport, filter, multi);
@@ -267,7 +275,7 @@ impl Endpoint {
         while let Some(multi) = left.take() {
             match self.find_or_attend(cx, transport, &filter) {
                 Ok(Some(spot)) => left = self.take_unexpected(cx, filter, multi, spot),
-                Ok(None) => self.receiver.posted.push_with(|| (filter, multi)),
+                Ok(None) => self.receiver.posted.push(filter, multi),
                 Err(error) => self.receiver.delivery.fail(&mut cx.queues, filter, multi, error),
             }
         }

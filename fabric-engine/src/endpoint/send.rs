@@ -85,7 +85,7 @@ impl Endpoint {
         message: Message<P>,
         is_last: bool,
     ) -> Result<(), Refused<P>> {
-        match self.emit(cx, transport, &message, is_last) {
+        match self.emit(cx, transport, &message, Handling { is_last, ..Handling::default() }) {
             Some(emitted) => self.end_send(cx, transport.shape(), emitted, message),
             None => self.queue_message(cx, transport, message)?,
         }
@@ -99,10 +99,10 @@ impl Endpoint {
         cx: &Context,
         transport: &mut impl Transport,
         message: &Message<impl Payload>,
-        is_last: bool,
+        handling: Handling,
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
-        let (peer, handling) = (&mut self.peers[ptr], Handling { is_last, ..Handling::default() });
+        let peer = &mut self.peers[ptr];
         let has_gone = peer.has_budget(eager::cost(bytes.len()))
             && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
             // These name an operation on the wire, or wait for others.

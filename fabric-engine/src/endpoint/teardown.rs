@@ -200,7 +200,7 @@ impl Endpoint {
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
-    ) -> Option<Completions> {
+    ) -> Option<Box<Completions>> {
         let ((key, bin), own) =
             (cx.queues.open_completions(1), (self.sender.queue, self.receiver.delivery.queue));
         (self.sender.counters, self.receiver.delivery.counters) = Default::default();

@@ -85,6 +85,10 @@ pub(crate) enum Spot {
     Claimed(Claim),
 }
 
+impl Spot {
+    pub const HEAD: Self = Self::Queued(Place::Head);
+}
+
 pub(super) struct Unexpected {
     queue: UnexpectedQueue<UnexpectedMsg>,
     claimed: FxHashMap<Claim, UnexpectedMsg>,
@@ -181,6 +185,16 @@ impl Unexpected {
 }
 
 impl Endpoint {
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        !self.receiver.unexpected.queue.is_empty()
+    }
+
+    /// Whether the filter takes the oldest message of all, and that is at [`Spot::HEAD`].
+    #[inline(always)]
+    pub fn has_head_for(&mut self, filter: &Filter) -> bool {
+        self.receiver.unexpected.queue.has_head_for(filter)
+    }
     /// Keeps an eager message, for which its peer has been charged.
     #[inline(always)]
     pub(super) fn store_eager(
@@ -202,13 +216,8 @@ impl Endpoint {
             store.other_bytes += cost;
             self.peers[key].withhold(&mut cx.agenda, cost);
         }
-        let (origin, body) = (|| Origin::Peer(key), || Body::Short([0; SHORT]));
-        let message = store.queue.push_with(|| UnexpectedMsg {
-            envelope,
-            origin: origin(),
-            body: body(),
-            is_capped,
-        });
+        let (origin, body) = (Origin::Peer(key), Body::Short([0; SHORT]));
+        let message = store.queue.push(UnexpectedMsg { envelope, origin, body, is_capped });
         match &mut message.body {
             Body::Short(room) if bytes.len() <= SHORT => bytes.copy_to(room),
             body => *body = Body::Long(bytes.to_vec()),
@@ -226,7 +235,7 @@ impl Endpoint {
         let (store, origin) = (&mut self.receiver.unexpected, Origin::Peer(key));
         let message = UnexpectedMsg { envelope, origin, body: Body::Rts(rts), is_capped: false };
         store.other_bytes += message.cost();
-        store.queue.push_with(|| message);
+        store.queue.push(message);
         self.peers[key].inbound.unmatched += 1;
         self.review_watches(cx);
     }

@@ -39,15 +39,32 @@ impl<R> Default for PostedQueue<R> {
 
 impl<R: Cancellable> PostedQueue<R> {
     #[inline(always)]
-    pub fn push_with(&mut self, make: impl FnOnce() -> (Filter, R)) {
-        self.fresh.push_with(make);
+    pub fn push(&mut self, filter: Filter, receive: R) {
+        self.fresh.push((filter, receive));
     }
 
-    /// The receive at [`Place::Head`], if it is the oldest of all and takes such a message.
+    /// Whether a [`push`](Self::push) would allocate nothing.
     #[inline(always)]
-    pub fn head_for(&mut self, label: Label, sender: Option<PeerId>) -> Option<&mut R> {
-        let (filter, receive) = self.fresh.front_mut()?;
-        (self.indexed.is_empty() && filter.admits(label, sender)).then_some(receive)
+    pub fn has_room(&self) -> bool {
+        self.fresh.has_room()
+    }
+
+    /// If the oldest receive of all takes such a message, lets `spend` at it. One that is spent
+    /// must own nothing, and is forgotten.
+    #[inline(always)]
+    pub fn spend_head<S>(
+        &mut self,
+        label: Label,
+        sender: Option<PeerId>,
+        spend: impl FnOnce(&mut R) -> Option<S>,
+    ) -> Option<S> {
+        if !self.indexed.is_empty() {
+            return None;
+        }
+        self.fresh.spend_front(
+            #[inline(always)]
+            |(filter, receive)| if filter.admits(label, sender) { spend(receive) } else { None },
+        )
     }
 
     /// The oldest receive that takes such a message.

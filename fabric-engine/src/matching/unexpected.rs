@@ -1,7 +1,6 @@
 //! Messages that wait for a receive.
 
 use std::hash::Hash;
-use std::hint::cold_path;
 
 use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
@@ -64,25 +63,34 @@ impl<M: Arrived> Default for UnexpectedQueue<M> {
 
 impl<M: Arrived> UnexpectedQueue<M> {
     #[inline(always)]
-    pub fn push_with(&mut self, make: impl FnOnce() -> M) -> &mut M {
-        self.fresh.push_with(make)
+    pub fn push(&mut self, message: M) -> &mut M {
+        self.fresh.push(message)
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.indexed.is_empty()
+    }
+
+    /// Whether the message at [`Place::Head`] is the oldest of all, and the filter takes it.
+    #[inline(always)]
+    pub fn has_head_for(&mut self, filter: &Filter) -> bool {
+        let takes = |head: &mut M| filter.admits(head.label(), head.sender());
+        self.indexed.is_empty() && self.fresh.front_mut().is_some_and(takes)
     }
 
     /// The oldest message that the filter takes.
     #[inline(always)]
     pub fn find(&mut self, filter: &Filter) -> Option<Place> {
-        let takes = |head: &M| filter.admits(head.label(), head.sender());
-        if self.indexed.is_empty() && takes(self.fresh.front_mut()?) {
-            return Some(Place::Head);
-        }
-        cold_path();
-        self.search(filter)
+        if self.is_empty() { None } else { self.search(filter) }
     }
 
     #[inline(never)]
     fn search(&mut self, filter: &Filter) -> Option<Place> {
         loop {
-            if let Some(index) = self.table(Mask::of(filter)).front(&Bucket::of(filter)) {
+            if !self.indexed.is_empty()
+                && let Some(index) = self.table(Mask::of(filter)).front(&Bucket::of(filter))
+            {
                 return Some(Place::Indexed(index));
             }
             let head = self.fresh.front_mut()?;

@@ -28,6 +28,7 @@ fn route_index(id: Option<PeerId>) -> usize {
 impl Default for Directory {
     fn default() -> Self {
         // SAFETY: its pointers are kept only in its routes, and in the link table beside its endpoint's.
+        // Both are cleared before a peer is removed.
         let peers = unsafe { StableMap::new() };
         Self { peers, by_address: FxHashMap::default(), routes: Vec::new() }
     }
@@ -44,7 +45,7 @@ impl Directory {
         self.peers.ptr(key)
     }
 
-    pub fn remove(&mut self, key: PeerKey) -> Option<Peer> {
+    pub fn remove(&mut self, key: PeerKey) -> Option<Box<Peer>> {
         self.unroute(key);
         let peer = self.peers.remove(key)?;
         if let Some(listed) = self.by_address.get_mut(&peer.address) {

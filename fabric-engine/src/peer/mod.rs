@@ -257,6 +257,9 @@ impl Peer {
         handling: Handling,
     ) -> bool {
         let (link, grant) = (self.link(), self.credits.grant());
+        if handling.is_hurried && grant.is_some() {
+            return false;
+        }
         let is_sent = frame.encode(
             grant.unwrap_or_default(),
             body,

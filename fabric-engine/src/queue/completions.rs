@@ -54,6 +54,15 @@ impl Completions {
         if self.has_fd { None } else { self.entries.spare_slot() }
     }
 
+    #[inline(always)]
+    pub(super) fn slot(&mut self) -> Slot<'_, Completion> {
+        self.entries.slot()
+    }
+
+    pub(super) fn take_back(&mut self) -> Option<Completion> {
+        self.entries.take_back()
+    }
+
     #[inline]
     pub(super) fn push(&mut self, entry: Completion) {
         let is_room = entry.kind() == CompletionKind::Room;

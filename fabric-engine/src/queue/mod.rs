@@ -66,7 +66,8 @@ pub(crate) struct Queues {
 
 impl Default for Queues {
     fn default() -> Self {
-        // SAFETY: its pointers go only to this worker's endpoints, and to handles that lock this worker.
+        // SAFETY: its pointers go to a queue's handle, whose drop removes the queue, and to this worker's
+        // endpoints, which keep that handle alive.
         let completions = unsafe { StableMap::new() };
         let (events, counters, changes, drops) = Default::default();
         Self { completions, events, counters, changes, drops }
@@ -133,7 +134,7 @@ impl Queues {
     }
 
     /// Returns the queue, whose unread entries must be dropped outside the lock.
-    pub fn close_completions(&mut self, key: QueueKey) -> Option<Completions> {
+    pub fn close_completions(&mut self, key: QueueKey) -> Option<Box<Completions>> {
         self.completions[key].readiness().settle(false);
         self.completions.remove(key)
     }
@@ -162,6 +163,18 @@ impl Queues {
         let slot = self.completions[queue].spare_slot()?;
         self.changes.has_news = true;
         Some(slot)
+    }
+
+    /// The same in any case.
+    #[inline(always)]
+    pub fn slot(&mut self, queue: QueuePtr) -> Slot<'_, Completion> {
+        self.notify();
+        self.change(queue).slot()
+    }
+
+    /// Takes back the entry that was just put in a slot.
+    pub fn take_back(&mut self, queue: QueuePtr) -> Option<Completion> {
+        self.completions[queue].take_back()
     }
 
     /// A queue whose entries the caller is about to change.

@@ -13,9 +13,9 @@ pub(super) const WRITE_LEAD: usize = 4;
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines between looks at the clock.
-const SAMPLE: u64 = 32;
+const SAMPLE: u64 = 64;
 /// A burst writes a sample within this time.
-const SAMPLE_TIME: Duration = Duration::from_micros(16);
+const SAMPLE_TIME: Duration = Duration::from_micros(32);
 
 #[derive(Default)]
 pub(super) struct Rhythm {
@@ -24,6 +24,8 @@ pub(super) struct Rhythm {
     /// How often the peer was heard from during this sample.
     turns: u64,
     sample_start: Option<Instant>,
+    /// The position at which this sample ends.
+    sample_end: u64,
     written_when_heard: u64,
 }
 
@@ -41,19 +43,25 @@ impl Rhythm {
     }
 
     #[inline(always)]
-    pub fn wrote(&mut self, line_number: u64, line_ahead: impl Fn(usize) -> *mut u8) {
+    pub fn wrote(&self, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {
             claim(line_ahead(WRITE_LEAD));
             // A reader that is close behind may have taken it back.
             claim(line_ahead(1));
         }
-        if line_number.is_multiple_of(SAMPLE) {
-            self.review();
-        }
     }
 
-    #[cold]
-    fn review(&mut self) {
+    pub fn sample_end(&self) -> u64 {
+        self.sample_end
+    }
+
+    /// Judges the sample, if the writer has come to its end.
+    #[inline]
+    pub fn review(&mut self, position: u64) {
+        if position < self.sample_end {
+            return;
+        }
+        self.sample_end = position + SAMPLE * LINE as u64;
         let now = (std::mem::take(&mut self.turns) < SAMPLE / 2).then(Instant::now);
         let start = std::mem::replace(&mut self.sample_start, now);
         self.is_burst = now.zip(start).is_some_and(|(now, start)| now - start < SAMPLE_TIME);

@@ -5,10 +5,10 @@ use std::mem;
 
 use selvedge_core::provider::Span;
 
-use super::{Bell, Channel, prefetch};
+use super::{Bell, Channel};
 use crate::transport::cause::CORRUPT_RING;
 use crate::transport::{Cause, LinkId, Sink, poller};
-use crate::wire::{FrameHeader, Outgoing};
+use crate::wire::{FrameHeader, Handling, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
 const ALWAYS_POLLED: usize = 4;
@@ -47,7 +47,8 @@ struct Ring {
     active: bool,
     /// Whether a frame was refused, and space is awaited. A corrupt channel never has any.
     blocked: bool,
-    unflushed: bool,
+    /// Whether it is in the list of those to flush, and which comes after it there.
+    unflushed: Option<Option<usize>>,
     is_down: bool,
     /// Whether it has carried anything since the last sweep.
     used: bool,
@@ -62,6 +63,11 @@ impl Ring {
             channel.listen_for_space(bell);
         }
         channel.has_frames() || (self.blocked && channel.has_space()) || self.audit()
+    }
+
+    #[inline(always)]
+    fn owe_flush(&mut self, link: LinkId, first: &mut Option<usize>) {
+        self.unflushed.get_or_insert_with(|| first.replace(link.0));
     }
 
     /// Returns whether the channel is corrupt, which the next poll then reports.
@@ -85,18 +91,42 @@ impl Ring {
         !self.blocked
     }
 
+    /// Returns whether there were frames.
+    #[inline(always)]
+    fn poll(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
+        let Some(channel) = &mut self.channel else { return false };
+        channel.look_ahead();
+        // A lone short frame is what a reader that keeps up finds, and it needs no loop.
+        if let Some(frame) = channel.next_short_frame() {
+            if !carrier.deliver(sink, link, frame.header(), frame.payload) {
+                channel.is_corrupt = true;
+            } else if !channel.has_frames() {
+                self.used = true;
+                channel.heard();
+                return true;
+            }
+        } else if !channel.has_frames() {
+            return false;
+        }
+        self.drain(link, sink, carrier);
+        true
+    }
+
     #[inline(never)]
-    fn deliver(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
+    fn drain(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
         let Some(channel) = &mut self.channel else { return };
         self.used = true;
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
         loop {
-            while let Some((header, payload)) = channel.next_frame() {
-                if !carrier.deliver(sink, link, header, payload) {
-                    channel.is_corrupt = true;
-                }
+            while let Some(frame) = channel.next_short_frame() {
+                frame.read_on();
+                channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload);
+            }
+            if let Some(frame) = channel.next_frame() {
+                channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload);
+                continue;
             }
             if !channel.has_space_to_give() || portions == 0 {
                 break;
@@ -119,7 +149,8 @@ pub struct Rings {
     serial: u64,
     has_opened: bool,
     full_looks: usize,
-    unflushed: Vec<usize>,
+    /// The first of the rings to flush. With the list in the rings, a send has nothing to grow.
+    unflushed: Option<usize>,
     deaths: Deaths,
     glances: usize,
 }
@@ -151,9 +182,11 @@ impl Rings {
 
     /// Forgets a link, and tells its peer that buffers offered to it may change from now on.
     pub fn remove(&mut self, LinkId(index): LinkId) {
-        mem::take(&mut self.rings[index]).channel.iter().for_each(Channel::close);
+        let unflushed = self.rings[index].unflushed;
+        let ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
+        ring.channel.iter().for_each(Channel::close);
         self.active.retain(|other| *other != index);
-        self.unflushed.retain(|other| *other != index);
+
         self.deaths.0.retain(|(other, _)| other.0 != index);
     }
 
@@ -239,27 +272,44 @@ impl Rings {
     /// Copies a frame in, or returns false and later reports [`Sink::writable`].
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
-        let Some(channel) = &mut self.rings[link.0].channel else { return self.block(link) };
-        if !channel.push(frame) {
+        if let Some(ring) = self.rings.get_mut(link.0)
+            && let Some(channel) = &mut ring.channel
+            && channel.is_clear_for(&frame)
+        {
+            channel.push_short(frame);
+            if !frame.handling.is_last || channel.is_reader_listening() {
+                ring.owe_flush(link, &mut self.unflushed);
+            }
+            return true;
+        }
+        cold_path();
+        let Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling } = frame;
+        !handling.is_hurried && self.send_any(link, (a, b), c, prefix, body, handling)
+    }
+
+    /// The frame comes in pieces, or every caller would have to build it in memory.
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        link: LinkId,
+        (a, b): (u64, u64),
+        c: u64,
+        prefix: &[u8],
+        body: Span<'_>,
+        handling: Handling,
+    ) -> bool {
+        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling };
+        let ring = &mut self.rings[link.0];
+        if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
-        if !frame.handling.is_last || channel.may_need_bell() {
-            self.owe_flush(link);
-        }
+        ring.owe_flush(link, &mut self.unflushed);
         true
     }
 
     #[inline(always)]
-    fn owe_flush(&mut self, LinkId(index): LinkId) {
-        if !mem::replace(&mut self.rings[index].unflushed, true) {
-            cold_path();
-            self.unflushed.push(index);
-        }
-    }
-
-    #[inline(always)]
     pub fn needs_flush(&self) -> bool {
-        !self.unflushed.is_empty()
+        self.unflushed.is_some()
     }
 
     /// Rings for each peer that would not otherwise notice the frames sent to it.
@@ -272,9 +322,9 @@ impl Rings {
 
     #[cold]
     fn ring_bells(&mut self, carrier: &mut impl Carrier) {
-        for index in self.unflushed.drain(..) {
+        while let Some(index) = self.unflushed {
             let ring = &mut self.rings[index];
-            ring.unflushed = false;
+            self.unflushed = ring.unflushed.take().flatten();
             if let Some(bell) = ring.channel.as_ref().and_then(Channel::must_wake_reader) {
                 carrier.ring_bell(LinkId(index), bell);
             }
@@ -290,10 +340,7 @@ impl Rings {
         let mut busy = false;
         for &index in &self.active {
             let ring = &mut self.rings[index];
-            if ring.channel.as_ref().is_some_and(Channel::has_frames) {
-                ring.deliver(LinkId(index), sink, carrier);
-                busy = true;
-            }
+            busy |= ring.poll(LinkId(index), sink, carrier);
             if ring.blocked {
                 cold_path();
                 busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);

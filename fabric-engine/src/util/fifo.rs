@@ -30,15 +30,27 @@ impl<T> Fifo<T> {
         unsafe { self.places.get_unchecked_mut(position & self.mask) }
     }
 
-    /// Makes room first, so that the item need not wait on the stack.
+    /// Whether a [`push`](Self::push) would allocate nothing.
     #[inline(always)]
-    pub fn push_with(&mut self, make: impl FnOnce() -> T) -> &mut T {
-        if self.tail - self.head > self.mask {
+    pub fn has_room(&self) -> bool {
+        self.tail - self.head <= self.mask
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, item: T) -> &mut T {
+        if !self.has_room() {
             self.grow();
         }
-        let (item, position) = (make(), self.tail);
         self.tail += 1;
-        self.place(position).write(item)
+        self.place(self.tail - 1).write(item)
+    }
+
+    /// Lends the oldest item to `spend`, and forgets it if that gives something.
+    #[inline(always)]
+    pub fn spend_front<S>(&mut self, spend: impl FnOnce(&mut T) -> Option<S>) -> Option<S> {
+        let spent = spend(self.front_mut()?)?;
+        self.head += 1;
+        Some(spent)
     }
 
     #[cold]
@@ -77,7 +89,7 @@ impl<T> Drop for Fifo<T> {
 fn items_leave_in_order_across_growth_and_none_is_leaked() {
     let (mut fifo, shared, mut next) = (Fifo::default(), std::rc::Rc::new(()), 0);
     for number in 0..100 {
-        fifo.push_with(|| (number, shared.clone()));
+        fifo.push((number, shared.clone()));
         if number % 3 == 1 {
             assert_eq!(fifo.front_mut().unwrap().0, next);
             assert_eq!(fifo.pop_front().unwrap().0, next);

@@ -51,6 +51,8 @@ pub(crate) struct Handling {
     pub is_answer: bool,
     /// Whether the flush that follows will have no later frame to cover.
     pub is_last: bool,
+    /// Whether it may be refused for needing any more than the least work. It is then offered again.
+    pub is_hurried: bool,
 }
 
 /// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.

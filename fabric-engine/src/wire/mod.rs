@@ -15,7 +15,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{IntoBytes, TryFromBytes};
 
 /// Every version keeps `Hello`'s first word and `TurnAway` as they are, so a mismatch can be named.
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 pub(crate) const MAX_PRIVATE_DATA: usize = 256;
 const EXTRA_WORDS: usize = 5;
 pub(crate) const MAX_EXTRA: usize = EXTRA_WORDS * 8;

@@ -5,7 +5,7 @@ use selvedge_core::{Address, EndpointOptions, EndpointType, Error, PeerId, Resul
 
 use super::Worker;
 use super::ports::Tenant;
-use crate::endpoint::{Bindings, Endpoint, Lane};
+use crate::endpoint::{Bindings, Endpoint, EndpointPtr, Lane};
 use crate::transport::Transport;
 use crate::util::{EndpointKey, EventsKey, KeyedLists, VectorKey};
 
@@ -53,7 +53,7 @@ impl<T: Transport> Worker<T> {
         options: &EndpointOptions,
         bindings: &Bindings,
         beside: Option<(EndpointKey, u16)>,
-    ) -> Result<&Endpoint> {
+    ) -> Result<(EndpointKey, EndpointPtr)> {
         self.check_type(kind)?;
         Endpoint::check_options(options)?;
         let bound = |(address, lane)| (address, Some(lane));
@@ -77,13 +77,15 @@ impl<T: Transport> Worker<T> {
         let key = router.endpoints.insert_with(|key, ptr| {
             Endpoint::new((key, ptr), kind, (address, lane), options, bindings, &router.cx.queues)
         });
-        router.index.insert(key, &router.endpoints[key]);
+        let ptr = router.endpoints.ptr(key);
+
+        router.index.insert(key, &router.endpoints[ptr]);
         lane.into_iter().for_each(|lane| router.ports.open(lane, Tenant::Endpoint(key)));
-        Ok(&router.endpoints[key])
+        Ok((key, ptr))
     }
 
     fn share_port(&self, host: EndpointKey, number: u16) -> Result<(Address, Lane)> {
-        let host = self.router.endpoints.get(host).ok_or(Error::Closed)?;
+        let host = &self.router.endpoints[self.router.endpoints.find(host).ok_or(Error::Closed)?];
         host.check_open()?;
         let lane = host.lane().filter(|_| host.kind() == EndpointType::Rdm);
         let lane =
@@ -123,7 +125,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Returns the endpoint, which is closed and must be dropped outside the lock.
-    pub fn remove_endpoint(&mut self, key: EndpointKey) -> Option<Endpoint> {
+    pub fn remove_endpoint(&mut self, key: EndpointKey) -> Option<Box<Endpoint>> {
         self.router
             .endpoints
             .remove(key)

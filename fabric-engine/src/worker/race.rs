@@ -19,10 +19,10 @@ impl<T: Transport> Worker<T> {
         while budget > 0
             && let Some((owner, key)) = self.router.cx.agenda.tasks().races.pop_front()
         {
-            if let Some(endpoint) = self.router.endpoints.get(owner)
-                && let Some(from) = endpoint.headway(key)
+            if let Some(owner) = self.router.endpoints.find(owner)
+                && let Some(from) = self.router.endpoints[owner].headway(key)
             {
-                budget = budget.saturating_sub(self.run_leg(endpoint.ptr(), key, from));
+                budget = budget.saturating_sub(self.run_leg(owner, key, from));
             }
         }
     }

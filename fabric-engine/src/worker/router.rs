@@ -32,7 +32,8 @@ pub(crate) struct Router {
 
 impl Router {
     pub fn new(cx: Context, domain: u64, rejecter: Arc<dyn Rejecter>) -> Self {
-        // SAFETY: its pointers go only to this worker's link table, and to handles that lock this worker.
+        // SAFETY: its pointers go to an endpoint's handle, whose drop closes and then removes the endpoint,
+        // and to the link table, from which closing clears them.
         let endpoints = unsafe { StableMap::new() };
         let (index, ports) = Default::default();
         Self { cx, endpoints, index, ports, domain, rejecter }

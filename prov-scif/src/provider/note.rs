@@ -5,7 +5,7 @@ use selvedge_engine::Cause;
 use crate::Token;
 
 /// The version of these notes and of the windows' layout. A greeting's first bytes never change.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const GREETING: &[u8] = b"selvedge";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,7 +13,6 @@ mod frames;
 #[cfg(test)]
 mod tests;
 
-use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
@@ -23,7 +22,7 @@ use selvedge_core::{Error, Memory, Result};
 use super::doorbell::{Bell, Doorbell};
 use super::prefetch::{self, Rhythm, WRITE_LEAD};
 use super::uncached;
-use crate::wire::{Caching, FrameHeader, Handling, Outgoing};
+use crate::wire::{Caching, Outgoing};
 
 pub(super) const LINE: usize = 64;
 const RING: usize = 64 << 10;
@@ -39,6 +38,8 @@ const RESERVE: usize = 16 * LINE + (RING - LAP);
 const CONTROL: usize = 4096;
 /// The mark and the header.
 const LEAD: usize = 32;
+/// The most payload in a short frame, which takes one line.
+const SHORT: usize = LINE - LEAD;
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -105,9 +106,15 @@ pub struct Channel {
     wanted: u64,
     /// Before this position, a line may still hold the last lap's payload rather than its mark.
     payload_until: u64,
+    /// Before this position, a short frame needs none of those checks, and no fence across a bus.
+    clear_until: u64,
+    /// Whether the frame that went last was one line.
+    was_short: bool,
     rhythm: Rhythm,
     read: u64,
     published: u64,
+    /// Before this position, the reader has neither space to give back nor a request to withdraw.
+    calm_until: u64,
     /// Whether the peer wrote something that is no frame.
     pub(super) is_corrupt: bool,
 }
@@ -115,20 +122,26 @@ pub struct Channel {
 // SAFETY: the pointers lead into `_pages`, which any thread may use.
 unsafe impl Send for Channel {}
 
-/// A mark's upper half. Its low bit keeps it from ever equalling fresh, zeroed memory.
+/// A mark's lower half. Being odd, it never equals fresh, zeroed memory.
 #[inline(always)]
-fn stamp(position: u64) -> u32 {
-    (position / (LINE / 2) as u64) as u32 | 1
+fn stamp(position: u64) -> u64 {
+    u64::from((position as u32).wrapping_add(1))
 }
 
 #[inline(always)]
 fn mark(position: u64, len: u32) -> u64 {
-    u64::from(stamp(position)) << 32 | u64::from(len)
+    u64::from(len) << 32 | stamp(position)
+}
+
+/// The length in the mark for this position. Any other word gives more than 32 bits.
+#[inline(always)]
+fn marked_len(word: u64, position: u64) -> u64 {
+    (word ^ stamp(position)).rotate_left(32)
 }
 
 #[inline(always)]
 fn is_mark_for(word: u64, position: u64) -> bool {
-    (word >> 32) as u32 == stamp(position)
+    word as u32 == stamp(position) as u32
 }
 
 impl Channel {
@@ -187,9 +200,12 @@ impl Channel {
             write_limit,
             wanted: 0,
             payload_until: 0,
+            clear_until: 0,
+            was_short: true,
             rhythm: Rhythm::default(),
             read: 0,
             published: 0,
+            calm_until: 0,
             is_corrupt: false,
         }
     }
@@ -222,49 +238,33 @@ impl Channel {
         unsafe { AtomicU64::from_ptr(self.line(side, position).cast()) }
     }
 
-    /// Copies a frame in, or returns false if the ring is too full or the peer has closed.
+    /// Whether [`push_short`](Self::push_short) takes the frame.
+    #[inline(always)]
+    pub(super) fn is_clear_for(&self, frame: &Outgoing<'_>) -> bool {
+        frame.payload_len() <= SHORT && self.written < self.clear_until && !self.seems_closed()
+    }
+
+    /// Copies in a frame that the ring is clear for.
+    #[inline(always)]
+    pub(super) fn push_short(&mut self, frame: Outgoing<'_>) {
+        debug_assert!(frame.payload_len() <= SHORT && self.written < self.clear_until);
+        let (position, line) = (self.written, self.line(self.ours, self.written));
+        Self::write(line, line.wrapping_add(LEAD), frame);
+        self.commit(line, position, frame.payload_len() as u32, LINE);
+        self.claim_ahead(position);
+    }
+
+    #[inline(always)]
+    fn claim_ahead(&self, position: u64) {
+        self.rhythm.wrote(|lead| self.line(self.ours, position + (lead * LINE) as u64));
+    }
+
+    /// Copies any frame in, or returns false if the ring is too full or the peer has closed.
     ///
     /// # Panics
     /// If the payload is longer than any frame of this channel holds.
-    #[inline(always)]
+    #[inline]
     pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
-        let position = self.written;
-        let is_plain = frame.payload_len() <= LINE - LEAD
-            && position + (RESERVE as u64) < self.write_limit
-            && position as usize % RING < LAP
-            && position >= self.payload_until
-            && !self.seems_closed();
-        if !is_plain {
-            cold_path();
-            let Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling } = frame;
-            return self.push_any(a, b, c, prefix, body, handling);
-        }
-        self.write(position, self.line(self.ours, position).wrapping_add(LEAD), frame);
-        self.commit(position, frame.payload_len() as u32, LINE);
-        self.claim_ahead(position);
-        true
-    }
-
-    #[inline(always)]
-    fn claim_ahead(&mut self, position: u64) {
-        let ring = self.ours.ring;
-        self.rhythm.wrote(position / LINE as u64, |lead| {
-            ring.wrapping_add((position as usize + lead * LINE) % RING)
-        });
-    }
-
-    /// The frame comes in pieces, or the plain path would have to build it in memory.
-    #[inline(never)]
-    fn push_any(
-        &mut self,
-        a: u64,
-        b: u64,
-        c: u64,
-        prefix: &[u8],
-        body: Span<'_>,
-        handling: Handling,
-    ) -> bool {
-        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling };
         let len = frame.payload_len();
         let size =
             self.ours.footprint(len).expect("the frame is no larger than the transport's shape");
@@ -272,26 +272,31 @@ impl Channel {
         let skipped = if at + size > LAP { RING - at } else { 0 };
         let (position, end) =
             (self.written + skipped as u64, self.written + (skipped + size) as u64);
-        let wanted = end + if handling.is_answer { 0 } else { RESERVE as u64 };
+        let wanted = end + if frame.handling.is_answer { 0 } else { RESERVE as u64 };
         if (wanted > self.write_limit && wanted > self.refresh_limit()) || self.seems_closed() {
             self.wanted = wanted;
             return false;
         }
         if skipped > 0 {
-            self.commit(self.written, WRAP, skipped);
+            self.fence_if_across_bus();
+            self.commit(self.line(self.ours, self.written), self.written, WRAP, skipped);
         }
-        if size > LINE {
+        self.was_short = size == LINE;
+        if !self.was_short {
             self.payload_until = end + RING as u64;
         }
         self.vacate(end);
-        let inline = self.line(self.ours, position).wrapping_add(LEAD);
-        self.write(
-            position,
-            if len > Self::MAX_PAYLOAD { self.ours.bay(position) } else { inline },
+        let line = self.line(self.ours, position);
+        let is_wide = len > Self::MAX_PAYLOAD;
+        Self::write(
+            line,
+            if is_wide { self.ours.bay(position) } else { line.wrapping_add(LEAD) },
             frame,
         );
-        self.commit(position, len as u32, size);
+        self.fence_if_across_bus();
+        self.commit(line, position, len as u32, size);
         if size <= WRITE_LEAD * LINE {
+            self.rhythm.review(position);
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
         } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer(position - skipped as u64)
         {
@@ -301,18 +306,20 @@ impl Channel {
                 .skip(1)
                 .for_each(|line| prefetch::claim(self.line(self.ours, line)));
         }
+        let lap_end = end - end % RING as u64 + LAP as u64;
+        let clear = lap_end.min(self.write_limit - RESERVE as u64).min(self.rhythm.sample_end());
+        self.clear_until = if self.is_across_bus || end < self.payload_until { 0 } else { clear };
         true
     }
 
     /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
     #[inline(always)]
-    fn write(&self, position: u64, payload: *mut u8, frame: Outgoing<'_>) {
-        let line = self.line(self.ours, position);
+    fn write(line: *mut u8, payload: *mut u8, frame: Outgoing<'_>) {
         // SAFETY: the frame lies before the ring's end, or its payload in a bay, and the sources are readable.
         unsafe {
             let body = payload.add(frame.prefix.len());
             // The reader is watching the first line, and would take it back if that were written first.
-            let (front, back) = (frame.body.take(LINE - LEAD), frame.body.skip(LINE - LEAD));
+            let (front, back) = (frame.body.take(SHORT), frame.body.skip(SHORT));
             match frame.handling.caching {
                 Caching::Usual => back.copy_to_raw(body.add(front.len())),
                 Caching::Bypass => uncached::copy(back, body.add(front.len())),
@@ -326,9 +333,9 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn commit(&mut self, position: u64, len: u32, size: usize) {
-        self.fence_if_across_bus();
-        self.mark_at(self.ours, position).store(mark(position, len), Release);
+    fn commit(&mut self, line: *mut u8, position: u64, len: u32, size: usize) {
+        // SAFETY: a line is aligned, and in the ring.
+        unsafe { AtomicU64::from_ptr(line.cast()) }.store(mark(position, len), Release);
         self.written = position + size as u64;
     }
 
@@ -355,18 +362,18 @@ impl Channel {
         self.wanted <= self.refresh_limit() && !self.seems_closed()
     }
 
-    /// Whether a frame waits.
-    #[inline]
-    pub(super) fn has_frames(&self) -> bool {
+    /// Starts to fetch what the look after the next will want.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self) {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
         if self.rhythm.awaits_answer(self.written) {
-            prefetch::fetch(self.line(self.theirs, self.read + LINE as u64));
+            prefetch::fetch(self.line(self.theirs, self.read).wrapping_add(LINE));
         }
-        self.is_marked()
     }
 
+    /// Whether a frame waits.
     #[inline(always)]
-    fn is_marked(&self) -> bool {
+    pub(super) fn has_frames(&self) -> bool {
         is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
     }
 
@@ -375,8 +382,7 @@ impl Channel {
     pub(super) fn heard(&mut self) {
         // Where the sides take turns, the answer's line comes over while the program makes it. Claimed
         // any sooner, or for a longer frame, the reader has taken it back by then.
-        let was_short = self.payload_until != self.written + RING as u64;
-        if self.rhythm.awaits_answer(self.written) && was_short {
+        if self.rhythm.awaits_answer(self.written) && self.was_short {
             prefetch::claim(self.line(self.ours, self.written));
         }
         self.rhythm.heard(self.written);
@@ -390,16 +396,16 @@ impl Channel {
 
     /// Gives drained space back. Returns how the peer must be woken, if it must.
     pub(super) fn give_back(&mut self) -> Option<Bell> {
-        self.published = self.read;
+        (self.published, self.calm_until) = (self.read, self.read + PORTION);
         self.ours().consumed.0.store(self.read, Release);
         self.fence_if_across_bus();
         self.theirs().wants_space.0.must_ring()
     }
 
-    /// Whether [`must_wake_reader`](Self::must_wake_reader) has to be asked.
+    /// Whether [`must_wake_reader`](Self::must_wake_reader) has to be asked, after a short frame.
     #[inline(always)]
-    pub(super) fn may_need_bell(&self) -> bool {
-        self.is_across_bus || self.theirs().wants_frames.0.is_awaited()
+    pub(super) fn is_reader_listening(&self) -> bool {
+        self.theirs().wants_frames.0.is_awaited()
     }
 
     /// How the peer must be woken for the frames pushed so far, if it must.
@@ -410,13 +416,15 @@ impl Channel {
     }
 
     /// Asks to be woken by the next frame. Check [`has_frames`](Self::has_frames) afterwards.
-    pub(super) fn listen_for_frames(&self, bell: Bell) {
+    pub(super) fn listen_for_frames(&mut self, bell: Bell) {
+        self.calm_until = 0;
         self.ours().wants_frames.0.listen(bell);
     }
 
     /// Withdraws that request.
     #[inline]
-    pub(super) fn stop_listening(&self) {
+    pub(super) fn stop_listening(&mut self) {
+        self.calm_until = self.published + PORTION;
         self.ours().wants_frames.0.ignore();
     }
 

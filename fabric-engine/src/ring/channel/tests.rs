@@ -5,6 +5,7 @@ use selvedge_core::Address;
 use super::*;
 use crate::ring::{Carrier, Rings};
 use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Ticket, sealed};
+use crate::wire::{FrameHeader, Handling};
 
 fn pair() -> (Channel, Channel) {
     let (pages, fd) = Mapping::share("test", Channel::SIZE, true).unwrap();
@@ -14,19 +15,27 @@ fn pair() -> (Channel, Channel) {
 
 fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
     let caching = [Caching::Usual, Caching::Bypass][number as usize % 2];
-    channel.push(Outgoing {
+    let frame = Outgoing {
         header: FrameHeader([number; 3]),
         prefix: &[],
         body: body.into(),
         handling: Handling { caching, ..Handling::default() },
-    })
+    };
+    if channel.is_clear_for(&frame) {
+        channel.push_short(frame);
+        return true;
+    }
+    channel.push(frame)
 }
 
 fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
     let mut frames = Vec::new();
     for _ in 0..Channel::PORTIONS {
-        while let Some((header, payload)) = channel.next_frame() {
-            frames.push((header.0[2], payload.to_vec()));
+        let copy = |frame: frames::Frame<'_>| (frame.header().0[2], frame.payload.to_vec());
+        while let Some(frame) =
+            channel.next_short_frame().map(copy).or_else(|| channel.next_frame().map(copy))
+        {
+            frames.push(frame);
         }
         channel.give_back();
     }
@@ -232,7 +241,7 @@ proptest! {
             let own = rings.channel(LinkId(0)).unwrap();
             let (read, written) = (own.read, own.written);
             match step {
-                Step::Mark(len, lines) => peer.commit(peer.written, len, lines * LINE),
+                Step::Mark(len, lines) => peer.commit(peer.line(peer.ours, peer.written), peer.written, len, lines * LINE),
                 Step::Control(word, by) => {
                     let block = [peer.ours, peer.theirs][word / 4].control.cast::<Apart<AtomicU64>>();
                     // SAFETY: a control block is four such places, and any bits are valid in them.
