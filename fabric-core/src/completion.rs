@@ -1,6 +1,8 @@
+use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
 
+use crate::provider::Span;
 use crate::{Address, Buffer, Error, Failure, Label, PeerId, Result};
 
 /// What a [`Completion`] reports.
@@ -65,10 +67,17 @@ pub struct Completion {
     owned: ManuallyDrop<Owned>,
     peer: Option<PeerId>,
     kind: CompletionKind,
+    /// Which parts of `owned` it may have, so that a drop tests one byte.
+    holds: Holds,
     marks: Marks,
 }
 
 bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug)]
+    struct Holds: u8 {
+        const BUFFER = 1;
+        const OTHER = 1 << 1;
+    }
     #[derive(Clone, Copy, Debug)]
     struct Marks: u8 {
         const MORE = 1;
@@ -164,6 +173,7 @@ impl Completion {
     /// Takes the buffer back, with the range that it was posted with.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.holds.remove(Holds::BUFFER);
         self.owned.buffer.take()
     }
 
@@ -184,8 +194,9 @@ impl Completion {
     #[inline]
     pub fn new(kind: CompletionKind, context: u64, len: usize, buffer: Option<Buffer>) -> Self {
         let (peer, marks) = (None, Marks::empty());
+        let holds = if buffer.is_some() { Holds::BUFFER } else { Holds::empty() };
         let owned = ManuallyDrop::new(Owned { buffer, stranger: None, rare: None });
-        Self { context, len, tag: 0, data: 0, owned, peer, kind, marks }
+        Self { context, len, tag: 0, data: 0, owned, peer, kind, holds, marks }
     }
 
     /// Gives a new entry its [`tag`](Self::tag) and [`data`](Self::data).
@@ -218,6 +229,7 @@ impl Completion {
     /// Sets [`unknown_sender`](Self::unknown_sender).
     #[inline]
     pub fn with_unknown_sender(mut self, stranger: Option<Address>) -> Self {
+        self.holds |= Holds::OTHER;
         self.owned.stranger = stranger;
         self
     }
@@ -236,21 +248,30 @@ impl Completion {
         self
     }
 
+    /// Copies a message to its buffer, as [`Buffer::try_write`] does.
+    #[inline(always)]
+    pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
+        self.owned.buffer.as_mut().is_some_and(|buffer| buffer.try_write(bytes))
+    }
+
     /// Gives a new entry its buffer.
     #[inline]
     pub fn with_buffer(mut self, buffer: Buffer) -> Self {
+        self.holds |= Holds::BUFFER;
         self.owned.buffer = Some(buffer);
         self
     }
 
     /// Makes it a failure.
     pub fn with_error(mut self, error: Error) -> Self {
+        self.holds |= Holds::OTHER;
         self.owned.rare = Some(Box::new(Rare::Error(error)));
         self
     }
 
     /// Sets [`claim`](Self::claim).
     pub fn with_claim(mut self, claim: Claim) -> Self {
+        self.holds |= Holds::OTHER;
         self.owned.rare = Some(Box::new(Rare::Claim(claim)));
         self
     }
@@ -262,12 +283,20 @@ impl Drop for Completion {
     fn drop(&mut self) {
         // It can't unwind, which spares a loop that drops entries the code to go on after a panic.
         #[inline(never)]
-        extern "C" fn release(owned: &mut Owned) {
+        extern "C" fn release(entry: &mut Completion) {
+            if entry.holds.contains(Holds::OTHER) {
+                cold_path();
+                release_all(&mut entry.owned);
+            } else {
+                drop(entry.owned.buffer.take());
+            }
+        }
+        #[inline(never)]
+        fn release_all(owned: &mut Owned) {
             *owned = Owned::default();
         }
-        let Owned { buffer, stranger, rare } = &*self.owned;
-        if buffer.is_some() | stranger.is_some() | rare.is_some() {
-            release(&mut self.owned);
+        if !self.holds.is_empty() {
+            release(self);
         }
     }
 }

@@ -12,6 +12,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a call or an operation failed. Match on the variant: the text is for people, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+// With a tag of its own, a result is made and tested by one byte.
+#[repr(u8)]
 pub enum Error {
     /// A limit is reached for now; the same post can succeed later.
     #[error("would block: {0}")]

@@ -147,18 +147,32 @@ impl<T, S: Signal> ExactQueue<T, S> {
     /// Appends up to `max` entries to `out`, and returns how many.
     #[inline(always)]
     pub fn take(&mut self, out: &mut Vec<T>, max: usize) -> usize {
-        let count = self.newer.len();
-        // Trading allocations spares a copy, provided that the caller loses no capacity.
         if self.older.is_empty()
-            && count <= max
-            && out.is_empty()
-            && out.capacity() <= self.newer.capacity()
+            && let Some(count) = self.trade(out, max)
         {
-            std::mem::swap(out, &mut self.newer);
             self.readiness.seen_idle();
             return count;
         }
         self.copy_out(out, max)
+    }
+
+    /// The entries that were added since a read last left some behind.
+    #[inline(always)]
+    pub fn newer_len(&self) -> usize {
+        self.newer.len()
+    }
+
+    /// Takes those entries by trading allocations, which spares a copy, provided that the caller
+    /// loses no capacity. Only for a queue that has no others, and whose signal is then looked after.
+    #[inline(always)]
+    pub fn trade(&mut self, out: &mut Vec<T>, max: usize) -> Option<usize> {
+        let count = self.newer.len();
+        if count > max || !out.is_empty() || out.capacity() > self.newer.capacity() {
+            std::hint::cold_path();
+            return None;
+        }
+        std::mem::swap(out, &mut self.newer);
+        Some(count)
     }
 
     #[inline(never)]

@@ -109,6 +109,6 @@ impl Filter {
     pub fn admits(&self, label: Label, sender: Option<PeerId>) -> bool {
         (self.tag ^ label.tag) & self.mask == 0
             && self.tagged == label.present & Label::TAG
-            && (self.source.is_none() || self.source == sender)
+            && (self.source.is_none() || PeerId::same(self.source, sender))
     }
 }

@@ -1,5 +1,6 @@
 //! The transport: frames through channels. Sockets are left to [`service`](crate::service).
 
+use std::hint::cold_path;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -170,6 +171,10 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        if self.rings.is_plain() {
+            return self.rings.poll_frames(sink, &mut self.links);
+        }
+        cold_path();
         let busy = self.rings.poll(sink, &mut self.links);
         if self.rings.has_deaths() {
             self.report_deaths(sink);

@@ -68,7 +68,7 @@ impl Tapped {
         self.channel.read_exact_at(&mut bytes, 0).unwrap();
         // A mark's length is short, and the test's payloads have no zeroes.
         let lines = bytes.chunks(LINE).enumerate();
-        let used: Vec<_> = lines.filter(|(_, line)| line[..8] != [0; 8] && line[3] == 0).collect();
+        let used: Vec<_> = lines.filter(|(_, line)| line[..8] != [0; 8] && line[7] == 0).collect();
         let (index, line) = choice.get(&used);
         self.write(index * LINE, &damage.to(line));
     }

@@ -34,8 +34,16 @@ struct Header {
     offset: usize,
     len: usize,
     capacity: usize,
-    writable: bool,
+    fill: Fill,
     owner: Owner,
+}
+
+/// How a receive can write to a buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fill {
+    Never,
+    InParts,
+    InOneRun,
 }
 
 enum Owner {
@@ -55,7 +63,12 @@ unsafe impl Sync for Header {}
 impl Buffer {
     #[inline(never)]
     fn over(base: *mut u8, capacity: usize, writable: bool, owner: Owner) -> Self {
-        Self::of(Box::new(Header { base, offset: 0, len: capacity, capacity, writable, owner }))
+        let fill = match (writable, base.is_null()) {
+            (false, _) => Fill::Never,
+            (true, true) => Fill::InParts,
+            (true, false) => Fill::InOneRun,
+        };
+        Self::of(Box::new(Header { base, offset: 0, len: capacity, capacity, fill, owner }))
     }
 
     #[inline]
@@ -89,8 +102,8 @@ impl Buffer {
         let Some(mut header) = spare::take() else {
             return Self::over(base, len, true, Owner::Raw);
         };
-        (header.base, header.offset, header.len, header.capacity, header.writable) =
-            (base, 0, len, len, true);
+        (header.base, header.offset, header.len, header.capacity, header.fill) =
+            (base, 0, len, len, Fill::InOneRun);
         Self::of(header)
     }
 
@@ -115,7 +128,7 @@ impl Buffer {
     /// Whether a receive can fill it. Shared views can only be sent.
     #[inline]
     pub fn is_writable(&self) -> bool {
-        self.0.writable
+        self.0.fill != Fill::Never
     }
 
     /// Selects a range of the whole buffer; `..` selects all of it again.
@@ -181,7 +194,7 @@ impl Buffer {
         if self.0.base.is_null() {
             self.forget_flat_copy();
         }
-        let span = if self.0.writable { self.span_at(offset) } else { Span::EMPTY };
+        let span = if self.is_writable() { self.span_at(offset) } else { Span::EMPTY };
         ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
     }
 
@@ -198,8 +211,8 @@ impl Buffer {
     #[inline(always)]
     #[doc(hidden)]
     pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
-        let Header { base, offset, len, writable, .. } = **self.0;
-        let fits = writable && !base.is_null() && bytes.len() <= len;
+        let Header { base, offset, len, fill, .. } = **self.0;
+        let fits = fill == Fill::InOneRun && bytes.len() <= len;
         if fits {
             // SAFETY: that many bytes are this buffer's writable memory.
             unsafe { bytes.copy_to_raw(base.add(offset)) };
@@ -259,7 +272,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        if self.0.base.is_null() || !self.0.writable {
+        if self.0.fill != Fill::InOneRun {
             self.make_private();
         }
         // SAFETY: a writable buffer is the only handle to its range.
@@ -310,11 +323,11 @@ impl From<Buffer> for bytes::Bytes {
 }
 
 impl Drop for Buffer {
-    #[inline]
+    // Short, so that whatever holds a buffer can stay in registers.
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the header is not used again.
-        let header = unsafe { ManuallyDrop::take(&mut self.0) };
-        if matches!(header.owner, Owner::Raw) { spare::keep(header) } else { pool::release(header) }
+        pool::release(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 

@@ -2,12 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::hint::cold_path;
+
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use super::{Buffer, Header, Owner};
-use crate::provider::{BiasedLock, Mapping, Origin};
+use super::{Buffer, Fill, Header, Owner, spare};
+use crate::provider::{BiasedLock, Mapping, Origin, Slot};
 use crate::{Error, Result};
 
 const SMALLEST_CLASS: usize = 64;
@@ -75,6 +75,17 @@ pub(super) struct Lease {
     home: Arc<BiasedLock<Shelves>>,
     class: usize,
     origin: Origin,
+}
+
+impl Lease {
+    /// # Safety
+    /// For `'a`, the lease either lives or lies on a shelf that the caller has locked. From there the
+    /// pool keeps the shelves alive, since it is not closed and needs the lock to close.
+    #[inline(always)]
+    unsafe fn shelves<'a>(&self) -> &'a BiasedLock<Shelves> {
+        // SAFETY: the caller's promise.
+        unsafe { &*Arc::as_ptr(&self.home) }
+    }
 }
 
 #[derive(Default)]
@@ -190,7 +201,14 @@ impl Pool {
         *used += size;
         let home = self.shelves.clone();
         let owner = Owner::Pool(Lease { chunk: chunk.clone(), home, class, origin: self.origin });
-        Ok(Some(Box::new(Header { base, offset: 0, len: 0, capacity: 0, writable: true, owner })))
+        Ok(Some(Box::new(Header {
+            base,
+            offset: 0,
+            len: 0,
+            capacity: 0,
+            fill: Fill::InOneRun,
+            owner,
+        })))
     }
 }
 
@@ -206,18 +224,31 @@ impl Drop for Pool {
 /// Puts a pool buffer back on its shelf, and frees any other.
 #[inline(never)]
 pub(super) fn release(header: Box<Header>) {
-    let Owner::Pool(Lease { home, class, origin, .. }) = &header.owner else { return };
-    if origin.is_inherited() {
-        // The shelf's lock may have been held at the fork.
-        return mem::forget(header);
-    }
-    // SAFETY: the header keeps the shelves alive until it is on one. From then on the pool does,
-    // since it is not closed and needs the lock to close.
-    let (mut shelves, class) = (unsafe { &*Arc::as_ptr(home) }.lock(), *class);
-    if shelves.is_closed {
-        cold_path();
-        drop(shelves);
+    if let Owner::Pool(lease) = &header.owner
+        // SAFETY: the header is kept until the lock is free, or else put on a shelf.
+        && let Some(mut shelves) = unsafe { lease.shelves() }.lock_if_favoured()
+        // A closed pool's shelves have no room.
+        && let Some(slot) = shelves.classes.get_mut(lease.class).and_then(|shelf| Slot::after(&mut shelf.free))
+    {
+        slot.fill(header);
         return;
     }
-    shelves.classes[class].free.push(header);
+    release_any(header);
+}
+
+#[cold]
+#[inline(never)]
+fn release_any(header: Box<Header>) {
+    let lease = match &header.owner {
+        Owner::Raw => return spare::keep(header),
+        // The shelf's lock may have been held at the fork.
+        Owner::Pool(lease) if lease.origin.is_inherited() => return mem::forget(header),
+        Owner::Pool(lease) => lease,
+        _ => return,
+    };
+    // SAFETY: as in `release`.
+    let (mut shelves, class) = (unsafe { lease.shelves() }.lock(), lease.class);
+    if !shelves.is_closed {
+        shelves.classes[class].free.push(header);
+    }
 }

@@ -66,7 +66,7 @@ impl<T> BiasedLock<T> {
     pub fn lock_if_favoured(&self) -> Option<BiasedGuard<'_, T>> {
         let (seat, thread) = (self.favoured(), thread_id());
         if seat.load(Relaxed) == thread {
-            seat.store(thread + INSIDE, Relaxed);
+            seat.store(seat.load(Relaxed) + INSIDE, Relaxed);
             // With `fence_others`, either this sees the favour end or the other thread sees the mark.
             light_fence();
             if ptr::eq(self.favoured(), seat) {
@@ -98,6 +98,7 @@ impl<T> BiasedLock<T> {
     }
 
     /// Returns the caller's seat if it has become the favourite, and otherwise keeps the mutex.
+    #[cold]
     #[inline(never)]
     fn lock_mutex(&self) -> Option<&Seat> {
         self.mutex.lock();

@@ -1,7 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{ptr, thread};
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -11,17 +11,20 @@ use crate::{Error, Result};
 
 /// Each fork adds so much to the count, which is more than any address has.
 const FORK: usize = 1 << (usize::BITS / 4 * 3);
-static FORKS: AtomicUsize = AtomicUsize::new(0);
+/// It changes only in a child that has one thread, so reading it needs no atomic, which costs more.
+static mut FORKS: usize = 0;
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn count_fork() {
-    FORKS.fetch_add(FORK, Ordering::Relaxed);
+    // SAFETY: no other thread exists yet.
+    unsafe { FORKS = FORKS.wrapping_add(FORK) };
 }
 
 /// Changes at each fork after the first call to [`Origin::current`].
 #[inline(always)]
 pub(super) fn forks() -> usize {
-    FORKS.load(Ordering::Relaxed)
+    // SAFETY: it is never written while another thread could read it.
+    unsafe { FORKS }
 }
 
 /// The process that made an object. Checking it costs one load and no system call.
@@ -33,7 +36,7 @@ impl Origin {
     pub fn current() -> Self {
         // Not a `Once`, which a fork could leave locked. Registering twice does no harm.
         if !WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler only changes an atomic, which is allowed after a fork.
+            // SAFETY: the handler only changes a word, which is allowed after a fork.
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
             WATCHING.store(true, Ordering::Release);
         }

@@ -29,26 +29,30 @@ pub(super) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     /// Copies the first word and the last, for a length from one word to two.
     macro_rules! ends {
         ($word:ty, $class:ident, $load:literal) => {{
-            let (last, front, back): (_, $word, $word);
-            last = len - size_of::<$word>();
-            asm!($load, out($class) front, in(reg) from, options(nostack, readonly, preserves_flags));
-            asm!($load, out($class) back, in(reg) from.add(last), options(nostack, readonly, preserves_flags));
+            let (front, back): ($word, $word);
+            asm!(concat!($load, ", [{}]"), out($class) front, in(reg) from, options(nostack, readonly, preserves_flags));
+            asm!(concat!($load, ", [{} + {} - {}]"), out($class) back, in(reg) from, in(reg) len, const size_of::<$word>(), options(nostack, readonly, preserves_flags));
             to.cast::<$word>().write_unaligned(front);
-            to.add(last).cast::<$word>().write_unaligned(back);
+            to.add(len - size_of::<$word>()).cast::<$word>().write_unaligned(back);
         }};
     }
     // SAFETY: each access lies within `len` bytes, and both loads come before the stores.
     unsafe {
-        if len >= 16 {
-            ends!(std::arch::x86_64::__m128i, xmm_reg, "movups {}, [{}]");
+        if len == 8 {
+            // The commonest message is one word.
+            let word: u64;
+            asm!("mov {}, [{}]", out(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+            to.cast::<u64>().write_unaligned(word);
+        } else if len >= 16 {
+            ends!(std::arch::x86_64::__m128i, xmm_reg, "movups {}");
         } else if len >= 8 {
-            ends!(u64, reg, "mov {}, [{}]");
+            ends!(u64, reg, "mov {}");
         } else if len >= 4 {
-            ends!(u32, reg, "mov {:e}, [{}]");
+            ends!(u32, reg, "mov {:e}");
         } else if len >= 2 {
-            ends!(u16, reg, "mov {:x}, [{}]");
+            ends!(u16, reg, "mov {:x}");
         } else if len == 1 {
-            ends!(u8, reg_byte, "mov {}, [{}]");
+            ends!(u8, reg_byte, "mov {}");
         }
     }
 }

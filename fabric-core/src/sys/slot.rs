@@ -17,14 +17,16 @@ impl<'a, T> Slot<'a, T> {
         Self(items)
     }
 
-    /// Adds the item.
+    /// Adds the item, and lends it back.
     #[inline(always)]
-    pub fn fill(self, item: T) {
+    pub fn fill(self, item: T) -> &'a mut T {
         let len = self.0.len();
-        // SAFETY: the room is there, and is initialised before it is counted.
+        // SAFETY: the room is there, and nothing can look at it before it is initialised.
         unsafe {
-            self.0.as_mut_ptr().add(len).write(item);
+            let place = self.0.as_mut_ptr().add(len);
             self.0.set_len(len + 1);
+            place.write(item);
+            &mut *place
         }
     }
 }

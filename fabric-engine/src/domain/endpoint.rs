@@ -111,6 +111,7 @@ impl<T: Transport> EndpointHandle<T> {
         Ok(())
     }
 
+    #[cold]
     #[inline(never)]
     fn lock_and_send<P: Payload, E: From<Refused<P>>>(&self, message: Message<P>) -> Result<(), E> {
         if self.shared.origin.is_inherited() {
@@ -140,6 +141,7 @@ impl<T: Transport> EndpointHandle<T> {
         Ok(())
     }
 
+    #[cold]
     #[inline(never)]
     fn lock_and_recv(&self, receive: Receive) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
@@ -188,6 +190,7 @@ impl<T: Transport> EndpointHandle<T> {
 /// Ties up what a post has left, and unlocks.
 #[inline(always)]
 fn end_post<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
+    #[cold]
     #[inline(never)]
     fn tie_up<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
         locked.state().after_post(more_follows);

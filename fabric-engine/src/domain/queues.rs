@@ -1,3 +1,4 @@
+use std::hint::cold_path;
 use std::time::Duration;
 
 use selvedge_core::{
@@ -9,6 +10,7 @@ use super::Shared;
 use crate::queue::{self, Completions, QueuePtr};
 use crate::transport::Transport;
 use crate::util::{CounterKey, EventsKey, QueueKey};
+use crate::worker::{Locked, Worker};
 
 pub(super) struct CompletionsHandle<T: Transport> {
     pub shared: Shared<T>,
@@ -17,15 +19,39 @@ pub(super) struct CompletionsHandle<T: Transport> {
 }
 
 impl<T: Transport> CompletionsHandle<T> {
-    /// Makes progress, then lets `take` at the queue under the same lock.
+    /// Makes progress, then takes entries under the same lock. `take` is for all but plain ones.
     #[inline(always)]
-    fn drive<R>(&self, take: impl FnOnce(&mut Completions) -> R) -> Result<R> {
+    fn read_with<R: From<usize>>(
+        &self,
+        entries: &mut Vec<Completion>,
+        max: usize,
+        take: fn(&mut Completions, &mut Vec<Completion>, usize) -> R,
+    ) -> Result<R> {
         let mut locked = self.shared.lock()?;
         let worker = locked.state();
-        worker.poll(|queues| queues.completions(self.ptr).is_pending());
-        let taken = take(worker.queues().change(self.ptr));
+        let is_busy = worker.transport.poll(&mut worker.router);
+        if worker.is_poll_over(is_busy, self.ptr)
+            && let Some(count) = worker.queues().take_plain(self.ptr, entries, max)
+        {
+            return Ok(count.into());
+        }
+        cold_path();
+        Ok(self.finish_read(locked, entries, max, take))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn finish_read<R>(
+        &self,
+        mut locked: Locked<'_, Worker<T>>,
+        entries: &mut Vec<Completion>,
+        max: usize,
+        take: fn(&mut Completions, &mut Vec<Completion>, usize) -> R,
+    ) -> R {
+        locked.state().finish_poll();
+        let taken = take(locked.state().queues().change(self.ptr), entries, max);
         locked.release();
-        Ok(taken)
+        taken
     }
 }
 
@@ -42,10 +68,7 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
     }
 
     fn read(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize> {
-        self.drive(
-            #[inline(always)]
-            |queue| queue.take(entries, max),
-        )
+        self.read_with(entries, max, Completions::take)
     }
 
     fn wait(
@@ -68,14 +91,11 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
     }
 
     fn read_successes(&self, entries: &mut Vec<Completion>, max: usize) -> Result<Option<usize>> {
-        self.drive(
-            #[inline(always)]
-            |queue| queue.take_successes(entries, max),
-        )
+        self.read_with(entries, max, Completions::take_successes)
     }
 
     fn read_failure(&self) -> Result<Option<Completion>> {
-        self.drive(Completions::take_failure)
+        self.shared.drive(|worker| worker.queues().change(self.ptr).take_failure())
     }
 
     fn wait_pending(&self, timeout: Option<Duration>) -> Result<bool> {

@@ -65,6 +65,7 @@ impl Endpoint {
     }
 
     /// The label comes in pieces, or every caller would have to build it in memory.
+    #[cold]
     #[inline(never)]
     fn search_or_store(
         &mut self,
@@ -86,6 +87,7 @@ impl Endpoint {
     }
 
     /// The header comes in pieces, or every caller would have to build it in memory.
+    #[cold]
     #[inline(never)]
     fn decode(
         &mut self,

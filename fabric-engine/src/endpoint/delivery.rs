@@ -34,8 +34,8 @@ struct Multi {
 enum Target {
     /// With no buffer, it has taken its last message.
     Single(Option<Buffer>),
-    Pooled(usize),
     Multi(Box<Multi>),
+    Pooled(usize),
 }
 
 impl Target {
@@ -216,13 +216,13 @@ impl Delivery {
         envelope: Envelope,
         bytes: Span<'a>,
     ) -> Placed<'a> {
-        let Landing { mut buffer, context, silent, turn } = landing;
-        let is_plain =
-            !silent && turn.is_none() && !self.is_stranger(envelope) && buffer.try_write(bytes);
-        let entry = Completion::new(CompletionKind::Recv, context, envelope.len, Some(buffer));
-        slot.fill(entry.with_label(envelope.label).with_peer(envelope.sender));
+        let Landing { buffer, context, silent, turn } = landing;
         self.messages += 1;
         self.bytes = self.bytes.wrapping_add(envelope.len as u64);
+        let entry = Completion::new(CompletionKind::Recv, context, envelope.len, Some(buffer));
+        let entry = slot.fill(entry.with_label(envelope.label).with_peer(envelope.sender));
+        let is_plain =
+            !silent && turn.is_none() && !self.is_stranger(envelope) && entry.try_write(bytes);
         Placed { is_plain, bytes, silent, turn }
     }
 
@@ -259,6 +259,7 @@ impl Delivery {
     }
 
     /// Takes back the entry that was just placed, for all that sets a receive apart from a plain one.
+    #[cold]
     #[inline(never)]
     fn amend(
         &mut self,

@@ -137,7 +137,7 @@ impl Endpoint {
     /// Whether a receive that has no message can be [posted](Self::post) with nothing more to do.
     #[inline(always)]
     pub fn may_wait(&self, shape: Shape, receive: &Receive) -> bool {
-        self.attends(shape, receive.filter.source) && self.receiver.posted.has_room()
+        self.receiver.posted.has_room() && self.attends(shape, receive.filter.source)
     }
 
     /// Whether a receive that waits for `source` would see its death.

@@ -11,12 +11,9 @@ use super::delivery::{Envelope, Landing};
 use super::{Context, Endpoint};
 use crate::matching::{Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;
-use crate::proto::eager;
+use crate::proto::eager::{self, SHORT};
 use crate::proto::rndv::Rts;
 use crate::util::PeerKey;
-
-/// A payload of up to so many bytes needs no allocation.
-const SHORT: usize = 32;
 
 pub(super) enum Body {
     Short([u8; SHORT]),

@@ -256,10 +256,9 @@ impl Peer {
         body: Span<'_>,
         handling: Handling,
     ) -> bool {
-        let (link, grant) = (self.link(), self.credits.grant());
-        if handling.is_hurried && grant.is_some() {
-            return false;
-        }
+        // Short messages use little credit, so that seldom has to go back in a frame of its own.
+        let (link, grant) =
+            (self.link(), if handling.is_hurried { None } else { self.credits.grant() });
         let is_sent = frame.encode(
             grant.unwrap_or_default(),
             body,

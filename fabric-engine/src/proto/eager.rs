@@ -5,6 +5,9 @@ use selvedge_core::CompletionLevel;
 use super::Stage;
 use crate::transport::Shape;
 
+/// A payload of up to so many bytes shares a cache line with its header, and is stored with no allocation.
+pub(crate) const SHORT: usize = 32;
+
 /// The credit that a message of `len` bytes takes: what it costs to store unexpected.
 #[inline(always)]
 pub(crate) const fn cost(len: usize) -> usize {

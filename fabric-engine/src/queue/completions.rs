@@ -6,24 +6,33 @@ use selvedge_core::{Backpressure, Completion, CompletionKind, Result, WaitFd};
 pub(crate) struct Completions {
     entries: ExactQueue<Completion>,
     size: usize,
-    /// It is full at so many entries. Room entries raise it, or they could crowd out the retries
-    /// that they invite.
-    limit: usize,
-    /// Unread entries that are failures or room entries.
-    irregular: usize,
+    /// Unread room entries. They don't count, or they could crowd out the retries that they invite.
+    room_entries: usize,
+    failures: usize,
     has_fd: bool,
+    /// It is full at so many [newer](ExactQueue::newer_len) entries.
+    full_at: usize,
+    /// Whether it has no fd, and no entries but newer successes.
+    is_plain: bool,
 }
 
 impl Completions {
     pub(super) fn new(size: usize) -> Self {
-        let limit = size.min(isize::MAX as usize);
-        Self { entries: ExactQueue::default(), size, limit, irregular: 0, has_fd: false }
+        let (entries, room_entries, failures, has_fd) = Default::default();
+        Self { entries, size, room_entries, failures, has_fd, full_at: size, is_plain: true }
+    }
+
+    /// Follows every change but a success's coming and a trade.
+    fn review(&mut self) {
+        let older = self.entries.len() - self.entries.newer_len();
+        self.full_at = self.size.saturating_add(self.room_entries).saturating_sub(older);
+        self.is_plain = !self.has_fd && older + self.room_entries + self.failures == 0;
     }
 
     /// What refuses posts, while the queue holds its size of unread entries.
     #[inline(always)]
     pub fn backpressure(&self) -> Option<Backpressure> {
-        (self.entries.len() >= self.limit).then_some(Backpressure::QueueSize(self.size))
+        (self.entries.newer_len() >= self.full_at).then_some(Backpressure::QueueSize(self.size))
     }
 
     #[inline(always)]
@@ -38,6 +47,7 @@ impl Completions {
 
     pub(super) fn wait_fd(&mut self) -> Result<WaitFd> {
         self.has_fd = true;
+        self.review();
         self.readiness().wait_fd()
     }
 
@@ -65,37 +75,41 @@ impl Completions {
 
     #[inline]
     pub(super) fn push(&mut self, entry: Completion) {
-        let is_room = entry.kind() == CompletionKind::Room;
-        self.limit += usize::from(is_room);
-        self.irregular += usize::from(is_room || entry.error().is_some());
+        self.room_entries += usize::from(entry.kind() == CompletionKind::Room);
+        self.failures += usize::from(entry.error().is_some());
         self.entries.push(entry);
+        self.review();
     }
 
-    #[cold]
-    fn discount(&mut self, taken: &[Completion]) {
-        for entry in taken {
-            let is_room = entry.kind() == CompletionKind::Room;
-            self.limit -= usize::from(is_room);
-            self.irregular -= usize::from(is_room || entry.error().is_some());
+    /// Takes all its entries, if they are successes, are few enough and leave no fd to change.
+    #[inline(always)]
+    pub fn take_plain(&mut self, out: &mut Vec<Completion>, max: usize) -> Option<usize> {
+        match self.entries.newer_len() {
+            _ if !self.is_plain => None,
+            0 => Some(0),
+            _ => self.entries.trade(out, max),
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn take(&mut self, out: &mut Vec<Completion>, max: usize) -> usize {
         if !self.is_pending() {
             return 0;
         }
         let count = self.entries.take(out, max);
-        if self.irregular > 0 {
-            self.discount(&out[out.len() - count..]);
+        if self.room_entries + self.failures > 0 {
+            for entry in &out[out.len() - count..] {
+                self.room_entries -= usize::from(entry.kind() == CompletionKind::Room);
+                self.failures -= usize::from(entry.error().is_some());
+            }
         }
+        self.review();
         count
     }
 
     /// Takes entries up to the first failure. `None` if that is the oldest.
-    #[inline(always)]
     pub fn take_successes(&mut self, out: &mut Vec<Completion>, max: usize) -> Option<usize> {
-        let max = if self.irregular == 0 { max } else { self.successes(max)? };
+        let max = if self.failures == 0 { max } else { self.successes(max)? };
         Some(self.take(out, max))
     }
 

@@ -177,6 +177,16 @@ impl Queues {
         self.completions[queue].take_back()
     }
 
+    #[inline(always)]
+    pub fn take_plain(
+        &mut self,
+        queue: QueuePtr,
+        out: &mut Vec<Completion>,
+        max: usize,
+    ) -> Option<usize> {
+        self.completions[queue].take_plain(out, max)
+    }
+
     /// A queue whose entries the caller is about to change.
     #[inline(always)]
     pub fn change(&mut self, ptr: QueuePtr) -> &mut Completions {

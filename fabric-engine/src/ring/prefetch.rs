@@ -17,29 +17,51 @@ const SAMPLE: u64 = 64;
 /// A burst writes a sample within this time.
 const SAMPLE_TIME: Duration = Duration::from_micros(32);
 
+/// Who spoke last on a channel.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Spoke {
+    #[default]
+    Peer,
+    /// This side, in one line.
+    Briefly,
+    AtLength,
+}
+
 #[derive(Default)]
 pub(super) struct Rhythm {
     /// Whether many frames are going out in a row. The fence after each would wait for its line.
     is_burst: bool,
-    /// How often the peer was heard from during this sample.
+    /// How often the peer answered during this sample.
     turns: u64,
     sample_start: Option<Instant>,
     /// The position at which this sample ends.
     sample_end: u64,
-    written_when_heard: u64,
+    last: Spoke,
 }
 
 impl Rhythm {
-    /// Frames have come, and this side has written so much.
+    /// Frames have come. Where the sides take turns, the next frame's line comes over while the program
+    /// makes it. Claimed any sooner, or for a longer frame, the reader has taken it back by then.
     #[inline(always)]
-    pub fn heard(&mut self, written: u64) {
-        (self.turns, self.written_when_heard) = (self.turns + 1, written);
+    pub fn heard(&mut self, next_line: impl FnOnce() -> *mut u8) {
+        if self.last == Spoke::Briefly {
+            claim(next_line());
+            self.turns += 1;
+        } else {
+            self.turns += u64::from(self.last == Spoke::AtLength);
+        }
+        self.last = Spoke::Peer;
     }
 
     /// Whether this side spoke last, so that a lone frame is likely to come.
     #[inline(always)]
-    pub fn awaits_answer(&self, written: u64) -> bool {
-        written != self.written_when_heard
+    pub fn awaits_answer(&self) -> bool {
+        self.last != Spoke::Peer
+    }
+
+    #[inline(always)]
+    pub fn spoke(&mut self, how: Spoke) {
+        self.last = how;
     }
 
     #[inline(always)]
@@ -68,25 +90,24 @@ impl Rhythm {
     }
 }
 
-macro_rules! prefetch {
-    ($instruction:literal, $line:ident) => {{
-        // SAFETY: a prefetch changes no memory, and faults on no address.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!(concat!($instruction, " [{}]"), in(reg) $line, options(nostack, preserves_flags, readonly));
-        }
-        let _ = $line;
-    }};
-}
-
 #[inline(always)]
 pub(super) fn claim(line: *mut u8) {
-    prefetch!("prefetchw", line);
+    // SAFETY: a prefetch changes no memory, and faults on no address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+    }
+    let _ = line;
 }
 
 #[inline(always)]
 pub(super) fn fetch(line: *const u8) {
-    prefetch!("prefetcht0", line);
+    // SAFETY: as in `claim`.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    let _ = line;
 }
 
 /// Fetches ahead of a reader that is at `place`, in a run of frames.

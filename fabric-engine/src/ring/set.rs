@@ -50,8 +50,8 @@ struct Ring {
     /// Whether it is in the list of those to flush, and which comes after it there.
     unflushed: Option<Option<usize>>,
     is_down: bool,
-    /// Whether it has carried anything since the last sweep.
-    used: bool,
+    /// How far it had been read at the last sweep, unless its bell has rung since.
+    swept_at: Option<u64>,
 }
 
 impl Ring {
@@ -91,9 +91,15 @@ impl Ring {
         !self.blocked
     }
 
-    /// Returns whether there were frames.
+    /// Returns whether there were frames. A channel that turns out corrupt clears `is_plain`.
     #[inline(always)]
-    fn poll(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
+    fn poll(
+        &mut self,
+        link: LinkId,
+        sink: &mut impl Sink,
+        carrier: &mut impl Carrier,
+        is_plain: &mut bool,
+    ) -> bool {
         let Some(channel) = &mut self.channel else { return false };
         channel.look_ahead();
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
@@ -101,7 +107,6 @@ impl Ring {
             if !carrier.deliver(sink, link, frame.header(), frame.payload) {
                 channel.is_corrupt = true;
             } else if !channel.has_frames() {
-                self.used = true;
                 channel.heard();
                 return true;
             }
@@ -109,13 +114,15 @@ impl Ring {
             return false;
         }
         self.drain(link, sink, carrier);
+        *is_plain &= !self.blocked;
         true
     }
 
+    #[cold]
     #[inline(never)]
     fn drain(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
         let Some(channel) = &mut self.channel else { return };
-        self.used = true;
+
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
@@ -153,6 +160,8 @@ pub struct Rings {
     unflushed: Option<usize>,
     deaths: Deaths,
     glances: usize,
+    /// Whether a poll has only frames to look for: no ring is parked, blocked or dead.
+    is_plain: bool,
 }
 
 impl Rings {
@@ -160,6 +169,7 @@ impl Rings {
     pub fn insert(&mut self, LinkId(index): LinkId) {
         self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
         self.serial += 1;
+        self.is_plain = false;
         self.rings[index].serial = self.serial;
     }
 
@@ -193,6 +203,7 @@ impl Rings {
     /// Notes that a link has died.
     pub fn fail(&mut self, link: LinkId, cause: Cause) {
         self.deaths.0.push((link, cause));
+        self.is_plain = false;
     }
 
     #[inline(always)]
@@ -241,7 +252,7 @@ impl Rings {
     #[inline]
     fn activate(&mut self, LinkId(index): LinkId) {
         let ring = &mut self.rings[index];
-        ring.used = true;
+        ring.swept_at = None;
         if !mem::replace(&mut ring.active, true) {
             self.enlist(index);
         }
@@ -264,7 +275,7 @@ impl Rings {
 
     #[cold]
     fn block(&mut self, link: LinkId) -> bool {
-        self.rings[link.0].blocked = true;
+        (self.rings[link.0].blocked, self.is_plain) = (true, false);
         self.activate(link);
         false
     }
@@ -288,6 +299,7 @@ impl Rings {
     }
 
     /// The frame comes in pieces, or every caller would have to build it in memory.
+    #[cold]
     #[inline(never)]
     fn send_any(
         &mut self,
@@ -331,22 +343,41 @@ impl Rings {
         }
     }
 
-    /// Reports the news of the channels that are not parked. Returns whether there was any.
+    /// Whether [`poll_frames`](Self::poll_frames) finds all that [`poll`](Self::poll) would.
     #[inline(always)]
-    pub fn poll(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
-        if self.active.len() < self.rings.len() {
-            self.glance();
-        }
-        let mut busy = false;
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
+
+    /// Delivers the frames of the channels that are not parked. Returns whether there were any.
+    #[inline(always)]
+    pub fn poll_frames(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
+        let mut is_busy = false;
         for &index in &self.active {
-            let ring = &mut self.rings[index];
-            busy |= ring.poll(LinkId(index), sink, carrier);
-            if ring.blocked {
-                cold_path();
-                busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);
+            if let Some(ring) = self.rings.get_mut(index) {
+                is_busy |= ring.poll(LinkId(index), sink, carrier, &mut self.is_plain);
             }
         }
-        busy
+        is_busy
+    }
+
+    /// Reports their other news too, and glances at a parked one.
+    #[inline(never)]
+    pub fn poll(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
+        self.is_plain = self.active.len() == self.rings.len();
+        if !self.is_plain {
+            self.glance();
+        }
+        let mut is_busy = self.poll_frames(sink, carrier);
+        for &index in &self.active {
+            let ring = &mut self.rings[index];
+            if ring.blocked {
+                is_busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);
+                self.is_plain = false;
+            }
+        }
+        self.is_plain &= !self.has_deaths();
+        is_busy
     }
 
     #[inline(never)]
@@ -365,13 +396,15 @@ impl Rings {
 
     /// Stops polling channels that have been quiet since the last call, and looks for damage.
     pub fn park_idle(&mut self) {
+        self.is_plain = false;
         for &index in &self.active {
             self.rings[index].audit();
         }
         if self.active.len() > ALWAYS_POLLED {
             self.active.retain(|index| {
                 let ring = &mut self.rings[*index];
-                ring.active = mem::take(&mut ring.used) || ring.listen(Bell::Named);
+                let read = ring.channel.as_ref().map_or(0, Channel::read);
+                ring.active = ring.swept_at.replace(read) != Some(read) || ring.listen(Bell::Named);
                 ring.active
             });
         }
@@ -379,6 +412,7 @@ impl Rings {
 
     /// Asks every peer to ring for any news. Returns whether there is news already.
     pub fn listen(&mut self) -> bool {
+        self.is_plain = false;
         self.has_deaths() || self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
     }
 }

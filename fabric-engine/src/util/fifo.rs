@@ -1,7 +1,7 @@
 //! A queue for the hot path. Unlike `VecDeque`'s, its items can be built in place.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub(crate) struct Fifo<T> {
     /// Its length is a power of two. The places from `head` up to `tail`, which wrap, are filled.
@@ -38,11 +38,13 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub fn push(&mut self, item: T) -> &mut T {
+        // With nothing to drop should growing panic, the item can stay off the stack.
+        let item = ManuallyDrop::new(item);
         if !self.has_room() {
             self.grow();
         }
         self.tail += 1;
-        self.place(self.tail - 1).write(item)
+        self.place(self.tail - 1).write(ManuallyDrop::into_inner(item))
     }
 
     /// Lends the oldest item to `spend`, and forgets it if that gives something.

@@ -18,7 +18,7 @@ pub(crate) use router::Router;
 pub(crate) use sync::WaitSet;
 
 use crate::endpoint::{Context, Endpoint, EndpointPtr};
-use crate::queue::{DeferredDrops, Queues};
+use crate::queue::{DeferredDrops, QueuePtr, Queues};
 use crate::transport::{Rest, Transport};
 
 pub(crate) struct Worker<T> {
@@ -58,7 +58,7 @@ impl<T: Transport> Worker<T> {
     /// Whether the call that holds the lock has left anything to send, to flush or to settle.
     #[inline(always)]
     pub fn has_loose_ends(&self) -> bool {
-        self.router.cx.agenda.is_due() || self.transport.needs_flush() || self.is_unsettled()
+        self.router.cx.agenda.is_due() | self.transport.needs_flush() | self.is_unsettled()
     }
 
     #[inline(always)]
@@ -80,16 +80,20 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Takes what is cheap to find, and now and then the rest. `has_entries` tells whether the caller
-    /// has something to go on with. Returns whether the transport had news.
+    /// Whether a poll of the transport for a reader of `queue` needs no [finishing](Self::finish_poll).
     #[inline(always)]
-    pub fn poll(&mut self, has_entries: impl FnOnce(&Queues) -> bool) -> bool {
-        let is_busy = self.transport.poll(&mut self.router);
-        if self.pacing.is_tick_due(is_busy || has_entries(&self.router.cx.queues)) {
+    pub fn is_poll_over(&mut self, is_busy: bool, queue: QueuePtr) -> bool {
+        let is_fruitful = is_busy || self.queues().completions(queue).is_pending();
+        !self.pacing.is_tick_due(is_fruitful) && !self.has_loose_ends()
+    }
+
+    /// Takes what is not cheap to find if it is time to, and sends what the news called for.
+    #[inline(always)]
+    pub fn finish_poll(&mut self) {
+        if self.pacing.take_tick() {
             self.serve(Pace::Quick);
         }
         self.push_out();
-        is_busy
     }
 
     #[cold]
@@ -116,7 +120,10 @@ impl<T: Transport> Driven for Worker<T> {
     #[inline(never)]
     fn progress(&mut self, pace: Pace) -> bool {
         if pace == Pace::Quick {
-            return self.poll(|_| false);
+            let is_busy = self.transport.poll(&mut self.router);
+            self.pacing.is_tick_due(is_busy);
+            self.finish_poll();
+            return is_busy;
         }
         self.serve(pace);
         self.push_out();

@@ -20,7 +20,7 @@ use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
 use super::doorbell::{Bell, Doorbell};
-use super::prefetch::{self, Rhythm, WRITE_LEAD};
+use super::prefetch::{self, Rhythm, Spoke, WRITE_LEAD};
 use super::uncached;
 use crate::wire::{Caching, Outgoing};
 
@@ -108,8 +108,7 @@ pub struct Channel {
     payload_until: u64,
     /// Before this position, a short frame needs none of those checks, and no fence across a bus.
     clear_until: u64,
-    /// Whether the frame that went last was one line.
-    was_short: bool,
+
     rhythm: Rhythm,
     read: u64,
     published: u64,
@@ -201,7 +200,7 @@ impl Channel {
             wanted: 0,
             payload_until: 0,
             clear_until: 0,
-            was_short: true,
+
             rhythm: Rhythm::default(),
             read: 0,
             published: 0,
@@ -251,6 +250,7 @@ impl Channel {
         let (position, line) = (self.written, self.line(self.ours, self.written));
         Self::write(line, line.wrapping_add(LEAD), frame);
         self.commit(line, position, frame.payload_len() as u32, LINE);
+        self.rhythm.spoke(Spoke::Briefly);
         self.claim_ahead(position);
     }
 
@@ -281,8 +281,7 @@ impl Channel {
             self.fence_if_across_bus();
             self.commit(self.line(self.ours, self.written), self.written, WRAP, skipped);
         }
-        self.was_short = size == LINE;
-        if !self.was_short {
+        if size > LINE {
             self.payload_until = end + RING as u64;
         }
         self.vacate(end);
@@ -298,14 +297,14 @@ impl Channel {
         if size <= WRITE_LEAD * LINE {
             self.rhythm.review(position);
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
-        } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer(position - skipped as u64)
-        {
+        } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer() {
             // The next answer is likely to be as long. The reader watches its first line.
             (end..end + size as u64)
                 .step_by(LINE)
                 .skip(1)
                 .for_each(|line| prefetch::claim(self.line(self.ours, line)));
         }
+        self.rhythm.spoke(if size > LINE { Spoke::AtLength } else { Spoke::Briefly });
         let lap_end = end - end % RING as u64 + LAP as u64;
         let clear = lap_end.min(self.write_limit - RESERVE as u64).min(self.rhythm.sample_end());
         self.clear_until = if self.is_across_bus || end < self.payload_until { 0 } else { clear };
@@ -366,7 +365,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn look_ahead(&self) {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        if self.rhythm.awaits_answer(self.written) {
+        if self.rhythm.awaits_answer() {
             prefetch::fetch(self.line(self.theirs, self.read).wrapping_add(LINE));
         }
     }
@@ -380,12 +379,13 @@ impl Channel {
     /// Notes that frames have been taken.
     #[inline(always)]
     pub(super) fn heard(&mut self) {
-        // Where the sides take turns, the answer's line comes over while the program makes it. Claimed
-        // any sooner, or for a longer frame, the reader has taken it back by then.
-        if self.rhythm.awaits_answer(self.written) && self.was_short {
-            prefetch::claim(self.line(self.ours, self.written));
-        }
-        self.rhythm.heard(self.written);
+        let next_line = self.line(self.ours, self.written);
+        self.rhythm.heard(|| next_line);
+    }
+
+    /// How far this end has read.
+    pub(super) fn read(&self) -> u64 {
+        self.read
     }
 
     /// Whether a portion has been read, after which [`next_frame`](Self::next_frame) stops.
