@@ -87,10 +87,9 @@ impl<T: Transport> EndpointHandle<T> {
     /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
     #[inline(always)]
     fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked = self.shared.monitor.lock_if_favoured()?;
+        let mut locked = self.shared.monitor.lock_if_favoured().filter(|_| !message.post.more)?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let handling =
-            Handling { is_last: !message.post.more, is_hurried: true, ..Handling::default() };
+        let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
             cold_path();
             return None;
@@ -104,10 +103,9 @@ impl<T: Transport> EndpointHandle<T> {
         (mut locked, emitted): (Locked<'_, Worker<T>>, Emitted),
         message: Message<impl Payload>,
     ) -> Result<(), E> {
-        let (more_follows, (endpoint, cx, transport)) =
-            (message.post.more, locked.state().endpoint(self.ptr));
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         endpoint.end_send(cx, transport.shape(), emitted, message);
-        end_post(locked, more_follows);
+        end_post(locked, false);
         Ok(())
     }
 
@@ -258,8 +256,8 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
                 if endpoint.has_unexpected() {
                     return self.recv_late(locked, receive);
                 }
-                if endpoint.may_wait(transport.shape(), &receive) {
-                    endpoint.post(receive);
+                if let Some(vacancy) = endpoint.vacancy(transport.shape(), &receive) {
+                    vacancy.post(receive);
                     end_post(locked, false);
                     return Ok(());
                 }

@@ -17,7 +17,7 @@ use selvedge_core::{Error, ObjectId, Result};
 
 use crate::transport::Transport;
 use crate::util::Word;
-use crate::worker::{Driven, Locked, Monitor, Pace, Worker};
+use crate::worker::{Driven, Monitor, Pace, Worker};
 
 /// A spinning wait reads the clock this often.
 const SPINS_PER_CLOCK: usize = 32;
@@ -61,14 +61,6 @@ impl<T: Transport> Shared<T> {
 
     fn own<K: Word>(&self, object: ObjectId, what: &str) -> Result<K> {
         object.index_in(self.serial, what).map(K::from_word)
-    }
-
-    #[inline(always)]
-    fn lock(&self) -> Result<Locked<'_, Worker<T>>> {
-        match self.monitor.lock_if_favoured() {
-            Some(locked) => Ok(locked),
-            None => self.origin.check().map(|()| self.monitor.lock()),
-        }
     }
 
     /// Runs `body` under the lock.

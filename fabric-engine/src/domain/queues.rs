@@ -27,15 +27,30 @@ impl<T: Transport> CompletionsHandle<T> {
         max: usize,
         take: fn(&mut Completions, &mut Vec<Completion>, usize) -> R,
     ) -> Result<R> {
-        let mut locked = self.shared.lock()?;
+        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
+            return self.lock_and_read(entries, max, take);
+        };
         let worker = locked.state();
-        let is_busy = worker.transport.poll(&mut worker.router);
-        if worker.is_poll_over(is_busy, self.ptr)
+        if worker.poll_for(self.ptr)
             && let Some(count) = worker.queues().take_plain(self.ptr, entries, max)
         {
             return Ok(count.into());
         }
         cold_path();
+        Ok(self.finish_read(locked, entries, max, take))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lock_and_read<R>(
+        &self,
+        entries: &mut Vec<Completion>,
+        max: usize,
+        take: fn(&mut Completions, &mut Vec<Completion>, usize) -> R,
+    ) -> Result<R> {
+        self.shared.origin.check()?;
+        let mut locked = self.shared.monitor.lock();
+        locked.state().poll_for(self.ptr);
         Ok(self.finish_read(locked, entries, max, take))
     }
 

@@ -14,6 +14,7 @@ use super::{Connection, Context, Endpoint};
 use crate::matching::{Place, PostedQueue};
 use crate::queue::Queues;
 use crate::transport::{Shape, Transport};
+use crate::util::FifoSlot;
 
 pub(super) struct Receiver {
     pub posted: PostedQueue<PostedRecv>,
@@ -101,6 +102,21 @@ impl Receiver {
     }
 }
 
+/// Room for a receive to wait in.
+pub(crate) struct Vacancy<'a> {
+    slot: FifoSlot<'a, (Filter, PostedRecv)>,
+    delivery: &'a mut Delivery,
+}
+
+impl Vacancy<'_> {
+    #[inline(always)]
+    pub fn post(self, receive: Receive) {
+        let Receive { destination, filter, context, silent, .. } = receive;
+        self.slot.fill((filter, PostedRecv::new(destination, context, silent)));
+        self.delivery.outstanding += 1;
+    }
+}
+
 const READ_ONLY: &str = "a shared view can be sent, but not filled";
 
 pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
@@ -134,10 +150,14 @@ impl Endpoint {
             && self.receiver.backpressure(&cx.queues).is_none()
     }
 
-    /// Whether a receive that has no message can be [posted](Self::post) with nothing more to do.
+    /// Where an admitted receive that has no message can wait, if that takes no more than putting it there.
     #[inline(always)]
-    pub fn may_wait(&self, shape: Shape, receive: &Receive) -> bool {
-        self.receiver.posted.has_room() && self.attends(shape, receive.filter.source)
+    pub fn vacancy(&mut self, shape: Shape, receive: &Receive) -> Option<Vacancy<'_>> {
+        if !self.attends(shape, receive.filter.source) {
+            return None;
+        }
+        let Receiver { posted, delivery, .. } = &mut self.receiver;
+        Some(Vacancy { slot: posted.spare_slot()?, delivery })
     }
 
     /// Whether a receive that waits for `source` would see its death.
@@ -147,14 +167,6 @@ impl Endpoint {
             None => !matches!(self.connection, Connection::Ended(_)),
             named => self.peers.route(named).is_some() && !shape.probes,
         }
-    }
-
-    /// Has an admitted receive wait for its message.
-    #[inline(always)]
-    pub fn post(&mut self, receive: Receive) {
-        let Receive { destination, filter, context, silent, .. } = receive;
-        self.receiver.posted.push(filter, PostedRecv::new(destination, context, silent));
-        self.receiver.delivery.outstanding += 1;
     }
 
     /// Checks a receive, and finds the message that it takes if that is here already.
@@ -233,7 +245,10 @@ impl Endpoint {
         receive: Receive,
         found: Option<Spot>,
     ) {
-        let Some(spot) = found else { return self.post(receive) };
+        let Some(spot) = found else {
+            let Receiver { posted, delivery, .. } = &mut self.receiver;
+            return Vacancy { slot: posted.slot(), delivery }.post(receive);
+        };
         self.receiver.delivery.outstanding += 1;
         let Receive { destination, filter, context, silent, .. } = receive;
         let receive = PostedRecv::new(destination, context, silent);
@@ -275,7 +290,7 @@ impl Endpoint {
         while let Some(multi) = left.take() {
             match self.find_or_attend(cx, transport, &filter) {
                 Ok(Some(spot)) => left = self.take_unexpected(cx, filter, multi, spot),
-                Ok(None) => self.receiver.posted.push(filter, multi),
+                Ok(None) => _ = self.receiver.posted.slot().fill((filter, multi)),
                 Err(error) => self.receiver.delivery.fail(&mut cx.queues, filter, multi, error),
             }
         }

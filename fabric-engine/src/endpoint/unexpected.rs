@@ -213,8 +213,8 @@ impl Endpoint {
             store.other_bytes += cost;
             self.peers[key].withhold(&mut cx.agenda, cost);
         }
-        let (origin, body) = (Origin::Peer(key), Body::Short([0; SHORT]));
-        let message = store.queue.push(UnexpectedMsg { envelope, origin, body, is_capped });
+        let (slot, origin, body) = (store.queue.slot(), Origin::Peer(key), Body::Short([0; SHORT]));
+        let message = slot.fill(UnexpectedMsg { envelope, origin, body, is_capped });
         match &mut message.body {
             Body::Short(room) if bytes.len() <= SHORT => bytes.copy_to(room),
             body => *body = Body::Long(bytes.to_vec()),
@@ -232,7 +232,7 @@ impl Endpoint {
         let (store, origin) = (&mut self.receiver.unexpected, Origin::Peer(key));
         let message = UnexpectedMsg { envelope, origin, body: Body::Rts(rts), is_capped: false };
         store.other_bytes += message.cost();
-        store.queue.push(message);
+        store.queue.slot().fill(message);
         self.peers[key].inbound.unmatched += 1;
         self.review_watches(cx);
     }

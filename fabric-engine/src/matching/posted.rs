@@ -4,7 +4,7 @@ use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
 use super::{Bucket, Mask, Place};
-use crate::util::{Fifo, KeyedLists, LazyLists};
+use crate::util::{Fifo, FifoSlot, KeyedLists, LazyLists};
 
 pub(crate) trait Cancellable {
     fn context(&self) -> u64;
@@ -38,15 +38,16 @@ impl<R> Default for PostedQueue<R> {
 }
 
 impl<R: Cancellable> PostedQueue<R> {
+    /// Room for the newest receive.
     #[inline(always)]
-    pub fn push(&mut self, filter: Filter, receive: R) {
-        self.fresh.push((filter, receive));
+    pub fn slot(&mut self) -> FifoSlot<'_, (Filter, R)> {
+        self.fresh.slot()
     }
 
-    /// Whether a [`push`](Self::push) would allocate nothing.
+    /// The same, unless that would allocate.
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.fresh.has_room()
+    pub fn spare_slot(&mut self) -> Option<FifoSlot<'_, (Filter, R)>> {
+        self.fresh.spare_slot()
     }
 
     /// If the oldest receive of all takes such a message, lets `spend` at it. One that is spent

@@ -94,7 +94,7 @@ proptest! {
                     let found = posted.find(letter.label(), sender).and_then(|place| posted.remove(place)).map(|(_, number)| number);
                     prop_assert_eq!(found, remove_first(&mut receives, |(filter, _)| takes(filter, &letter)).map(|(_, number)| number));
                     if found.is_none() {
-                        unexpected.push(letter);
+                        unexpected.slot().fill(letter);
                         letters.push(letter);
                     }
                 }
@@ -102,7 +102,7 @@ proptest! {
                     let found = unexpected.find(&filter).and_then(|place| unexpected.remove(place));
                     prop_assert_eq!(found, remove_first(&mut letters, |letter| takes(&filter, letter)));
                     if found.is_none() && matches!(step, Step::Post(_)) {
-                        posted.push(filter, number);
+                        posted.slot().fill((filter, number));
                         receives.push((filter, number));
                     }
                 }

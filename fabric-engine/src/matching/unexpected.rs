@@ -6,7 +6,7 @@ use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
 use super::{Bucket, Mask, Place};
-use crate::util::{Fifo, KeyedLists, LazyLists};
+use crate::util::{Fifo, FifoSlot, KeyedLists, LazyLists};
 
 /// Each table costs every indexed message a hash, so past this many the stalest is dropped.
 const MOST_TABLES: usize = 8;
@@ -62,9 +62,10 @@ impl<M: Arrived> Default for UnexpectedQueue<M> {
 }
 
 impl<M: Arrived> UnexpectedQueue<M> {
+    /// Room for the newest message.
     #[inline(always)]
-    pub fn push(&mut self, message: M) -> &mut M {
-        self.fresh.push(message)
+    pub fn slot(&mut self) -> FifoSlot<'_, M> {
+        self.fresh.slot()
     }
 
     #[inline(always)]

@@ -13,9 +13,9 @@ pub(super) const WRITE_LEAD: usize = 4;
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines between looks at the clock.
-const SAMPLE: u64 = 64;
+const SAMPLE: u64 = 128;
 /// A burst writes a sample within this time.
-const SAMPLE_TIME: Duration = Duration::from_micros(32);
+const SAMPLE_TIME: Duration = Duration::from_micros(64);
 
 /// Who spoke last on a channel.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub(super) enum Spoke {
 pub(super) struct Rhythm {
     /// Whether many frames are going out in a row. The fence after each would wait for its line.
     is_burst: bool,
-    /// How often the peer answered during this sample.
+    /// How often the peer was heard from during this sample.
     turns: u64,
     sample_start: Option<Instant>,
     /// The position at which this sample ends.
@@ -46,10 +46,8 @@ impl Rhythm {
     pub fn heard(&mut self, next_line: impl FnOnce() -> *mut u8) {
         if self.last == Spoke::Briefly {
             claim(next_line());
-            self.turns += 1;
-        } else {
-            self.turns += u64::from(self.last == Spoke::AtLength);
         }
+        self.turns += 1;
         self.last = Spoke::Peer;
     }
 

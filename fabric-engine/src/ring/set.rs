@@ -5,6 +5,7 @@ use std::mem;
 
 use selvedge_core::provider::Span;
 
+use super::channel::ShortFrame;
 use super::{Bell, Channel};
 use crate::transport::cause::CORRUPT_RING;
 use crate::transport::{Cause, LinkId, Sink, poller};
@@ -52,6 +53,17 @@ struct Ring {
     is_down: bool,
     /// How far it had been read at the last sweep, unless its bell has rung since.
     swept_at: Option<u64>,
+}
+
+/// A call of its own, so that the frame's way to its entry has every register.
+#[inline(never)]
+fn deliver_short(
+    carrier: &mut impl Carrier,
+    sink: &mut impl Sink,
+    link: LinkId,
+    frame: ShortFrame<'_>,
+) -> bool {
+    carrier.deliver(sink, link, frame.header(), frame.payload())
 }
 
 impl Ring {
@@ -104,7 +116,7 @@ impl Ring {
         channel.look_ahead();
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
         if let Some(frame) = channel.next_short_frame() {
-            if !carrier.deliver(sink, link, frame.header(), frame.payload) {
+            if !deliver_short(carrier, sink, link, frame) {
                 channel.is_corrupt = true;
             } else if !channel.has_frames() {
                 channel.heard();
@@ -129,10 +141,10 @@ impl Ring {
         loop {
             while let Some(frame) = channel.next_short_frame() {
                 frame.read_on();
-                channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload);
+                channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
             }
-            if let Some(frame) = channel.next_frame() {
-                channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload);
+            if let Some((header, payload)) = channel.next_frame() {
+                channel.is_corrupt |= !carrier.deliver(sink, link, header, payload);
                 continue;
             }
             if !channel.has_space_to_give() || portions == 0 {

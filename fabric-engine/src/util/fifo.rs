@@ -1,7 +1,7 @@
 //! A queue for the hot path. Unlike `VecDeque`'s, its items can be built in place.
 #![allow(unsafe_code)]
 
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
 
 pub(crate) struct Fifo<T> {
     /// Its length is a power of two. The places from `head` up to `tail`, which wrap, are filled.
@@ -30,21 +30,24 @@ impl<T> Fifo<T> {
         unsafe { self.places.get_unchecked_mut(position & self.mask) }
     }
 
-    /// Whether a [`push`](Self::push) would allocate nothing.
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.tail - self.head <= self.mask
+    fn is_full(&self) -> bool {
+        self.tail - self.head > self.mask
     }
 
+    /// Room for the newest item.
     #[inline(always)]
-    pub fn push(&mut self, item: T) -> &mut T {
-        // With nothing to drop should growing panic, the item can stay off the stack.
-        let item = ManuallyDrop::new(item);
-        if !self.has_room() {
+    pub fn slot(&mut self) -> FifoSlot<'_, T> {
+        if self.is_full() {
             self.grow();
         }
-        self.tail += 1;
-        self.place(self.tail - 1).write(ManuallyDrop::into_inner(item))
+        FifoSlot(self)
+    }
+
+    /// The same, unless that would allocate.
+    #[inline(always)]
+    pub fn spare_slot(&mut self) -> Option<FifoSlot<'_, T>> {
+        (!self.is_full()).then_some(FifoSlot(self))
     }
 
     /// Lends the oldest item to `spend`, and forgets it if that gives something.
@@ -81,6 +84,17 @@ impl<T> Fifo<T> {
     }
 }
 
+/// Room for an item, which is then built in its place.
+pub(crate) struct FifoSlot<'a, T>(&'a mut Fifo<T>);
+
+impl<'a, T> FifoSlot<'a, T> {
+    #[inline(always)]
+    pub fn fill(self, item: T) -> &'a mut T {
+        self.0.tail += 1;
+        self.0.place(self.0.tail - 1).write(item)
+    }
+}
+
 impl<T> Drop for Fifo<T> {
     fn drop(&mut self) {
         while self.pop_front().is_some() {}
@@ -91,7 +105,7 @@ impl<T> Drop for Fifo<T> {
 fn items_leave_in_order_across_growth_and_none_is_leaked() {
     let (mut fifo, shared, mut next) = (Fifo::default(), std::rc::Rc::new(()), 0);
     for number in 0..100 {
-        fifo.push((number, shared.clone()));
+        fifo.slot().fill((number, shared.clone()));
         if number % 3 == 1 {
             assert_eq!(fifo.front_mut().unwrap().0, next);
             assert_eq!(fifo.pop_front().unwrap().0, next);

@@ -6,7 +6,7 @@ mod keyed_lists;
 mod keys;
 mod stable_map;
 
-pub(crate) use fifo::Fifo;
+pub(crate) use fifo::{Fifo, FifoSlot};
 pub(crate) use index_list::{IndexList, Member, Neighbours};
 pub(crate) use keyed_lists::{KeyedLists, LazyLists};
 pub(crate) use keys::{

@@ -80,9 +80,11 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Whether a poll of the transport for a reader of `queue` needs no [finishing](Self::finish_poll).
+    /// Takes what is cheap to find, for a reader of `queue`. Unless it returns true, the poll has to be
+    /// [finished](Self::finish_poll).
     #[inline(always)]
-    pub fn is_poll_over(&mut self, is_busy: bool, queue: QueuePtr) -> bool {
+    pub fn poll_for(&mut self, queue: QueuePtr) -> bool {
+        let is_busy = self.transport.poll(&mut self.router);
         let is_fruitful = is_busy || self.queues().completions(queue).is_pending();
         !self.pacing.is_tick_due(is_fruitful) && !self.has_loose_ends()
     }

@@ -1,5 +1,7 @@
 //! Reads a ring, checking each mark that the peer wrote.
 
+use std::hint::assert_unchecked;
+use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Acquire;
 
 use selvedge_core::provider::Span;
@@ -18,19 +20,18 @@ impl Channel {
 
     /// The next frame if it is short, and taking it is all that the reader has to do.
     #[inline(always)]
-    pub(in crate::ring) fn next_short_frame(&mut self) -> Option<Frame<'_>> {
+    pub(in crate::ring) fn next_short_frame(&mut self) -> Option<ShortFrame<'_>> {
         let (position, (line, len)) = (self.read, self.next_mark());
         (len <= SHORT as u64 && position < self.calm_until).then(|| {
             self.read = position + LINE as u64;
-            // SAFETY: so few bytes lie within the line.
-            Frame { line, payload: unsafe { Span::from_raw(line.add(LEAD), len as usize) } }
+            ShortFrame { line, len: len as usize, ring: PhantomData }
         })
     }
 
     /// The next frame, unless there is none, or space to [give back](Self::give_back) first.
     /// Its payload stays in the ring until then.
     #[inline(always)]
-    pub(in crate::ring) fn next_frame(&mut self) -> Option<Frame<'_>> {
+    pub(in crate::ring) fn next_frame(&mut self) -> Option<(FrameHeader, Span<'_>)> {
         while !self.has_space_to_give() {
             let (position, (line, len)) = (self.read, self.next_mark());
             let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
@@ -49,26 +50,46 @@ impl Channel {
                 payload = self.theirs.bay(position);
             }
             // SAFETY: the frame was just checked to lie in the ring or its bay.
-            return Some(Frame { line, payload: unsafe { Span::from_raw(payload, len) } });
+            return Some(unsafe { (header_at(line), Span::from_raw(payload, len)) });
         }
         None
     }
 }
 
-/// A frame in a ring.
-#[derive(Clone, Copy)]
-pub(in crate::ring) struct Frame<'a> {
-    line: *const u8,
-    pub payload: Span<'a>,
+/// Copies a header out once, since the peer may go on changing it.
+///
+/// # Safety
+/// The line is in a ring.
+#[inline(always)]
+unsafe fn header_at(line: *const u8) -> FrameHeader {
+    // SAFETY: the header follows the mark in that line.
+    let word = |index| unsafe { line.cast::<u64>().add(index).read_volatile() };
+    FrameHeader([word(1), word(2), word(3)])
 }
 
-impl Frame<'_> {
-    /// A copy of its header, which the peer may go on changing.
+/// A frame that lies in one line of a ring.
+#[derive(Clone, Copy)]
+pub(in crate::ring) struct ShortFrame<'a> {
+    line: *const u8,
+    /// At most [`SHORT`].
+    len: usize,
+    ring: PhantomData<&'a [u8]>,
+}
+
+impl<'a> ShortFrame<'a> {
     #[inline(always)]
     pub fn header(self) -> FrameHeader {
-        // SAFETY: the header follows the mark in the frame's first line.
-        let word = |index| unsafe { self.line.cast::<u64>().add(index).read_volatile() };
-        FrameHeader([word(1), word(2), word(3)])
+        // SAFETY: the line is in a ring.
+        unsafe { header_at(self.line) }
+    }
+
+    #[inline(always)]
+    pub fn payload(self) -> Span<'a> {
+        // SAFETY: the length was checked, and so few bytes lie within the line.
+        unsafe {
+            assert_unchecked(self.len <= SHORT);
+            Span::from_raw(self.line.add(LEAD), self.len)
+        }
     }
 
     /// Fetches ahead, for a reader that is in a run of frames.

@@ -16,6 +16,7 @@ mod tests;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+pub(super) use frames::ShortFrame;
 use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
@@ -323,11 +324,11 @@ impl Channel {
                 Caching::Usual => back.copy_to_raw(body.add(front.len())),
                 Caching::Bypass => uncached::copy(back, body.add(front.len())),
             }
-            front.copy_to_raw(body);
-            Span::from(frame.prefix).copy_to_raw(payload);
             for (index, word) in frame.header.0.into_iter().enumerate() {
                 line.cast::<u64>().add(1 + index).write_volatile(word);
             }
+            front.copy_to_raw(body);
+            Span::from(frame.prefix).copy_to_raw(payload);
         }
     }
 

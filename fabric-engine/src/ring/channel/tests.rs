@@ -31,11 +31,15 @@ fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
 fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
     let mut frames = Vec::new();
     for _ in 0..Channel::PORTIONS {
-        let copy = |frame: frames::Frame<'_>| (frame.header().0[2], frame.payload.to_vec());
-        while let Some(frame) =
-            channel.next_short_frame().map(copy).or_else(|| channel.next_frame().map(copy))
-        {
-            frames.push(frame);
+        loop {
+            let (header, payload) = match channel.next_short_frame() {
+                Some(frame) => (frame.header(), frame.payload().to_vec()),
+                None => match channel.next_frame() {
+                    Some((header, payload)) => (header, payload.to_vec()),
+                    None => break,
+                },
+            };
+            frames.push((header.0[2], payload));
         }
         channel.give_back();
     }
