@@ -79,7 +79,7 @@ bitflags::bitflags! {
         const OTHER = 1 << 1;
     }
     #[derive(Clone, Copy, Debug)]
-    struct Marks: u8 {
+    struct Marks: u16 {
         const MORE = 1;
         const TAG = Label::TAG;
         const DATA = Label::DATA;

@@ -11,26 +11,26 @@ pub struct Label {
     /// 0 if absent, as `data` is.
     tag: u64,
     data: u64,
-    present: u8,
+    present: u16,
 }
 
 impl Label {
     /// The bit of [`presence`](Self::presence) for a tag.
-    pub const TAG: u8 = 1 << 1;
+    pub const TAG: u16 = 1 << 9;
     /// The bit for data.
-    pub const DATA: u8 = 1 << 2;
+    pub const DATA: u16 = 1 << 10;
 
     /// A label with these parts.
     #[inline]
     pub fn new(tag: Option<u64>, data: Option<u64>) -> Self {
         let present =
-            (u8::from(tag.is_some()) * Self::TAG) | (u8::from(data.is_some()) * Self::DATA);
+            (u16::from(tag.is_some()) * Self::TAG) | (u16::from(data.is_some()) * Self::DATA);
         Self { tag: tag.unwrap_or_default(), data: data.unwrap_or_default(), present }
     }
 
     /// The label with these [`words`](Self::words) and this [`presence`](Self::presence).
     #[inline(always)]
-    pub fn from_words([tag, data]: [u64; 2], presence: u8) -> Self {
+    pub fn from_words([tag, data]: [u64; 2], presence: u16) -> Self {
         Self { tag, data, present: presence & (Self::TAG | Self::DATA) }
     }
 
@@ -42,7 +42,7 @@ impl Label {
 
     /// Which of the words count.
     #[inline(always)]
-    pub fn presence(self) -> u8 {
+    pub fn presence(self) -> u16 {
         self.present
     }
 
@@ -74,7 +74,7 @@ pub struct Filter {
     /// The sender; `None` takes any.
     pub source: Option<PeerId>,
     /// [`Label::TAG`], or 0 to take untagged messages.
-    tagged: u8,
+    tagged: u16,
 }
 
 impl Default for Filter {

@@ -1,6 +1,5 @@
 //! The transport: frames through channels. Sockets are left to [`service`](crate::service).
 
-use std::hint::cold_path;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -53,6 +52,15 @@ impl ShmTransport {
             retry_at: None,
             settings,
         })
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self, sink: &mut impl Sink) -> bool {
+        let is_busy = self.rings.poll(sink, &mut self.links);
+        if self.rings.has_deaths() {
+            self.report_deaths(sink);
+        }
+        is_busy
     }
 
     pub fn add(&mut self, link: Link) -> usize {
@@ -171,15 +179,7 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        if self.rings.is_plain() {
-            return self.rings.poll_frames(sink, &mut self.links);
-        }
-        cold_path();
-        let busy = self.rings.poll(sink, &mut self.links);
-        if self.rings.has_deaths() {
-            self.report_deaths(sink);
-        }
-        busy
+        self.rings.poll_lone(sink, &mut self.links).unwrap_or_else(|| self.poll_all(sink))
     }
 
     fn service(&mut self, sink: &mut impl Sink) {

@@ -121,19 +121,19 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
-    /// Takes a receive that passed its checks, and whose message may be here.
+    /// Takes a receive that found no vacancy, most likely because its message is here.
+    #[cold]
     #[inline(never)]
     fn recv_late(
         &self,
         mut locked: Locked<'_, Worker<T>>,
         receive: Receive,
     ) -> Result<(), Failure> {
-        let (endpoint, ..) = locked.state().endpoint(self.ptr);
-        if !endpoint.has_head_for(&receive.filter) {
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        if !endpoint.admits_to_head(cx, &receive) {
             drop(locked);
             return self.lock_and_recv(receive);
         }
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         endpoint.recv(cx, transport, receive, Some(Spot::HEAD));
         end_post(locked, false);
         Ok(())
@@ -250,21 +250,16 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
-        if let Some(mut locked) = self.shared.monitor.lock_if_favoured() {
-            let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-            if endpoint.admits_at_once(cx, &receive) {
-                if endpoint.has_unexpected() {
-                    return self.recv_late(locked, receive);
-                }
-                if let Some(vacancy) = endpoint.vacancy(transport.shape(), &receive) {
-                    vacancy.post(receive);
-                    end_post(locked, false);
-                    return Ok(());
-                }
-            }
-        }
-        cold_path();
-        self.lock_and_recv(receive)
+        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
+            return self.lock_and_recv(receive);
+        };
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let Some(vacancy) = endpoint.vacancy(cx, transport.shape(), &receive) else {
+            return self.recv_late(locked, receive);
+        };
+        vacancy.post(receive);
+        end_post(locked, false);
+        Ok(())
     }
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {

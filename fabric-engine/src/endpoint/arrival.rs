@@ -33,7 +33,6 @@ impl Endpoint {
     ) {
         let peer = &mut self.peers[ptr];
         if let Some(label) = header.bare_label()
-            && peer.is_open()
             && peer.try_charge(eager::cost(payload.len()))
         {
             return self.handle_eager(cx, ptr, label, payload);
@@ -72,7 +71,7 @@ impl Endpoint {
         cx: &mut Context,
         ptr: PeerPtr,
         (tag, data): (u64, u64),
-        presence: u8,
+        presence: u16,
         bytes: Span<'_>,
     ) {
         let (peer, label) = (&self.peers[ptr], Label::from_words([tag, data], presence));

@@ -201,6 +201,7 @@ impl Endpoint {
                 peer.fail(&mut cx.agenda, cause.into());
                 self.connection =
                     Connection::Ended(Error::peer_gone(peer.address.clone(), cause).into());
+                self.receiver.ceiling = 0;
                 self.report(&mut cx.queues, EventKind::rejected(body.to_vec()));
             }
             _ => return Err("an answer to no request"),

@@ -1,5 +1,7 @@
 //! Accepts or refuses a receive, and pairs receives with messages.
 
+use std::mem;
+
 use selvedge_core::{
     Backpressure, Buffer, Destination, EndpointOptions, EndpointType, Error, Filter, Peek, PeerId,
     Receive, Result,
@@ -24,6 +26,8 @@ pub(super) struct Receiver {
     pub rndv: RndvRecvs,
     pub delivery: Delivery,
     depth: usize,
+    /// The depth, or 0 if a new receive may find a message, a closed endpoint or an ended connection.
+    pub ceiling: usize,
 }
 
 impl Receiver {
@@ -35,6 +39,7 @@ impl Receiver {
             rndv: RndvRecvs::default(),
             delivery,
             depth: options.recv_depth,
+            ceiling: options.recv_depth,
         }
     }
 
@@ -75,6 +80,7 @@ impl Receiver {
 
     /// Fails the receives and standing peeks that name `source`, or with `None` every one.
     pub fn fail_all(&mut self, queues: &mut Queues, source: Option<PeerId>, error: &Error) {
+        self.ceiling = 0;
         for (filter, receive) in self.posted.remove_all(source) {
             self.delivery.fail(queues, filter, receive, error.clone());
         }
@@ -139,25 +145,48 @@ fn fault(receive: &Receive) -> Option<&'static str> {
     }
 }
 
+/// Whether a receive makes sense, and takes one message that is not claimed.
+#[inline(always)]
+fn is_plain(receive: &Receive) -> bool {
+    !matches!(receive.destination, Destination::Multi(..))
+        && fault(receive).is_none()
+        && receive.claim.is_none()
+}
+
 impl Endpoint {
-    /// Whether a receive for one unclaimed message passes the checks of [`admit_recv`](Self::admit_recv).
+    /// Where a receive can wait, if all that it takes is to put it there.
     #[inline(always)]
-    pub fn admits_at_once(&self, cx: &Context, receive: &Receive) -> bool {
-        !matches!(receive.destination, Destination::Multi(..))
-            && fault(receive).is_none()
-            && receive.claim.is_none()
-            && self.is_open()
-            && self.receiver.backpressure(&cx.queues).is_none()
+    pub fn vacancy(
+        &mut self,
+        cx: &Context,
+        shape: Shape,
+        receive: &Receive,
+    ) -> Option<Vacancy<'_>> {
+        let may_wait = self.receiver.delivery.outstanding < self.receiver.ceiling
+            && is_plain(receive)
+            && cx.queues.completions(self.receiver.delivery.queue).backpressure().is_none()
+            && receive.filter.source.is_none_or(|source| self.attends(shape, Some(source)));
+        let Receiver { posted, delivery, .. } = &mut self.receiver;
+        may_wait.then(|| Some(Vacancy { slot: posted.spare_slot()?, delivery }))?
     }
 
-    /// Where an admitted receive that has no message can wait, if that takes no more than putting it there.
     #[inline(always)]
-    pub fn vacancy(&mut self, shape: Shape, receive: &Receive) -> Option<Vacancy<'_>> {
-        if !self.attends(shape, receive.filter.source) {
-            return None;
+    fn raise_ceiling(&mut self) {
+        if self.receiver.unexpected.is_empty()
+            && self.is_open()
+            && !matches!(self.connection, Connection::Ended(_))
+        {
+            self.receiver.ceiling = self.receiver.depth;
         }
-        let Receiver { posted, delivery, .. } = &mut self.receiver;
-        Some(Vacancy { slot: posted.spare_slot()?, delivery })
+    }
+
+    /// Whether [`admit_recv`](Self::admit_recv) would find a plain receive's message at [`Spot::HEAD`].
+    #[inline(always)]
+    pub fn admits_to_head(&mut self, cx: &Context, receive: &Receive) -> bool {
+        is_plain(receive)
+            && self.is_open()
+            && self.receiver.backpressure(&cx.queues).is_none()
+            && self.receiver.unexpected.has_head_for(&receive.filter)
     }
 
     /// Whether a receive that waits for `source` would see its death.
@@ -246,54 +275,55 @@ impl Endpoint {
         found: Option<Spot>,
     ) {
         let Some(spot) = found else {
+            self.raise_ceiling();
             let Receiver { posted, delivery, .. } = &mut self.receiver;
             return Vacancy { slot: posted.slot(), delivery }.post(receive);
         };
         self.receiver.delivery.outstanding += 1;
         let Receive { destination, filter, context, silent, .. } = receive;
-        let receive = PostedRecv::new(destination, context, silent);
-        if let Some(multi) = self.take_unexpected(cx, filter, receive, spot) {
-            self.go_on_receiving(cx, transport, filter, multi);
-        }
-    }
-
-    /// Gives a receive a message that is here. Returns the receive if it has room for more.
-    #[inline(always)]
-    fn take_unexpected(
-        &mut self,
-        cx: &mut Context,
-        filter: Filter,
-        mut receive: PostedRecv,
-        spot: Spot,
-    ) -> Option<PostedRecv> {
-        let len = self.receiver.unexpected.get(spot)?.envelope.len;
-        match receive.land(len, &cx.pool) {
-            Ok(landing) => self.deliver_unexpected(cx, spot, landing),
-            Err(error) => {
-                self.receiver.delivery.fail(&mut cx.queues, filter, receive, *error);
-                return None;
+        let mut receive = PostedRecv::new(destination, context, silent);
+        let len = self.receiver.unexpected.get(spot).map_or(0, |message| message.envelope.len);
+        match receive.land_at_once(len, &cx.pool) {
+            Some(landing) => {
+                // It owns nothing now, and saying so spares a check.
+                mem::forget(receive);
+                self.deliver_unexpected(cx, spot, landing);
             }
+            None => self.go_on_receiving(cx, transport, filter, receive, spot),
         }
-        Some(receive).filter(|receive| !receive.is_spent())
     }
 
-    /// Gives a multi-receive the other messages that are here, and posts what is left of it.
+    /// Gives a receive the message at `spot`. A multi-receive goes on to the others that are here, and
+    /// what is left of it is posted.
     #[cold]
+    #[inline(never)]
     fn go_on_receiving(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         filter: Filter,
-        multi: PostedRecv,
+        mut receive: PostedRecv,
+        mut spot: Spot,
     ) {
-        let mut left = Some(multi);
-        while let Some(multi) = left.take() {
-            match self.find_or_attend(cx, transport, &filter) {
-                Ok(Some(spot)) => left = self.take_unexpected(cx, filter, multi, spot),
-                Ok(None) => _ = self.receiver.posted.slot().fill((filter, multi)),
-                Err(error) => self.receiver.delivery.fail(&mut cx.queues, filter, multi, error),
+        let error = loop {
+            let len = self.receiver.unexpected.get(spot).map_or(0, |message| message.envelope.len);
+            match receive.land(len, &cx.pool) {
+                Ok(landing) => self.deliver_unexpected(cx, spot, landing),
+                Err(error) => break *error,
             }
-        }
+            if receive.is_spent() {
+                return;
+            }
+            match self.find_or_attend(cx, transport, &filter) {
+                Ok(Some(next)) => spot = next,
+                Ok(None) => {
+                    self.receiver.posted.slot().fill((filter, receive));
+                    return;
+                }
+                Err(error) => break error,
+            }
+        };
+        self.receiver.delivery.fail(&mut cx.queues, filter, receive, error);
     }
 
     pub fn cancel(&mut self, cx: &mut Context, context: u64) -> bool {

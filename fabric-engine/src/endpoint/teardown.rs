@@ -165,6 +165,7 @@ impl Endpoint {
             self.phase = Phase::Closing;
             // A post that has a route looks no further.
             self.peers.clear_routes();
+            self.receiver.ceiling = 0;
         }
     }
 

@@ -8,6 +8,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Address, Claim, EndpointType, Error, Filter, Label, PeerId, Result};
 
 use super::delivery::{Envelope, Landing};
+use super::recv::Receiver;
 use super::{Context, Endpoint};
 use crate::matching::{Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;
@@ -106,6 +107,17 @@ impl Unexpected {
     }
 
     #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Whether the filter takes the oldest message of all, and that is at [`Spot::HEAD`].
+    #[inline(always)]
+    pub fn has_head_for(&mut self, filter: &Filter) -> bool {
+        self.queue.has_head_for(filter)
+    }
+
+    #[inline(always)]
     pub fn find(&mut self, filter: &Filter) -> Option<Spot> {
         self.queue.find(filter).map(Spot::Queued)
     }
@@ -182,16 +194,6 @@ impl Unexpected {
 }
 
 impl Endpoint {
-    #[inline(always)]
-    pub fn has_unexpected(&self) -> bool {
-        !self.receiver.unexpected.queue.is_empty()
-    }
-
-    /// Whether the filter takes the oldest message of all, and that is at [`Spot::HEAD`].
-    #[inline(always)]
-    pub fn has_head_for(&mut self, filter: &Filter) -> bool {
-        self.receiver.unexpected.queue.has_head_for(filter)
-    }
     /// Keeps an eager message, for which its peer has been charged.
     #[inline(always)]
     pub(super) fn store_eager(
@@ -219,6 +221,7 @@ impl Endpoint {
             Body::Short(room) if bytes.len() <= SHORT => bytes.copy_to(room),
             body => *body = Body::Long(bytes.to_vec()),
         }
+        self.receiver.ceiling = 0;
         self.review_watches(cx);
     }
 
@@ -234,6 +237,7 @@ impl Endpoint {
         store.other_bytes += message.cost();
         store.queue.slot().fill(message);
         self.peers[key].inbound.unmatched += 1;
+        self.receiver.ceiling = 0;
         self.review_watches(cx);
     }
 
@@ -260,6 +264,30 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn deliver_unexpected(&mut self, cx: &mut Context, spot: Spot, landing: Landing) {
+        let Receiver { unexpected: store, delivery, .. } = &mut self.receiver;
+        // A short message owns nothing, and is delivered from where it lies.
+        if let Spot::Queued(Place::Head) = spot
+            && let Some(message) = store.queue.get_mut(Place::Head)
+            && let UnexpectedMsg {
+                envelope,
+                origin: Origin::Peer(key),
+                body: Body::Short(bytes),
+                is_capped: true,
+            } = &*message
+            && let Some(slot) = cx.queues.spare_slot(delivery.queue)
+        {
+            store.capped_bytes -= eager::cost(envelope.len);
+            let placed =
+                delivery.place(slot, landing, *envelope, Span::from(bytes).take(envelope.len));
+            delivery.conclude(&mut cx.queues, placed, || &self.peers[*key].address);
+            return store.queue.forget_head();
+        }
+        self.unstore_and_deliver(cx, spot, landing);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn unstore_and_deliver(&mut self, cx: &mut Context, spot: Spot, landing: Landing) {
         let Some(UnexpectedMsg { envelope, origin, body, .. }) = self.unstore(cx, spot) else {
             return;
         };

@@ -159,6 +159,12 @@ impl<M: Arrived> UnexpectedQueue<M> {
         }
     }
 
+    /// Removes the message at [`Place::Head`], which owns nothing.
+    #[inline(always)]
+    pub fn forget_head(&mut self) {
+        self.fresh.spend_front(|_| Some(()));
+    }
+
     #[inline(never)]
     fn remove_indexed(&mut self, index: usize) -> M {
         self.unlist(index);

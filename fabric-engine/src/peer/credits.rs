@@ -19,6 +19,7 @@ pub(crate) struct Credits {
     ride_at: usize,
     /// With so much owed, a grant is due or the peer has overspent.
     alarm_at: usize,
+    is_suspended: bool,
 }
 
 impl Credits {
@@ -32,6 +33,7 @@ impl Credits {
             share: shape.share,
             ride_at: 0,
             alarm_at: 0,
+            is_suspended: false,
         };
         credits.set_marks();
         credits
@@ -42,7 +44,15 @@ impl Credits {
         debug_assert!(self.owed + self.withheld <= self.share);
         let is_calm = self.withheld == 0 && !self.told_congested;
         self.ride_at = if is_calm { self.share / 8 } else { 0 };
-        self.alarm_at = (self.share / 4).min(self.share - self.withheld + 1);
+        let alarm_at = (self.share / 4).min(self.share - self.withheld + 1);
+        self.alarm_at = if self.is_suspended { 0 } else { alarm_at };
+    }
+
+    /// While it is suspended, [`try_charge`](Self::try_charge) takes nothing.
+    #[inline]
+    pub fn suspend(&mut self, is_suspended: bool) {
+        self.is_suspended = is_suspended;
+        self.set_marks();
     }
 
     #[inline(always)]

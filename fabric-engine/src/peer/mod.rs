@@ -103,7 +103,7 @@ impl Peer {
             ceiling: 0,
             most_eager_cost: eager::cost(shape.max_eager),
         };
-        peer.reset_ceiling();
+        peer.wire_up(|_| ());
         peer
     }
 
@@ -142,6 +142,7 @@ impl Peer {
     #[inline]
     pub fn wire_up<R>(&mut self, change: impl FnOnce(&mut Handshake) -> R) -> R {
         let result = change(&mut self.handshake);
+        self.credits.suspend(!self.is_open());
         self.reset_ceiling();
         result
     }
@@ -287,7 +288,8 @@ impl Peer {
         Ok(())
     }
 
-    /// Charges it for an eager message that has come, unless more would then have to be done.
+    /// Charges it for an eager message that has come, unless its link is not open, or more would then
+    /// have to be done.
     #[inline(always)]
     pub fn try_charge(&mut self, cost: usize) -> bool {
         self.credits.try_charge(cost)

@@ -72,6 +72,7 @@ pub(super) struct SendQueue {
     /// Those that have not fully left, in the order posted.
     backlog: IndexList<OpKey>,
     in_flight: IndexList<OpKey>,
+    outstanding: usize,
     copied_bytes: usize,
 }
 
@@ -85,7 +86,7 @@ impl Peer {
     /// Operations that have not completed.
     #[inline(always)]
     pub fn outstanding(&self) -> usize {
-        self.queue.backlog.len() + self.queue.in_flight.len()
+        self.queue.outstanding
     }
 
     /// Bytes of injects and atomics that wait, copied.
@@ -120,6 +121,7 @@ impl Peer {
     #[inline]
     pub fn add_op(&mut self, ops: &mut Ops, op: Op, stage: Stage) -> OpKey {
         ops.sequence += 1;
+        self.queue.outstanding += 1;
         self.queue.copied_bytes += op.copied_bytes();
         let context = op.post.context;
         let key = ops.table.insert(Entry { op, stage, sequence: ops.sequence });
@@ -166,6 +168,7 @@ impl Peer {
             ops[next].post.fence = true;
         }
         self.queue.list(stage).remove(&mut ops.order, key);
+        self.queue.outstanding -= 1;
         self.queue.copied_bytes -= op.copied_bytes();
         ops.by_context.remove(|| op.post.context, key);
         self.reset_ceiling();

@@ -103,14 +103,14 @@ impl Ring {
         !self.blocked
     }
 
-    /// Returns whether there were frames. A channel that turns out corrupt clears `is_plain`.
+    /// Returns whether there were frames. A channel that turns out corrupt clears `is_lone`.
     #[inline(always)]
     fn poll(
         &mut self,
         link: LinkId,
         sink: &mut impl Sink,
         carrier: &mut impl Carrier,
-        is_plain: &mut bool,
+        is_lone: &mut bool,
     ) -> bool {
         let Some(channel) = &mut self.channel else { return false };
         channel.look_ahead();
@@ -126,7 +126,7 @@ impl Ring {
             return false;
         }
         self.drain(link, sink, carrier);
-        *is_plain &= !self.blocked;
+        *is_lone &= !self.blocked;
         true
     }
 
@@ -172,8 +172,8 @@ pub struct Rings {
     unflushed: Option<usize>,
     deaths: Deaths,
     glances: usize,
-    /// Whether a poll has only frames to look for: no ring is parked, blocked or dead.
-    is_plain: bool,
+    /// Whether a poll has only to look for the frames of the first ring.
+    is_lone: bool,
 }
 
 impl Rings {
@@ -181,7 +181,7 @@ impl Rings {
     pub fn insert(&mut self, LinkId(index): LinkId) {
         self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
         self.serial += 1;
-        self.is_plain = false;
+        self.is_lone = false;
         self.rings[index].serial = self.serial;
     }
 
@@ -207,6 +207,7 @@ impl Rings {
         let unflushed = self.rings[index].unflushed;
         let ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
         ring.channel.iter().for_each(Channel::close);
+        self.is_lone = false;
         self.active.retain(|other| *other != index);
 
         self.deaths.0.retain(|(other, _)| other.0 != index);
@@ -215,7 +216,7 @@ impl Rings {
     /// Notes that a link has died.
     pub fn fail(&mut self, link: LinkId, cause: Cause) {
         self.deaths.0.push((link, cause));
-        self.is_plain = false;
+        self.is_lone = false;
     }
 
     #[inline(always)]
@@ -287,7 +288,7 @@ impl Rings {
 
     #[cold]
     fn block(&mut self, link: LinkId) -> bool {
-        (self.rings[link.0].blocked, self.is_plain) = (true, false);
+        (self.rings[link.0].blocked, self.is_lone) = (true, false);
         self.activate(link);
         false
     }
@@ -355,40 +356,30 @@ impl Rings {
         }
     }
 
-    /// Whether [`poll_frames`](Self::poll_frames) finds all that [`poll`](Self::poll) would.
+    /// Does all that [`poll`](Self::poll) would, if there is one link and that has only frames to tell of.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.is_plain
+    pub fn poll_lone(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> Option<bool> {
+        let ring = self.rings.first_mut().filter(|_| self.is_lone)?;
+        Some(ring.poll(LinkId(0), sink, carrier, &mut self.is_lone))
     }
 
-    /// Delivers the frames of the channels that are not parked. Returns whether there were any.
+    /// Reports the news of the channels that are not parked. Returns whether there was any.
     #[inline(always)]
-    pub fn poll_frames(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
-        let mut is_busy = false;
-        for &index in &self.active {
-            if let Some(ring) = self.rings.get_mut(index) {
-                is_busy |= ring.poll(LinkId(index), sink, carrier, &mut self.is_plain);
-            }
-        }
-        is_busy
-    }
-
-    /// Reports their other news too, and glances at a parked one.
-    #[inline(never)]
     pub fn poll(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
-        self.is_plain = self.active.len() == self.rings.len();
-        if !self.is_plain {
+        if self.active.len() < self.rings.len() {
             self.glance();
         }
-        let mut is_busy = self.poll_frames(sink, carrier);
+        self.is_lone = self.rings.len() == 1 && self.active.len() == 1 && !self.has_deaths();
+        let mut is_busy = false;
         for &index in &self.active {
             let ring = &mut self.rings[index];
+            is_busy |= ring.poll(LinkId(index), sink, carrier, &mut self.is_lone);
             if ring.blocked {
+                cold_path();
                 is_busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);
-                self.is_plain = false;
+                self.is_lone = false;
             }
         }
-        self.is_plain &= !self.has_deaths();
         is_busy
     }
 
@@ -408,7 +399,7 @@ impl Rings {
 
     /// Stops polling channels that have been quiet since the last call, and looks for damage.
     pub fn park_idle(&mut self) {
-        self.is_plain = false;
+        self.is_lone = false;
         for &index in &self.active {
             self.rings[index].audit();
         }
@@ -424,7 +415,7 @@ impl Rings {
 
     /// Asks every peer to ring for any news. Returns whether there is news already.
     pub fn listen(&mut self) -> bool {
-        self.is_plain = false;
+        self.is_lone = false;
         self.has_deaths() || self.active.iter().any(|index| self.rings[*index].listen(Bell::Any))
     }
 }

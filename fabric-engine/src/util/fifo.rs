@@ -2,43 +2,53 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
+/// The places from `head` up to `tail`, which wrap, are filled. The one at `tail` never is.
 pub(crate) struct Fifo<T> {
-    /// Its length is a power of two. The places from `head` up to `tail`, which wrap, are filled.
-    places: Box<[MaybeUninit<T>]>,
-    /// One less than that length.
-    mask: usize,
-    head: usize,
-    tail: usize,
+    start: NonNull<T>,
+    end: NonNull<T>,
+    head: NonNull<T>,
+    tail: NonNull<T>,
 }
+
+// SAFETY: it owns its items, as a `Vec` does.
+unsafe impl<T: Send> Send for Fifo<T> {}
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Self { places: Box::new_uninit_slice(1), mask: 0, head: 0, tail: 0 }
+        Self::with_places(1)
     }
 }
 
 impl<T> Fifo<T> {
+    fn with_places(count: usize) -> Self {
+        const { assert!(size_of::<T>() > 0) };
+        let start = NonNull::from(Box::leak(Box::<[T]>::new_uninit_slice(count))).cast();
+        // SAFETY: the allocation is that long.
+        Self { start, end: unsafe { start.add(count) }, head: start, tail: start }
+    }
+
+    fn places(&self) -> usize {
+        (self.end.addr().get() - self.start.addr().get()) / size_of::<T>()
+    }
+
+    #[inline(always)]
+    fn after(&self, place: NonNull<T>) -> NonNull<T> {
+        // SAFETY: a place lies before the end.
+        let next = unsafe { place.add(1) };
+        if next == self.end { self.start } else { next }
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.head == self.tail
     }
 
-    #[inline(always)]
-    fn place(&mut self, position: usize) -> &mut MaybeUninit<T> {
-        // SAFETY: the mask is less than the length.
-        unsafe { self.places.get_unchecked_mut(position & self.mask) }
-    }
-
-    #[inline(always)]
-    fn is_full(&self) -> bool {
-        self.tail - self.head > self.mask
-    }
-
     /// Room for the newest item.
     #[inline(always)]
     pub fn slot(&mut self) -> FifoSlot<'_, T> {
-        if self.is_full() {
+        if self.after(self.tail) == self.head {
             self.grow();
         }
         FifoSlot(self)
@@ -47,40 +57,36 @@ impl<T> Fifo<T> {
     /// The same, unless that would allocate.
     #[inline(always)]
     pub fn spare_slot(&mut self) -> Option<FifoSlot<'_, T>> {
-        (!self.is_full()).then_some(FifoSlot(self))
+        (self.after(self.tail) != self.head).then_some(FifoSlot(self))
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let mut larger = Self::with_places(2 * self.places());
+        while let Some(item) = self.pop_front() {
+            FifoSlot(&mut larger).fill(item);
+        }
+        *self = larger;
+    }
+
+    #[inline(always)]
+    pub fn front_mut(&mut self) -> Option<&mut T> {
+        // SAFETY: the place at `head` is filled unless the queue is empty.
+        (!self.is_empty()).then(|| unsafe { self.head.as_mut() })
     }
 
     /// Lends the oldest item to `spend`, and forgets it if that gives something.
     #[inline(always)]
     pub fn spend_front<S>(&mut self, spend: impl FnOnce(&mut T) -> Option<S>) -> Option<S> {
         let spent = spend(self.front_mut()?)?;
-        self.head += 1;
+        self.head = self.after(self.head);
         Some(spent)
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        let len = self.places.len();
-        let mut places = Box::new_uninit_slice(2 * len);
-        self.places.rotate_left(self.head & self.mask);
-        places[..len].swap_with_slice(&mut self.places);
-        (self.places, self.mask, self.head, self.tail) = (places, 2 * len - 1, 0, len);
-    }
-
-    #[inline(always)]
-    pub fn front_mut(&mut self) -> Option<&mut T> {
-        // SAFETY: the place at `head` is filled unless the queue is empty.
-        (!self.is_empty()).then(|| unsafe { self.place(self.head).assume_init_mut() })
     }
 
     #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
-        if self.is_empty() {
-            return None;
-        }
-        self.head += 1;
-        // SAFETY: that place was filled, and no longer counts as such.
-        Some(unsafe { self.place(self.head - 1).assume_init_read() })
+        // SAFETY: the item is forgotten once it has been read.
+        self.spend_front(|item| Some(unsafe { std::ptr::read(item) }))
     }
 }
 
@@ -90,14 +96,20 @@ pub(crate) struct FifoSlot<'a, T>(&'a mut Fifo<T>);
 impl<'a, T> FifoSlot<'a, T> {
     #[inline(always)]
     pub fn fill(self, item: T) -> &'a mut T {
-        self.0.tail += 1;
-        self.0.place(self.0.tail - 1).write(item)
+        let place = self.0.tail;
+        self.0.tail = self.0.after(place);
+        // SAFETY: that place was empty, and another is left since the queue was not full.
+        unsafe { place.cast::<MaybeUninit<T>>().as_mut() }.write(item)
     }
 }
 
 impl<T> Drop for Fifo<T> {
     fn drop(&mut self) {
         while self.pop_front().is_some() {}
+        let places =
+            NonNull::slice_from_raw_parts(self.start.cast::<MaybeUninit<T>>(), self.places());
+        // SAFETY: they were leaked from such a box.
+        drop(unsafe { Box::from_raw(places.as_ptr()) });
     }
 }
 

@@ -133,15 +133,16 @@ enum Kind {
 }
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy)]
-    struct Flags: u8 {
-        const CONGESTED = 1;
+    /// They lie above the kind, in the second byte of a header.
+ #[derive(Clone, Copy)]
+ struct Flags: u16 {
+        const CONGESTED = 1 << 8;
         const TAG = Label::TAG;
         const DATA = Label::DATA;
-        const ACK = 1 << 3;
-        const OFFER = 1 << 4;
-        const FETCHES = 1 << 5;
-        const UNCACHED = 1 << 6;
+        const ACK = 1 << 11;
+        const OFFER = 1 << 12;
+        const FETCHES = 1 << 13;
+        const UNCACHED = 1 << 14;
     }
 }
 
@@ -149,13 +150,13 @@ impl FrameHeader {
     #[inline(always)]
     fn label(self) -> Label {
         let Self([control, tag, data]) = self;
-        Label::from_words([tag, data], (control >> 8) as u8)
+        Label::from_words([tag, data], control as u16)
     }
 
     /// The label of an `Eager` frame that has no `ack` and no grant, and so needs no decoding.
     #[inline(always)]
     pub(crate) fn bare_label(self) -> Option<Label> {
-        let label_bits = u64::from((Flags::TAG | Flags::DATA).bits()) << 8;
+        let label_bits = u64::from((Flags::TAG | Flags::DATA).bits());
         (self.0[0] & !label_bits == Kind::Eager as u64).then(|| self.label())
     }
 }
@@ -232,7 +233,7 @@ impl Frame {
                 )
             }
         };
-        let control = kind as u64 | u64::from(flags.bits()) << 8 | u64::from(grant.credit) << 32;
+        let control = kind as u64 | u64::from(flags.bits()) | u64::from(grant.credit) << 32;
         let mut extra = [U64::ZERO; EXTRA_WORDS];
         extra.iter_mut().zip(&words[2..]).for_each(|(slot, word)| slot.set(*word));
         let header = FrameHeader([control, words[0], words[1]]);
@@ -247,7 +248,7 @@ impl Frame {
     /// The frame, its grant and its body; `None` if it is malformed.
     pub fn decode(header: FrameHeader, mut rest: Span<'_>) -> Option<(Self, Grant, Span<'_>)> {
         let FrameHeader([control, first, second]) = header;
-        let flags = Flags::from_bits((control >> 8) as u8)?;
+        let flags = Flags::from_bits(control as u16 & 0xff00)?;
         let mut next = || {
             let word: U64;
             (word, rest) = rest.split_off()?;
