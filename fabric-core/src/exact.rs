@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::sys::{EventFd, Slot};
+use crate::sys::{EventFd, Slot, trade};
 use crate::{Result, WaitFd};
 
 /// The most entries that a queue makes room for just to equal its reader's.
@@ -171,7 +171,7 @@ impl<T, S: Signal> ExactQueue<T, S> {
             std::hint::cold_path();
             return None;
         }
-        std::mem::swap(out, &mut self.newer);
+        trade(&mut self.newer, out);
         Some(count)
     }
 

@@ -20,5 +20,6 @@ pub use eventfd::EventFd;
 pub use mapping::Mapping;
 pub use process::{Origin, random_u64, spawn_without_signals};
 pub use slot::Slot;
+pub(crate) use slot::trade;
 pub use span::Span;
 pub use uninherited::Uninherited;

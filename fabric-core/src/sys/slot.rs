@@ -1,5 +1,7 @@
 #![allow(unsafe_code)]
 
+use std::ptr;
+
 /// Room for one more item, which is then built in its place. One built on the stack would be
 /// copied by wide loads, which wait for every earlier store, those to a peer's ring among them.
 #[derive(Debug)]
@@ -28,5 +30,17 @@ impl<'a, T> Slot<'a, T> {
             place.write(item);
             &mut *place
         }
+    }
+}
+
+/// Swaps a vector with an empty one, word by word: wide loads would wait as they do for an item.
+#[inline(always)]
+pub(crate) fn trade<T>(full: &mut Vec<T>, empty: &mut Vec<T>) {
+    debug_assert!(empty.is_empty());
+    let (items, len, capacity) = (full.as_mut_ptr(), full.len(), full.capacity());
+    // SAFETY: each allocation passes from one vector to the other, with the items that are in it.
+    unsafe {
+        ptr::write(full, Vec::from_raw_parts(empty.as_mut_ptr(), 0, empty.capacity()));
+        ptr::write(empty, Vec::from_raw_parts(items, len, capacity));
     }
 }

@@ -62,7 +62,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies as much as fits to the start of `out`.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(self, out: &mut [u8]) {
         // SAFETY: `out` is exclusive, and long enough.
         unsafe { self.take(out.len()).copy_to_raw(out.as_mut_ptr()) }

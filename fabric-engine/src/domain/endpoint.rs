@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::hint::cold_path;
+use std::hint::{black_box, cold_path};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -213,9 +213,13 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         &self.peers
     }
 
-    fn send(&self, message: Message) -> Result<(), Failure> {
+    fn send(&self, mut message: Message) -> Result<(), Failure> {
         match self.emit(&message) {
-            Some(emitted) => self.end_send(emitted, message),
+            Some(emitted) => {
+                // Reading the message again costs less than keeping its parts in registers.
+                black_box(&mut message);
+                self.end_send(emitted, message)
+            }
             None => self.lock_and_send(message),
         }
     }

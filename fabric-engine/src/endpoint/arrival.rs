@@ -59,8 +59,9 @@ impl Endpoint {
             let placed = delivery.place(slot, landing, envelope, bytes);
             return delivery.conclude(&mut cx.queues, placed, || &peer.address);
         }
-        cold_path();
-        self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes);
+        if !(posted.is_empty() && self.store_at_once(peer.key(), envelope, bytes)) {
+            self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes);
+        }
     }
 
     /// The label comes in pieces, or every caller would have to build it in memory.

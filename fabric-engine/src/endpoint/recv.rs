@@ -1,5 +1,6 @@
 //! Accepts or refuses a receive, and pairs receives with messages.
 
+use std::hint::cold_path;
 use std::mem;
 
 use selvedge_core::{
@@ -123,33 +124,49 @@ impl Vacancy<'_> {
     }
 }
 
-const READ_ONLY: &str = "a shared view can be sent, but not filled";
-
-pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
-    if buffer.is_writable() { Ok(()) } else { Err(Error::invalid(READ_ONLY)) }
+/// Why a receive makes no sense.
+#[derive(Clone, Copy)]
+enum Fault {
+    ReadOnly,
+    OddMulti,
+    SilentPooled,
 }
 
-/// Why a receive makes no sense, if it does not.
-#[inline(always)]
-fn fault(receive: &Receive) -> Option<&'static str> {
-    match &receive.destination {
-        Destination::Multi(buffer, _) if !buffer.is_contiguous() || receive.claim.is_some() => {
-            Some("a multi-receive takes neither a chain nor a claim")
-        }
-        Destination::Single(buffer) | Destination::Multi(buffer, _) => {
-            (!buffer.is_writable()).then_some(READ_ONLY)
-        }
-        Destination::Pooled(_) => {
-            receive.silent.then_some("a silent receive into the pool would lose its message")
-        }
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::invalid(match fault {
+            Fault::ReadOnly => "a shared view can be sent, but not filled",
+            Fault::OddMulti => "a multi-receive takes neither a chain nor a claim",
+            Fault::SilentPooled => "a silent receive into the pool would lose its message",
+        })
     }
+}
+
+pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
+    if buffer.is_writable() { Ok(()) } else { Err(Fault::ReadOnly.into()) }
+}
+
+#[inline(always)]
+fn check(receive: &Receive) -> Result<(), Fault> {
+    let fault = match &receive.destination {
+        Destination::Multi(buffer, _) if !buffer.is_contiguous() || receive.claim.is_some() => {
+            Fault::OddMulti
+        }
+        Destination::Single(buffer) | Destination::Multi(buffer, _) if !buffer.is_writable() => {
+            Fault::ReadOnly
+        }
+        Destination::Pooled(_) if receive.silent => Fault::SilentPooled,
+        _ => return Ok(()),
+    };
+    cold_path();
+    Err(fault)
 }
 
 /// Whether a receive makes sense, and takes one message that is not claimed.
 #[inline(always)]
 fn is_plain(receive: &Receive) -> bool {
     !matches!(receive.destination, Destination::Multi(..))
-        && fault(receive).is_none()
+        && check(receive).is_ok()
         && receive.claim.is_none()
 }
 
@@ -207,7 +224,7 @@ impl Endpoint {
         transport: &mut impl Transport,
         receive: &Receive,
     ) -> Result<Option<Spot>> {
-        fault(receive).map_or(Ok(()), |reason| Err(Error::invalid(reason)))?;
+        check(receive)?;
         self.check_recv_room(cx)?;
         match receive.claim {
             None => self.find_or_attend(cx, transport, &receive.filter),

@@ -103,7 +103,7 @@ impl Endpoint {
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
-        let has_gone = (bytes.len() <= eager::SHORT || !handling.is_hurried) && peer.has_budget(eager::cost(bytes.len()))
+        let has_gone = (!handling.is_hurried || bytes.len() <= eager::SHORT && transport.is_clear(peer.link())) && peer.has_budget(eager::cost(bytes.len()))
             && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
             // These name an operation on the wire, or wait for others.
             && (message.level != CompletionLevel::Delivery && !message.post.fence)

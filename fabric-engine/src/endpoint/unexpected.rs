@@ -14,7 +14,7 @@ use crate::matching::{Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;
 use crate::proto::eager::{self, SHORT};
 use crate::proto::rndv::Rts;
-use crate::util::PeerKey;
+use crate::util::{FifoSlot, PeerKey};
 
 pub(super) enum Body {
     Short([u8; SHORT]),
@@ -193,9 +193,45 @@ impl Unexpected {
     }
 }
 
+#[inline(always)]
+fn keep(
+    slot: FifoSlot<'_, UnexpectedMsg>,
+    key: PeerKey,
+    envelope: Envelope,
+    is_capped: bool,
+    bytes: Span<'_>,
+) {
+    let (origin, body) = (Origin::Peer(key), Body::Short([0; SHORT]));
+    match &mut slot.fill(UnexpectedMsg { envelope, origin, body, is_capped }).body {
+        Body::Short(room) if bytes.len() <= SHORT => bytes.copy_to(room),
+        body => *body = Body::Long(bytes.to_vec()),
+    }
+}
+
 impl Endpoint {
-    /// Keeps an eager message, for which its peer has been charged.
+    /// Keeps an eager message that no receive waits for, if that takes no more than putting it in place.
     #[inline(always)]
+    pub(super) fn store_at_once(
+        &mut self,
+        key: PeerKey,
+        envelope: Envelope,
+        bytes: Span<'_>,
+    ) -> bool {
+        let Receiver { unexpected: store, watches, ceiling, .. } = &mut self.receiver;
+        let capped_bytes = store.capped_bytes + eager::cost(bytes.len());
+        if bytes.len() <= SHORT
+            && capped_bytes <= store.cap
+            && watches.is_empty()
+            && let Some(slot) = store.queue.spare_slot()
+        {
+            (store.capped_bytes, *ceiling) = (capped_bytes, 0);
+            keep(slot, key, envelope, true, bytes);
+            return true;
+        }
+        false
+    }
+
+    /// Keeps any eager message, for which its peer has been charged.
     pub(super) fn store_eager(
         &mut self,
         cx: &mut Context,
@@ -208,19 +244,16 @@ impl Endpoint {
         if is_capped {
             store.capped_bytes += cost;
         } else if self.kind == EndpointType::Dgram {
-            cold_path();
             return self.setbacks.drops += 1;
         } else {
-            cold_path();
             store.other_bytes += cost;
             self.peers[key].withhold(&mut cx.agenda, cost);
         }
-        let (slot, origin, body) = (store.queue.slot(), Origin::Peer(key), Body::Short([0; SHORT]));
-        let message = slot.fill(UnexpectedMsg { envelope, origin, body, is_capped });
-        match &mut message.body {
-            Body::Short(room) if bytes.len() <= SHORT => bytes.copy_to(room),
-            body => *body = Body::Long(bytes.to_vec()),
-        }
+        keep(store.queue.slot(), key, envelope, is_capped, bytes);
+        self.note_stored(cx);
+    }
+
+    fn note_stored(&mut self, cx: &mut Context) {
         self.receiver.ceiling = 0;
         self.review_watches(cx);
     }
@@ -237,8 +270,7 @@ impl Endpoint {
         store.other_bytes += message.cost();
         store.queue.slot().fill(message);
         self.peers[key].inbound.unmatched += 1;
-        self.receiver.ceiling = 0;
-        self.review_watches(cx);
+        self.note_stored(cx);
     }
 
     /// Takes a message out of store, and gives back what it held.

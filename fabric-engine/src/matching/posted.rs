@@ -38,6 +38,11 @@ impl<R> Default for PostedQueue<R> {
 }
 
 impl<R: Cancellable> PostedQueue<R> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.indexed.is_empty() && self.fresh.is_empty()
+    }
+
     /// Room for the newest receive.
     #[inline(always)]
     pub fn slot(&mut self) -> FifoSlot<'_, (Filter, R)> {
@@ -71,11 +76,7 @@ impl<R: Cancellable> PostedQueue<R> {
     /// The oldest receive that takes such a message.
     #[inline(always)]
     pub fn find(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
-        if self.indexed.is_empty() && self.fresh.is_empty() {
-            None
-        } else {
-            self.search(label.tag(), sender)
-        }
+        if self.is_empty() { None } else { self.search(label.tag(), sender) }
     }
 
     #[inline(never)]

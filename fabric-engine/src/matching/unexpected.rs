@@ -68,6 +68,12 @@ impl<M: Arrived> UnexpectedQueue<M> {
         self.fresh.slot()
     }
 
+    /// The same, unless that would allocate.
+    #[inline(always)]
+    pub fn spare_slot(&mut self) -> Option<FifoSlot<'_, M>> {
+        self.fresh.spare_slot()
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.indexed.is_empty()

@@ -5,7 +5,7 @@ use std::mem;
 
 use selvedge_core::provider::Span;
 
-use super::channel::ShortFrame;
+use super::channel::{Found, ShortFrame};
 use super::{Bell, Channel};
 use crate::transport::cause::CORRUPT_RING;
 use crate::transport::{Cause, LinkId, Sink, poller};
@@ -42,6 +42,8 @@ pub struct Deaths(Vec<(LinkId, Cause)>);
 #[derive(Default)]
 struct Ring {
     channel: Option<Channel>,
+    /// Its link's number, so that a send need not keep that.
+    index: usize,
     /// Higher for a newer link.
     serial: u64,
     /// Whether it is in the list that is polled.
@@ -78,8 +80,8 @@ impl Ring {
     }
 
     #[inline(always)]
-    fn owe_flush(&mut self, link: LinkId, first: &mut Option<usize>) {
-        self.unflushed.get_or_insert_with(|| first.replace(link.0));
+    fn owe_flush(&mut self, first: &mut Option<usize>) {
+        self.unflushed.get_or_insert_with(|| first.replace(self.index));
     }
 
     /// Returns whether the channel is corrupt, which the next poll then reports.
@@ -115,15 +117,17 @@ impl Ring {
         let Some(channel) = &mut self.channel else { return false };
         channel.look_ahead();
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
-        if let Some(frame) = channel.next_short_frame() {
-            if !deliver_short(carrier, sink, link, frame) {
-                channel.is_corrupt = true;
-            } else if !channel.has_frames() {
-                channel.heard();
-                return true;
+        match channel.look() {
+            Found::Nothing => return false,
+            Found::Short(frame) => {
+                if !deliver_short(carrier, sink, link, frame) {
+                    channel.is_corrupt = true;
+                } else if !channel.has_frames() {
+                    channel.heard();
+                    return true;
+                }
             }
-        } else if !channel.has_frames() {
-            return false;
+            Found::Other => {}
         }
         self.drain(link, sink, carrier);
         *is_lone &= !self.blocked;
@@ -139,7 +143,7 @@ impl Ring {
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
         loop {
-            while let Some(frame) = channel.next_short_frame() {
+            while let Found::Short(frame) = channel.look() {
                 frame.read_on();
                 channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
             }
@@ -182,7 +186,7 @@ impl Rings {
         self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
         self.serial += 1;
         self.is_lone = false;
-        self.rings[index].serial = self.serial;
+        (self.rings[index].index, self.rings[index].serial) = (index, self.serial);
     }
 
     /// Gives a link its channel.
@@ -293,6 +297,12 @@ impl Rings {
         false
     }
 
+    /// Whether a short frame can go with no more checks.
+    #[inline(always)]
+    pub fn is_clear(&self, link: LinkId) -> bool {
+        self.rings.get(link.0).and_then(|ring| ring.channel.as_ref()).is_some_and(Channel::is_clear)
+    }
+
     /// Copies a frame in, or returns false and later reports [`Sink::writable`].
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
@@ -302,7 +312,7 @@ impl Rings {
         {
             channel.push_short(frame);
             if !frame.handling.is_last || channel.is_reader_listening() {
-                ring.owe_flush(link, &mut self.unflushed);
+                ring.owe_flush(&mut self.unflushed);
             }
             return true;
         }
@@ -328,7 +338,7 @@ impl Rings {
         if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
-        ring.owe_flush(link, &mut self.unflushed);
+        ring.owe_flush(&mut self.unflushed);
         true
     }
 
@@ -359,7 +369,10 @@ impl Rings {
     /// Does all that [`poll`](Self::poll) would, if there is one link and that has only frames to tell of.
     #[inline(always)]
     pub fn poll_lone(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> Option<bool> {
-        let ring = self.rings.first_mut().filter(|_| self.is_lone)?;
+        let (true, [ring, ..]) = (self.is_lone, &mut self.rings[..]) else {
+            cold_path();
+            return None;
+        };
         Some(ring.poll(LinkId(0), sink, carrier, &mut self.is_lone))
     }
 

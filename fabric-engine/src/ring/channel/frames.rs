@@ -18,14 +18,18 @@ impl Channel {
         (self.line(self.theirs, self.read), marked_len(word, self.read))
     }
 
-    /// The next frame if it is short, and taking it is all that the reader has to do.
+    /// Takes the next frame if it is short, and taking it is all that the reader has to do.
     #[inline(always)]
-    pub(in crate::ring) fn next_short_frame(&mut self) -> Option<ShortFrame<'_>> {
+    pub(in crate::ring) fn look(&mut self) -> Found<'_> {
         let (position, (line, len)) = (self.read, self.next_mark());
-        (len <= SHORT as u64 && position < self.calm_until).then(|| {
-            self.read = position + LINE as u64;
-            ShortFrame { line, len: len as usize, ring: PhantomData }
-        })
+        if len > SHORT as u64 {
+            return if len > u64::from(u32::MAX) { Found::Nothing } else { Found::Other };
+        }
+        if position >= self.calm_until {
+            return Found::Other;
+        }
+        self.read = position + LINE as u64;
+        Found::Short(ShortFrame { line, len: len as usize, ring: PhantomData })
     }
 
     /// The next frame, unless there is none, or space to [give back](Self::give_back) first.
@@ -65,6 +69,14 @@ unsafe fn header_at(line: *const u8) -> FrameHeader {
     // SAFETY: the header follows the mark in that line.
     let word = |index| unsafe { line.cast::<u64>().add(index).read_volatile() };
     FrameHeader([word(1), word(2), word(3)])
+}
+
+/// What a [`look`](Channel::look) found.
+pub(in crate::ring) enum Found<'a> {
+    Nothing,
+    Short(ShortFrame<'a>),
+    /// A mark that is left for [`next_frame`](Channel::next_frame).
+    Other,
 }
 
 /// A frame that lies in one line of a ring.

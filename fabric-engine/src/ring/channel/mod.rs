@@ -16,7 +16,7 @@ mod tests;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-pub(super) use frames::ShortFrame;
+pub(super) use frames::{Found, ShortFrame};
 use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
@@ -238,10 +238,17 @@ impl Channel {
         unsafe { AtomicU64::from_ptr(self.line(side, position).cast()) }
     }
 
+    #[inline(always)]
+    pub(super) fn is_clear(&self) -> bool {
+        self.written < self.clear_until && !self.seems_closed()
+    }
+
     /// Whether [`push_short`](Self::push_short) takes the frame.
     #[inline(always)]
     pub(super) fn is_clear_for(&self, frame: &Outgoing<'_>) -> bool {
-        frame.payload_len() <= SHORT && self.written < self.clear_until && !self.seems_closed()
+        frame.payload_len() <= SHORT
+            && self.written < self.clear_until
+            && (frame.handling.is_hurried || !self.seems_closed())
     }
 
     /// Copies in a frame that the ring is clear for.

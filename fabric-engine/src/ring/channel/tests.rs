@@ -32,9 +32,9 @@ fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
     let mut frames = Vec::new();
     for _ in 0..Channel::PORTIONS {
         loop {
-            let (header, payload) = match channel.next_short_frame() {
-                Some(frame) => (frame.header(), frame.payload().to_vec()),
-                None => match channel.next_frame() {
+            let (header, payload) = match channel.look() {
+                Found::Short(frame) => (frame.header(), frame.payload().to_vec()),
+                _ => match channel.next_frame() {
                     Some((header, payload)) => (header, payload.to_vec()),
                     None => break,
                 },
