@@ -161,11 +161,6 @@ impl Transport for ShmTransport {
         self.rings.send(link, frame)
     }
 
-    #[inline(always)]
-    fn is_clear(&self, link: LinkId) -> bool {
-        self.rings.is_clear(link)
-    }
-
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         let may =
             self.wide.contains(&link) || self.wide.len() < WIDE_LINKS && self.wide.insert(link);

@@ -10,34 +10,37 @@ use std::hint::cold_path;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::threads::{
-    AtomicPtr, AtomicUsize, FIRST_RUN, RawMutex, SEATS, UnsafeCell, can_fence_others, fence_others,
-    light_fence, thread_id, wait_until,
+    AtomicBool, AtomicPtr, AtomicUsize, FIRST_RUN, OwnedSeat, RawMutex, UnsafeCell,
+    can_fence_others, fence_others, holds, is_favoured, light_fence, thread_id, wait_until,
 };
 
 const LONGEST_RUN: u32 = 1 << 20;
-
-/// Holds its thread's id, or 0 until it is given out. It is that thread's for good, since that may be
-/// about to mark it at any time.
-type Seat = AtomicUsize;
-/// Added to the id, which is even, while that thread holds the lock.
+/// A lock's later threads use the mutex.
+const MOST_SEATS: usize = 32;
+/// Added to a seat's thread id, which is even, while that thread holds the lock.
 const INSIDE: usize = 1;
+
+/// It is its thread's while the lock lasts, since that may be about to mark it at any time.
+pub(super) struct Seat {
+    pub is_favoured: AtomicBool,
+    pub thread: AtomicUsize,
+}
 
 /// Who has lately taken the mutex.
 struct History {
     thread: usize,
     run: u32,
     run_needed: u32,
+    seats: Vec<OwnedSeat>,
 }
 
 /// A mutex that is almost free for a thread that has it to itself.
 pub struct BiasedLock<T> {
-    /// The favourite's seat, or else the first, which nobody is given. It changes only under the mutex.
-    favoured: AtomicPtr<Seat>,
-    seats: Arc<[Seat; SEATS]>,
+    /// The seat of the latest favourite. It and the favour change only under the mutex.
+    latest: AtomicPtr<Seat>,
     mutex: RawMutex,
     history: UnsafeCell<History>,
     value: UnsafeCell<T>,
@@ -51,28 +54,27 @@ impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         // The first call is slow, and is better made here than between two messages.
         can_fence_others();
-        let seats: Arc<[Seat; SEATS]> = Arc::new(std::array::from_fn(|_| Seat::default()));
+        let seats = vec![OwnedSeat::nobodys()];
         Self {
-            favoured: AtomicPtr::new(ptr::from_ref(&seats[0]).cast_mut()),
-            seats,
+            latest: AtomicPtr::new(ptr::from_ref(seats[0].get()).cast_mut()),
             mutex: RawMutex::new(),
-            history: UnsafeCell::new(History { thread: 0, run: 0, run_needed: FIRST_RUN }),
+            history: UnsafeCell::new(History { thread: 0, run: 0, run_needed: FIRST_RUN, seats }),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Takes the lock if this thread is its favourite, which no thread of a forked child is.
+    /// Takes the lock if this thread is its favourite. A fork ends the favour in the child.
     #[inline(always)]
     pub fn lock_if_favoured(&self) -> Option<BiasedGuard<'_, T>> {
-        let (seat, thread) = (self.favoured(), thread_id());
-        if seat.load(Relaxed) == thread {
-            seat.store(seat.load(Relaxed) + INSIDE, Relaxed);
+        let (seat, thread) = (self.latest(), thread_id());
+        if holds(seat, thread) {
+            seat.thread.store(seat.thread.load(Relaxed) + INSIDE, Relaxed);
             // With `fence_others`, either this sees the favour end or the other thread sees the mark.
             light_fence();
-            if ptr::eq(self.favoured(), seat) {
+            if is_favoured(seat) {
                 return Some(BiasedGuard { lock: self, seat: Some(seat), lent: PhantomData });
             }
-            seat.store(thread, Release);
+            seat.thread.store(thread, Release);
         }
         cold_path();
         None
@@ -88,13 +90,9 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(always)]
-    fn favoured(&self) -> &Seat {
-        // SAFETY: it always points to one of the seats.
-        unsafe { &*self.favoured.load(Relaxed) }
-    }
-
-    fn favour(&self, seat: &Seat) {
-        self.favoured.store(ptr::from_ref(seat).cast_mut(), Relaxed);
+    fn latest(&self) -> &Seat {
+        // SAFETY: it points to one of the history's seats, which neither move nor leave.
+        unsafe { &*self.latest.load(Acquire) }
     }
 
     /// Returns the caller's seat if it has become the favourite, and otherwise keeps the mutex.
@@ -104,26 +102,38 @@ impl<T> BiasedLock<T> {
         self.mutex.lock();
         // SAFETY: the mutex guards the history.
         let (history, thread) = (unsafe { &mut *self.history.get() }, thread_id());
-        let (favoured, [nobody, seats @ ..]) = (self.favoured(), &*self.seats);
-        if !ptr::eq(favoured, nobody) {
-            self.favour(nobody);
+        let latest = self.latest();
+        if latest.is_favoured.load(Relaxed) {
+            latest.is_favoured.store(false, Relaxed);
             fence_others();
-            wait_until(|| favoured.load(Acquire) & INSIDE == 0);
+            wait_until(|| latest.thread.load(Acquire) & INSIDE == 0);
             history.run_needed = LONGEST_RUN.min(2 * history.run_needed);
         }
         history.run = if history.thread == thread { history.run + 1 } else { 1 };
         history.thread = thread;
-        if history.run < history.run_needed {
+        if history.run < history.run_needed || !can_fence_others() {
             return None;
         }
         history.run = 0;
-        let is_free = |seat: &&Seat| [0, thread].contains(&seat.load(Relaxed));
-        let seat = seats.iter().find(is_free).filter(|_| can_fence_others())?;
-        seat.store(thread + INSIDE, Relaxed);
-        self.favour(seat);
+        let seat = history.seat_of(thread)?;
+        seat.thread.store(thread + INSIDE, Relaxed);
+        seat.is_favoured.store(true, Relaxed);
+        self.latest.store(ptr::from_ref(seat).cast_mut(), Release);
+        let seat = self.latest();
         // SAFETY: it was locked above, and the history is not used again.
         unsafe { self.mutex.unlock() };
         Some(seat)
+    }
+}
+
+impl History {
+    fn seat_of(&mut self, thread: usize) -> Option<&Seat> {
+        let own = self.seats.iter().position(|seat| seat.get().thread.load(Relaxed) == thread);
+        if own.is_none() {
+            let seat = (self.seats.len() < MOST_SEATS).then(OwnedSeat::take)??;
+            self.seats.push(seat);
+        }
+        Some(self.seats[own.unwrap_or(self.seats.len() - 1)].get())
     }
 }
 
@@ -159,7 +169,7 @@ impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.seat {
-            Some(seat) => seat.store(seat.load(Relaxed) - INSIDE, Release),
+            Some(seat) => seat.thread.store(seat.thread.load(Relaxed) - INSIDE, Release),
             None => {
                 cold_path();
                 // SAFETY: a guard with no seat holds the mutex.

@@ -8,6 +8,7 @@ mod eventfd;
 mod mapping;
 mod process;
 pub(crate) mod racing;
+mod seats;
 mod slot;
 mod span;
 mod threads;

@@ -1,7 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::{ptr, thread};
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -9,44 +9,34 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::provider::OsContext;
 use crate::{Error, Result};
 
-/// Each fork adds so much to the count, which is more than any address has.
-const FORK: usize = 1 << (usize::BITS / 4 * 3);
-/// It changes only in a child that has one thread, so reading it needs no atomic, which costs more.
-static mut FORKS: usize = 0;
+static FORKS: AtomicU32 = AtomicU32::new(0);
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn count_fork() {
-    // SAFETY: no other thread exists yet.
-    unsafe { FORKS = FORKS.wrapping_add(FORK) };
-}
-
-/// Changes at each fork after the first call to [`Origin::current`].
-#[inline(always)]
-pub(super) fn forks() -> usize {
-    // SAFETY: it is never written while another thread could read it.
-    unsafe { FORKS }
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    super::seats::end_all_favours();
 }
 
 /// The process that made an object. Checking it costs one load and no system call.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(usize);
+pub struct Origin(u32);
 
 impl Origin {
     /// This process.
     pub fn current() -> Self {
         // Not a `Once`, which a fork could leave locked. Registering twice does no harm.
         if !WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler only changes a word, which is allowed after a fork.
+            // SAFETY: the handler only changes atomics, which is allowed after a fork.
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
             WATCHING.store(true, Ordering::Release);
         }
-        Self(forks())
+        Self(FORKS.load(Ordering::Relaxed))
     }
 
     /// Whether this process is a forked descendant of that one.
     #[inline]
     pub fn is_inherited(self) -> bool {
-        self.0 != forks()
+        self.0 != FORKS.load(Ordering::Relaxed)
     }
 
     /// Fails with [`Error::Forked`] in a forked descendant.

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(super) use std::cell::UnsafeCell;
-pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::atomic::{AtomicU8, Ordering, compiler_fence};
 use std::thread;
 use std::time::Duration;
@@ -10,10 +10,11 @@ use std::time::Duration;
 use parking_lot::lock_api::RawMutex as _;
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use super::biased::Seat;
+pub(super) use super::seats::OwnedSeat;
+
 /// So many locks in a row earn a lock's first favour.
 pub(super) const FIRST_RUN: u32 = 128;
-/// Threads after so many use the mutex.
-pub(super) const SEATS: usize = 32;
 
 pub(super) struct RawMutex(parking_lot::RawMutex);
 
@@ -36,15 +37,9 @@ impl RawMutex {
     }
 }
 
-/// An even number, not 0, that no other live thread has, nor any thread that this process was forked from.
+/// An even number, not 0, that no other live thread has: the address of its control block.
 #[inline(always)]
 pub(super) fn thread_id() -> usize {
-    control_block().wrapping_add(super::process::forks())
-}
-
-/// The address of this thread's control block.
-#[inline(always)]
-fn control_block() -> usize {
     // A thread-local variable would cost a call in a shared library.
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the ABI has the block's first word point to itself.
@@ -58,6 +53,36 @@ fn control_block() -> usize {
     unsafe {
         libc::pthread_self() as usize
     }
+}
+
+/// Whether the seat's word is `thread`. In assembly, as is [`is_favoured`], since the compiler spends an
+/// instruction on loading an atomic that it could compare in place.
+#[inline(always)]
+pub(super) fn holds(seat: &Seat, thread: usize) -> bool {
+    // SAFETY: it is a relaxed load of that word.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(
+            "cmp [{} + {}], {}", "jne {}",
+            in(reg) seat, const std::mem::offset_of!(Seat, thread), in(reg) thread, label { return false },
+            options(nostack),
+        );
+    }
+    cfg!(target_arch = "x86_64") || seat.thread.load(Ordering::Relaxed) == thread
+}
+
+#[inline(always)]
+pub(super) fn is_favoured(seat: &Seat) -> bool {
+    // SAFETY: it is a relaxed load of that flag.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(
+            "cmp byte ptr [{} + {}], 0", "je {}",
+            in(reg) seat, const std::mem::offset_of!(Seat, is_favoured), label { return false },
+            options(nostack),
+        );
+    }
+    cfg!(target_arch = "x86_64") || seat.is_favoured.load(Ordering::Relaxed)
 }
 
 /// A full fence, as far as a thread that calls [`fence_others`] can tell.

@@ -103,8 +103,15 @@ impl Endpoint {
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
-        let has_gone = (!handling.is_hurried || bytes.len() <= eager::SHORT && transport.is_clear(peer.link())) && peer.has_budget(eager::cost(bytes.len()))
-            && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
+        let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
+        let longest = if handling.is_hurried { eager::SHORT } else { shape.max_eager };
+        let has_gone = bytes.len() <= longest
+&& if peer.has_budget(cost) {
+                self.sender.backpressure(&cx.queues, None).is_none()
+            } else {
+                // Only where frames settle later is it usual to have operations outstanding.
+                (shape.settles_later || !handling.is_hurried) && peer.has_room(cost) && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
+            }
             // These name an operation on the wire, or wait for others.
             && (message.level != CompletionLevel::Delivery && !message.post.fence)
             && peer.send_eager(transport, (message.label, None), bytes, handling);

@@ -7,8 +7,8 @@ use crate::transport::Shape;
 use crate::wire::{Grant, Violation};
 
 pub(crate) struct Credits {
-    /// What this side may spend.
-    available: usize,
+    /// What this side may spend, with the sign bit set while that alone does not decide.
+    budget: isize,
     is_peer_congested: bool,
     /// What the peer has spent and can have back.
     owed: usize,
@@ -25,7 +25,7 @@ pub(crate) struct Credits {
 impl Credits {
     pub fn new(shape: Shape) -> Self {
         let mut credits = Self {
-            available: shape.first_credit(),
+            budget: shape.first_credit().cast_signed(),
             is_peer_congested: false,
             owed: 0,
             withheld: 0,
@@ -57,13 +57,25 @@ impl Credits {
 
     #[inline(always)]
     pub fn available(&self) -> usize {
-        self.available
+        (self.budget & isize::MAX).cast_unsigned()
+    }
+
+    /// Says whether anything but credit may hold a message up.
+    #[inline]
+    pub fn set_hindered(&mut self, is_hindered: bool) {
+        self.budget = self.budget & isize::MAX | if is_hindered { isize::MIN } else { 0 };
+    }
+
+    /// Whether the credit is there, and nothing hinders.
+    #[inline(always)]
+    pub fn covers(&self, cost: usize) -> bool {
+        cost.cast_signed() <= self.budget
     }
 
     #[inline(always)]
     pub fn spend(&mut self, cost: usize) {
-        debug_assert!(cost <= self.available);
-        self.available -= cost;
+        debug_assert!(cost <= self.available());
+        self.budget -= cost.cast_signed();
     }
 
     /// Whether credit will come back only as messages match.
@@ -73,10 +85,10 @@ impl Credits {
 
     pub fn handle_grant(&mut self, grant: Grant) -> Result<(), Violation> {
         if grant != Grant::default() {
-            self.available += grant.credit as usize;
+            self.budget += grant.credit as isize;
             self.is_peer_congested = grant.congested;
         }
-        if self.available > self.share { Err("more credit than it was given") } else { Ok(()) }
+        if self.available() > self.share { Err("more credit than it was given") } else { Ok(()) }
     }
 
     /// Counts an arriving message's cost as owed, unless that would make a grant due or be too much.

@@ -76,9 +76,6 @@ pub(crate) struct Peer {
     control: VecDeque<(Frame, Vec<u8>)>,
     control_bytes: usize,
     queue: SendQueue,
-    /// The cost of the longest eager message, or 0 while anything has to go ahead of a new one.
-    ceiling: usize,
-    most_eager_cost: usize,
 }
 
 impl Peer {
@@ -100,8 +97,6 @@ impl Peer {
             control: VecDeque::new(),
             control_bytes: 0,
             queue: SendQueue::default(),
-            ceiling: 0,
-            most_eager_cost: eager::cost(shape.max_eager),
         };
         peer.wire_up(|_| ());
         peer
@@ -112,17 +107,28 @@ impl Peer {
         self.key
     }
 
-    /// Follows every change to the link's state, the control frames and the backlog.
+    /// Follows every change to the link's state, the control frames and the operations.
     #[inline]
-    fn reset_ceiling(&mut self) {
-        let is_clear = self.is_open() && self.control.is_empty() && !self.has_backlog();
-        self.ceiling = if is_clear { self.most_eager_cost } else { 0 };
+    fn reset_budget(&mut self) {
+        self.credits.set_hindered(!self.is_clear() || self.outstanding() > 0);
     }
 
-    /// Whether a new message of this cost may leave at once.
+    /// Whether nothing has to go ahead of a new message.
+    #[inline(always)]
+    fn is_clear(&self) -> bool {
+        self.is_open() && self.control.is_empty() && !self.has_backlog()
+    }
+
+    /// Whether an eager message of this cost may leave at once, with nothing else outstanding.
     #[inline(always)]
     pub fn has_budget(&self, cost: usize) -> bool {
-        cost <= self.ceiling && cost <= self.credits.available()
+        self.credits.covers(cost)
+    }
+
+    /// Whether it may leave at once if the depths allow.
+    #[inline(always)]
+    pub fn has_room(&self, cost: usize) -> bool {
+        self.is_clear() && cost <= self.credits.available()
     }
 
     #[inline(always)]
@@ -143,7 +149,7 @@ impl Peer {
     pub fn wire_up<R>(&mut self, change: impl FnOnce(&mut Handshake) -> R) -> R {
         let result = change(&mut self.handshake);
         self.credits.suspend(!self.is_open());
-        self.reset_ceiling();
+        self.reset_budget();
         result
     }
 
@@ -195,7 +201,7 @@ impl Peer {
     pub fn tell(&mut self, agenda: &mut Agenda, frame: Frame, body: Vec<u8>) {
         self.control_bytes += body.len();
         self.control.push_back((frame, body));
-        self.reset_ceiling();
+        self.reset_budget();
         self.wake(agenda);
     }
 
@@ -222,7 +228,7 @@ impl Peer {
         if !transport.shape().settles_later && !transport.shape().confirms {
             self.handshake.reach();
         }
-        self.reset_ceiling();
+        self.reset_budget();
         true
     }
 

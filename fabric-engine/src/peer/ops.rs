@@ -72,7 +72,7 @@ pub(super) struct SendQueue {
     /// Those that have not fully left, in the order posted.
     backlog: IndexList<OpKey>,
     in_flight: IndexList<OpKey>,
-    outstanding: usize,
+
     copied_bytes: usize,
 }
 
@@ -86,7 +86,7 @@ impl Peer {
     /// Operations that have not completed.
     #[inline(always)]
     pub fn outstanding(&self) -> usize {
-        self.queue.outstanding
+        self.queue.backlog.len() + self.queue.in_flight.len()
     }
 
     /// Bytes of injects and atomics that wait, copied.
@@ -121,7 +121,7 @@ impl Peer {
     #[inline]
     pub fn add_op(&mut self, ops: &mut Ops, op: Op, stage: Stage) -> OpKey {
         ops.sequence += 1;
-        self.queue.outstanding += 1;
+
         self.queue.copied_bytes += op.copied_bytes();
         let context = op.post.context;
         let key = ops.table.insert(Entry { op, stage, sequence: ops.sequence });
@@ -144,7 +144,7 @@ impl Peer {
         if stage == Stage::Settling {
             self.rail.await_settling(key);
         }
-        self.reset_ceiling();
+        self.reset_budget();
     }
 
     /// Puts an operation that the device did not finish back in its place. It has passed its fence.
@@ -155,7 +155,7 @@ impl Peer {
         let goes_first =
             |other| table[other].sequence < table[key].sequence || table[other].op.has_begun();
         self.queue.backlog.insert_after(order, key, goes_first);
-        self.reset_ceiling();
+        self.reset_budget();
     }
 
     pub fn remove_op(&mut self, ops: &mut Ops, key: OpKey) -> Option<Op> {
@@ -168,10 +168,10 @@ impl Peer {
             ops[next].post.fence = true;
         }
         self.queue.list(stage).remove(&mut ops.order, key);
-        self.queue.outstanding -= 1;
+
         self.queue.copied_bytes -= op.copied_bytes();
         ops.by_context.remove(|| op.post.context, key);
-        self.reset_ceiling();
+        self.reset_budget();
         Some(op)
     }
 }

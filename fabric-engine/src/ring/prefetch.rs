@@ -43,9 +43,9 @@ impl Rhythm {
     /// Frames have come. Where the sides take turns, the next frame's line comes over while the program
     /// makes it. Claimed any sooner, or for a longer frame, the reader has taken it back by then.
     #[inline(always)]
-    pub fn heard(&mut self, next_line: impl FnOnce() -> *mut u8) {
+    pub fn heard(&mut self, next_line: *mut u8) {
         if self.last == Spoke::Briefly {
-            claim(next_line());
+            claim(next_line);
         }
         self.turns += 1;
         self.last = Spoke::Peer;

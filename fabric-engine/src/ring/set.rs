@@ -9,6 +9,7 @@ use super::channel::{Found, ShortFrame};
 use super::{Bell, Channel};
 use crate::transport::cause::CORRUPT_RING;
 use crate::transport::{Cause, LinkId, Sink, poller};
+use crate::util::OneOrMore;
 use crate::wire::{FrameHeader, Handling, Outgoing};
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
@@ -166,7 +167,7 @@ impl Ring {
 /// which the transport carries some other way.
 #[derive(Default)]
 pub struct Rings {
-    rings: Vec<Ring>,
+    rings: OneOrMore<Ring>,
     /// Oldest first, so that what a peer sent on an earlier link is delivered first.
     active: Vec<usize>,
     serial: u64,
@@ -183,7 +184,7 @@ pub struct Rings {
 impl Rings {
     /// Adds a link, which refuses frames until it is [opened](Self::open).
     pub fn insert(&mut self, LinkId(index): LinkId) {
-        self.rings.resize_with(self.rings.len().max(index + 1), Ring::default);
+        self.rings.reach(index);
         self.serial += 1;
         self.is_lone = false;
         (self.rings[index].index, self.rings[index].serial) = (index, self.serial);
@@ -297,12 +298,6 @@ impl Rings {
         false
     }
 
-    /// Whether a short frame can go with no more checks.
-    #[inline(always)]
-    pub fn is_clear(&self, link: LinkId) -> bool {
-        self.rings.get(link.0).and_then(|ring| ring.channel.as_ref()).is_some_and(Channel::is_clear)
-    }
-
     /// Copies a frame in, or returns false and later reports [`Sink::writable`].
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
@@ -369,11 +364,11 @@ impl Rings {
     /// Does all that [`poll`](Self::poll) would, if there is one link and that has only frames to tell of.
     #[inline(always)]
     pub fn poll_lone(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> Option<bool> {
-        let (true, [ring, ..]) = (self.is_lone, &mut self.rings[..]) else {
+        if !self.is_lone {
             cold_path();
             return None;
-        };
-        Some(ring.poll(LinkId(0), sink, carrier, &mut self.is_lone))
+        }
+        Some(self.rings.first.poll(LinkId(0), sink, carrier, &mut self.is_lone))
     }
 
     /// Reports the news of the channels that are not parked. Returns whether there was any.

@@ -161,13 +161,6 @@ pub trait Transport: Send + 'static {
     /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
 
-    /// Whether [`send`](Self::send) would take a short frame with the least work that it ever does.
-    #[doc(hidden)]
-    fn is_clear(&self, link: LinkId) -> bool {
-        let _ = link;
-        true
-    }
-
     /// A long payload is going out in frames. Returns the most that each may hold on this link, if
     /// that is more than the shape says.
     fn widen(&mut self, link: LinkId) -> Option<usize> {

@@ -4,6 +4,7 @@ mod fifo;
 mod index_list;
 mod keyed_lists;
 mod keys;
+mod one_or_more;
 mod stable_map;
 
 pub(crate) use fifo::{Fifo, FifoSlot};
@@ -13,4 +14,5 @@ pub(crate) use keys::{
     CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey, VectorKey,
     Word,
 };
+pub(crate) use one_or_more::OneOrMore;
 pub(crate) use stable_map::{SlotPtr, StableMap};

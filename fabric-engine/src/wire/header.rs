@@ -51,8 +51,7 @@ pub(crate) struct Handling {
     pub is_answer: bool,
     /// Whether the flush that follows will have no later frame to cover.
     pub is_last: bool,
-    /// Whether it is short and goes only if the link [is clear](crate::Transport::is_clear), which it has
-    /// just been found to be.
+    /// Whether it may be refused for needing more than the least work. It is then offered again.
     pub is_hurried: bool,
 }
 

@@ -85,7 +85,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn poll_for(&mut self, queue: QueuePtr) -> bool {
         let is_busy = self.transport.poll(&mut self.router);
-        let is_fruitful = is_busy || self.queues().completions(queue).is_pending();
+        let is_fruitful = is_busy || self.queues().completions(queue).has_newer();
         !self.pacing.is_tick_due(is_fruitful) && !self.has_loose_ends()
     }
 

@@ -215,10 +215,6 @@ impl Transport for ScifTransport {
         self.rings.send(link, frame)
     }
 
-    fn is_clear(&self, link: LinkId) -> bool {
-        self.rings.is_clear(link)
-    }
-
     fn flush(&mut self) {
         self.with_rings(|rings, lines| rings.flush(lines));
     }

@@ -2,6 +2,7 @@
 
 use std::hint::assert_unchecked;
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
 use selvedge_core::provider::Span;
@@ -11,24 +12,35 @@ use crate::ring::prefetch;
 use crate::wire::FrameHeader;
 
 impl Channel {
+    #[inline(always)]
+    pub(super) fn next_mark(&self) -> &AtomicU64 {
+        // SAFETY: a line is aligned, and in the ring.
+        unsafe { AtomicU64::from_ptr(self.read_line.cast()) }
+    }
+
     /// The reader's line, and the [`marked_len`] there.
     #[inline(always)]
-    fn next_mark(&self) -> (*const u8, u64) {
-        let word = self.mark_at(self.theirs, self.read).load(Acquire);
-        (self.line(self.theirs, self.read), marked_len(word, self.read))
+    fn next_line(&self) -> (*const u8, u64) {
+        (self.read_line, marked_len(self.next_mark().load(Acquire), self.read))
+    }
+
+    fn skip(&mut self, size: usize) {
+        self.read += size as u64;
+        self.read_line = self.line(self.theirs, self.read);
+        self.calm_down();
     }
 
     /// Takes the next frame if it is short, and taking it is all that the reader has to do.
     #[inline(always)]
     pub(in crate::ring) fn look(&mut self) -> Found<'_> {
-        let (position, (line, len)) = (self.read, self.next_mark());
+        let (position, (line, len)) = (self.read, self.next_line());
         if len > SHORT as u64 {
             return if len > u64::from(u32::MAX) { Found::Nothing } else { Found::Other };
         }
         if position >= self.calm_until {
             return Found::Other;
         }
-        self.read = position + LINE as u64;
+        (self.read, self.read_line) = (position + LINE as u64, line.cast_mut().wrapping_add(LINE));
         Found::Short(ShortFrame { line, len: len as usize, ring: PhantomData })
     }
 
@@ -37,11 +49,11 @@ impl Channel {
     #[inline(always)]
     pub(in crate::ring) fn next_frame(&mut self) -> Option<(FrameHeader, Span<'_>)> {
         while !self.has_space_to_give() {
-            let (position, (line, len)) = (self.read, self.next_mark());
+            let (position, (line, len)) = (self.read, self.next_line());
             let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
             let mut payload = line.wrapping_add(LEAD);
             if len == WRAP {
-                self.read += (RING - at) as u64;
+                self.skip(RING - at);
                 continue;
             }
             let len = len as usize;
@@ -49,7 +61,7 @@ impl Channel {
                 self.is_corrupt = true;
                 break;
             };
-            self.read += size as u64;
+            self.skip(size);
             if len > Channel::MAX_PAYLOAD {
                 payload = self.theirs.bay(position);
             }

@@ -101,6 +101,8 @@ pub struct Channel {
     is_across_bus: bool,
     _pages: Box<dyn Send>,
     written: u64,
+    /// The line at `written`.
+    write_line: *mut u8,
     /// How far this end may write, as of its last look at the reader's position.
     write_limit: u64,
     /// Where the frame that was last refused would have ended.
@@ -112,8 +114,10 @@ pub struct Channel {
 
     rhythm: Rhythm,
     read: u64,
+    /// The line at `read`.
+    read_line: *mut u8,
     published: u64,
-    /// Before this position, the reader has neither space to give back nor a request to withdraw.
+    /// Before this position, the reader has no space to give back, no request to withdraw and no lap to end.
     calm_until: u64,
     /// Whether the peer wrote something that is no frame.
     pub(super) is_corrupt: bool,
@@ -197,6 +201,7 @@ impl Channel {
             is_across_bus,
             _pages,
             written: 0,
+            write_line: ours.ring,
             write_limit,
             wanted: 0,
             payload_until: 0,
@@ -204,6 +209,7 @@ impl Channel {
 
             rhythm: Rhythm::default(),
             read: 0,
+            read_line: theirs.ring,
             published: 0,
             calm_until: 0,
             is_corrupt: false,
@@ -238,26 +244,20 @@ impl Channel {
         unsafe { AtomicU64::from_ptr(self.line(side, position).cast()) }
     }
 
-    #[inline(always)]
-    pub(super) fn is_clear(&self) -> bool {
-        self.written < self.clear_until && !self.seems_closed()
-    }
-
     /// Whether [`push_short`](Self::push_short) takes the frame.
     #[inline(always)]
     pub(super) fn is_clear_for(&self, frame: &Outgoing<'_>) -> bool {
-        frame.payload_len() <= SHORT
-            && self.written < self.clear_until
-            && (frame.handling.is_hurried || !self.seems_closed())
+        frame.payload_len() <= SHORT && self.written < self.clear_until && !self.seems_closed()
     }
 
     /// Copies in a frame that the ring is clear for.
     #[inline(always)]
     pub(super) fn push_short(&mut self, frame: Outgoing<'_>) {
         debug_assert!(frame.payload_len() <= SHORT && self.written < self.clear_until);
-        let (position, line) = (self.written, self.line(self.ours, self.written));
+        let (position, line) = (self.written, self.write_line);
         Self::write(line, line.wrapping_add(LEAD), frame);
         self.commit(line, position, frame.payload_len() as u32, LINE);
+        self.write_line = line.wrapping_add(LINE);
         self.rhythm.spoke(Spoke::Briefly);
         self.claim_ahead(position);
     }
@@ -302,6 +302,7 @@ impl Channel {
         );
         self.fence_if_across_bus();
         self.commit(line, position, len as u32, size);
+        self.write_line = self.line(self.ours, end);
         if size <= WRITE_LEAD * LINE {
             self.rhythm.review(position);
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
@@ -374,21 +375,20 @@ impl Channel {
     pub(super) fn look_ahead(&self) {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
         if self.rhythm.awaits_answer() {
-            prefetch::fetch(self.line(self.theirs, self.read).wrapping_add(LINE));
+            prefetch::fetch(self.read_line.wrapping_add(LINE));
         }
     }
 
     /// Whether a frame waits.
     #[inline(always)]
     pub(super) fn has_frames(&self) -> bool {
-        is_mark_for(self.mark_at(self.theirs, self.read).load(Relaxed), self.read)
+        is_mark_for(self.next_mark().load(Relaxed), self.read)
     }
 
     /// Notes that frames have been taken.
     #[inline(always)]
     pub(super) fn heard(&mut self) {
-        let next_line = self.line(self.ours, self.written);
-        self.rhythm.heard(|| next_line);
+        self.rhythm.heard(self.write_line);
     }
 
     /// How far this end has read.
@@ -402,9 +402,15 @@ impl Channel {
         self.read - self.published >= PORTION
     }
 
+    fn calm_down(&mut self) {
+        let last_line = self.read | (RING - LINE) as u64;
+        self.calm_until = last_line.min(self.published + PORTION);
+    }
+
     /// Gives drained space back. Returns how the peer must be woken, if it must.
     pub(super) fn give_back(&mut self) -> Option<Bell> {
-        (self.published, self.calm_until) = (self.read, self.read + PORTION);
+        self.published = self.read;
+        self.calm_down();
         self.ours().consumed.0.store(self.read, Release);
         self.fence_if_across_bus();
         self.theirs().wants_space.0.must_ring()
@@ -432,7 +438,7 @@ impl Channel {
     /// Withdraws that request.
     #[inline]
     pub(super) fn stop_listening(&mut self) {
-        self.calm_until = self.published + PORTION;
+        self.calm_down();
         self.ours().wants_frames.0.ignore();
     }
 
