@@ -72,7 +72,7 @@ impl<T> BiasedLock<T> {
             // With `fence_others`, either this sees the favour end or the other thread sees the mark.
             light_fence();
             if is_favoured(seat) {
-                return Some(BiasedGuard { lock: self, seat: Some(seat), lent: PhantomData });
+                return Some(BiasedGuard { lock: self, is_seated: true, lent: PhantomData });
             }
             seat.thread.store(thread, Release);
         }
@@ -85,7 +85,7 @@ impl<T> BiasedLock<T> {
     pub fn lock(&self) -> BiasedGuard<'_, T> {
         match self.lock_if_favoured() {
             Some(guard) => guard,
-            None => BiasedGuard { lock: self, seat: self.lock_mutex(), lent: PhantomData },
+            None => BiasedGuard { lock: self, is_seated: self.lock_mutex(), lent: PhantomData },
         }
     }
 
@@ -95,10 +95,10 @@ impl<T> BiasedLock<T> {
         unsafe { &*self.latest.load(Acquire) }
     }
 
-    /// Returns the caller's seat if it has become the favourite, and otherwise keeps the mutex.
+    /// Returns whether the caller has become the favourite. If not, it keeps the mutex.
     #[cold]
     #[inline(never)]
-    fn lock_mutex(&self) -> Option<&Seat> {
+    fn lock_mutex(&self) -> bool {
         self.mutex.lock();
         // SAFETY: the mutex guards the history.
         let (history, thread) = (unsafe { &mut *self.history.get() }, thread_id());
@@ -112,17 +112,16 @@ impl<T> BiasedLock<T> {
         history.run = if history.thread == thread { history.run + 1 } else { 1 };
         history.thread = thread;
         if history.run < history.run_needed || !can_fence_others() {
-            return None;
+            return false;
         }
         history.run = 0;
-        let seat = history.seat_of(thread)?;
+        let Some(seat) = history.seat_of(thread) else { return false };
         seat.thread.store(thread + INSIDE, Relaxed);
         seat.is_favoured.store(true, Relaxed);
         self.latest.store(ptr::from_ref(seat).cast_mut(), Release);
-        let seat = self.latest();
         // SAFETY: it was locked above, and the history is not used again.
         unsafe { self.mutex.unlock() };
-        Some(seat)
+        true
     }
 }
 
@@ -141,8 +140,8 @@ impl History {
 #[must_use]
 pub struct BiasedGuard<'a, T> {
     lock: &'a BiasedLock<T>,
-    /// `None` if it holds the mutex instead.
-    seat: Option<&'a Seat>,
+    /// Whether it holds the latest seat, which stays so until it leaves, rather than the mutex.
+    is_seated: bool,
     /// Keeps it on its thread.
     lent: PhantomData<*mut T>,
 }
@@ -168,13 +167,13 @@ impl<T> DerefMut for BiasedGuard<'_, T> {
 impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.seat {
-            Some(seat) => seat.thread.store(seat.thread.load(Relaxed) - INSIDE, Release),
-            None => {
-                cold_path();
-                // SAFETY: a guard with no seat holds the mutex.
-                unsafe { self.lock.mutex.unlock() }
-            }
+        if self.is_seated {
+            let Seat { thread, .. } = self.lock.latest();
+            thread.store(thread.load(Relaxed) - INSIDE, Release);
+        } else {
+            cold_path();
+            // SAFETY: a guard with no seat holds the mutex.
+            unsafe { self.lock.mutex.unlock() }
         }
     }
 }

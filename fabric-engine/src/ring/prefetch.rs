@@ -13,9 +13,9 @@ pub(super) const WRITE_LEAD: usize = 4;
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines between looks at the clock.
-const SAMPLE: u64 = 128;
+const SAMPLE: u64 = 256;
 /// A burst writes a sample within this time.
-const SAMPLE_TIME: Duration = Duration::from_micros(64);
+const SAMPLE_TIME: Duration = Duration::from_micros(128);
 
 /// Who spoke last on a channel.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -42,7 +42,8 @@ pub struct Deaths(Vec<(LinkId, Cause)>);
 
 #[derive(Default)]
 struct Ring {
-    channel: Option<Channel>,
+    /// Only a look and a short frame may use it without asking whether it is [open](Self::open).
+    channel: Channel,
     /// Its link's number, so that a send need not keep that.
     index: usize,
     /// Higher for a newer link.
@@ -51,7 +52,7 @@ struct Ring {
     active: bool,
     /// Whether a frame was refused, and space is awaited. A corrupt channel never has any.
     blocked: bool,
-    /// Whether it is in the list of those to flush, and which comes after it there.
+    /// If it is among those to flush, which comes after it.
     unflushed: Option<Option<usize>>,
     is_down: bool,
     /// How far it had been read at the last sweep, unless its bell has rung since.
@@ -70,14 +71,18 @@ fn deliver_short(
 }
 
 impl Ring {
+    fn open(&mut self) -> Option<&mut Channel> {
+        Some(&mut self.channel).filter(|channel| channel.is_open())
+    }
     /// Asks the peer to ring for any news. Returns whether there is news already.
     fn listen(&mut self, bell: Bell) -> bool {
-        let Some(channel) = &mut self.channel else { return false };
+        let is_blocked = self.blocked;
+        let Some(channel) = self.open() else { return false };
         channel.listen_for_frames(bell);
-        if self.blocked {
+        if is_blocked {
             channel.listen_for_space(bell);
         }
-        channel.has_frames() || (self.blocked && channel.has_space()) || self.audit()
+        channel.has_frames() || (is_blocked && channel.has_space()) || self.audit()
     }
 
     #[inline(always)]
@@ -87,7 +92,7 @@ impl Ring {
 
     /// Returns whether the channel is corrupt, which the next poll then reports.
     fn audit(&mut self) -> bool {
-        let is_corrupt = self.channel.as_mut().is_some_and(Channel::audit);
+        let is_corrupt = self.open().is_some_and(Channel::audit);
         self.blocked |= is_corrupt;
         is_corrupt
     }
@@ -95,11 +100,11 @@ impl Ring {
     /// Returns whether there is news.
     #[inline(never)]
     fn look_for_space(&mut self, link: LinkId, sink: &mut impl Sink, deaths: &mut Deaths) -> bool {
-        if self.channel.as_ref().is_some_and(|channel| channel.is_corrupt) {
+        if self.channel.is_corrupt {
             deaths.0.push((link, CORRUPT_RING.into()));
             return true;
         }
-        self.blocked = !self.channel.as_mut().is_some_and(Channel::has_space);
+        self.blocked = !self.open().is_some_and(Channel::has_space);
         if !self.blocked {
             sink.writable(link);
         }
@@ -115,7 +120,7 @@ impl Ring {
         carrier: &mut impl Carrier,
         is_lone: &mut bool,
     ) -> bool {
-        let Some(channel) = &mut self.channel else { return false };
+        let channel = &mut self.channel;
         channel.look_ahead();
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
         match channel.look() {
@@ -138,7 +143,7 @@ impl Ring {
     #[cold]
     #[inline(never)]
     fn drain(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
-        let Some(channel) = &mut self.channel else { return };
+        let Some(channel) = self.open() else { return };
 
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
@@ -158,8 +163,8 @@ impl Ring {
             portions -= 1;
             channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
         }
-        self.blocked |= channel.is_corrupt;
         channel.heard();
+        self.blocked |= self.channel.is_corrupt;
     }
 }
 
@@ -173,6 +178,7 @@ pub struct Rings {
     serial: u64,
     has_opened: bool,
     full_looks: usize,
+
     /// The first of the rings to flush. With the list in the rings, a send has nothing to grow.
     unflushed: Option<usize>,
     deaths: Deaths,
@@ -192,7 +198,7 @@ impl Rings {
 
     /// Gives a link its channel.
     pub fn open(&mut self, link: LinkId, channel: Channel) {
-        (self.rings[link.0].channel, self.has_opened) = (Some(channel), true);
+        (self.rings[link.0].channel, self.has_opened) = (channel, true);
         self.activate(link);
     }
 
@@ -210,8 +216,8 @@ impl Rings {
     /// Forgets a link, and tells its peer that buffers offered to it may change from now on.
     pub fn remove(&mut self, LinkId(index): LinkId) {
         let unflushed = self.rings[index].unflushed;
-        let ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
-        ring.channel.iter().for_each(Channel::close);
+        let mut ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
+        ring.open().into_iter().for_each(|channel| channel.close());
         self.is_lone = false;
         self.active.retain(|other| *other != index);
 
@@ -259,7 +265,7 @@ impl Rings {
     /// A link's channel, if it is open.
     #[inline(always)]
     pub fn channel(&self, link: LinkId) -> Option<&Channel> {
-        self.rings[link.0].channel.as_ref()
+        Some(&self.rings[link.0].channel).filter(|channel| channel.is_open())
     }
 
     /// Notes that the link's bell may have rung.
@@ -288,7 +294,7 @@ impl Rings {
             channel.want_any_frame();
             channel.has_space()
         };
-        self.rings[link.0].channel.as_mut().is_some_and(fits) || self.block(link)
+        self.rings[link.0].open().is_some_and(fits) || self.block(link)
     }
 
     #[cold]
@@ -302,7 +308,7 @@ impl Rings {
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         if let Some(ring) = self.rings.get_mut(link.0)
-            && let Some(channel) = &mut ring.channel
+            && let channel = &mut ring.channel
             && channel.is_clear_for(&frame)
         {
             channel.push_short(frame);
@@ -330,7 +336,7 @@ impl Rings {
     ) -> bool {
         let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling };
         let ring = &mut self.rings[link.0];
-        if !ring.channel.as_mut().is_some_and(|channel| channel.push(frame)) {
+        if !ring.open().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
         ring.owe_flush(&mut self.unflushed);
@@ -355,7 +361,7 @@ impl Rings {
         while let Some(index) = self.unflushed {
             let ring = &mut self.rings[index];
             self.unflushed = ring.unflushed.take().flatten();
-            if let Some(bell) = ring.channel.as_ref().and_then(Channel::must_wake_reader) {
+            if let Some(bell) = ring.open().and_then(|channel| channel.must_wake_reader()) {
                 carrier.ring_bell(LinkId(index), bell);
             }
         }
@@ -414,7 +420,7 @@ impl Rings {
         if self.active.len() > ALWAYS_POLLED {
             self.active.retain(|index| {
                 let ring = &mut self.rings[*index];
-                let read = ring.channel.as_ref().map_or(0, Channel::read);
+                let read = ring.channel.read();
                 ring.active = ring.swept_at.replace(read) != Some(read) || ring.listen(Bell::Named);
                 ring.active
             });

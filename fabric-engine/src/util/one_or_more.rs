@@ -4,9 +4,10 @@ use std::hint::cold_path;
 use std::ops::{Index, IndexMut};
 
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct OneOrMore<T> {
-    pub first: T,
     others: Vec<T>,
+    pub first: T,
 }
 
 impl<T: Default> OneOrMore<T> {

@@ -58,7 +58,10 @@ impl<T: Transport> Worker<T> {
     /// Whether the call that holds the lock has left anything to send, to flush or to settle.
     #[inline(always)]
     pub fn has_loose_ends(&self) -> bool {
-        self.router.cx.agenda.is_due() | self.transport.needs_flush() | self.is_unsettled()
+        let flags =
+            [self.router.cx.agenda.is_due(), self.transport.needs_flush(), self.is_unsettled()];
+        // A sum takes one branch, and "or" takes two.
+        flags.map(u8::from).iter().sum::<u8>() > 0
     }
 
     #[inline(always)]
@@ -83,9 +86,9 @@ impl<T: Transport> Worker<T> {
     /// Takes what is cheap to find, for a reader of `queue`. Unless it returns true, the poll has to be
     /// [finished](Self::finish_poll).
     #[inline(always)]
-    pub fn poll_for(&mut self, queue: QueuePtr) -> bool {
+    pub fn poll_for(&mut self, queue: &QueuePtr) -> bool {
         let is_busy = self.transport.poll(&mut self.router);
-        let is_fruitful = is_busy || self.queues().completions(queue).has_newer();
+        let is_fruitful = is_busy || self.queues().completions(*queue).has_newer();
         !self.pacing.is_tick_due(is_fruitful) && !self.has_loose_ends()
     }
 

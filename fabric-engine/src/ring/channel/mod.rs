@@ -126,6 +126,15 @@ pub struct Channel {
 // SAFETY: the pointers lead into `_pages`, which any thread may use.
 unsafe impl Send for Channel {}
 
+impl Default for Channel {
+    fn default() -> Self {
+        static NO_MARK: AtomicU64 = AtomicU64::new(0);
+        let (control, bays) = (std::ptr::null(), std::ptr::null_mut());
+        let half = Half { control, ring: NO_MARK.as_ptr().cast(), bays };
+        Self::over(half, half, false, Box::new(()))
+    }
+}
+
 /// A mark's lower half. Being odd, it never equals fresh, zeroed memory.
 #[inline(always)]
 fn stamp(position: u64) -> u64 {
@@ -193,6 +202,11 @@ impl Channel {
         Ok(Self::over(half(here, there), half(there, here), true, Box::new((near, far))))
     }
 
+    /// Whether it has memory. The default one has none, finds no frame and is clear for none.
+    pub(super) fn is_open(&self) -> bool {
+        !self.ours.control.is_null()
+    }
+
     fn over(ours: Half, theirs: Half, is_across_bus: bool, _pages: Box<dyn Send>) -> Self {
         let write_limit = RING as u64;
         Self {
@@ -218,7 +232,8 @@ impl Channel {
 
     #[inline]
     fn control(&self, side: Half) -> &Control {
-        // SAFETY: both blocks lie aligned in mapped pages, and any bits are valid atomics.
+        debug_assert!(self.is_open());
+        // SAFETY: an open channel's blocks lie aligned in mapped pages, and any bits are valid atomics.
         unsafe { &*side.control }
     }
 
