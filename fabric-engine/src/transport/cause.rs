@@ -1,4 +1,4 @@
-//! The commonest [causes](crate::Cause), so that every provider words them alike.
+//! The commonest [causes](super::Cause), so that every provider words them alike.
 
 /// The peer hung up.
 pub const ENDED: &str = "it closed or its process ended";

@@ -71,8 +71,11 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub fn front_mut(&mut self) -> Option<&mut T> {
-        // SAFETY: the place at `head` is filled unless the queue is empty.
-        (!self.is_empty()).then(|| unsafe { self.head.as_mut() })
+        if self.is_empty() {
+            return None;
+        }
+        // SAFETY: the place at `head` is filled.
+        Some(unsafe { self.head.as_mut() })
     }
 
     /// Lends the oldest item to `spend`, and forgets it if that gives something.

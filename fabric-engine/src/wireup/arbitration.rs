@@ -1,6 +1,6 @@
 //! Decides between links to one address.
 //!
-//! **Simultaneous connect.** Where the shape [confirms](crate::Shape::confirms) links, nothing is sent
+//! **Simultaneous connect.** Where the shape [confirms](crate::transport::Shape::confirms) links, nothing is sent
 //! on one before its greeting is answered. If both sides dial at once, the link from the lesser
 //! address is kept, and the other side moves its peer there.
 //!

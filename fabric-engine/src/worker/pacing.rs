@@ -1,4 +1,4 @@
-//! Decides when a caller that polls should also [`tick`](crate::Transport::tick) the transport.
+//! Decides when a caller that polls should also [`tick`](crate::transport::Transport::tick) the transport.
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 

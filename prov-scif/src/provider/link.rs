@@ -35,7 +35,7 @@ enum Phase {
 /// What a note calls for outside its link.
 pub(super) enum News {
     /// With the port that it came to, if this side is the acceptor.
-    Opened(Channel, Option<PortId>),
+    Opened(Box<Channel>, Option<PortId>),
     BulkRoom,
 }
 
@@ -179,7 +179,7 @@ impl Line {
         };
         let channel = Channel::between(near, far.0.clone()).map_err(|error| error.to_string())?;
         (self.phase, self.far) = (Phase::Up, Some(far));
-        Ok(News::Opened(channel, port))
+        Ok(News::Opened(Box::new(channel), port))
     }
 }
 

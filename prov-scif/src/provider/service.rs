@@ -130,7 +130,7 @@ impl ScifTransport {
         };
         let outcome = line.read_notes(|news| match news {
             News::Opened(channel, port) => {
-                self.rings.open(id, channel);
+                self.rings.open(id, *channel);
                 port.into_iter().for_each(|port| sink.accepted(id, port));
             }
             News::BulkRoom => {
