@@ -62,14 +62,6 @@ pub trait Sink: sealed::Engine {
     /// A frame arrived.
     fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
 
-    /// Frames arrived. They are all taken.
-    #[inline(always)]
-    fn frames<'a>(&mut self, link: LinkId, frames: impl Iterator<Item = (FrameHeader, Span<'a>)>) {
-        for (header, payload) in frames {
-            self.frame(link, header, payload);
-        }
-    }
-
     /// The `start` of a payload of `len` bytes arrived. On `None` nothing was taken, and the frame
     /// must be given whole.
     fn begin_frame(
