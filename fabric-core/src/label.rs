@@ -74,7 +74,7 @@ pub struct Filter {
     /// The sender; `None` takes any.
     pub source: Option<PeerId>,
     /// [`Label::TAG`], or 0 to take untagged messages.
-    tagged: u16,
+    tagged: u32,
 }
 
 impl Default for Filter {
@@ -88,8 +88,8 @@ impl Filter {
     /// Takes messages with `tag`, or untagged ones, whatever their bits in `ignore` are.
     #[inline]
     pub fn new(tag: Option<u64>, ignore: u64, source: Option<PeerId>) -> Self {
-        let Label { tag, present: tagged, .. } = Label::new(tag, None);
-        Self { tag, mask: !ignore, source, tagged }
+        let Label { tag, present, .. } = Label::new(tag, None);
+ Self { tag, mask: !ignore, source, tagged: present.into() }
     }
 
     /// The tag; `None` takes untagged messages.
@@ -108,7 +108,7 @@ impl Filter {
     #[inline(always)]
     pub fn admits(&self, label: Label, sender: Option<PeerId>) -> bool {
         (self.tag ^ label.tag) & self.mask == 0
-            && self.tagged == label.present & Label::TAG
+            && self.tagged == u32::from(label.present & Label::TAG)
             && (self.source.is_none() || PeerId::same(self.source, sender))
     }
 }

@@ -31,49 +31,41 @@ pub struct Post {
     pub more: bool,
 }
 
+// Builders move their fields one by one. A whole struct is copied by wide loads, which stall on the
+// narrow stores that have just built it.
 macro_rules! post_builders {
     () => {
         /// Names the other side. Connectionless endpoints need this.
         #[inline]
-        pub fn to(mut self, peer: impl Into<Option<$crate::PeerId>>) -> Self {
-            self.post.peer = peer.into();
-            self
+        pub fn to(self, peer: impl Into<Option<$crate::PeerId>>) -> Self {
+            Self { post: $crate::Post { peer: peer.into(), ..self.post }, ..self }
         }
 
         /// Sets the word that comes back in the completion.
         #[inline]
-        pub fn context(mut self, context: u64) -> Self {
-            self.post.context = context;
-            self
+        pub fn context(self, context: u64) -> Self {
+            Self { post: $crate::Post { context, ..self.post }, ..self }
         }
 
         /// Completes only on failure. On success the buffer is dropped; counters still count.
         #[inline]
-        pub fn silent(mut self) -> Self {
-            self.post.silent = true;
-            self
+        pub fn silent(self) -> Self { Self { post: $crate::Post { silent: true, ..self.post }, ..self }
         }
 
         /// Never completes, even if it fails. Counters still count.
         #[inline]
-        pub fn unreported(mut self) -> Self {
-            self.post.unreported = true;
-            self.silent()
+        pub fn unreported(self) -> Self { Self { post: $crate::Post { unreported: true, ..self.post }, ..self }.silent()
         }
 
         /// Holds this and later operations to the peer until all earlier ones have completed.
         #[inline]
-        pub fn fence(mut self) -> Self {
-            self.post.fence = true;
-            self
+        pub fn fence(self) -> Self { Self { post: $crate::Post { fence: true, ..self.post }, ..self }
         }
 
         /// Hints that another post follows. This one may wait for the next plain post, read or
         /// wait; with a progress thread, it never waits.
         #[inline]
-        pub fn more(mut self) -> Self {
-            self.post.more = true;
-            self
+        pub fn more(self) -> Self { Self { post: $crate::Post { more: true, ..self.post }, ..self }
         }
     };
 }
@@ -167,9 +159,8 @@ macro_rules! filter_builders {
 
         /// Takes messages from this peer only, and fails if it is gone.
         #[inline]
-        pub fn from(mut self, peer: impl Into<Option<PeerId>>) -> Self {
-            self.filter.source = peer.into();
-            self
+        pub fn from(self, peer: impl Into<Option<PeerId>>) -> Self {
+            Self { filter: Filter::new(self.filter.tag(), self.filter.ignored(), peer.into()), ..self }
         }
 
         /// Sets the word that comes back in the completion.

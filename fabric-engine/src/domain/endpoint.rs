@@ -241,12 +241,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
         self.shared.origin.check()?;
         self.post(messages.back().is_some_and(|last| last.post.more), |endpoint, cx, transport| {
-            while let Some(message) = messages.pop_front() {
-                if let Err(Refused { error, message }) =
-                    endpoint.send(cx, transport, message, false)
-                {
-                    messages.push_front(message);
-                    return Err(error);
+            let handling = Handling { is_hurried: true, ..Handling::default() };
+            while let Some(next) = messages.front() {
+                match endpoint.emit(cx, transport, next, handling) {
+                    Some(emitted) if let Some(message) = messages.pop_front() => endpoint.end_send(cx, transport.shape(), emitted, message),
+                    _ => endpoint.send_first(cx, transport, messages)?,
                 }
             }
             Ok(())
@@ -270,9 +269,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.shared.origin.check()?;
         self.post(false, |endpoint, cx, transport| {
             while let Some(next) = receives.front() {
-                let found = endpoint.admit_recv(cx, transport, next)?;
-                if let Some(receive) = receives.pop_front() {
-                    endpoint.recv(cx, transport, receive, found);
+                match endpoint.vacancy(cx, transport.shape(), next) {
+                    Some(vacancy) if let Some(receive) = receives.pop_front() => vacancy.post(receive),
+                    _ => endpoint.recv_first(cx, transport, receives)?,
                 }
             }
             Ok(())

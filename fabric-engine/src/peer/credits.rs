@@ -17,7 +17,7 @@ pub(crate) struct Credits {
     share: usize,
     /// With so much owed, a grant rides on the next frame. Less is not worth decoding.
     ride_at: usize,
-    /// With so much owed, a grant is due or the peer has overspent.
+    /// With so much owed, a grant falls due or the peer has overspent.
     alarm_at: usize,
     is_suspended: bool,
 }
@@ -44,7 +44,8 @@ impl Credits {
         debug_assert!(self.owed + self.withheld <= self.share);
         let is_calm = self.withheld == 0 && !self.told_congested;
         self.ride_at = if is_calm { self.share / 8 } else { 0 };
-        let alarm_at = (self.share / 4).min(self.share - self.withheld + 1);
+        let overspent = self.share - self.withheld + 1;
+        let alarm_at = if self.owed < self.share / 4 { overspent.min(self.share / 4) } else { overspent };
         self.alarm_at = if self.is_suspended { 0 } else { alarm_at };
     }
 
@@ -107,7 +108,8 @@ impl Credits {
             return Err("more than its credit");
         }
         self.owed += cost;
-        Ok(self.owed >= self.alarm_at)
+        self.set_marks();
+        Ok(self.owed >= self.share / 4)
     }
 
     /// Keeps back a cost that was just [charged](Self::charge).
