@@ -89,7 +89,7 @@ impl Filter {
     #[inline]
     pub fn new(tag: Option<u64>, ignore: u64, source: Option<PeerId>) -> Self {
         let Label { tag, present, .. } = Label::new(tag, None);
- Self { tag, mask: !ignore, source, tagged: present.into() }
+        Self { tag, mask: !ignore, source, tagged: present.into() }
     }
 
     /// The tag; `None` takes untagged messages.

@@ -49,23 +49,27 @@ macro_rules! post_builders {
 
         /// Completes only on failure. On success the buffer is dropped; counters still count.
         #[inline]
-        pub fn silent(self) -> Self { Self { post: $crate::Post { silent: true, ..self.post }, ..self }
+        pub fn silent(self) -> Self {
+            Self { post: $crate::Post { silent: true, ..self.post }, ..self }
         }
 
         /// Never completes, even if it fails. Counters still count.
         #[inline]
-        pub fn unreported(self) -> Self { Self { post: $crate::Post { unreported: true, ..self.post }, ..self }.silent()
+        pub fn unreported(self) -> Self {
+            Self { post: $crate::Post { unreported: true, ..self.post }, ..self }.silent()
         }
 
         /// Holds this and later operations to the peer until all earlier ones have completed.
         #[inline]
-        pub fn fence(self) -> Self { Self { post: $crate::Post { fence: true, ..self.post }, ..self }
+        pub fn fence(self) -> Self {
+            Self { post: $crate::Post { fence: true, ..self.post }, ..self }
         }
 
         /// Hints that another post follows. This one may wait for the next plain post, read or
         /// wait; with a progress thread, it never waits.
         #[inline]
-        pub fn more(self) -> Self { Self { post: $crate::Post { more: true, ..self.post }, ..self }
+        pub fn more(self) -> Self {
+            Self { post: $crate::Post { more: true, ..self.post }, ..self }
         }
     };
 }
@@ -160,7 +164,10 @@ macro_rules! filter_builders {
         /// Takes messages from this peer only, and fails if it is gone.
         #[inline]
         pub fn from(self, peer: impl Into<Option<PeerId>>) -> Self {
-            Self { filter: Filter::new(self.filter.tag(), self.filter.ignored(), peer.into()), ..self }
+            Self {
+                filter: Filter::new(self.filter.tag(), self.filter.ignored(), peer.into()),
+                ..self
+            }
         }
 
         /// Sets the word that comes back in the completion.

@@ -244,7 +244,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
             let handling = Handling { is_hurried: true, ..Handling::default() };
             while let Some(next) = messages.front() {
                 match endpoint.emit(cx, transport, next, handling) {
-                    Some(emitted) if let Some(message) = messages.pop_front() => endpoint.end_send(cx, transport.shape(), emitted, message),
+                    Some(emitted) if let Some(message) = messages.pop_front() => {
+                        endpoint.end_send(cx, transport.shape(), emitted, message)
+                    }
                     _ => endpoint.send_first(cx, transport, messages)?,
                 }
             }
@@ -270,7 +272,9 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.post(false, |endpoint, cx, transport| {
             while let Some(next) = receives.front() {
                 match endpoint.vacancy(cx, transport.shape(), next) {
-                    Some(vacancy) if let Some(receive) = receives.pop_front() => vacancy.post(receive),
+                    Some(vacancy) if let Some(receive) = receives.pop_front() => {
+                        vacancy.post(receive)
+                    }
                     _ => endpoint.recv_first(cx, transport, receives)?,
                 }
             }

@@ -105,7 +105,7 @@ impl Endpoint {
         let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
             peer.handle_grant(&mut cx.agenda, grant)?;
-            peer.wire_up(Handshake::reach);
+            peer.wire_up(Handshake::handle_frame);
             peer.check_demands().map(|()| (frame, body))
         });
         if let Err(violation) = checked.and_then(|(frame, body)| self.obey(cx, key, frame, body)) {

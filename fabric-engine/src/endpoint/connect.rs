@@ -9,7 +9,8 @@ use crate::transport::{LinkId, Transport};
 use crate::util::{PeerKey, PendingKey};
 use crate::wire::{Frame, Incarnation, MAX_PRIVATE_DATA, Violation};
 use crate::wireup::{
-    Candidate, Greeting, Handshake, Verdict, arbitrate, earlier_incarnations, supersession,
+    Candidate, Greeting, Handshake, Verdict, arbitrate, earlier_incarnations, shared_link,
+    supersession,
 };
 
 pub(super) fn names_a_peer() -> Error {
@@ -53,8 +54,33 @@ impl Endpoint {
         self.refusals.remove(&address).map_or(Ok(()), Err)?;
         let key = match self.peers.at(&address).first() {
             Some(key) => *key,
-            None => self.dial(cx, transport, address, &[])?,
+            None => {
+                let key = self.dial(cx, transport, address, &[])?;
+                // Where frames settle later, the peer's own link may be long dead and not known to be.
+                let may_share = !cx.shape.confirms && !cx.shape.settles_later;
+                self.peers[key].wire_up(|handshake| handshake.set_tentative(may_share));
+                key
+            }
         };
+        self.peers.set_route(id, key);
+        Ok(key)
+    }
+
+    /// The same for a post that sends, after which the choice stands.
+    pub(super) fn route_post(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        id: Option<PeerId>,
+    ) -> Result<PeerKey> {
+        let key = self.route(cx, transport, id)?;
+        if !self.peers[key].handshake().is_tentative() {
+            return Ok(key);
+        }
+        self.peers[key].wire_up(|handshake| handshake.set_tentative(false));
+        let own = &self.peers[key];
+        let known = self.peers.handshakes_at(&own.address);
+        let key = shared_link(&own.address, own.handshake(), &known).unwrap_or(key);
         self.peers.set_route(id, key);
         Ok(key)
     }

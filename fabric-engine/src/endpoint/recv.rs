@@ -286,8 +286,14 @@ impl Endpoint {
     /// Posts a batch's first receive, which stays there if it is refused.
     #[cold]
     #[inline(never)]
-    pub fn recv_first(&mut self, cx: &mut Context, transport: &mut impl Transport, batch: &mut VecDeque<Receive>) -> Result<()> {
-        let found = batch.front().map_or(Ok(None), |first| self.admit_recv(cx, transport, first))?;
+    pub fn recv_first(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        batch: &mut VecDeque<Receive>,
+    ) -> Result<()> {
+        let found =
+            batch.front().map_or(Ok(None), |first| self.admit_recv(cx, transport, first))?;
         if let Some(receive) = batch.pop_front() {
             self.recv(cx, transport, receive, found);
         }

@@ -97,7 +97,12 @@ impl Endpoint {
     /// Sends a batch's first message, which stays there if it is refused.
     #[cold]
     #[inline(never)]
-    pub fn send_first(&mut self, cx: &mut Context, transport: &mut impl Transport, batch: &mut VecDeque<Message>) -> Result<()> {
+    pub fn send_first(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        batch: &mut VecDeque<Message>,
+    ) -> Result<()> {
         let Some(message) = batch.pop_front() else { return Ok(()) };
         self.send(cx, transport, message, false).map_err(|Refused { error, message }| {
             batch.push_front(message);
@@ -194,7 +199,7 @@ impl Endpoint {
         transport: &mut impl Transport,
         post: Post,
     ) -> Result<PeerKey> {
-        let key = self.route(cx, transport, post.peer)?;
+        let key = self.route_post(cx, transport, post.peer)?;
         match self.sender.backpressure(&cx.queues, Some(&self.peers[key])) {
             None => Ok(key),
             Some(limit) => Err(self.would_block(cx, Want::Send(post.peer), limit)),

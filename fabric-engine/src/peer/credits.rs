@@ -45,7 +45,8 @@ impl Credits {
         let is_calm = self.withheld == 0 && !self.told_congested;
         self.ride_at = if is_calm { self.share / 8 } else { 0 };
         let overspent = self.share - self.withheld + 1;
-        let alarm_at = if self.owed < self.share / 4 { overspent.min(self.share / 4) } else { overspent };
+        let alarm_at =
+            if self.owed < self.share / 4 { overspent.min(self.share / 4) } else { overspent };
         self.alarm_at = if self.is_suspended { 0 } else { alarm_at };
     }
 

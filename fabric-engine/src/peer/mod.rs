@@ -116,7 +116,10 @@ impl Peer {
     /// Whether nothing has to go ahead of a new message.
     #[inline(always)]
     fn is_clear(&self) -> bool {
-        self.is_open() && self.control.is_empty() && !self.has_backlog()
+        self.is_open()
+            && !self.handshake.is_tentative()
+            && self.control.is_empty()
+            && !self.has_backlog()
     }
 
     /// Whether an eager message of this cost may leave at once, with nothing else outstanding.
@@ -148,7 +151,7 @@ impl Peer {
     #[inline]
     pub fn wire_up<R>(&mut self, change: impl FnOnce(&mut Handshake) -> R) -> R {
         let result = change(&mut self.handshake);
-        self.credits.suspend(!self.is_open());
+        self.credits.suspend(!self.is_open() || !self.handshake.is_heard());
         self.reset_budget();
         result
     }
@@ -294,8 +297,8 @@ impl Peer {
         Ok(())
     }
 
-    /// Charges it for an eager message that has come, unless its link is not open, or more would then
-    /// have to be done.
+    /// Charges it for an eager message that has come, unless its link is new or not open, or more
+    /// would then have to be done.
     #[inline(always)]
     pub fn try_charge(&mut self, cost: usize) -> bool {
         self.credits.try_charge(cost)

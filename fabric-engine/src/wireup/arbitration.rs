@@ -2,7 +2,8 @@
 //!
 //! **Simultaneous connect.** Where the shape [confirms](crate::transport::Shape::confirms) links, nothing is sent
 //! on one before its greeting is answered. If both sides dial at once, the link from the lesser
-//! address is kept, and the other side moves its peer there.
+//! address is kept, and the other side moves its peer there. Elsewhere both links stay. But a side that
+//! dialed only to watch its peer sends on the peer's link if it can, since one link used both ways is faster.
 //!
 //! **Incarnations.** Two endpoints may give the same address: one has restarted there, or both live,
 //! behind a tunnel or NAT. Nothing tells which, and a restarted peer must be reachable at once, so the
@@ -52,6 +53,21 @@ pub(crate) fn arbitrate<K: Copy>(
     }
 }
 
+/// The link for this side's first post to `address`, if that is not its `own`. The two sides never both
+/// leave their own: one that has sent on it stays, and otherwise the lesser address does.
+pub(crate) fn shared_link<K: Copy>(
+    address: &Address,
+    own: &Handshake,
+    known: &[(K, &Handshake)],
+) -> Option<K> {
+    let yields = own.known_as().is_some_and(|own| own > address);
+    let is_better = |theirs: &Handshake| {
+        let is_usable = theirs.state() == LinkState::Open && !theirs.is_superseded();
+        theirs.known_as().is_none() && is_usable && (theirs.is_heard() || yields)
+    };
+    known.iter().find(|(_, theirs)| !own.is_heard() && is_better(theirs)).map(|(key, _)| *key)
+}
+
 /// The links to supersede where none is confirmed: peers then send at once, and can't be kept waiting.
 pub(crate) fn earlier_incarnations<K: Copy>(known: &[(K, &Handshake)]) -> Vec<K> {
     let latest = introduced(known).map(|(_, one)| one).max_by_key(|one| one.arrival);
@@ -87,6 +103,20 @@ mod tests {
         assert_eq!(verdict("a", "b"), Verdict::AwaitOwn(0));
         assert_eq!(verdict("b", "a"), Verdict::ReplaceOwn(0));
         assert_eq!(verdict("a", "a"), Verdict::Admit);
+    }
+
+    #[test]
+    fn two_sides_that_only_watch_each_other_choose_one_link_whoever_sends_first() {
+        let shares = |own, other, has_heard| {
+            let mut theirs = Handshake::greeted(introduction(1, 1));
+            if has_heard {
+                theirs.handle_frame();
+            }
+            let own = Handshake::dialed(address(own), false);
+            shared_link(&address(other), &own, &[(0, &own), (1, &theirs)])
+        };
+        assert_eq!([shares("a", "b", false), shares("b", "a", false)], [None, Some(1)]);
+        assert_eq!([shares("a", "b", true), shares("b", "a", true)], [Some(1); 2]);
     }
 
     #[test]

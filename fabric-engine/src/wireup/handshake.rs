@@ -34,6 +34,10 @@ pub(crate) struct Handshake {
     /// Whether the peer is known to have been there.
     is_reached: bool,
     is_refused: bool,
+    /// Whether any frame but a greeting has come.
+    is_heard: bool,
+    /// Whether this side dialed it only to watch the peer, and has yet to choose a link to send on.
+    is_tentative: bool,
     /// The name in this side's greeting, if this side dialed.
     known_as: Option<Address>,
     introduction: Option<Introduction>,
@@ -64,6 +68,20 @@ impl Handshake {
         self.is_reached
     }
 
+    #[inline]
+    pub fn is_heard(&self) -> bool {
+        self.is_heard
+    }
+
+    #[inline]
+    pub fn is_tentative(&self) -> bool {
+        self.is_tentative
+    }
+
+    pub fn set_tentative(&mut self, is_tentative: bool) {
+        self.is_tentative = is_tentative;
+    }
+
     pub fn is_refused(&self) -> bool {
         self.is_refused
     }
@@ -83,6 +101,10 @@ impl Handshake {
     /// Notes a sign that the peer is there.
     pub fn reach(&mut self) {
         self.is_reached = true;
+    }
+
+    pub fn handle_frame(&mut self) {
+        (self.is_reached, self.is_heard) = (true, true);
     }
 
     pub fn handle_turn_away(&mut self) {
