@@ -241,16 +241,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn send_batch(&self, messages: &mut VecDeque<Message>) -> Result<()> {
         self.shared.origin.check()?;
         self.post(messages.back().is_some_and(|last| last.post.more), |endpoint, cx, transport| {
-            let handling = Handling { is_hurried: true, ..Handling::default() };
-            while let Some(next) = messages.front() {
-                match endpoint.emit(cx, transport, next, handling) {
-                    Some(emitted) if let Some(message) = messages.pop_front() => {
-                        endpoint.end_send(cx, transport.shape(), emitted, message)
-                    }
-                    _ => endpoint.send_first(cx, transport, messages)?,
-                }
-            }
-            Ok(())
+            endpoint.send_batch(cx, transport, messages)
         })
     }
 
@@ -269,17 +260,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
         self.shared.origin.check()?;
-        self.post(false, |endpoint, cx, transport| {
-            while let Some(next) = receives.front() {
-                match endpoint.vacancy(cx, transport.shape(), next) {
-                    Some(vacancy) if let Some(receive) = receives.pop_front() => {
-                        vacancy.post(receive)
-                    }
-                    _ => endpoint.recv_first(cx, transport, receives)?,
-                }
-            }
-            Ok(())
-        })
+        self.post(false, |endpoint, cx, transport| endpoint.recv_batch(cx, transport, receives))
     }
 
     fn peek(&self, peek: Peek) -> Result<Option<Completion>> {

@@ -1,6 +1,7 @@
 //! An endpoint: the API's posts and their checks, the frames that arrive for it, and completions.
 
 mod arrival;
+mod batch;
 mod connect;
 mod context;
 mod counters;

@@ -1,6 +1,5 @@
 //! Accepts or refuses a receive, and pairs receives with messages.
 
-use std::collections::VecDeque;
 use std::hint::cold_path;
 use std::mem;
 
@@ -281,23 +280,6 @@ impl Endpoint {
             Some(_) if self.kind == EndpointType::Msg => Err(names_a_peer()),
             Some(peer) => cx.vectors[self.vector].lookup(peer).map(drop),
         }
-    }
-
-    /// Posts a batch's first receive, which stays there if it is refused.
-    #[cold]
-    #[inline(never)]
-    pub fn recv_first(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-        batch: &mut VecDeque<Receive>,
-    ) -> Result<()> {
-        let found =
-            batch.front().map_or(Ok(None), |first| self.admit_recv(cx, transport, first))?;
-        if let Some(receive) = batch.pop_front() {
-            self.recv(cx, transport, receive, found);
-        }
-        Ok(())
     }
 
     /// Posts a receive, given what [`admit_recv`](Self::admit_recv) found for it.

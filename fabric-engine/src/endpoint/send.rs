@@ -1,7 +1,5 @@
 //! Accepts or refuses a send, and ends any outgoing operation.
 
-use std::collections::VecDeque;
-
 use selvedge_core::provider::Span;
 use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Failure, Message, Post, Result};
 
@@ -92,22 +90,6 @@ impl Endpoint {
             None => self.queue_message(cx, transport, message)?,
         }
         Ok(())
-    }
-
-    /// Sends a batch's first message, which stays there if it is refused.
-    #[cold]
-    #[inline(never)]
-    pub fn send_first(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-        batch: &mut VecDeque<Message>,
-    ) -> Result<()> {
-        let Some(message) = batch.pop_front() else { return Ok(()) };
-        self.send(cx, transport, message, false).map_err(|Refused { error, message }| {
-            batch.push_front(message);
-            error
-        })
     }
 
     /// Sends a message's frame if nothing holds it up, and otherwise changes nothing.

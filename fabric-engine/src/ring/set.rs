@@ -70,6 +70,19 @@ fn deliver_short(
     carrier.deliver(sink, link, frame.header(), frame.payload())
 }
 
+#[inline(never)]
+fn deliver_run(
+    carrier: &mut impl Carrier,
+    sink: &mut impl Sink,
+    link: LinkId,
+    channel: &mut Channel,
+) {
+    while let Found::Short(frame) = channel.look() {
+        frame.read_on();
+        channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload());
+    }
+}
+
 impl Ring {
     fn open(&mut self) -> Option<&mut Channel> {
         Some(&mut self.channel).filter(|channel| channel.is_open())
@@ -149,10 +162,7 @@ impl Ring {
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
         loop {
-            while let Found::Short(frame) = channel.look() {
-                frame.read_on();
-                channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
-            }
+            deliver_run(carrier, sink, link, channel);
             if let Some((header, payload)) = channel.next_frame() {
                 channel.is_corrupt |= !carrier.deliver(sink, link, header, payload);
                 continue;

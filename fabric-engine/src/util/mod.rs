@@ -1,5 +1,6 @@
 //! Containers, and the keys by which a worker's objects name each other.
 
+mod batch;
 mod fifo;
 mod index_list;
 mod keyed_lists;
@@ -7,6 +8,7 @@ mod keys;
 mod one_or_more;
 mod stable_map;
 
+pub(crate) use batch::take_run;
 pub(crate) use fifo::{Fifo, FifoSlot};
 pub(crate) use index_list::{IndexList, Member, Neighbours};
 pub(crate) use keyed_lists::{KeyedLists, LazyLists};

@@ -137,7 +137,7 @@ fn receive(
     let buffers = iter::repeat_with(|| Ok(session.receive(session.buffer(size)?)));
     let mut receives = buffers.take(depth).collect::<Result<VecDeque<_>>>()?;
     let (mut posted, mut received, mut entries) = (depth as u64, 0, Vec::new());
-    let (expected, mut is_over, mut free) = (session.check.then_some(size), false, Vec::new());
+    let (expected, mut is_over) = (session.check.then_some(size), false);
     session.endpoint.recv_batch(&mut receives)?;
     session.exchange(&())?;
     while !is_over {
@@ -148,15 +148,17 @@ fn receive(
             is_over |= sent == count && session.is_lossy;
         }
         for entry in &mut entries {
-            free.extend(reclaim(entry, expected)?);
+            let Some(buffer) = reclaim(entry, expected)?.filter(|_| posted < count) else {
+                continue;
+            };
+            posted += 1;
+            if batch == 1 {
+                session.endpoint.recv(session.receive(buffer))?;
+            } else {
+                receives.push_back(session.receive(buffer));
+            }
         }
-        free.truncate((count - posted) as usize);
-        posted += free.len() as u64;
-        let mut reposts = free.drain(..).map(|buffer| session.receive(buffer));
-        if batch == 1 {
-            reposts.try_for_each(|receive| session.endpoint.recv(receive))?;
-        } else {
-            receives.extend(reposts);
+        if batch > 1 {
             session.endpoint.recv_batch(&mut receives)?;
         }
         received += entries.len() as u64;
