@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::channel::LINE;
 
-/// Lines ahead of a writer in a burst. Any further, and the reader's own prefetcher takes them back.
-pub(super) const WRITE_LEAD: usize = 4;
+/// Lines ahead of a writer in a burst. It claims each twice, since a reader that is close behind may
+/// have taken it back.
+const WRITE_LEADS: [usize; 2] = [8, 2];
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines between looks at the clock.
@@ -65,9 +66,7 @@ impl Rhythm {
     #[inline(always)]
     pub fn wrote(&self, line_ahead: impl Fn(usize) -> *mut u8) {
         if self.is_burst {
-            claim(line_ahead(WRITE_LEAD));
-            // A reader that is close behind may have taken it back.
-            claim(line_ahead(1));
+            WRITE_LEADS.into_iter().for_each(|lead| claim(line_ahead(lead)));
         }
     }
 

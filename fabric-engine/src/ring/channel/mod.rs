@@ -21,7 +21,7 @@ use selvedge_core::provider::{Mapping, Span, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
 use super::doorbell::{Bell, Doorbell};
-use super::prefetch::{self, Rhythm, Spoke, WRITE_LEAD};
+use super::prefetch::{self, Rhythm, Spoke};
 use super::uncached;
 use crate::wire::{Caching, Outgoing};
 
@@ -41,6 +41,8 @@ const CONTROL: usize = 4096;
 const LEAD: usize = 32;
 /// The most payload in a short frame, which takes one line.
 const SHORT: usize = LINE - LEAD;
+/// Frames of up to this size come in bursts, as short ones do.
+const FEW_LINES: usize = 4 * LINE;
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -318,7 +320,7 @@ impl Channel {
         self.fence_if_across_bus();
         self.commit(line, position, len as u32, size);
         self.write_line = self.line(self.ours, end);
-        if size <= WRITE_LEAD * LINE {
+        if size <= FEW_LINES {
             self.rhythm.review(position);
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
         } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer() {
