@@ -25,6 +25,7 @@ pub(super) enum Spoke {
     Peer,
     /// This side, in one line.
     Briefly,
+    InFewLines,
     AtLength,
 }
 
@@ -56,6 +57,11 @@ impl Rhythm {
     #[inline(always)]
     pub fn awaits_answer(&self) -> bool {
         self.last != Spoke::Peer
+    }
+
+    #[inline(always)]
+    pub fn awaits_short_answer(&self) -> bool {
+        matches!(self.last, Spoke::Briefly | Spoke::InFewLines)
     }
 
     #[inline(always)]

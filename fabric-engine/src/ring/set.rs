@@ -162,7 +162,9 @@ impl Ring {
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
         loop {
-            deliver_run(carrier, sink, link, channel);
+            if channel.has_short_frame() {
+                deliver_run(carrier, sink, link, channel);
+            }
             if let Some((header, payload)) = channel.next_frame() {
                 channel.is_corrupt |= !carrier.deliver(sink, link, header, payload);
                 continue;

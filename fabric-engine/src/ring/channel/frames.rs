@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use selvedge_core::provider::Span;
 
-use super::{Channel, LEAD, LINE, RING, SHORT, WRAP, marked_len};
+use super::{Channel, LEAD, LINE, RING, SHORT, WRAP, lead, marked_len};
 use crate::ring::prefetch;
 use crate::wire::FrameHeader;
 
@@ -28,6 +28,11 @@ impl Channel {
         self.read += size as u64;
         self.read_line = self.line(self.theirs, self.read);
         self.calm_down();
+    }
+
+    #[inline(always)]
+    pub(in crate::ring) fn has_short_frame(&self) -> bool {
+        self.next_line().1 <= SHORT as u64
     }
 
     /// Takes the next frame if it is short, and taking it is all that the reader has to do.
@@ -51,7 +56,7 @@ impl Channel {
         while !self.has_space_to_give() {
             let (position, (line, len)) = (self.read, self.next_line());
             let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
-            let mut payload = line.wrapping_add(LEAD);
+
             if len == WRAP {
                 self.skip(RING - at);
                 continue;
@@ -62,9 +67,11 @@ impl Channel {
                 break;
             };
             self.skip(size);
-            if len > Channel::MAX_PAYLOAD {
-                payload = self.theirs.bay(position);
-            }
+            // The look at the next mark then has no miss to wait for.
+            prefetch::fetch(self.read_line);
+            let is_wide = len > Channel::MAX_PAYLOAD;
+            let payload =
+                if is_wide { self.theirs.bay(position) } else { line.wrapping_add(lead(len)) };
             // SAFETY: the frame was just checked to lie in the ring or its bay.
             return Some(unsafe { (header_at(line), Span::from_raw(payload, len)) });
         }

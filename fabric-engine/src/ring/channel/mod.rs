@@ -42,7 +42,7 @@ const LEAD: usize = 32;
 /// The most payload in a short frame, which takes one line.
 const SHORT: usize = LINE - LEAD;
 /// Frames of up to this size come in bursts, as short ones do.
-const FEW_LINES: usize = 4 * LINE;
+const FEW_LINES: usize = 8 * LINE;
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -86,12 +86,18 @@ impl Half {
     /// The ring space that a frame takes, if it can be that long.
     fn footprint(self, payload_len: usize) -> Option<usize> {
         if payload_len <= Channel::MAX_PAYLOAD {
-            Some((LEAD + payload_len).next_multiple_of(LINE))
+            Some((lead(payload_len) + payload_len).next_multiple_of(LINE))
         } else {
             (payload_len <= Channel::MAX_WIDE_PAYLOAD && !self.bays.is_null())
                 .then_some(PORTION as usize)
         }
     }
+}
+
+/// The bytes before a payload that lies in the ring. A long one starts on a line, which copies faster.
+#[inline(always)]
+fn lead(payload_len: usize) -> usize {
+    if (1024..=RING / 4 - LINE).contains(&payload_len) { LINE } else { LEAD }
 }
 
 /// One end of a pair of rings.
@@ -314,7 +320,7 @@ impl Channel {
         let is_wide = len > Self::MAX_PAYLOAD;
         Self::write(
             line,
-            if is_wide { self.ours.bay(position) } else { line.wrapping_add(LEAD) },
+            if is_wide { self.ours.bay(position) } else { line.wrapping_add(lead(len)) },
             frame,
         );
         self.fence_if_across_bus();
@@ -324,13 +330,19 @@ impl Channel {
             self.rhythm.review(position);
             (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
         } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer() {
-            // The next answer is likely to be as long. The reader watches its first line.
+            // The next answer is likely to be as long. The reader watches its first line. The fence
+            // keeps these misses from getting ahead of the mark's.
+            fence(SeqCst);
             (end..end + size as u64)
                 .step_by(LINE)
                 .skip(1)
                 .for_each(|line| prefetch::claim(self.line(self.ours, line)));
         }
-        self.rhythm.spoke(if size > LINE { Spoke::AtLength } else { Spoke::Briefly });
+        self.rhythm.spoke(match size {
+            LINE => Spoke::Briefly,
+            ..=FEW_LINES => Spoke::InFewLines,
+            _ => Spoke::AtLength,
+        });
         let lap_end = end - end % RING as u64 + LAP as u64;
         let clear = lap_end.min(self.write_limit - RESERVE as u64).min(self.rhythm.sample_end());
         self.clear_until = if self.is_across_bus || end < self.payload_until { 0 } else { clear };
@@ -344,7 +356,8 @@ impl Channel {
         unsafe {
             let body = payload.add(frame.prefix.len());
             // The reader is watching the first line, and would take it back if that were written first.
-            let (front, back) = (frame.body.take(SHORT), frame.body.skip(SHORT));
+            let shared = if payload == line.add(LEAD) { SHORT } else { 0 };
+            let (front, back) = (frame.body.take(shared), frame.body.skip(shared));
             match frame.handling.caching {
                 Caching::Usual => back.copy_to_raw(body.add(front.len())),
                 Caching::Bypass => uncached::copy(back, body.add(front.len())),
@@ -391,7 +404,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn look_ahead(&self) {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        if self.rhythm.awaits_answer() {
+        if self.rhythm.awaits_short_answer() {
             prefetch::fetch(self.read_line.wrapping_add(LINE));
         }
     }

@@ -192,7 +192,7 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let mark = (len(), 0..=1usize).prop_map(|(len, over)| {
-        Step::Mark((len + over) as u32, (LEAD + len + over).div_ceil(LINE))
+        Step::Mark((len + over) as u32, (lead(len + over) + len + over).div_ceil(LINE))
     });
     let wide = Step::Mark(Channel::MAX_WIDE_PAYLOAD as u32, PORTION as usize / LINE);
     prop_oneof![
