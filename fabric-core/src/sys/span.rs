@@ -9,6 +9,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::racing;
 use crate::provider::OsContext;
 
+/// Past this glibc turns to `rep movsb`. On AMD's cores that is slow to start on another core's lines,
+/// and several times slower unless both sides are aligned alike.
+const PIECE: usize = 2048;
+
 /// Borrowed bytes that someone else may be changing, so they can only be copied.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -78,7 +82,11 @@ impl<'a> Span<'a> {
         unsafe {
             if self.len > racing::SHORT {
                 std::hint::cold_path();
-                self.copy_long(to);
+                if self.len <= PIECE && self.start != to {
+                    racing::copy(self.start, to, self.len)
+                } else {
+                    self.copy_long(to)
+                }
             } else {
                 racing::copy_short(self.start, to, self.len);
             }
@@ -89,9 +97,6 @@ impl<'a> Span<'a> {
     /// As for [`copy_to_raw`](Self::copy_to_raw).
     #[inline(never)]
     unsafe fn copy_long(self, to: *mut u8) {
-        // Past this glibc turns to `rep movsb`. On AMD's cores that is slow to start on another core's
-        // lines, and several times slower unless both sides are aligned alike.
-        const PIECE: usize = 2048;
         const WORTH_STARTING: usize = 3072;
         let distance = self.start.addr().abs_diff(to.addr());
         let is_awkward = self.len < WORTH_STARTING || !distance.is_multiple_of(32);

@@ -87,7 +87,11 @@ impl<T: Transport> EndpointHandle<T> {
     /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
     #[inline(always)]
     fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked = self.shared.monitor.lock_if_favoured().filter(|_| !message.post.more)?;
+        if message.post.more || !endpoint::may_hurry(message) {
+            cold_path();
+            return None;
+        }
+        let mut locked = self.shared.monitor.lock_if_favoured()?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
@@ -115,10 +119,19 @@ impl<T: Transport> EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Refused { error: Error::Forked, message }.into());
         }
-        let more_follows = message.post.more;
-        self.post(more_follows, |endpoint, cx, transport| {
-            Ok(endpoint.send(cx, transport, message, !more_follows)?)
-        })
+        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let handling = Handling { is_last: !more_follows, ..Handling::default() };
+        match endpoint.emit(cx, transport, &message, handling) {
+            Some(emitted) => endpoint.end_send(cx, transport.shape(), emitted, message),
+            None => {
+                let queued = endpoint.queue_message(cx, transport, message);
+                end_post(locked, more_follows);
+                return Ok(queued?);
+            }
+        }
+        end_post(locked, more_follows);
+        Ok(())
     }
 
     /// Takes a receive that found no vacancy, most likely because its message is here.
@@ -224,10 +237,13 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         }
     }
 
-    fn inject(&self, message: Message<&[u8]>) -> Result<()> {
+    fn inject(&self, mut message: Message<&[u8]>) -> Result<()> {
         match self.emit(&message) {
             Some(emitted) => self.end_send(emitted, message.silent()),
-            None => self.lock_and_send(message.silent()),
+            None => {
+                message.post.silent = true;
+                self.lock_and_send(message)
+            }
         }
     }
 

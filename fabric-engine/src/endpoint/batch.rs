@@ -19,7 +19,11 @@ impl Endpoint {
         loop {
             self.send_run(cx, transport, batch);
             let Some(message) = batch.pop_front() else { return Ok(()) };
-            if let Err(Refused { error, message }) = self.send(cx, transport, message, false) {
+            if let Some(emitted) = self.emit(cx, transport, &message, Handling::default()) {
+                self.end_send(cx, transport.shape(), emitted, message);
+            } else if let Err(Refused { error, message }) =
+                self.queue_message(cx, transport, message)
+            {
                 batch.push_front(message);
                 return Err(error);
             }

@@ -25,6 +25,7 @@ pub(crate) trait Payload: Into<Buffer> {
 impl Payload for Buffer {
     const IS_BORROWED: bool = false;
 
+    #[inline(always)]
     fn size(&self) -> usize {
         self.len()
     }
@@ -38,6 +39,7 @@ impl Payload for Buffer {
 impl Payload for &[u8] {
     const IS_BORROWED: bool = true;
 
+    #[inline(always)]
     fn size(&self) -> usize {
         self.len()
     }
@@ -70,28 +72,17 @@ impl From<Refused<Buffer>> for Failure {
 #[must_use]
 pub(crate) struct Emitted(PeerPtr);
 
+/// Whether a message is short enough to be [hurried](Handling::is_hurried).
+#[inline(always)]
+pub(crate) fn may_hurry(message: &Message<impl Payload>) -> bool {
+    message.payload.size() <= eager::SHORT
+}
+
 pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }
 
 impl Endpoint {
-    /// Sends a message now if its peer's budget covers it, and otherwise queues it.
-    /// `is_last` says that no other will come before the next flush.
-    #[inline(always)]
-    pub fn send<P: Payload>(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-        message: Message<P>,
-        is_last: bool,
-    ) -> Result<(), Refused<P>> {
-        match self.emit(cx, transport, &message, Handling { is_last, ..Handling::default() }) {
-            Some(emitted) => self.end_send(cx, transport.shape(), emitted, message),
-            None => self.queue_message(cx, transport, message)?,
-        }
-        Ok(())
-    }
-
     /// Sends a message's frame if nothing holds it up, and otherwise changes nothing.
     #[inline(always)]
     pub fn emit(
@@ -104,8 +95,7 @@ impl Endpoint {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
         let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
-        let longest = if handling.is_hurried { eager::SHORT } else { shape.max_eager };
-        let has_gone = bytes.len() <= longest
+        let has_gone = if handling.is_hurried { may_hurry(message) } else { bytes.len() <= shape.max_eager }
 && if peer.has_budget(cost) {
                 self.sender.backpressure(&cx.queues, None).is_none()
             } else {
@@ -139,8 +129,9 @@ impl Endpoint {
         }
     }
 
+    /// Accepts a message that could not be [emitted](Self::emit), or refuses it.
     #[inline(never)]
-    fn queue_message<P: Payload>(
+    pub fn queue_message<P: Payload>(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,

@@ -76,6 +76,10 @@ impl Rhythm {
         }
     }
 
+    pub fn is_burst(&self) -> bool {
+        self.is_burst
+    }
+
     pub fn sample_end(&self) -> u64 {
         self.sample_end
     }

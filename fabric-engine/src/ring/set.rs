@@ -162,18 +162,25 @@ impl Ring {
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
         loop {
-            if channel.has_short_frame() {
-                deliver_run(carrier, sink, link, channel);
+            if channel.has_space_to_give() {
+                let Some(left) = portions.checked_sub(1) else { break };
+                portions = left;
+                channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
             }
-            if let Some((header, payload)) = channel.next_frame() {
-                channel.is_corrupt |= !carrier.deliver(sink, link, header, payload);
-                continue;
+            match channel.look() {
+                Found::Nothing => break,
+                Found::Short(frame) => {
+                    channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
+                    deliver_run(carrier, sink, link, channel);
+                }
+                Found::Other => {
+                    if let Some((header, payload)) = channel.take_frame() {
+                        channel.is_corrupt |= !carrier.deliver(sink, link, header, payload);
+                    } else if channel.is_corrupt {
+                        break;
+                    }
+                }
             }
-            if !channel.has_space_to_give() || portions == 0 {
-                break;
-            }
-            portions -= 1;
-            channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
         }
         channel.heard();
         self.blocked |= self.channel.is_corrupt;
@@ -351,7 +358,9 @@ impl Rings {
         if !ring.open().is_some_and(|channel| channel.push(frame)) {
             return self.block(link);
         }
-        ring.owe_flush(&mut self.unflushed);
+        if !handling.is_last || ring.channel.may_need_bell() {
+            ring.owe_flush(&mut self.unflushed);
+        }
         true
     }
 

@@ -30,11 +30,6 @@ impl Channel {
         self.calm_down();
     }
 
-    #[inline(always)]
-    pub(in crate::ring) fn has_short_frame(&self) -> bool {
-        self.next_line().1 <= SHORT as u64
-    }
-
     /// Takes the next frame if it is short, and taking it is all that the reader has to do.
     #[inline(always)]
     pub(in crate::ring) fn look(&mut self) -> Found<'_> {
@@ -49,33 +44,29 @@ impl Channel {
         Found::Short(ShortFrame { line, len: len as usize, ring: PhantomData })
     }
 
-    /// The next frame, unless there is none, or space to [give back](Self::give_back) first.
-    /// Its payload stays in the ring until then.
+    /// Takes any frame, or steps over a mark that wraps. The payload stays in the ring until space is
+    /// [given back](Self::give_back).
     #[inline(always)]
-    pub(in crate::ring) fn next_frame(&mut self) -> Option<(FrameHeader, Span<'_>)> {
-        while !self.has_space_to_give() {
-            let (position, (line, len)) = (self.read, self.next_line());
-            let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
-
-            if len == WRAP {
-                self.skip(RING - at);
-                continue;
-            }
-            let len = len as usize;
-            let Some(size) = self.theirs.footprint(len).filter(|size| at + size <= RING) else {
-                self.is_corrupt = true;
-                break;
-            };
-            self.skip(size);
-            // The look at the next mark then has no miss to wait for.
-            prefetch::fetch(self.read_line);
-            let is_wide = len > Channel::MAX_PAYLOAD;
-            let payload =
-                if is_wide { self.theirs.bay(position) } else { line.wrapping_add(lead(len)) };
-            // SAFETY: the frame was just checked to lie in the ring or its bay.
-            return Some(unsafe { (header_at(line), Span::from_raw(payload, len)) });
+    pub(in crate::ring) fn take_frame(&mut self) -> Option<(FrameHeader, Span<'_>)> {
+        let (position, (line, len)) = (self.read, self.next_line());
+        let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
+        if len == WRAP {
+            self.skip(RING - at);
+            return None;
         }
-        None
+        let len = len as usize;
+        let Some(size) = self.theirs.footprint(len).filter(|size| at + size <= RING) else {
+            self.is_corrupt = true;
+            return None;
+        };
+        self.skip(size);
+        // The look at the next mark then has no miss to wait for.
+        prefetch::fetch(self.read_line);
+        let is_wide = len > Channel::MAX_PAYLOAD;
+        let payload =
+            if is_wide { self.theirs.bay(position) } else { line.wrapping_add(lead(len)) };
+        // SAFETY: the frame was just checked to lie in the ring or its bay.
+        Some(unsafe { (header_at(line), Span::from_raw(payload, len)) })
     }
 }
 
@@ -94,7 +85,7 @@ unsafe fn header_at(line: *const u8) -> FrameHeader {
 pub(in crate::ring) enum Found<'a> {
     Nothing,
     Short(ShortFrame<'a>),
-    /// A mark that is left for [`next_frame`](Channel::next_frame).
+    /// A mark that is left for [`take_frame`](Channel::take_frame).
     Other,
 }
 

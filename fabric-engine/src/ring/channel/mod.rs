@@ -328,7 +328,9 @@ impl Channel {
         self.write_line = self.line(self.ours, end);
         if size <= FEW_LINES {
             self.rhythm.review(position);
-            (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
+            if self.rhythm.is_burst() {
+                (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
+            }
         } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer() {
             // The next answer is likely to be as long. The reader watches its first line. The fence
             // keeps these misses from getting ahead of the mark's.
@@ -366,7 +368,9 @@ impl Channel {
                 line.cast::<u64>().add(1 + index).write_volatile(word);
             }
             front.copy_to_raw(body);
-            Span::from(frame.prefix).copy_to_raw(payload);
+            if !frame.prefix.is_empty() {
+                Span::from(frame.prefix).copy_to_raw(payload);
+            }
         }
     }
 
@@ -426,7 +430,7 @@ impl Channel {
         self.read
     }
 
-    /// Whether a portion has been read, after which [`next_frame`](Self::next_frame) stops.
+    /// Whether a portion has been read, after which its space must be [given back](Self::give_back).
     #[inline(always)]
     pub(super) fn has_space_to_give(&self) -> bool {
         self.read - self.published >= PORTION
@@ -450,6 +454,12 @@ impl Channel {
     #[inline(always)]
     pub(super) fn is_reader_listening(&self) -> bool {
         self.theirs().wants_frames.0.is_awaited()
+    }
+
+    /// The same, after any frame.
+    #[inline(always)]
+    pub(super) fn may_need_bell(&self) -> bool {
+        self.is_across_bus || self.is_reader_listening()
     }
 
     /// How the peer must be woken for the frames pushed so far, if it must.

@@ -30,19 +30,19 @@ fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
 
 fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {
     let mut frames = Vec::new();
-    for _ in 0..Channel::PORTIONS {
-        loop {
-            let (header, payload) = match channel.look() {
-                Found::Short(frame) => (frame.header(), frame.payload().to_vec()),
-                _ => match channel.next_frame() {
-                    Some((header, payload)) => (header, payload.to_vec()),
-                    None => break,
-                },
-            };
-            frames.push((header.0[2], payload));
+    loop {
+        if channel.has_space_to_give() {
+            channel.give_back();
         }
-        channel.give_back();
+        let frame = match channel.look() {
+            Found::Nothing => break,
+            Found::Short(frame) => Some((frame.header(), frame.payload())),
+            Found::Other => channel.take_frame(),
+        };
+        frames.extend(frame.map(|(header, payload)| (header.0[2], payload.to_vec())));
+        assert!(!channel.is_corrupt);
     }
+    channel.give_back();
     assert!(!channel.audit());
     frames
 }
@@ -85,7 +85,7 @@ fn old_payload_is_never_taken_for_a_mark() {
 fn an_impossible_length_is_corruption() {
     let (writer, mut reader) = pair();
     writer.mark_at(writer.ours, 0).store(mark(0, Channel::MAX_WIDE_PAYLOAD as u32 + 1), Release);
-    assert!(reader.next_frame().is_none() && reader.is_corrupt);
+    assert!(reader.take_frame().is_none() && reader.is_corrupt);
 }
 
 /// Notes what polling finds. It copies each payload, so that one out of bounds would fault.
