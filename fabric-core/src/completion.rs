@@ -251,7 +251,8 @@ impl Completion {
     /// Copies a message to its buffer, as [`Buffer::try_write`] does.
     #[inline(always)]
     pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
-        self.owned.buffer.as_mut().is_some_and(|buffer| buffer.try_write(bytes))
+        let Some(buffer) = &mut self.owned.buffer else { return false };
+ buffer.try_write(bytes)
     }
 
     /// Gives a new entry its buffer.

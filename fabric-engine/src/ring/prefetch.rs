@@ -21,12 +21,12 @@ const SAMPLE_TIME: Duration = Duration::from_micros(128);
 /// Who spoke last on a channel.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Spoke {
-    #[default]
-    Peer,
     /// This side, in one line.
     Briefly,
     InFewLines,
     AtLength,
+    #[default]
+    Peer,
 }
 
 #[derive(Default)]
