@@ -97,7 +97,7 @@ impl<'a> Span<'a> {
     /// As for [`copy_to_raw`](Self::copy_to_raw).
     #[inline(never)]
     unsafe fn copy_long(self, to: *mut u8) {
-        const WORTH_STARTING: usize = 3072;
+        const WORTH_STARTING: usize = 6 << 10;
         let distance = self.start.addr().abs_diff(to.addr());
         let is_awkward = self.len < WORTH_STARTING || !distance.is_multiple_of(32);
         let piece = if is_awkward && distance >= self.len { PIECE } else { self.len };
