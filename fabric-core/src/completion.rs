@@ -252,7 +252,7 @@ impl Completion {
     #[inline(always)]
     pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
         let Some(buffer) = &mut self.owned.buffer else { return false };
- buffer.try_write(bytes)
+        buffer.try_write(bytes)
     }
 
     /// Gives a new entry its buffer.

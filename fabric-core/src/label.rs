@@ -109,6 +109,6 @@ impl Filter {
     pub fn admits(&self, label: Label, sender: Option<PeerId>) -> bool {
         (self.tag ^ label.tag) & self.mask == 0
             && self.tagged == u32::from(label.present & Label::TAG)
-            && (self.source.is_none() || PeerId::same(self.source, sender))
+            && (self.source.is_none() || PeerId::word(self.source) == PeerId::word(sender))
     }
 }

@@ -30,11 +30,11 @@ impl PeerId {
         (index < Self::CAPACITY).then(|| Self::new(index, 0))
     }
 
-    /// Whether two optional ids are equal. `==` takes three branches to tell.
+    /// An optional id as one word, which is quicker to compare and to hash.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn same(one: Option<Self>, other: Option<Self>) -> bool {
-        one.map_or(0, |id| id.0.get()) == other.map_or(0, |id| id.0.get())
+    pub fn word(id: Option<Self>) -> u32 {
+        id.map_or(0, |id| id.0.get())
     }
 
     /// The dense index: 0 for the first peer inserted, 1 for the next.

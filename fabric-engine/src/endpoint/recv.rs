@@ -61,7 +61,8 @@ impl Receiver {
             match receive.land(envelope.len, &cx.pool) {
                 Ok(landing) => {
                     if receive.is_spent() {
-                        self.posted.remove(place);
+                        // It owns nothing now, and saying so spares a check.
+                        mem::forget(self.posted.remove(place));
                     }
                     return Some(landing);
                 }

@@ -30,27 +30,34 @@ struct Mask {
 /// All that a [`Mask`] shows of a message. A filter takes those whose bucket equals its own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Bucket {
-    tag: Option<u64>,
-    source: Option<PeerId>,
+    tag: u64,
+    /// The source, and whether there is a tag, as one word to hash.
+    rest: u64,
 }
 
 impl Mask {
-    #[inline]
+    #[inline(always)]
     fn of(filter: &Filter) -> Self {
         Self { ignored: filter.ignored(), names_source: filter.source.is_some() }
     }
 
     /// `None` for a stranger's message, if only known senders' can match.
-    #[inline]
+    #[inline(always)]
     fn bucket(self, label: Label, sender: Option<PeerId>) -> Option<Bucket> {
         let source = if self.names_source { Some(sender?) } else { None };
-        Some(Bucket { tag: label.tag().map(|tag| tag & !self.ignored), source })
+        Some(Bucket::new(label.tag(), self.ignored, source))
     }
 }
 
 impl Bucket {
-    #[inline]
+    #[inline(always)]
+    fn new(tag: Option<u64>, ignored: u64, source: Option<PeerId>) -> Self {
+        let rest = u64::from(PeerId::word(source)) << 1 | u64::from(tag.is_some());
+        Self { tag: tag.unwrap_or_default() & !ignored, rest }
+    }
+
+    #[inline(always)]
     fn of(filter: &Filter) -> Self {
-        Self { tag: filter.tag().map(|tag| tag & !filter.ignored()), source: filter.source }
+        Self::new(filter.tag(), filter.ignored(), filter.source)
     }
 }

@@ -76,18 +76,23 @@ impl<R: Cancellable> PostedQueue<R> {
     /// The oldest receive that takes such a message.
     #[inline(always)]
     pub fn find(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
-        if self.is_empty() { None } else { self.search(label.tag(), sender) }
+        if self.is_empty() { None } else { self.search(label, sender) }
     }
 
-    #[inline(never)]
-    fn search(&mut self, tag: Option<u64>, sender: Option<PeerId>) -> Option<Place> {
-        let label = Label::new(tag, None);
+    #[inline(always)]
+    fn search(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
         loop {
-            let front = |(mask, _): &(Mask, usize)| {
-                self.buckets.front(&(mask.ignored, mask.bucket(label, sender)?))
-            };
-            let fronts = self.masks.iter().filter_map(front);
-            if let Some(index) = fronts.min_by_key(|index| self.indexed[*index].sequence) {
+            let mut oldest: Option<usize> = None;
+            for (mask, _) in &self.masks {
+                let Some(bucket) = mask.bucket(label, sender) else { continue };
+                let Some(index) = self.buckets.front(&(mask.ignored, bucket)) else { continue };
+                if oldest
+                    .is_none_or(|other| self.indexed[index].sequence < self.indexed[other].sequence)
+                {
+                    oldest = Some(index);
+                }
+            }
+            if let Some(index) = oldest {
                 return Some(Place::Indexed(index));
             }
             if self.fresh.front_mut()?.0.admits(label, sender) {
@@ -97,6 +102,7 @@ impl<R: Cancellable> PostedQueue<R> {
         }
     }
 
+    #[inline(never)]
     fn index(&mut self) {
         while let Some((filter, receive)) = self.fresh.pop_front() {
             self.sequence += 1;
@@ -128,14 +134,16 @@ impl<R: Cancellable> PostedQueue<R> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn remove_indexed(&mut self, index: usize) -> (Filter, R) {
         let Entry { filter, receive, .. } = self.indexed.remove(index);
         let mask = Mask::of(&filter);
-        self.masks.retain_mut(|(known, users)| {
-            *users -= usize::from(*known == mask);
-            *users > 0
-        });
+        if let Some(rank) = self.masks.iter().position(|(known, _)| *known == mask) {
+            self.masks[rank].1 -= 1;
+            if self.masks[rank].1 == 0 {
+                self.masks.swap_remove(rank);
+            }
+        }
         self.buckets.remove((mask.ignored, Bucket::of(&filter)), index);
         self.by_context.remove(|| receive.context(), index);
         self.by_source.remove(|| filter.source, index);

@@ -25,6 +25,8 @@ pub(crate) trait Arrived {
 struct Table {
     mask: Mask,
     buckets: KeyedLists<Bucket>,
+    /// The sequence number when it was last searched.
+    used_at: u64,
 }
 
 impl Table {
@@ -114,12 +116,13 @@ impl<M: Arrived> UnexpectedQueue<M> {
             Some(rank) => self.tables[..=rank].rotate_right(1),
             None => self.make_table(mask),
         }
+        self.tables[0].used_at = self.sequence;
         &self.tables[0].buckets
     }
 
     #[cold]
     fn make_table(&mut self, mask: Mask) {
-        let mut table = Table { mask, buckets: KeyedLists::default() };
+        let mut table = Table { mask, buckets: KeyedLists::default(), used_at: 0 };
         let mut all: Vec<_> = self.indexed.iter().collect();
         all.sort_unstable_by_key(|(_, (sequence, _))| *sequence);
         all.into_iter().for_each(|(index, (_, message))| table.push(message, index));
@@ -128,6 +131,9 @@ impl<M: Arrived> UnexpectedQueue<M> {
     }
 
     fn index(&mut self) {
+        // A table that has cost more since its last search than making it again would is dropped.
+        let worth = self.indexed.len() as u64 + MOST_TABLES as u64;
+        self.tables.pop_if(|stalest| self.sequence - stalest.used_at > worth);
         while let Some(message) = self.fresh.pop_front() {
             self.sequence += 1;
             let index = self.indexed.insert((self.sequence, message));

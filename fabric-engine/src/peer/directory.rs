@@ -77,7 +77,7 @@ impl Directory {
     #[inline(always)]
     pub fn route(&self, id: Option<PeerId>) -> Option<PeerPtr> {
         let (known, peer) = (*self.routes.get(route_index(id))?)?;
-        PeerId::same(known, id).then_some(peer)
+        (PeerId::word(known) == PeerId::word(id)).then_some(peer)
     }
 
     pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {

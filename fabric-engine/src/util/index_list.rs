@@ -26,9 +26,10 @@ impl<M> Default for Neighbours<M> {
 
 impl<M: Member> Neighbours<M> {
     /// Puts `member` just before `behind`. If that is itself, it starts a circle.
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, member: M, behind: M) {
         if self.0.len() <= member.index() {
+            std::hint::cold_path();
             self.0.resize(member.index() + 1, (member, member));
         }
         self.0[member.index()].0 = member;
