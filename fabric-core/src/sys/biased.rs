@@ -38,6 +38,7 @@ struct History {
 }
 
 /// A mutex that is almost free for a thread that has it to itself.
+#[repr(C)]
 pub struct BiasedLock<T> {
     /// The seat of the latest favourite. It and the favour change only under the mutex.
     latest: AtomicPtr<Seat>,

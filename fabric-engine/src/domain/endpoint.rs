@@ -87,11 +87,7 @@ impl<T: Transport> EndpointHandle<T> {
     /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
     #[inline(always)]
     fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        if message.post.more || !endpoint::may_hurry(message) {
-            cold_path();
-            return None;
-        }
-        let mut locked = self.shared.monitor.lock_if_favoured()?;
+        let mut locked = self.shared.monitor.lock_if_favoured().filter(|_| !message.post.more)?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
@@ -137,11 +133,10 @@ impl<T: Transport> EndpointHandle<T> {
     /// Takes a receive that found no vacancy, most likely because its message is here.
     #[cold]
     #[inline(never)]
-    fn recv_late(
-        &self,
-        mut locked: Locked<'_, Worker<T>>,
-        receive: Receive,
-    ) -> Result<(), Failure> {
+    fn recv_late(&self, receive: Receive) -> Result<(), Failure> {
+        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
+            return self.lock_and_recv(receive);
+        };
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         if !endpoint.admits_to_head(cx, &receive) {
             drop(locked);
@@ -262,16 +257,15 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
-        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
-            return self.lock_and_recv(receive);
-        };
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let Some(vacancy) = endpoint.vacancy(cx, transport.shape(), &receive) else {
-            return self.recv_late(locked, receive);
-        };
-        vacancy.post(receive);
-        end_post(locked, false);
-        Ok(())
+        if let Some(mut locked) = self.shared.monitor.lock_if_favoured() {
+            let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+            if let Some(vacancy) = endpoint.vacancy(cx, transport.shape(), &receive) {
+                vacancy.post(receive);
+                end_post(locked, false);
+                return Ok(());
+            }
+        }
+        self.recv_late(receive)
     }
 
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()> {

@@ -16,7 +16,7 @@ use selvedge_core::provider::{Origin, spawn_without_signals};
 use selvedge_core::{Error, ObjectId, Result};
 
 use crate::transport::Transport;
-use crate::util::Word;
+use crate::util::{SharedRef, Word};
 use crate::worker::{Driven, Monitor, Pace, Worker};
 
 /// A spinning wait reads the clock this often.
@@ -42,7 +42,7 @@ struct Progress<T: Transport> {
 struct Shared<T: Transport> {
     // Declared first, so that the progress thread has gone by the time that the worker does.
     progress: Arc<Progress<T>>,
-    monitor: Arc<Monitor<Worker<T>>>,
+    monitor: SharedRef<Monitor<Worker<T>>>,
     serial: u64,
     origin: Origin,
     spin: Duration,

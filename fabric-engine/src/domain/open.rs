@@ -36,7 +36,7 @@ pub fn open_domain<T: Transport>(
         let monitor = Arc::new(Monitor::new(Worker::new(transport, router), wait_set));
         Progress { monitor, thread: Mutex::new(ProgressThread::Unstarted), origin }
     });
-    let monitor = progress.monitor.clone();
+    let monitor = progress.monitor.clone().into();
     let shared = Shared { progress, monitor, serial, origin, spin: options.spin };
     if options.automatic_progress {
         shared.progress.start()?;

@@ -97,6 +97,7 @@ impl PostedRecv {
     #[inline(always)]
     pub fn land_at_once(&mut self, len: usize, pool: &Pool) -> Option<Landing> {
         let buffer = match &mut self.target {
+            _ if self.silent => return None,
             Target::Single(buffer) => buffer.take()?,
             Target::Pooled(cap) => {
                 let buffer = pool.alloc_at_once(len.min(*cap))?;
@@ -105,7 +106,7 @@ impl PostedRecv {
             }
             Target::Multi(_) => return None,
         };
-        Some(self.landing(buffer, None))
+        Some(Landing { buffer, context: self.context, silent: false, turn: None })
     }
 
     /// Makes room in any case, unless the pool is full for now.
@@ -121,12 +122,7 @@ impl PostedRecv {
                 piece
             }
         };
-        Ok(self.landing(buffer, turn))
-    }
-
-    #[inline(always)]
-    fn landing(&self, buffer: Buffer, turn: Option<Turn>) -> Landing {
-        Landing { buffer, context: self.context, silent: self.silent, turn }
+        Ok(Landing { buffer, context: self.context, silent: self.silent, turn })
     }
 }
 

@@ -27,7 +27,7 @@ use rustc_hash::FxHashMap;
 use selvedge_core::{
     Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, Result, Statistics,
 };
-pub(crate) use send::{Emitted, Payload, Refused, may_hurry};
+pub(crate) use send::{Emitted, Payload, Refused};
 use sender::Sender;
 pub(crate) use unexpected::Spot;
 

@@ -72,12 +72,6 @@ impl From<Refused<Buffer>> for Failure {
 #[must_use]
 pub(crate) struct Emitted(PeerPtr);
 
-/// Whether a message is short enough to be [hurried](Handling::is_hurried).
-#[inline(always)]
-pub(crate) fn may_hurry(message: &Message<impl Payload>) -> bool {
-    message.payload.size() <= eager::SHORT
-}
-
 pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }
@@ -95,7 +89,8 @@ impl Endpoint {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
         let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
-        let has_gone = if handling.is_hurried { may_hurry(message) } else { bytes.len() <= shape.max_eager }
+        let longest = if handling.is_hurried { eager::SHORT } else { shape.max_eager };
+        let has_gone = bytes.len() <= longest
 && if peer.has_budget(cost) {
                 self.sender.backpressure(&cx.queues, None).is_none()
             } else {

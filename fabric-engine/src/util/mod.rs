@@ -6,6 +6,7 @@ mod index_list;
 mod keyed_lists;
 mod keys;
 mod one_or_more;
+mod shared_ref;
 mod stable_map;
 
 pub(crate) use batch::take_run;
@@ -17,4 +18,5 @@ pub(crate) use keys::{
     Word,
 };
 pub(crate) use one_or_more::OneOrMore;
+pub(crate) use shared_ref::SharedRef;
 pub(crate) use stable_map::{SlotPtr, StableMap};

@@ -60,6 +60,8 @@ struct Inner<S> {
     stopping: bool,
 }
 
+// With the lock first, a guard and its monitor take one register.
+#[repr(C)]
 pub(crate) struct Monitor<S> {
     inner: Mutex<Inner<S>>,
     wait_set: WaitSet,
