@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::hint::{black_box, cold_path};
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use selvedge_core::{
 use super::Shared;
 use crate::endpoint::{self, Bindings, Context, Emitted, EndpointPtr, Payload, Refused, Spot};
 use crate::transport::{Direction, Transport};
-use crate::util::EndpointKey;
+use crate::util::{EndpointKey, reload};
 use crate::wire::Handling;
 use crate::worker::{Locked, Worker};
 
@@ -224,8 +224,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn send(&self, mut message: Message) -> Result<(), Failure> {
         match self.emit(&message) {
             Some(emitted) => {
-                // Reading the message again costs less than keeping its parts in registers.
-                black_box(&mut message);
+                reload(&mut message);
                 self.end_send(emitted, message)
             }
             None => self.lock_and_send(message),

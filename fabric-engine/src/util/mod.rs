@@ -6,6 +6,7 @@ mod index_list;
 mod keyed_lists;
 mod keys;
 mod one_or_more;
+mod reload;
 mod shared_ref;
 mod stable_map;
 
@@ -18,5 +19,6 @@ pub(crate) use keys::{
     Word,
 };
 pub(crate) use one_or_more::OneOrMore;
+pub(crate) use reload::reload;
 pub(crate) use shared_ref::SharedRef;
 pub(crate) use stable_map::{SlotPtr, StableMap};
