@@ -89,3 +89,50 @@ fn a_folder_holds_fresh_shm_addresses() {
     let socket = Path::new(endpoint.address().location());
     assert!(socket.exists() && socket.parent() == Some(folder.path()), "{socket:?}");
 }
+
+/// A program's own queue type, which names a queue without keeping it.
+struct Unowned(selvedge::ObjectId);
+
+impl selvedge::WaitObject for Unowned {
+    fn wait_fd(&self) -> selvedge::Result<WaitFd> {
+        Err(Error::Closed)
+    }
+}
+
+impl CompletionQueue for Unowned {
+    fn id(&self) -> selvedge::ObjectId {
+        self.0
+    }
+    fn read(&self, _: &mut Vec<Completion>, _: usize) -> selvedge::Result<usize> {
+        Err(Error::Closed)
+    }
+    fn wait(
+        &self,
+        _: &mut Vec<Completion>,
+        _: usize,
+        _: Option<Duration>,
+    ) -> selvedge::Result<usize> {
+        Err(Error::Closed)
+    }
+    fn push(&self, _: u64) -> selvedge::Result<()> {
+        Err(Error::Closed)
+    }
+}
+
+#[test]
+fn an_endpoint_keeps_its_queue_even_if_a_wrapper_does_not() {
+    let domain = open(&Hints::new().provider("shm")).unwrap();
+    let queue = domain.completion_queue(2).unwrap();
+    let unowned: Arc<dyn CompletionQueue> = Arc::new(Unowned(queue.id()));
+    let endpoint = domain.endpoint(EndpointOptions::new(&unowned)).unwrap();
+    drop(queue);
+    for context in 0..2 {
+        endpoint.recv(Receive::pooled(8).context(context)).unwrap();
+        assert!(endpoint.cancel(context).unwrap());
+    }
+    let refusal = endpoint.recv(Receive::pooled(8)).unwrap_err();
+    assert_eq!(refusal.error, Error::WouldBlock(Backpressure::QueueSize(2)));
+    drop(endpoint);
+    let error = domain.endpoint(EndpointOptions::new(&unowned)).unwrap_err();
+    assert_eq!(error.to_string(), "the completion queue has been dropped");
+}

@@ -112,11 +112,14 @@ impl<T> BiasedLock<T> {
         }
         history.run = if history.thread == thread { history.run + 1 } else { 1 };
         history.thread = thread;
-        if history.run < history.run_needed || !can_fence_others() {
+        if history.run < history.run_needed {
             return false;
         }
         history.run = 0;
-        let Some(seat) = history.seat_of(thread) else { return false };
+        let Some(seat) = can_fence_others().then(|| history.seat_of(thread)).flatten() else {
+            history.run_needed = LONGEST_RUN;
+            return false;
+        };
         seat.thread.store(thread + INSIDE, Relaxed);
         seat.is_favoured.store(true, Relaxed);
         self.latest.store(ptr::from_ref(seat).cast_mut(), Release);

@@ -8,7 +8,7 @@ use super::biased::Seat;
 use super::process::Origin;
 
 /// With so many in use, a thread that has none uses the mutex.
-const SEATS: usize = 1024;
+const SEATS: usize = 8192;
 
 /// On cache lines of its own, even where lines are fetched in pairs.
 #[repr(align(128))]

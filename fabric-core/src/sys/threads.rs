@@ -14,7 +14,7 @@ use super::biased::Seat;
 pub(super) use super::seats::OwnedSeat;
 
 /// So many locks in a row earn a lock's first favour.
-pub(super) const FIRST_RUN: u32 = 128;
+pub(super) const FIRST_RUN: u32 = 4;
 
 pub(super) struct RawMutex(parking_lot::RawMutex);
 

@@ -4,7 +4,7 @@
 mod biased;
 mod threads;
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use biased::BiasedLock;
 
@@ -13,7 +13,8 @@ fn contend(own: usize, others: &'static [usize]) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        let lock = Arc::new(BiasedLock::new(0));
+        // Loom runs its threads on this one.
+        let lock = Rc::new(BiasedLock::new(0));
         drop(lock.lock());
         assert!(lock.lock_if_favoured().is_some());
         let count = |lock: &BiasedLock<usize>, times| (0..times).for_each(|_| *lock.lock() += 1);

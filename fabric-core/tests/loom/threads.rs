@@ -43,7 +43,7 @@ impl RawMutex {
 
     pub fn lock(&self) {
         // SAFETY: a lock does not move while it is held, and the guard is dropped before the mutex.
-        let guard = unsafe { &*(&raw const self.mutex) }.lock().unwrap();
+        let guard = unsafe { &*std::ptr::from_ref(&self.mutex) }.lock().unwrap();
         self.guard.replace(Some(guard));
     }
 

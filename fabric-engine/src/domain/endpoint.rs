@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::hint::cold_path;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,19 +9,19 @@ use selvedge_core::{
 };
 
 use super::Shared;
-use crate::endpoint::{self, Bindings, Context, Emitted, EndpointPtr, Payload, Refused, Spot};
+use super::posts::end_post;
+use crate::endpoint::{self, Bindings, Context, EndpointPtr};
 use crate::transport::{Direction, Transport};
 use crate::util::{EndpointKey, reload};
-use crate::wire::Handling;
-use crate::worker::{Locked, Worker};
+use crate::worker::Worker;
 
 /// How long dropping an endpoint waits for its sends.
 const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct EndpointHandle<T: Transport> {
-    shared: Shared<T>,
+    pub(super) shared: Shared<T>,
     key: EndpointKey,
-    ptr: EndpointPtr,
+    pub(super) ptr: EndpointPtr,
     address: Address,
     peers: Arc<dyn AddressVector>,
     /// Keeps the queues and counters alive.
@@ -59,20 +59,6 @@ impl<T: Transport> EndpointHandle<T> {
         Ok(Self { shared: shared.clone(), key, ptr, address, peers, _options: options })
     }
 
-    /// Runs a post under the lock. The caller has checked the origin.
-    #[inline(always)]
-    fn post<R>(
-        &self,
-        more_follows: bool,
-        body: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> R,
-    ) -> R {
-        let mut locked = self.shared.monitor.lock();
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let result = body(endpoint, cx, transport);
-        end_post(locked, more_follows);
-        result
-    }
-
     /// Runs any other call under the lock.
     fn act<R>(
         &self,
@@ -81,95 +67,6 @@ impl<T: Transport> EndpointHandle<T> {
         self.shared.act(|worker| {
             let (endpoint, cx, transport) = worker.endpoint(self.ptr);
             body(endpoint, cx, transport)
-        })
-    }
-
-    /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
-    #[inline(always)]
-    fn emit(&self, message: &Message<impl Payload>) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked = self.shared.monitor.lock_if_favoured().filter(|_| !message.post.more)?;
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
-        let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
-            cold_path();
-            return None;
-        };
-        Some((locked, emitted))
-    }
-
-    #[inline(always)]
-    fn end_send<E>(
-        &self,
-        (mut locked, emitted): (Locked<'_, Worker<T>>, Emitted),
-        message: Message<impl Payload>,
-    ) -> Result<(), E> {
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        endpoint.end_send(cx, transport.shape(), emitted, message);
-        end_post(locked, false);
-        Ok(())
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn lock_and_send<P: Payload, E: From<Refused<P>>>(&self, message: Message<P>) -> Result<(), E> {
-        if self.shared.origin.is_inherited() {
-            return Err(Refused { error: Error::Forked, message }.into());
-        }
-        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let handling = Handling { is_last: !more_follows, ..Handling::default() };
-        match endpoint.emit(cx, transport, &message, handling) {
-            Some(emitted) => endpoint.end_send(cx, transport.shape(), emitted, message),
-            None => {
-                let queued = endpoint.queue_message(cx, transport, message);
-                end_post(locked, more_follows);
-                return Ok(queued?);
-            }
-        }
-        end_post(locked, more_follows);
-        Ok(())
-    }
-
-    /// Takes a receive that found no vacancy, most likely because its message is here.
-    #[cold]
-    #[inline(never)]
-    fn recv_late(&self, receive: Receive) -> Result<(), Failure> {
-        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
-            return self.lock_and_recv(receive);
-        };
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        if !endpoint.admits_to_head(cx, &receive) {
-            drop(locked);
-            return self.lock_and_recv(receive);
-        }
-        endpoint.recv(cx, transport, receive, Some(Spot::HEAD));
-        end_post(locked, false);
-        Ok(())
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn lock_and_recv(&self, receive: Receive) -> Result<(), Failure> {
-        if self.shared.origin.is_inherited() {
-            return Err(Failure::new(Error::Forked, receive.into_buffer()));
-        }
-        self.post(false, |endpoint, cx, transport| {
-            match endpoint.admit_recv(cx, transport, &receive) {
-                Ok(found) => {
-                    endpoint.recv(cx, transport, receive, found);
-                    Ok(())
-                }
-                Err(error) => Err(Failure::new(error, receive.into_buffer())),
-            }
-        })
-    }
-
-    fn rma(&self, rma: Rma, direction: Direction) -> Result<(), Failure> {
-        if self.shared.origin.is_inherited() {
-            return Err(Failure::new(Error::Forked, rma.buffer));
-        }
-        self.post(rma.post.more, |endpoint, cx, transport| {
-            endpoint.rma(cx, transport, rma, direction)
         })
     }
 
@@ -190,21 +87,6 @@ impl<T: Transport> EndpointHandle<T> {
             let (endpoint, cx, transport) = worker.endpoint(self.ptr);
             finish(endpoint, cx, transport)
         })
-    }
-}
-
-/// Ties up what a post has left, and unlocks.
-#[inline(always)]
-fn end_post<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
-    #[cold]
-    #[inline(never)]
-    fn tie_up<T: Transport>(mut locked: Locked<'_, Worker<T>>, more_follows: bool) {
-        locked.state().after_post(more_follows);
-        locked.release();
-    }
-    if locked.state().has_loose_ends() {
-        cold_path();
-        tie_up(locked, more_follows);
     }
 }
 

@@ -3,6 +3,7 @@
 mod endpoint;
 mod open;
 mod peers;
+mod posts;
 mod queues;
 
 use std::mem::{self, ManuallyDrop};

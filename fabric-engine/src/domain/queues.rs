@@ -127,7 +127,7 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
 
 impl<T: Transport> Drop for CompletionsHandle<T> {
     fn drop(&mut self) {
-        let _ = self.shared.with(|worker| worker.queues().close_completions(self.key));
+        let _ = self.shared.with(|worker| worker.queues().let_go(self.ptr));
     }
 }
 

@@ -7,7 +7,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{EndpointType, Error, Label};
 
 use super::delivery::Envelope;
-use super::recv::Receiver;
+use super::receiver::Receiver;
 use super::{Context, Endpoint};
 use crate::peer::{PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};

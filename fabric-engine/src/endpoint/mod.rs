@@ -6,8 +6,10 @@ mod connect;
 mod context;
 mod counters;
 mod delivery;
+mod landing;
 mod peek;
 mod pump;
+mod receiver;
 mod recv;
 mod remote;
 mod rendezvous;
@@ -20,7 +22,7 @@ mod unexpected;
 pub(crate) use context::Context;
 use counters::Counters;
 use delivery::Delivery;
-use recv::Receiver;
+use receiver::Receiver;
 pub(crate) use rendezvous::{Headway, PULL_BURST};
 use room::Room;
 use rustc_hash::FxHashMap;
@@ -113,7 +115,7 @@ impl Endpoint {
         (address, lane): (Address, Option<Lane>),
         options: &EndpointOptions,
         bindings: &Bindings,
-        queues: &Queues,
+        queues: &mut Queues,
     ) -> Self {
         let remote = [Counted::RemoteReads, Counted::RemoteWrites];
         Self {

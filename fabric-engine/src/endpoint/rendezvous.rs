@@ -6,7 +6,8 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Buffer, Error};
 use slotmap::SlotMap;
 
-use super::delivery::{Envelope, Landing};
+use super::delivery::Envelope;
+use super::landing::Landing;
 use super::{Context, Endpoint};
 use crate::proto::race::Record;
 use crate::proto::rndv::{RndvRecv, Rts, UNASKED};

@@ -59,11 +59,11 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub fn new(options: &EndpointOptions, bindings: &Bindings, queues: &Queues) -> Self {
+    pub fn new(options: &EndpointOptions, bindings: &Bindings, queues: &mut Queues) -> Self {
         let classes = [Counted::Sends, Counted::Reads, Counted::Writes];
         Self {
             ops: Ops::default(),
-            queue: queues.ptr(bindings.send_queue),
+            queue: queues.hold(bindings.send_queue),
             counters: Counters::of(&bindings.counters, &classes),
             send_depth: options.send_depth,
             peer_depth: options.peer_depth,

@@ -195,6 +195,11 @@ impl Endpoint {
         unsent
     }
 
+    /// Lets go of its queues, and returns any that nobody else holds.
+    pub fn leave_queues(&self, queues: &mut Queues) -> [Option<Box<Completions>>; 2] {
+        [self.sender.queue, self.receiver.delivery.queue].map(|queue| queues.let_go(queue))
+    }
+
     /// Closes with no count, and returns a queue of the entries that this would have made, to be
     /// dropped outside the lock.
     pub fn abandon(
@@ -202,12 +207,12 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
     ) -> Option<Box<Completions>> {
-        let ((key, bin), own) =
+        let ((_, bin), own) =
             (cx.queues.open_completions(1), (self.sender.queue, self.receiver.delivery.queue));
         (self.sender.counters, self.receiver.delivery.counters) = Default::default();
         (self.sender.queue, self.receiver.delivery.queue) = (bin, bin);
         self.finish_close(cx, transport);
         (self.sender.queue, self.receiver.delivery.queue) = own;
-        cx.queues.close_completions(key)
+        cx.queues.let_go(bin)
     }
 }

@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, Claim, EndpointType, Error, Filter, Label, PeerId, Result};
 
-use super::delivery::{Envelope, Landing};
-use super::recv::Receiver;
+use super::delivery::Envelope;
+use super::landing::Landing;
+use super::receiver::Receiver;
 use super::{Context, Endpoint};
 use crate::matching::{Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;

@@ -266,9 +266,9 @@ impl Peer {
         body: Span<'_>,
         handling: Handling,
     ) -> bool {
-        // Short messages use little credit, so that seldom has to go back in a frame of its own.
-        let (link, grant) =
-            (self.link(), if handling.is_hurried { None } else { self.credits.grant() });
+        // Where a frame costs no call to the system, credit is cheaper to return in one of its own.
+        let is_bare = handling.is_hurried && !transport.shape().settles_later;
+        let (link, grant) = (self.link(), if is_bare { None } else { self.credits.grant() });
         let is_sent = frame.encode(
             grant.unwrap_or_default(),
             body,

@@ -3,7 +3,12 @@
 use selvedge_core::provider::{ExactQueue, Readiness, Slot};
 use selvedge_core::{Backpressure, Completion, CompletionKind, Result, WaitFd};
 
+use crate::util::QueueKey;
+
 pub(crate) struct Completions {
+    pub(super) key: QueueKey,
+    /// Its handle, and the endpoints that complete on it.
+    pub(super) holders: usize,
     entries: ExactQueue<Completion>,
     size: usize,
     /// Unread room entries. They don't count, or they could crowd out the retries that they invite.
@@ -17,9 +22,19 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
-    pub(super) fn new(size: usize) -> Self {
+    pub(super) fn new(key: QueueKey, size: usize) -> Self {
         let (entries, room_entries, failures, has_fd) = Default::default();
-        Self { entries, size, room_entries, failures, has_fd, full_at: size, is_plain: true }
+        Self {
+            key,
+            holders: 0,
+            entries,
+            size,
+            room_entries,
+            failures,
+            has_fd,
+            full_at: size,
+            is_plain: true,
+        }
     }
 
     /// Follows every change but a success's coming and a trade.

@@ -66,8 +66,7 @@ pub(crate) struct Queues {
 
 impl Default for Queues {
     fn default() -> Self {
-        // SAFETY: its pointers go to a queue's handle, whose drop removes the queue, and to this worker's
-        // endpoints, which keep that handle alive.
+        // SAFETY: only a holder is given a pointer, and a queue stays until each has let go.
         let completions = unsafe { StableMap::new() };
         let (events, counters, changes, drops) = Default::default();
         Self { completions, events, counters, changes, drops }
@@ -124,18 +123,32 @@ impl Queues {
         (!self.drops.is_empty()).then(|| mem::take(&mut self.drops))
     }
 
+    /// Makes a queue, which the caller holds.
     pub fn open_completions(&mut self, size: usize) -> (QueueKey, QueuePtr) {
-        let key = self.completions.insert_with(|_, _| Completions::new(size));
-        (key, self.ptr(key))
+        let key = self.completions.insert_with(|key, _| Completions::new(key, size));
+        (key, self.hold(key))
     }
 
-    pub fn ptr(&self, key: QueueKey) -> QueuePtr {
+    pub fn is_open(&self, key: QueueKey) -> bool {
+        self.completions.find(key).is_some()
+    }
+
+    /// Keeps an open queue until it is [let go](Self::let_go).
+    pub fn hold(&mut self, key: QueueKey) -> QueuePtr {
+        self.completions[key].holders += 1;
         self.completions.ptr(key)
     }
 
-    /// Returns the queue, whose unread entries must be dropped outside the lock.
-    pub fn close_completions(&mut self, key: QueueKey) -> Option<Box<Completions>> {
-        self.completions[key].readiness().settle(false);
+    /// The last holder gets the queue, whose unread entries must be dropped outside the lock.
+    pub fn let_go(&mut self, ptr: QueuePtr) -> Option<Box<Completions>> {
+        let queue = &mut self.completions[ptr];
+        queue.holders -= 1;
+        if queue.holders > 0 {
+            return None;
+        }
+        queue.readiness().settle(false);
+        self.changes.touched.retain(|waitable| *waitable != Waitable::Completions(ptr));
+        let key = queue.key;
         self.completions.remove(key)
     }
 

@@ -2,6 +2,7 @@
 
 mod channel;
 mod doorbell;
+mod link;
 mod prefetch;
 mod set;
 mod uncached;
@@ -11,4 +12,5 @@ use std::sync::atomic::{AtomicU32, fence};
 
 pub use channel::{Channel, Side};
 pub use doorbell::Bell;
-pub use set::{Carrier, Deaths, Rings};
+pub use link::Carrier;
+pub use set::{Deaths, Rings};

@@ -56,6 +56,11 @@ impl<T: Transport> Worker<T> {
     ) -> Result<(EndpointKey, EndpointPtr)> {
         self.check_type(kind)?;
         Endpoint::check_options(options)?;
+        // A program's own queue type may give the id of one that it has dropped.
+        if ![bindings.send_queue, bindings.recv_queue].iter().all(|key| self.queues().is_open(*key))
+        {
+            return Err(Error::invalid("the completion queue has been dropped"));
+        }
         let bound = |(address, lane)| (address, Some(lane));
         let (address, lane) = match (beside, kind, &options.address) {
             (Some((host, number)), EndpointType::Rdm, None) => {
@@ -75,7 +80,14 @@ impl<T: Transport> Worker<T> {
         tracing::debug!(%address, %kind, "endpoint opened");
         let router = &mut self.router;
         let key = router.endpoints.insert_with(|key, ptr| {
-            Endpoint::new((key, ptr), kind, (address, lane), options, bindings, &router.cx.queues)
+            Endpoint::new(
+                (key, ptr),
+                kind,
+                (address, lane),
+                options,
+                bindings,
+                &mut router.cx.queues,
+            )
         });
         let ptr = router.endpoints.ptr(key);
 
@@ -124,12 +136,11 @@ impl<T: Transport> Worker<T> {
         self.router.endpoints[key].lane().into_iter().for_each(|lane| self.close_lane(lane));
     }
 
-    /// Returns the endpoint, which is closed and must be dropped outside the lock.
-    pub fn remove_endpoint(&mut self, key: EndpointKey) -> Option<Box<Endpoint>> {
-        self.router
-            .endpoints
-            .remove(key)
-            .inspect(|endpoint| self.router.index.remove(key, endpoint))
+    /// Removes a closed endpoint. What it returns must be dropped outside the lock.
+    pub fn remove_endpoint(&mut self, key: EndpointKey) -> Option<impl Sized + use<T>> {
+        let endpoint = self.router.endpoints.remove(key)?;
+        self.router.index.remove(key, &endpoint);
+        Some((endpoint.leave_queues(self.queues()), endpoint))
     }
 
     /// Whether peers' accesses must all pass through the engine, to be counted.

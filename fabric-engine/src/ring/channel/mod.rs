@@ -9,21 +9,20 @@
 #![allow(unsafe_code)]
 
 mod audit;
-mod frames;
+mod reader;
 #[cfg(test)]
 mod tests;
+mod writer;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-pub(super) use frames::{Found, ShortFrame};
-use selvedge_core::provider::{Mapping, Span, fence_bus};
+pub(super) use reader::{Found, ShortFrame};
+use selvedge_core::provider::{Mapping, fence_bus};
 use selvedge_core::{Error, Memory, Result};
 
-use super::doorbell::{Bell, Doorbell};
-use super::prefetch::{self, Rhythm, Spoke};
-use super::uncached;
-use crate::wire::{Caching, Outgoing};
+use super::doorbell::Doorbell;
+use super::prefetch::Rhythm;
 
 pub(super) const LINE: usize = 64;
 const RING: usize = 64 << 10;
@@ -41,8 +40,7 @@ const CONTROL: usize = 4096;
 const LEAD: usize = 32;
 /// The most payload in a short frame, which takes one line.
 const SHORT: usize = LINE - LEAD;
-/// Frames of up to this size come in bursts, as short ones do.
-const FEW_LINES: usize = 8 * LINE;
+
 /// The length of a mark that sends the reader back to the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -119,7 +117,6 @@ pub struct Channel {
     payload_until: u64,
     /// Before this position, a short frame needs none of those checks, and no fence across a bus.
     clear_until: u64,
-
     rhythm: Rhythm,
     read: u64,
     /// The line at `read`.
@@ -228,7 +225,6 @@ impl Channel {
             wanted: 0,
             payload_until: 0,
             clear_until: 0,
-
             rhythm: Rhythm::default(),
             read: 0,
             read_line: theirs.ring,
@@ -267,225 +263,11 @@ impl Channel {
         unsafe { AtomicU64::from_ptr(self.line(side, position).cast()) }
     }
 
-    /// Whether [`push_short`](Self::push_short) takes the frame.
-    #[inline(always)]
-    pub(super) fn is_clear_for(&self, frame: &Outgoing<'_>) -> bool {
-        frame.payload_len() <= SHORT && self.written < self.clear_until && !self.seems_closed()
-    }
-
-    /// Copies in a frame that the ring is clear for.
-    #[inline(always)]
-    pub(super) fn push_short(&mut self, frame: Outgoing<'_>) {
-        debug_assert!(frame.payload_len() <= SHORT && self.written < self.clear_until);
-        let (position, line) = (self.written, self.write_line);
-        Self::write(line, line.wrapping_add(LEAD), frame);
-        self.commit(line, position, frame.payload_len() as u32, LINE);
-        self.write_line = line.wrapping_add(LINE);
-        self.rhythm.spoke(Spoke::Briefly);
-        self.claim_ahead(position);
-    }
-
-    #[inline(always)]
-    fn claim_ahead(&self, position: u64) {
-        self.rhythm.wrote(|lead| self.line(self.ours, position + (lead * LINE) as u64));
-    }
-
-    /// Copies any frame in, or returns false if the ring is too full or the peer has closed.
-    ///
-    /// # Panics
-    /// If the payload is longer than any frame of this channel holds.
-    #[inline]
-    pub(super) fn push(&mut self, frame: Outgoing<'_>) -> bool {
-        let len = frame.payload_len();
-        let size =
-            self.ours.footprint(len).expect("the frame is no larger than the transport's shape");
-        let at = self.written as usize % RING;
-        let skipped = if at + size > LAP { RING - at } else { 0 };
-        let (position, end) =
-            (self.written + skipped as u64, self.written + (skipped + size) as u64);
-        let wanted = end + if frame.handling.is_answer { 0 } else { RESERVE as u64 };
-        if (wanted > self.write_limit && wanted > self.refresh_limit()) || self.seems_closed() {
-            self.wanted = wanted;
-            return false;
-        }
-        if skipped > 0 {
-            self.fence_if_across_bus();
-            self.commit(self.line(self.ours, self.written), self.written, WRAP, skipped);
-        }
-        if size > LINE {
-            self.payload_until = end + RING as u64;
-        }
-        self.vacate(end);
-        let line = self.line(self.ours, position);
-        let is_wide = len > Self::MAX_PAYLOAD;
-        Self::write(
-            line,
-            if is_wide { self.ours.bay(position) } else { line.wrapping_add(lead(len)) },
-            frame,
-        );
-        self.fence_if_across_bus();
-        self.commit(line, position, len as u32, size);
-        self.write_line = self.line(self.ours, end);
-        if size <= FEW_LINES {
-            self.rhythm.review(position);
-            if self.rhythm.is_burst() {
-                (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
-            }
-        } else if len <= Self::MAX_PAYLOAD && !self.rhythm.awaits_answer() {
-            // The next answer is likely to be as long. The reader watches its first line. The fence
-            // keeps these misses from getting ahead of the mark's.
-            fence(SeqCst);
-            (end..end + size as u64)
-                .step_by(LINE)
-                .skip(1)
-                .for_each(|line| prefetch::claim(self.line(self.ours, line)));
-        }
-        self.rhythm.spoke(match size {
-            LINE => Spoke::Briefly,
-            ..=FEW_LINES => Spoke::InFewLines,
-            _ => Spoke::AtLength,
-        });
-        let lap_end = end - end % RING as u64 + LAP as u64;
-        let clear = lap_end.min(self.write_limit - RESERVE as u64).min(self.rhythm.sample_end());
-        self.clear_until = if self.is_across_bus || end < self.payload_until { 0 } else { clear };
-        true
-    }
-
-    /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
-    #[inline(always)]
-    fn write(line: *mut u8, payload: *mut u8, frame: Outgoing<'_>) {
-        // SAFETY: the frame lies before the ring's end, or its payload in a bay, and the sources are readable.
-        unsafe {
-            let body = payload.add(frame.prefix.len());
-            // The reader is watching the first line, and would take it back if that were written first.
-            let shared = if payload == line.add(LEAD) { SHORT } else { 0 };
-            let (front, back) = (frame.body.take(shared), frame.body.skip(shared));
-            match frame.handling.caching {
-                Caching::Usual => back.copy_to_raw(body.add(front.len())),
-                Caching::Bypass => uncached::copy(back, body.add(front.len())),
-            }
-            for (index, word) in frame.header.0.into_iter().enumerate() {
-                line.cast::<u64>().add(1 + index).write_volatile(word);
-            }
-            front.copy_to_raw(body);
-            if !frame.prefix.is_empty() {
-                Span::from(frame.prefix).copy_to_raw(payload);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, line: *mut u8, position: u64, len: u32, size: usize) {
-        // SAFETY: a line is aligned, and in the ring.
-        unsafe { AtomicU64::from_ptr(line.cast()) }.store(mark(position, len), Release);
-        self.written = position + size as u64;
-    }
-
     #[inline(always)]
     fn fence_if_across_bus(&self) {
         if self.is_across_bus {
             fence_bus();
         }
-    }
-
-    fn refresh_limit(&mut self) -> u64 {
-        let consumed = self.theirs().consumed.0.load(Acquire).min(self.written);
-        self.write_limit = self.write_limit.max(consumed + RING as u64);
-        self.write_limit
-    }
-
-    /// Makes [`has_space`](Self::has_space) ask about any frame, rather than the one last refused.
-    pub(super) fn want_any_frame(&mut self) {
-        self.wanted = self.written + (RING / 2 + (RING - LAP) + RESERVE) as u64;
-    }
-
-    /// Whether the frame that was last refused would now fit.
-    pub(super) fn has_space(&mut self) -> bool {
-        self.wanted <= self.refresh_limit() && !self.seems_closed()
-    }
-
-    /// Starts to fetch what the look after the next will want.
-    #[inline(always)]
-    pub(super) fn look_ahead(&self) {
-        // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        if self.rhythm.awaits_short_answer() {
-            prefetch::fetch(self.read_line.wrapping_add(LINE));
-        }
-    }
-
-    /// Whether a frame waits.
-    #[inline(always)]
-    pub(super) fn has_frames(&self) -> bool {
-        is_mark_for(self.next_mark().load(Relaxed), self.read)
-    }
-
-    /// Notes that frames have been taken.
-    #[inline(always)]
-    pub(super) fn heard(&mut self) {
-        self.rhythm.heard(self.write_line);
-    }
-
-    /// How far this end has read.
-    pub(super) fn read(&self) -> u64 {
-        self.read
-    }
-
-    /// Whether a portion has been read, after which its space must be [given back](Self::give_back).
-    #[inline(always)]
-    pub(super) fn has_space_to_give(&self) -> bool {
-        self.read - self.published >= PORTION
-    }
-
-    fn calm_down(&mut self) {
-        let last_line = self.read | (RING - LINE) as u64;
-        self.calm_until = last_line.min(self.published + PORTION);
-    }
-
-    /// Gives drained space back. Returns how the peer must be woken, if it must.
-    pub(super) fn give_back(&mut self) -> Option<Bell> {
-        self.published = self.read;
-        self.calm_down();
-        self.ours().consumed.0.store(self.read, Release);
-        self.fence_if_across_bus();
-        self.theirs().wants_space.0.must_ring()
-    }
-
-    /// Whether [`must_wake_reader`](Self::must_wake_reader) has to be asked, after a short frame.
-    #[inline(always)]
-    pub(super) fn is_reader_listening(&self) -> bool {
-        self.theirs().wants_frames.0.is_awaited()
-    }
-
-    /// The same, after any frame.
-    #[inline(always)]
-    pub(super) fn may_need_bell(&self) -> bool {
-        self.is_across_bus || self.is_reader_listening()
-    }
-
-    /// How the peer must be woken for the frames pushed so far, if it must.
-    #[inline]
-    pub(super) fn must_wake_reader(&self) -> Option<Bell> {
-        self.fence_if_across_bus();
-        self.theirs().wants_frames.0.must_ring()
-    }
-
-    /// Asks to be woken by the next frame. Check [`has_frames`](Self::has_frames) afterwards.
-    pub(super) fn listen_for_frames(&mut self, bell: Bell) {
-        self.calm_until = 0;
-        self.ours().wants_frames.0.listen(bell);
-    }
-
-    /// Withdraws that request.
-    #[inline]
-    pub(super) fn stop_listening(&mut self) {
-        self.calm_down();
-        self.ours().wants_frames.0.ignore();
-    }
-
-    /// Asks to be woken when space comes back. Check [`has_space`](Self::has_space) afterwards.
-    pub(super) fn listen_for_space(&self, bell: Bell) {
-        self.ours().wants_space.0.listen(bell);
-        self.fence_if_across_bus();
     }
 
     /// Tells the peer that buffers offered to it may change from now on.

@@ -1,11 +1,14 @@
+use std::sync::atomic::Ordering::Release;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use selvedge_core::Address;
+use selvedge_core::provider::Span;
 
 use super::*;
-use crate::ring::{Carrier, Rings};
+use crate::ring::{Bell, Carrier, Rings};
 use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Ticket, sealed};
-use crate::wire::{FrameHeader, Handling};
+use crate::wire::{Caching, FrameHeader, Handling, Outgoing};
 
 fn pair() -> (Channel, Channel) {
     let (pages, fd) = Mapping::share("test", Channel::SIZE, true).unwrap();

@@ -3,17 +3,17 @@
 use std::hint::assert_unchecked;
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use selvedge_core::provider::Span;
 
-use super::{Channel, LEAD, LINE, RING, SHORT, WRAP, lead, marked_len};
-use crate::ring::prefetch;
+use super::{Channel, LEAD, LINE, PORTION, RING, SHORT, WRAP, is_mark_for, lead, marked_len};
+use crate::ring::{Bell, prefetch};
 use crate::wire::FrameHeader;
 
 impl Channel {
     #[inline(always)]
-    pub(super) fn next_mark(&self) -> &AtomicU64 {
+    fn next_mark(&self) -> &AtomicU64 {
         // SAFETY: a line is aligned, and in the ring.
         unsafe { AtomicU64::from_ptr(self.read_line.cast()) }
     }
@@ -28,6 +28,65 @@ impl Channel {
         self.read += size as u64;
         self.read_line = self.line(self.theirs, self.read);
         self.calm_down();
+    }
+
+    /// Starts to fetch what the look after the next will want.
+    #[inline(always)]
+    pub(in crate::ring) fn look_ahead(&self) {
+        // The writer's own prefetcher takes the next line along, and this has both misses overlap.
+        if self.rhythm.awaits_short_answer() {
+            prefetch::fetch(self.read_line.wrapping_add(LINE));
+        }
+    }
+
+    /// Whether a frame waits.
+    #[inline(always)]
+    pub(in crate::ring) fn has_frames(&self) -> bool {
+        is_mark_for(self.next_mark().load(Relaxed), self.read)
+    }
+
+    /// Notes that frames have been taken.
+    #[inline(always)]
+    pub(in crate::ring) fn heard(&mut self) {
+        self.rhythm.heard(self.write_line);
+    }
+
+    /// How far this end has read.
+    pub(in crate::ring) fn read(&self) -> u64 {
+        self.read
+    }
+
+    /// Whether a portion has been read, after which its space must be [given back](Self::give_back).
+    #[inline(always)]
+    pub(in crate::ring) fn has_space_to_give(&self) -> bool {
+        self.read - self.published >= PORTION
+    }
+
+    fn calm_down(&mut self) {
+        let last_line = self.read | (RING - LINE) as u64;
+        self.calm_until = last_line.min(self.published + PORTION);
+    }
+
+    /// Gives drained space back. Returns how the peer must be woken, if it must.
+    pub(in crate::ring) fn give_back(&mut self) -> Option<Bell> {
+        self.published = self.read;
+        self.calm_down();
+        self.ours().consumed.0.store(self.read, Release);
+        self.fence_if_across_bus();
+        self.theirs().wants_space.0.must_ring()
+    }
+
+    /// Asks to be woken by the next frame. Check [`has_frames`](Self::has_frames) afterwards.
+    pub(in crate::ring) fn listen_for_frames(&mut self, bell: Bell) {
+        self.calm_until = 0;
+        self.ours().wants_frames.0.listen(bell);
+    }
+
+    /// Withdraws that request.
+    #[inline]
+    pub(in crate::ring) fn stop_listening(&mut self) {
+        self.calm_down();
+        self.ours().wants_frames.0.ignore();
     }
 
     /// Takes the next frame if it is short, and taking it is all that the reader has to do.

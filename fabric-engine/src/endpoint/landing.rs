@@ -1,0 +1,125 @@
+//! Where a matched message goes. The kinds of receive differ only here.
+
+use std::mem;
+use std::sync::Arc;
+
+use selvedge_core::provider::{Carver, Pool};
+use selvedge_core::{Buffer, Destination, Error};
+
+use crate::matching::Cancellable;
+
+/// Held by a multi-receive and by each of its unfinished messages. The last holder's entry is last.
+pub(super) type Turn = Arc<()>;
+
+struct Multi {
+    carver: Carver,
+    min_free: usize,
+    turn: Turn,
+}
+
+enum Target {
+    /// With no buffer, it has taken its last message.
+    Single(Option<Buffer>),
+    Multi(Box<Multi>),
+    Pooled(usize),
+}
+
+impl Target {
+    #[cold]
+    fn multi(buffer: Buffer, min_free: usize) -> Self {
+        let (carver, turn) = (Carver::new(buffer), Turn::default());
+        Self::Multi(Box::new(Multi { carver, min_free: min_free.max(1), turn }))
+    }
+}
+
+/// A receive that can take a message.
+pub(super) struct PostedRecv {
+    target: Target,
+    context: u64,
+    silent: bool,
+}
+
+impl Cancellable for PostedRecv {
+    fn context(&self) -> u64 {
+        self.context
+    }
+}
+
+/// Where one matched message goes.
+pub(super) struct Landing {
+    pub buffer: Buffer,
+    pub context: u64,
+    pub silent: bool,
+    pub turn: Option<Turn>,
+}
+
+impl PostedRecv {
+    #[inline(always)]
+    pub fn new(destination: Destination, context: u64, silent: bool) -> Self {
+        let target = match destination {
+            Destination::Single(buffer) => Target::Single(Some(buffer)),
+            Destination::Pooled(cap) => Target::Pooled(cap),
+            Destination::Multi(buffer, min_free) => Target::multi(buffer, min_free),
+        };
+        Self { target, context, silent }
+    }
+
+    #[inline(always)]
+    pub fn is_spent(&self) -> bool {
+        matches!(self.target, Target::Single(None))
+    }
+
+    /// Makes room for a message of `len` bytes, if that takes no more than a buffer which is at hand.
+    #[inline(always)]
+    pub fn land_at_once(&mut self, len: usize, pool: &Pool) -> Option<Landing> {
+        let buffer = match &mut self.target {
+            _ if self.silent => return None,
+            Target::Single(buffer) => buffer.take()?,
+            Target::Pooled(cap) => {
+                let buffer = pool.alloc_at_once(len.min(*cap))?;
+                mem::forget(mem::replace(&mut self.target, Target::Single(None)));
+                buffer
+            }
+            Target::Multi(_) => return None,
+        };
+        Some(Landing { buffer, context: self.context, silent: false, turn: None })
+    }
+
+    /// Its buffer and its turn, once it will take no more.
+    pub fn give_up(self) -> (Option<Buffer>, Option<Turn>) {
+        match self.target {
+            Target::Single(buffer) => (buffer, None),
+            Target::Multi(multi) => (Some(multi.carver.finish()), Some(multi.turn)),
+            Target::Pooled(_) => (None, None),
+        }
+    }
+
+    /// Makes room in any case, unless the pool is full for now.
+    pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Box<Error>> {
+        let (buffer, turn) = match mem::replace(&mut self.target, Target::Single(None)) {
+            Target::Single(buffer) => (buffer.expect("a spent receive is no longer posted"), None),
+            Target::Pooled(cap) => (pool.alloc(len.min(cap)).or_else(make_do)?, None),
+            Target::Multi(mut multi) => {
+                let piece = (multi.carver.cut(len), Some(multi.turn.clone()));
+                if multi.carver.remaining() >= multi.min_free {
+                    self.target = Target::Multi(multi);
+                }
+                piece
+            }
+        };
+        Ok(Landing { buffer, context: self.context, silent: self.silent, turn })
+    }
+}
+
+/// Keeping a message that no pool buffer could ever hold would fail every later receive.
+#[cold]
+fn make_do(error: Error) -> Result<Buffer, Box<Error>> {
+    match error {
+        Error::PoolExhausted { len, cap, .. }
+            if len.checked_next_power_of_two().is_none_or(|size| size > cap) =>
+        {
+            Ok(Buffer::zeroed(0))
+        }
+        error => Err(Box::new(error)),
+    }
+}
