@@ -31,7 +31,7 @@ impl<T: Transport> CompletionsHandle<T> {
             return self.lock_and_read(entries, max, take);
         };
         let worker = locked.state();
-        if worker.poll_for(&self.ptr)
+        if worker.poll()
             && let Some(count) = worker.queues().take_plain(self.ptr, entries, max)
         {
             return Ok(count.into());
@@ -50,7 +50,7 @@ impl<T: Transport> CompletionsHandle<T> {
     ) -> Result<R> {
         self.shared.origin.check()?;
         let mut locked = self.shared.monitor.lock();
-        locked.state().poll_for(&self.ptr);
+        locked.state().poll();
         Ok(self.finish_read(locked, entries, max, take))
     }
 

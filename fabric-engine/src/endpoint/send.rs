@@ -89,7 +89,8 @@ impl Endpoint {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
         let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
-        let longest = if handling.is_hurried { eager::SHORT } else { shape.max_eager };
+        let longest =
+            if handling.is_hurried { eager::SHORT.min(shape.max_eager) } else { shape.max_eager };
         let has_gone = bytes.len() <= longest
 && if peer.has_budget(cost) {
                 self.sender.backpressure(&cx.queues, None).is_none()

@@ -121,7 +121,8 @@ impl Endpoint {
         }
         self.release_rivals(cx, key);
         self.notify_if_closing(&mut cx.queues);
-        self.receiver.unexpected.orphan(key, &self.peers[key].address, error);
+        let address = &self.peers[key].address;
+        self.receiver.unexpected.orphan(key, address, &self.peers.at(address), error);
         self.room.forget_writer(key);
         self.peers.remove(key);
     }

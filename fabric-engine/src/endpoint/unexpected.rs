@@ -41,6 +41,12 @@ impl Origin {
     }
 }
 
+/// All the origins of one sender's messages, given the peers at its address. Revising only some would
+/// change their order.
+fn origins(address: &Address, peers: &[PeerKey]) -> Vec<Origin> {
+    peers.iter().copied().map(Origin::Peer).chain([Origin::Departed(address.clone())]).collect()
+}
+
 pub(super) struct UnexpectedMsg {
     pub envelope: Envelope,
     pub origin: Origin,
@@ -167,9 +173,7 @@ impl Unexpected {
 
     /// Relabels messages when their sender enters or leaves the address vector.
     pub fn rename_sender(&mut self, address: &Address, peers: &[PeerKey], id: Option<PeerId>) {
-        let living = peers.iter().copied().map(Origin::Peer);
-        let origins: Vec<_> = living.chain([Origin::Departed(address.clone())]).collect();
-        self.revise(&origins, |message| {
+        self.revise(&origins(address, peers), |message| {
             message.envelope.sender = id;
             true
         });
@@ -177,9 +181,13 @@ impl Unexpected {
 
     /// Cuts messages loose from a peer that has gone. An RTS is dropped, unless that would hide a
     /// gap before a later message, or it was claimed: then it stays to fail its receive.
-    pub fn orphan(&mut self, peer: PeerKey, address: &Address, error: &Error) {
+    /// `peers` are all that have its address.
+    pub fn orphan(&mut self, peer: PeerKey, address: &Address, peers: &[PeerKey], error: &Error) {
         let (mut later_survives, mut newly_capped) = (false, 0);
-        self.revise(&[Origin::Peer(peer)], |message| {
+        self.revise(&origins(address, peers), |message| {
+            if message.origin != Origin::Peer(peer) {
+                return true;
+            }
             message.origin = Origin::Departed(address.clone());
             if !message.is_eager() {
                 message.body = Body::Lost(Box::new(error.clone()));

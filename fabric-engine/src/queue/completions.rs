@@ -55,12 +55,6 @@ impl Completions {
         !self.entries.is_empty()
     }
 
-    /// Whether any entry came after the last read.
-    #[inline(always)]
-    pub fn has_newer(&self) -> bool {
-        self.entries.newer_len() > 0
-    }
-
     #[inline(always)]
     pub(super) fn has_fd(&self) -> bool {
         self.has_fd

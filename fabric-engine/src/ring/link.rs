@@ -155,9 +155,11 @@ impl Ring {
         let mut portions = Channel::PORTIONS + 1;
         loop {
             if channel.has_space_to_give() {
-                let Some(left) = portions.checked_sub(1) else { break };
-                portions = left;
                 channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
+                portions -= 1;
+                if portions == 0 {
+                    break;
+                }
             }
             match channel.look() {
                 Found::Nothing => break,

@@ -5,6 +5,7 @@ mod fifo;
 mod index_list;
 mod keyed_lists;
 mod keys;
+mod moment;
 mod one_or_more;
 mod reload;
 mod shared_ref;
@@ -18,6 +19,7 @@ pub(crate) use keys::{
     CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey, VectorKey,
     Word,
 };
+pub(crate) use moment::Moment;
 pub(crate) use one_or_more::OneOrMore;
 pub(crate) use reload::reload;
 pub(crate) use shared_ref::SharedRef;

@@ -18,7 +18,7 @@ pub(crate) use router::Router;
 pub(crate) use sync::WaitSet;
 
 use crate::endpoint::{Context, Endpoint, EndpointPtr};
-use crate::queue::{DeferredDrops, QueuePtr, Queues};
+use crate::queue::{DeferredDrops, Queues};
 use crate::transport::{Rest, Transport};
 
 pub(crate) struct Worker<T> {
@@ -83,13 +83,11 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Takes what is cheap to find, for a reader of `queue`. Unless it returns true, the poll has to be
-    /// [finished](Self::finish_poll).
+    /// Takes what is cheap to find. Unless it returns true, the poll has to be [finished](Self::finish_poll).
     #[inline(always)]
-    pub fn poll_for(&mut self, queue: &QueuePtr) -> bool {
+    pub fn poll(&mut self) -> bool {
         let is_busy = self.transport.poll(&mut self.router);
-        let is_fruitful = is_busy || self.queues().completions(*queue).has_newer();
-        !self.pacing.is_tick_due(is_fruitful) && !self.has_loose_ends()
+        !self.pacing.is_tick_due(is_busy) && !self.has_loose_ends()
     }
 
     /// Takes what is not cheap to find if it is time to, and sends what the news called for.

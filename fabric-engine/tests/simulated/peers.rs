@@ -1,9 +1,9 @@
 //! Which links and endpoints a change of peer reaches.
 
-use selvedge_core::{EndpointOptions, EndpointType, Error, Receive};
+use selvedge_core::{EndpointOptions, EndpointType, Error, Peek, Receive};
 use selvedge_engine::Transport;
 
-use crate::forger::hello;
+use crate::forger::{Kind, hello};
 use crate::link::Network;
 
 #[test]
@@ -46,4 +46,30 @@ fn removing_a_peer_reaches_just_the_endpoints_that_share_its_vector() {
     queue.read(&mut ended, 8).unwrap();
     assert!(ended.iter().all(|entry| matches!(entry.error(), Some(Error::PeerGone { .. }))));
     assert_eq!(ended.iter().map(|entry| entry.context()).collect::<Vec<_>>(), [0, 1]);
+}
+
+#[test]
+fn a_senders_messages_keep_their_order_when_the_first_of_its_links_ends() {
+    let network = Network::new(false);
+    let (domain, mut peer) = (network.domain(), network.host());
+    let queue = domain.completion_queue(8).unwrap();
+    let endpoint = domain.endpoint(EndpointOptions::new(&queue)).unwrap();
+    let read = || (0..5).for_each(|_| assert_eq!(queue.read(&mut Vec::new(), 8).unwrap(), 0));
+    let (_, address) = peer.bind(None).unwrap();
+    let source = endpoint.peers().insert(&address).unwrap();
+    let links = [b"first", b"later"].map(|body| {
+        let link = peer.connect(None, endpoint.address()).unwrap();
+        peer.put(link, hello(EndpointType::Rdm, &address, 1));
+        peer.put(link, Kind::Eager.frame(0, &[0, 0], body));
+        read();
+        link
+    });
+    // A miss has the messages indexed by their sender.
+    assert!(endpoint.peek(Peek::new().tag(1).from(source)).unwrap().is_none());
+    peer.close(links[0]);
+    read();
+    for expected in [b"first", b"later"] {
+        endpoint.recv(Receive::pooled(8).from(source)).unwrap();
+        assert_eq!(queue.next(None).unwrap().unwrap().bytes(), expected);
+    }
 }

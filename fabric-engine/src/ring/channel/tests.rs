@@ -178,6 +178,28 @@ fn garbage_is_found_before_a_sleep_and_in_a_parked_ring() {
     assert_eq!(found.corrupt, [LinkId(5)]);
 }
 
+/// Writes as fast as it is read, for so many frames.
+struct Refill(Channel, usize);
+
+impl Carrier for Refill {
+    fn ring_bell(&mut self, _: LinkId, _: Bell) {}
+
+    fn deliver(&mut self, _: &mut impl Sink, _: LinkId, _: FrameHeader, _: Span<'_>) -> bool {
+        self.1 -= usize::from(self.1 > 0 && push(&mut self.0, 0, &[0; Channel::MAX_PAYLOAD]));
+        true
+    }
+}
+
+#[test]
+fn a_poll_that_is_cut_short_leaves_no_space_to_give_back() {
+    for frames in 0..3 * Channel::PORTIONS {
+        let (mut rings, mut peers) = rings(1);
+        assert!(push(&mut peers[0], 0, &[]));
+        rings.poll(&mut Findings::default(), &mut Refill(peers.remove(0), frames));
+        assert!(!rings.channel(LinkId(0)).unwrap().has_space_to_give(), "after {frames}");
+    }
+}
+
 fn len() -> impl Strategy<Value = usize> {
     let (narrow, wide) = (Channel::MAX_PAYLOAD, Channel::MAX_WIDE_PAYLOAD);
     prop_oneof![0..=LINE, 0..=narrow, narrow - 1..narrow + 2, Just(wide)]
