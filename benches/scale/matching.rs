@@ -92,7 +92,10 @@ pub fn run(is_posted: bool, key: Key, depth: u64, count: u64) -> Result<()> {
         } else {
             receive(number, spare.take().unwrap_or_else(|| Buffer::zeroed(8)))?;
         }
-        ensure!(queue.read(&mut entries, 1)? == 1, "nothing matched");
+        // A link that has been idle is parked, and its next message takes some reads to find.
+        while queue.read(&mut entries, 1)? == 0 {
+            ensure!(key == Key::Sources, "nothing matched");
+        }
         ensure!(entries[0].tag() == Some(key.parts(number).1), "the wrong message matched");
         spare = entries[0].take_buffer();
         entries.clear();
