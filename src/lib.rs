@@ -34,12 +34,12 @@ pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};
 pub use selvedge_core::{
     Access, AccessFault, Address, AddressVector, Atomic, AtomicOp, Backpressure, Buffer, Candidate,
-    Capabilities, Claim, Completion, CompletionKind, CompletionLevel, CompletionQueue,
-    ConnectRequest, Counted, Counter, Discovery, Domain, DomainOptions, Element, ElementType,
-    Endpoint, EndpointOptions, EndpointType, Error, Event, EventKind, EventQueue, Failure, Hints,
-    Info, KeyChoice, Limits, Listener, Memory, Message, Mismatch, ObjectId, Peek, PeerId, Provider,
-    Receive, Region, RegionOptions, Remote, Result, Rma, Setting, SharedBuffer, Statistics, Token,
-    WaitFd, WaitObject,
+    Capabilities, Cause, CauseKind, Claim, Completion, CompletionKind, CompletionLevel,
+    CompletionQueue, ConnectRequest, Counted, Counter, Discovery, Domain, DomainOptions, Element,
+    ElementType, Endpoint, EndpointOptions, EndpointType, Error, Event, EventKind, EventQueue,
+    Failure, Hints, Info, KeyChoice, Limits, Listener, Memory, Message, Mismatch, ObjectId, Peek,
+    PeerId, Provider, Receive, Region, RegionOptions, Remote, Result, Rma, Setting, SharedBuffer,
+    Statistics, Token, WaitFd, WaitObject,
 };
 #[cfg(feature = "tokio")]
 use selvedge_core::{Destination, Filter, provider};

@@ -1,15 +1,16 @@
 use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use crate::provider::Span;
-use crate::{Address, Buffer, Error, Failure, Label, PeerId, Result};
+use crate::{Address, Buffer, Error, Failure, Incarnation, Label, PeerId, Result};
 
 /// What a [`Completion`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CompletionKind {
-    /// A send, or an inject that failed.
+    /// A send, an inject that failed, or a report of [undelivered](Error::Undelivered) messages.
     Send,
     /// A receive.
     Recv,
@@ -43,18 +44,43 @@ impl Claim {
 }
 
 /// What few entries carry, kept apart so that the rest fit a cache line.
-#[derive(Debug)]
-enum Rare {
-    Error(Error),
-    Claim(Claim),
+#[derive(Clone, Debug, Default)]
+struct Rare {
+    stranger: Option<(Address, Incarnation)>,
+    error: Option<Error>,
+    claim: Option<Claim>,
+}
+
+/// One holder of an address. An entry names its sender by sharing this, and so allocates nothing.
+#[derive(Clone, Debug)]
+pub struct Identity(Arc<Rare>);
+
+impl Identity {
+    /// The holder of `address` that has this incarnation.
+    pub fn new(address: Address, incarnation: Incarnation) -> Self {
+        Self(Arc::new(Rare { stranger: Some((address, incarnation)), ..Rare::default() }))
+    }
+
+    fn parts(&self) -> &(Address, Incarnation) {
+        self.0.stranger.as_ref().expect("an identity is made with both")
+    }
+
+    /// The address.
+    pub fn address(&self) -> &Address {
+        &self.parts().0
+    }
+
+    /// Which of its holders this is.
+    pub fn incarnation(&self) -> Incarnation {
+        self.parts().1
+    }
 }
 
 /// What an entry may own.
 #[derive(Debug, Default)]
 struct Owned {
     buffer: Option<Buffer>,
-    stranger: Option<Address>,
-    rare: Option<Box<Rare>>,
+    rare: Option<Arc<Rare>>,
 }
 
 /// An entry of a [`CompletionQueue`](crate::CompletionQueue). Failures are entries too.
@@ -131,9 +157,10 @@ impl Completion {
         self.peer
     }
 
-    /// The address of a sender that is not in the address vector. Insert it to reply.
+    /// The address of a sender that is not in the address vector. To reply, use
+    /// [`insert_sender`](crate::Endpoint::insert_sender).
     pub fn unknown_sender(&self) -> Option<&Address> {
-        self.owned.stranger.as_ref()
+        Some(&self.owned.rare.as_ref()?.stranger.as_ref()?.0)
     }
 
     /// Whether the operation is over. Only a multi-receive has entries before its last.
@@ -150,18 +177,12 @@ impl Completion {
     /// Why the operation failed, if it did.
     #[inline]
     pub fn error(&self) -> Option<&Error> {
-        match self.owned.rare.as_deref() {
-            Some(Rare::Error(error)) => Some(error),
-            _ => None,
-        }
+        self.owned.rare.as_ref()?.error.as_ref()
     }
 
     /// The claim that a claiming peek made.
     pub fn claim(&self) -> Option<Claim> {
-        match self.owned.rare.as_deref() {
-            Some(Rare::Claim(claim)) => Some(*claim),
-            _ => None,
-        }
+        self.owned.rare.as_ref()?.claim
     }
 
     /// The part of the buffer that was moved.
@@ -195,7 +216,7 @@ impl Completion {
     pub fn new(kind: CompletionKind, context: u64, len: usize, buffer: Option<Buffer>) -> Self {
         let (peer, marks) = (None, Marks::empty());
         let holds = if buffer.is_some() { Holds::BUFFER } else { Holds::empty() };
-        let owned = ManuallyDrop::new(Owned { buffer, stranger: None, rare: None });
+        let owned = ManuallyDrop::new(Owned { buffer, rare: None });
         Self { context, len, tag: 0, data: 0, owned, peer, kind, holds, marks }
     }
 
@@ -226,12 +247,29 @@ impl Completion {
         self
     }
 
-    /// Sets [`unknown_sender`](Self::unknown_sender).
+    /// Its [unknown sender](Self::unknown_sender), in full.
+    pub fn stranger(&self) -> Option<Identity> {
+        self.owned.rare.clone().filter(|rare| rare.stranger.is_some()).map(Identity)
+    }
+
+    /// Gives a new entry its [`unknown_sender`](Self::unknown_sender), ahead of any error or claim.
     #[inline]
-    pub fn with_unknown_sender(mut self, stranger: Option<Address>) -> Self {
+    pub fn with_stranger(mut self, stranger: Option<Identity>) -> Self {
+        debug_assert!(self.owned.rare.is_none());
         self.holds |= Holds::OTHER;
-        self.owned.stranger = stranger;
+        self.owned.rare = stranger.map(|Identity(mut rare)| {
+            // It may have been taken from an entry that failed.
+            if rare.error.is_some() || rare.claim.is_some() {
+                rare = Arc::new(Rare { stranger: rare.stranger.clone(), ..Rare::default() });
+            }
+            rare
+        });
         self
+    }
+
+    fn rare(&mut self) -> &mut Rare {
+        self.holds |= Holds::OTHER;
+        Arc::make_mut(self.owned.rare.get_or_insert_default())
     }
 
     /// Sets [`is_last`](Self::is_last).
@@ -265,15 +303,13 @@ impl Completion {
 
     /// Makes it a failure.
     pub fn with_error(mut self, error: Error) -> Self {
-        self.holds |= Holds::OTHER;
-        self.owned.rare = Some(Box::new(Rare::Error(error)));
+        self.rare().error = Some(error);
         self
     }
 
     /// Sets [`claim`](Self::claim).
     pub fn with_claim(mut self, claim: Claim) -> Self {
-        self.holds |= Holds::OTHER;
-        self.owned.rare = Some(Box::new(Rare::Claim(claim)));
+        self.rare().claim = Some(claim);
         self
     }
 }

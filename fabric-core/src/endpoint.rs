@@ -13,10 +13,10 @@ use crate::{
 /// it ends in exactly one [`Completion`], which gives the buffer back.
 ///
 /// On reliable endpoints, messages from one sender match in the order sent, and receives match
-/// in the order posted. But if a peer is removed and inserted again just as it first calls, later
-/// messages may overtake earlier ones.
+/// in the order posted.
 ///
-/// Dropping the last handle closes the endpoint, with a short time limit.
+/// Dropping the last handle closes the endpoint. Sends get a second to finish. Injects and silent posts, which
+/// have no entry to wait for, get up to a minute while their peer lives.
 ///
 /// Safe code can't touch a buffer in flight. It can once the completion has given it back:
 ///
@@ -75,7 +75,7 @@ pub trait Endpoint: Send + Sync {
     /// Any post can be refused with these, and the others say what they add:
     /// - [`Error::WouldBlock`]: read the queue, and post it again.
     /// - [`Error::UnknownPeer`] or [`Error::NotConnected`]: there is nobody to post to.
-    /// - [`Error::PeerGone`]: the connection has ended, or the peer turned this endpoint away.
+    /// - [`Error::PeerGone`]: the connection has ended.
     /// - [`Error::Closed`], [`Error::Forked`], or [`Error::Invalid`] for options that make no sense.
     /// - [`Error::Os`]: a new link needs an fd or memory that the system refused.
     ///
@@ -102,7 +102,8 @@ pub trait Endpoint: Send + Sync {
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()>;
 
     /// Ends one operation with this context as [`Error::Cancelled`]: a receive or standing peek
-    /// that has not matched, or a post that has not begun to leave. Returns whether there was one.
+    /// that has not matched, a pooled receive that has not completed, or a post that has not begun to leave.
+    /// Returns whether there was one.
     fn cancel(&self, context: u64) -> Result<bool>;
 
     /// Waits up to `timeout` for accepted sends to finish, then completes all that is left as
@@ -112,11 +113,13 @@ pub trait Endpoint: Send + Sync {
     /// Its counts so far.
     fn statistics(&self) -> Result<Statistics>;
 
-    /// Whom to answer, in the form that `.to()` takes: `None` on a connection. An unknown sender is
-    /// inserted into [`peers`](Self::peers), and stays there until removed.
+    /// Whom to answer, in the form that `.to()` takes: `None` on a connection.
+    ///
+    /// An unknown sender is inserted into [`peers`](Self::peers), and is forgotten again when it leaves. Its id
+    /// stands for that sender alone: from then on, posts to it complete as [`Error::PeerGone`], whoever has its address.
     fn insert_sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
-        match entry.unknown_sender() {
-            Some(address) => self.peers().insert(address).map(Some),
+        match entry.stranger() {
+            Some(stranger) => self.peers().insert_stranger(&stranger).map(Some),
             None => Ok(entry.peer()),
         }
     }
@@ -128,7 +131,8 @@ pub trait Endpoint: Send + Sync {
     }
 
     /// Closes without a trace: what is outstanding ends with no entry and no count, and its
-    /// buffers are dropped. Only injects and silent posts get up to `timeout` to leave first.
+    /// buffers are dropped. Only injects and silent posts get up to `timeout` to finish first.
+    /// Returns [`Error::TimedOut`] if one of those did not.
     fn abandon(&self, timeout: Duration) -> Result<()> {
         let _ = timeout;
         Err(Error::unsupported("abandoning an endpoint"))

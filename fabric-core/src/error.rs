@@ -4,7 +4,7 @@ use std::{fmt, io};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Address, Buffer, Mismatch, PeerId};
+use crate::{Address, Buffer, Cause, Mismatch, PeerId};
 
 /// A result whose error is an [`Error`] unless stated.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,18 +27,39 @@ pub enum Error {
         /// The length that fitted.
         capacity: usize,
     },
-    /// The operation was cancelled, or its endpoint closed first.
-    #[error("the operation was cancelled")]
+    /// The operation was cancelled, or its endpoint closed first. In the second case, one that had begun to
+    /// leave may have arrived.
+    #[error("the operation was cancelled; if that was by closing, it may have arrived")]
     Cancelled,
     /// The peer died, left, was removed or could not be reached.
-    #[error("peer {address} is gone: {cause}")]
+    #[error("peer {address} is gone: {cause}{}", if *may_have_arrived { "; the operation may have reached it" } else { "" })]
     #[non_exhaustive]
     PeerGone {
         /// The peer.
         address: Address,
         /// What was seen of it.
-        cause: Cow<'static, str>,
+        cause: Cause,
+        /// Whether the send, RMA or atomic had begun to leave. If not, it is safe to repeat.
+        may_have_arrived: bool,
     },
+    /// Sends that had already completed may not have arrived, though their peer was not seen to die: it turned
+    /// this endpoint away, or a broken connection could not be resumed.
+    ///
+    /// This entry belongs to no post. It is of kind [`Send`](crate::CompletionKind::Send), and has the
+    /// [endpoint's context](crate::EndpointOptions::context).
+    #[error("up to {messages} of the last messages to {address} may not have arrived: {cause}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// The peer.
+        address: Address,
+        /// What was seen of it.
+        cause: Cause,
+        /// How many of the latest completed sends to it are in doubt. All before them arrived.
+        messages: u64,
+    },
+    /// A fenced post was not sent, because an RMA or atomic that it waited for had failed.
+    #[error("it was not sent, since an RMA or atomic before its fence failed")]
+    FenceBroken,
     /// A remote access broke its region's rules. The region is unchanged.
     #[error("remote access refused: {0}")]
     Access(AccessFault),
@@ -137,8 +158,22 @@ impl Error {
     }
 
     /// An [`Error::PeerGone`].
-    pub fn peer_gone(address: Address, cause: impl Into<Cow<'static, str>>) -> Self {
-        Self::PeerGone { address, cause: cause.into() }
+    pub fn peer_gone(address: Address, cause: impl Into<Cause>) -> Self {
+        Self::PeerGone { address, cause: cause.into(), may_have_arrived: false }
+    }
+
+    /// The same error, for an operation that had begun to leave.
+    #[doc(hidden)]
+    pub fn in_flight(mut self) -> Self {
+        if let Self::PeerGone { may_have_arrived, .. } = &mut self {
+            *may_have_arrived = true;
+        }
+        self
+    }
+
+    /// An [`Error::Undelivered`].
+    pub fn undelivered(address: Address, cause: Cause, messages: u64) -> Self {
+        Self::Undelivered { address, cause, messages }
     }
 
     /// An [`Error::TooLarge`].
@@ -173,7 +208,7 @@ impl From<Error> for io::Error {
         use io::ErrorKind as Kind;
         let kind = match &error {
             Error::WouldBlock(_) => Kind::WouldBlock,
-            Error::PeerGone { .. } => Kind::ConnectionReset,
+            Error::PeerGone { .. } | Error::Undelivered { .. } => Kind::ConnectionReset,
             Error::Closed | Error::NotConnected => Kind::NotConnected,
             Error::AddressInUse(_) => Kind::AddrInUse,
             Error::TimedOut(_) => Kind::TimedOut,
@@ -206,6 +241,11 @@ pub enum Backpressure {
         "the limit of {0} sends to this peer is reached; wait for some or raise EndpointOptions::peer_depth"
     )]
     PeerDepth(usize),
+    /// Bytes of outstanding sends to one peer.
+    #[error(
+        "the limit of {0} bytes in sends to this peer is reached; wait for some or raise EndpointOptions::peer_bytes"
+    )]
+    PeerBytes(usize),
     /// Bytes of injects and atomics that wait for one peer.
     #[error(
         "the limit of {0} injected bytes for this peer is reached; read the queue until some leave"

@@ -9,6 +9,7 @@ compile_error!("selvedge needs 64-bit Linux");
 mod address;
 mod atomic;
 mod buffer;
+mod cause;
 mod completion;
 mod debug;
 mod discovery;
@@ -34,6 +35,7 @@ mod wait;
 pub use address::Address;
 pub use atomic::{Atomic, AtomicOp, Element, ElementType};
 pub use buffer::{Buffer, SharedBuffer};
+pub use cause::{Cause, CauseKind};
 pub use completion::{Claim, Completion, CompletionKind};
 pub use discovery::{Candidate, Discovery, Hints, Mismatch, Provider};
 pub use domain::{Domain, ObjectId};
@@ -51,8 +53,10 @@ pub use setting::Setting;
 pub use wait::{WaitFd, WaitObject};
 #[doc(hidden)]
 pub use {
+    completion::Identity,
     label::{Filter, Label},
     message::{Destination, Post},
+    peer::{Incarnation, Stamp},
 };
 
 /// Parts for those who write a provider.

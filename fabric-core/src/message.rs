@@ -59,7 +59,9 @@ macro_rules! post_builders {
             Self { post: $crate::Post { unreported: true, ..self.post }, ..self }.silent()
         }
 
-        /// Holds this and later operations to the peer until all earlier ones have completed.
+        /// Holds this and later operations to the peer until all earlier ones have completed. If an RMA or
+        /// atomic to it has failed since the last fence, this one fails as
+        /// [`FenceBroken`](crate::Error::FenceBroken) and is not sent.
         #[inline]
         pub fn fence(self) -> Self {
             Self { post: $crate::Post { fence: true, ..self.post }, ..self }

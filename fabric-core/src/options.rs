@@ -140,6 +140,8 @@ pub struct EndpointOptions {
     #[doc(hidden)]
     pub peer_depth: usize,
     #[doc(hidden)]
+    pub peer_bytes: usize,
+    #[doc(hidden)]
     pub recv_depth: usize,
     #[doc(hidden)]
     pub unexpected_cap: usize,
@@ -164,6 +166,7 @@ impl EndpointOptions {
             room_entries: false,
             send_depth: 1 << 20,
             peer_depth: Self::DEFAULT_PEER_DEPTH,
+            peer_bytes: 64 << 20,
             recv_depth: 1 << 20,
             unexpected_cap: 16 << 20,
         }
@@ -187,8 +190,8 @@ impl EndpointOptions {
     /// Shares the address of a reliable connectionless endpoint, and nothing else.
     ///
     /// The new endpoint talks only to peers on the same lane, so a library can keep its traffic
-    /// apart from the program's. Plain endpoints are on lane 0. A message to a lane that is not
-    /// open yet is lost, unless sent at [`Delivery`](crate::CompletionLevel::Delivery), which fails.
+    /// apart from the program's. Plain endpoints are on lane 0. A send to a lane that is not
+    /// open yet fails, or is reported as [`Undelivered`](crate::Error::Undelivered).
     pub fn lane(self, beside: &Arc<dyn Endpoint>, lane: u16) -> Self {
         Self { lane: Some((beside.clone(), lane)), ..self }
     }
@@ -209,7 +212,7 @@ impl EndpointOptions {
         self
     }
 
-    /// Sets the context of its events, room entries and peers' writes.
+    /// Sets the context of its events, and of the entries that belong to no post.
     pub fn context(self, context: u64) -> Self {
         Self { context, ..self }
     }
@@ -229,6 +232,12 @@ impl EndpointOptions {
     /// Sets the most of those to one peer; 128 Ki by default.
     pub fn peer_depth(self, peer_depth: usize) -> Self {
         Self { peer_depth, ..self }
+    }
+
+    /// Refuses further sends to a peer while so many bytes of sends to it are outstanding; 64 MiB by default.
+    /// That bounds what a peer which never receives can pin here. One message may be longer.
+    pub fn peer_bytes(self, peer_bytes: usize) -> Self {
+        Self { peer_bytes, ..self }
     }
 
     /// Sets the most outstanding receives; 1 Mi by default.

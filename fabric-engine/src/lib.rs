@@ -29,8 +29,8 @@ mod util;
 
 pub use domain::open_domain;
 pub use transport::{
-    Blank, Cause, Direction, Far, LinkId, Move, PortId, Remainder, Rest, Shape, Sink, Ticket,
-    Transport, cause,
+    Blank, Cause, CauseKind, Direction, Far, LinkId, Move, PortId, Remainder, Rest, Shape, Sink,
+    Ticket, Transport, cause,
 };
 #[doc(hidden)]
 pub use transport::{poller, reliable};

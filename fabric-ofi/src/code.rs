@@ -14,8 +14,8 @@ impl Code {
         match error {
             Error::WouldBlock(_) => Self::EAGAIN,
             Error::Truncated { .. } => Self::ETRUNC,
-            Error::Cancelled => Self::ECANCELED,
-            Error::PeerGone { .. } => Self::EHOSTUNREACH,
+            Error::Cancelled | Error::FenceBroken => Self::ECANCELED,
+            Error::PeerGone { .. } | Error::Undelivered { .. } => Self::EHOSTUNREACH,
             Error::Access(AccessFault::Key) => Self::ENOKEY,
             Error::Access(_) => Self::EACCES,
             Error::Closed | Error::Forked => Self::EOPBADSTATE,

@@ -8,10 +8,9 @@ use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use selvedge_core::Error;
 use selvedge_core::provider::{Credentials, EventFd, Mapping, OsContext};
-use selvedge_engine::cause::ABSENT;
-use selvedge_engine::cause::ENDED;
+use selvedge_engine::cause::{ABSENT, ENDED, cut_off, other_version};
 use selvedge_engine::ring::{Channel, Side};
-use selvedge_engine::{Cause, PortId};
+use selvedge_engine::{Cause, CauseKind, PortId};
 
 use crate::ALLOW_USERS;
 use crate::bell::QuickBell;
@@ -95,10 +94,11 @@ impl Link {
         let (theirs, ours, pid) = (peer.user, geteuid().as_raw(), Pid::from_raw(peer.pid));
         self.is_foreign = theirs != ours;
         if self.is_foreign && !allowed.contains(&theirs) {
-            return Err(Setback::Fatal(
-                format!("it runs as user {theirs}, not as user {ours}; see {}", ALLOW_USERS.name)
-                    .into(),
-            ));
+            let text = format_args!(
+                "it runs as user {theirs}, not as user {ours}; see {}",
+                ALLOW_USERS.name
+            );
+            return Err(Setback::Fatal(Cause::new(CauseKind::Denied, text)));
         }
         if let (Some(pid), None) = (pid, &self.pidfd) {
             match pidfd_open(pid, PidfdFlags::empty()) {
@@ -124,13 +124,13 @@ impl Link {
         match net::connect(&self.socket, &**place) {
             Err(Errno::ISCONN) => {}
             Err(Errno::CONNREFUSED | Errno::NOENT) => {
-                return Err(Setback::Fatal(ABSENT.into()));
+                return Err(Setback::Fatal(ABSENT));
             }
             connected => connected.os("connect")?,
         }
         let pid = self.identify_peer(allowed)?;
         if self.exited {
-            return Err(Setback::Fatal(ENDED.into()));
+            return Err(Setback::Fatal(ENDED));
         }
         let Phase::Dialing { memfd, .. } = &self.phase else { return Err(Setback::Wait) };
         Note::Channel { version: VERSION }
@@ -149,7 +149,7 @@ impl Link {
         // Peeking leaves the memfd queued if there is no fd for it now. Frames may be in it already.
         let memfd = match Note::receive(&self.socket, RecvFlags::PEEK) {
             Err(Errno::AGAIN) if !self.exited => return Err(Setback::Wait),
-            Err(Errno::AGAIN) => return Err(Setback::Fatal(ENDED.into())),
+            Err(Errno::AGAIN) => return Err(Setback::Fatal(ENDED)),
             Ok((Note::Channel { version: VERSION }, Some(memfd))) => memfd,
             other => {
                 let (note, _) = other.os("take a peer's channel")?;
@@ -186,12 +186,12 @@ impl Link {
                 }
                 Ok((Note::Pidfd, pidfd)) => self.pidfd = self.pidfd.take().or(pidfd),
                 Ok((Note::Refused { version }, _)) => {
-                    return Err(format!("it speaks shm version {version}, not {VERSION}").into());
+                    return Err(other_version("shm", version, VERSION));
                 }
                 Ok(_) | Err(Errno::PROTO) => {
-                    return Err("it was cut off, having sent a malformed note".into());
+                    return Err(cut_off("a malformed note"));
                 }
-                Err(_) => return Err(ENDED.into()),
+                Err(_) => return Err(ENDED),
             }
         }
         Ok(true)

@@ -172,7 +172,7 @@ impl ShmTransport {
             link.watching_pidfd = self.poller.watch_edges(Source::Process(index), pidfd).is_ok();
         }
         if link.exited {
-            self.rings.fail(LinkId(index), ENDED.into());
+            self.rings.fail(LinkId(index), ENDED);
         }
     }
 

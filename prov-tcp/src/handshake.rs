@@ -6,8 +6,8 @@
 
 use selvedge_core::Result;
 use selvedge_core::provider::random_u64;
-use selvedge_engine::Cause;
-use selvedge_engine::cause::ABSENT;
+use selvedge_engine::cause::{ABSENT, other_version};
+use selvedge_engine::{Cause, CauseKind};
 
 use crate::key::{Key, PROOF_LEN, Purpose};
 
@@ -21,6 +21,10 @@ const ADMITTED: u8 = 0;
 const WRONG_KEY: u8 = 1;
 /// The acceptor can wait no longer. A dialer that was only busy starts again.
 pub(crate) const TOO_SLOW: u8 = 2;
+
+pub(crate) fn denied(text: &'static str) -> Cause {
+    Cause::fixed(CauseKind::Denied, text)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -71,7 +75,7 @@ impl Handshake {
         };
         // A dial to a free port of this host can be given that very port, and meet itself.
         if theirs == self.greeting {
-            return Err(ABSENT.into());
+            return Err(ABSENT);
         }
         let greetings = match self.role {
             Role::Dialer => [&self.greeting, theirs].concat(),
@@ -82,14 +86,14 @@ impl Handshake {
         }
         match (self.role, rest) {
             (Role::Dialer, [TOO_SLOW, ..]) => Ok(Progress::StartAgain),
-            (Role::Dialer, [WRONG_KEY, ..]) => Err("it holds a different key".into()),
+            (Role::Dialer, [WRONG_KEY, ..]) => Err(denied("it holds a different key")),
             _ if self.wanted() > 0 => Ok(Progress::Waiting),
             (Role::Dialer, [ADMITTED, proof @ ..])
                 if self.key.is_proof(Purpose::Acceptor, &greetings, proof) =>
             {
                 Ok(Progress::Done)
             }
-            (Role::Dialer, _) => Err("it could not prove that it holds the key".into()),
+            (Role::Dialer, _) => Err(denied("it could not prove that it holds the key")),
             (Role::Acceptor, proof) if self.key.is_proof(Purpose::Dialer, &greetings, proof) => {
                 say.push(ADMITTED);
                 say.extend(self.key.prove(Purpose::Acceptor, &greetings));
@@ -97,7 +101,7 @@ impl Handshake {
             }
             (Role::Acceptor, _) => {
                 say.push(WRONG_KEY);
-                Err("it holds a different key".into())
+                Err(denied("it holds a different key"))
             }
         }
     }
@@ -107,13 +111,13 @@ impl Handshake {
         let has_key = self.greeting[MAGIC.len() + 1];
         match self.heard.strip_prefix(MAGIC) {
             None if MAGIC.starts_with(&self.heard) => Ok(()),
-            None => Err("it is not a selvedge endpoint".into()),
+            None => Err(Cause::fixed(CauseKind::Incompatible, "it is not a selvedge endpoint")),
             Some([version, ..]) if *version != VERSION => {
-                Err(format!("it speaks tcp version {version}, not {VERSION}").into())
+                Err(other_version("tcp", *version, VERSION))
             }
-            Some([_, 0, ..]) if has_key != 0 => Err("it has no key, and this side has one".into()),
+            Some([_, 0, ..]) if has_key != 0 => Err(denied("it has no key, and this side has one")),
             Some([_, 1..=u8::MAX, ..]) if has_key == 0 => {
-                Err("it asks for a key; set SELVEDGE_TCP_KEY".into())
+                Err(denied("it asks for a key; set SELVEDGE_TCP_KEY"))
             }
             Some(_) => Ok(()),
         }

@@ -61,10 +61,8 @@ pub(crate) struct Link {
 /// Why a link is over, worded to follow "peer … is gone:".
 pub(crate) fn cause(error: &io::Error, settings: &Settings) -> Cause {
     match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-            ENDED.into()
-        }
-        ErrorKind::ConnectionRefused => ABSENT.into(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => ENDED,
+        ErrorKind::ConnectionRefused => ABSENT,
         ErrorKind::InvalidData => "it was cut off, having sent an impossible length".into(),
         ErrorKind::TimedOut => {
             format!("its host was silent for {:?} (SELVEDGE_TCP_TIMEOUT_MS)", settings.timeout)

@@ -188,6 +188,9 @@ impl Lane {
     fn reported(&self, note: &[u8], rank: usize) -> Error {
         let named = str::from_utf8(note).ok().and_then(|text| text.parse().ok());
         let address = named.unwrap_or_else(|| self.addresses[rank].clone());
-        Error::peer_gone(address, "it died, failed or left its group")
+        Error::peer_gone(
+            address,
+            crate::Cause::fixed(crate::CauseKind::Ended, "it died, failed or left its group"),
+        )
     }
 }

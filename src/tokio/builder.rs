@@ -87,8 +87,7 @@ impl<'a> EndpointBuilder<'a> {
                     return Ok(parts.start(Some(events), private_data)?);
                 }
                 EventKind::Rejected { private_data, .. } => {
-                    let (address, cause) = (address.clone(), "it rejected the connection");
-                    let error = Error::peer_gone(address, cause);
+                    let error = Error::peer_gone(address.clone(), crate::Cause::REJECTED);
                     return Err(ConnectError { error, rejection: Some(private_data) });
                 }
                 EventKind::ConnectFailed(error) | EventKind::Shutdown(error) => {

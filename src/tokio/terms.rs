@@ -9,10 +9,21 @@ pub(super) fn relabel(
     len: usize,
     buffer: Option<Buffer>,
 ) -> Completion {
+    relabel_from(entry, context, len, buffer, None)
+}
+
+/// The same, from `source` if that is given.
+fn relabel_from(
+    entry: &Completion,
+    context: u64,
+    len: usize,
+    buffer: Option<Buffer>,
+    source: Option<PeerId>,
+) -> Completion {
     let copy = Completion::new(entry.kind(), context, len, buffer)
         .with_label(entry.label())
-        .with_peer(entry.peer())
-        .with_unknown_sender(entry.unknown_sender().cloned());
+        .with_peer(source.or(entry.peer()))
+        .with_stranger(entry.stranger().filter(|_| source.is_none()));
     match entry.error() {
         Some(error) => copy.with_error(error.clone()),
         None => copy,
@@ -59,10 +70,7 @@ impl Terms {
                 buffer
             }),
         };
-        let mut result = relabel(&entry, self.context, len, buffer);
-        if self.source.is_some() {
-            result = result.with_peer(self.source).with_unknown_sender(None);
-        }
+        let mut result = relabel_from(&entry, self.context, len, buffer, self.source);
         let sent = match entry.error() {
             Some(Error::Truncated { len, .. }) => *len,
             _ => entry.len(),

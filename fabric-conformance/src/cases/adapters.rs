@@ -106,7 +106,11 @@ fn a_stopped_progress_thread_is_gone(rig: &Rig) {
 fn first_ids_are_known_by_index(rig: &Rig) {
     alone(rig, |node| {
         let second = node.endpoint.peers().insert(node.endpoint.address()).ok();
-        assert_eq!([node.peer, second, None], [0, 1, PeerId::CAPACITY].map(PeerId::first_at));
+        let sample = PeerId::word(second).try_into().unwrap();
+        assert_eq!(
+            [node.peer, second, None],
+            [0, 1, PeerId::CAPACITY].map(|index| PeerId::beside(sample, index))
+        );
     });
 }
 

@@ -77,9 +77,10 @@ impl Delivery {
         address: &Address,
     ) -> Completion {
         let entry = Completion::new(kind, context, envelope.len, None).with_label(envelope.label);
-        entry
-            .with_peer(envelope.sender)
-            .with_unknown_sender(self.is_stranger(envelope).then(|| address.clone()))
+        entry.with_peer(envelope.sender).with_stranger(
+            self.is_stranger(envelope)
+                .then(|| selvedge_core::Identity::new(address.clone(), Default::default())),
+        )
     }
 
     /// Copies a whole message to its receive, and completes that.

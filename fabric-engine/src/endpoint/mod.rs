@@ -7,6 +7,7 @@ mod context;
 mod counters;
 mod delivery;
 mod landing;
+mod moves;
 mod peek;
 mod pump;
 mod receiver;

@@ -13,9 +13,9 @@ use super::sender::Summary;
 use super::{Context, Endpoint};
 use crate::proto::atomic::AtomicRequest;
 use crate::proto::rma::RmaInitiator;
-use crate::proto::{Op, Stage, Work};
+use crate::proto::{Op, Work};
 use crate::transport::{Direction, Transport};
-use crate::util::{OpKey, PeerKey};
+use crate::util::PeerKey;
 use crate::wire::{Frame, RemoteRange, Violation};
 
 fn range_at(remote: Remote, len: usize) -> RemoteRange {
@@ -109,18 +109,6 @@ impl Endpoint {
                 self.sender.fail(&mut cx.queues, Summary::of(&op), op.buffer, Error::Access(fault));
             }
         }
-    }
-
-    /// The device has done a read or a write, or has failed to.
-    pub fn handle_moved(&mut self, cx: &mut Context, key: OpKey, succeeded: bool) {
-        let Some(peer) = self.sender.ops.get(key).map(|op| op.peer) else { return };
-        let moving = self.sender.ops.at_stage(key, peer, Stage::Moving);
-        let Some(Op { work: Work::Rma(rma), .. }) = moving else { return };
-        if succeeded && rma.handle_moved() {
-            return self.finish(cx, key, None);
-        }
-        self.peers[peer].requeue_op(&mut self.sender.ops, key);
-        self.wake(cx, peer);
     }
 
     pub(super) fn handle_write(

@@ -31,7 +31,7 @@ struct Mask {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Bucket {
     tag: u64,
-    /// The source, and whether there is a tag, as one word to hash.
+    /// The source, and whether there is a tag, as one word to hash. No id is 1, and none is even.
     rest: u64,
 }
 
@@ -52,7 +52,7 @@ impl Mask {
 impl Bucket {
     #[inline(always)]
     fn new(tag: Option<u64>, ignored: u64, source: Option<PeerId>) -> Self {
-        let rest = u64::from(PeerId::word(source)) << 1 | u64::from(tag.is_some());
+        let rest = PeerId::word(source) ^ u64::from(tag.is_some());
         Self { tag: tag.unwrap_or_default() & !ignored, rest }
     }
 

@@ -58,7 +58,8 @@ fn takes(filter: &Filter, letter: &Letter) -> bool {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let peer = || (0..3usize).prop_map(|index| PeerId::new(index, 0));
+    let stamp = selvedge_core::Stamp::draw();
+    let peer = move || (0..3usize).prop_map(move |index| PeerId::new(index, stamp));
     let tag = || prop::option::weighted(0.8, 0..4u64);
     let masks = || prop::sample::select(vec![0, 0, 0, 1, 2, 3, 5, 6, u64::MAX]);
     let filter = || {

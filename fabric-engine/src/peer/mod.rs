@@ -174,7 +174,7 @@ impl Peer {
     #[cold]
     pub fn cut_off(&mut self, agenda: &mut Agenda, violation: Violation) {
         tracing::warn!(address = %self.address, violation, "cutting off a faulty peer");
-        self.fail(agenda, format!("it was cut off, having sent {violation}").into());
+        self.fail(agenda, crate::transport::cause::cut_off(violation));
     }
 
     /// Checks that it has not asked for more than an honest peer can.

@@ -4,20 +4,26 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
-use selvedge_core::{Address, Error, PeerId, Result};
+use selvedge_core::{Address, Error, PeerId, Result, Stamp};
 
-#[derive(Default)]
 pub(crate) struct Vector {
-    /// Each index's generation and present address.
-    places: Vec<(u8, Option<Address>)>,
+    /// That of each index's first id.
+    stamp: Stamp,
+    places: Vec<Option<(PeerId, Address)>>,
     free: BinaryHeap<Reverse<usize>>,
     ids: FxHashMap<Address, PeerId>,
 }
 
+impl Default for Vector {
+    fn default() -> Self {
+        let (places, free, ids) = Default::default();
+        Self { stamp: Stamp::draw(), places, free, ids }
+    }
+}
+
 impl Vector {
     pub fn peer_at(&self, index: usize) -> Option<PeerId> {
-        let (generation, address) = self.places.get(index)?;
-        address.as_ref().map(|_| PeerId::new(index, *generation))
+        Some(self.places.get(index)?.as_ref()?.0)
     }
 
     pub fn id_of(&self, address: &Address) -> Option<PeerId> {
@@ -27,7 +33,7 @@ impl Vector {
     pub fn lookup(&self, peer: PeerId) -> Result<&Address> {
         let place =
             self.places.get(peer.index()).filter(|_| self.peer_at(peer.index()) == Some(peer));
-        place.and_then(|(_, address)| address.as_ref()).ok_or(Error::UnknownPeer(peer))
+        place.and_then(|place| Some(&place.as_ref()?.1)).ok_or(Error::UnknownPeer(peer))
     }
 
     /// Adds an address that it does not hold.
@@ -36,20 +42,21 @@ impl Vector {
             let limit = PeerId::CAPACITY;
             return Err(Error::invalid(format!("an address vector holds at most {limit} peers")));
         }
-        let Reverse(index) = self.free.pop().unwrap_or_else(|| {
-            self.places.push((0, None));
-            Reverse(self.places.len() - 1)
-        });
-        self.places[index].1 = Some(address.clone());
-        let peer = PeerId::new(index, self.places[index].0);
+        let peer = match self.free.pop() {
+            Some(Reverse(index)) => PeerId::new(index, Stamp::draw()),
+            None => {
+                self.places.push(None);
+                PeerId::new(self.places.len() - 1, self.stamp)
+            }
+        };
+        self.places[peer.index()] = Some((peer, address.clone()));
         self.ids.insert(address.clone(), peer);
         Ok(peer)
     }
 
     pub fn remove(&mut self, peer: PeerId) -> Result<Address> {
         let address = self.lookup(peer)?.clone();
-        let place = &mut self.places[peer.index()];
-        *place = (place.0.wrapping_add(1), None);
+        self.places[peer.index()] = None;
         self.free.push(Reverse(peer.index()));
         self.ids.remove(&address);
         Ok(address)

@@ -107,7 +107,7 @@ impl Ring {
         deaths: &mut Deaths,
     ) -> bool {
         if self.channel.is_corrupt {
-            deaths.0.push((link, CORRUPT_RING.into()));
+            deaths.0.push((link, CORRUPT_RING));
             return true;
         }
         self.blocked = !self.open().is_some_and(Channel::has_space);

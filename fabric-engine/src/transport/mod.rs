@@ -10,12 +10,12 @@ pub mod poller;
 pub mod reliable;
 mod shape;
 
-use std::borrow::Cow;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, Error, Memory, Result, Token};
+pub use selvedge_core::{Cause, CauseKind};
 
 pub(crate) use moves::Subject;
 pub use moves::{Direction, Far, Move, Ticket};
@@ -32,9 +32,6 @@ pub struct PortId(pub usize);
 /// number again only after [`Transport::close`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub usize);
-
-/// Why a link went down, worded to follow "peer … is gone:".
-pub type Cause = Cow<'static, str>;
 
 /// Whether a thread may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +132,13 @@ pub trait Transport: Send + 'static {
     /// `from` is the caller's own port, which a connected endpoint lacks.
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId>;
 
+    /// Whether a new link may carry messages before its peer has answered. The peer can't hold those back, even
+    /// when it is past its cap on unmatched messages. So say no if connecting needs the peer's progress anyway.
+    fn may_send_unanswered(&self, link: LinkId) -> bool {
+        let _ = link;
+        true
+    }
+
     /// The name by which the peer of a new link should know the endpoint at `own`.
     fn introduce(&self, link: LinkId, own: &Address) -> Address {
         let _ = link;
@@ -200,6 +204,13 @@ pub trait Transport: Send + 'static {
     /// Ends an offer on a link that is still open.
     fn retract(&mut self, link: LinkId, offer: Offer) {
         let _ = (link, offer);
+    }
+
+    /// Ends every offer and every move on a link, whose frames go on flowing. On return the peer can make no use
+    /// of those offers, and no device touches the moves' buffers. On false the engine closes the link instead.
+    fn revoke(&mut self, link: LinkId) -> bool {
+        let _ = link;
+        false
     }
 
     /// Starts a move and later reports [`Sink::moved`], or returns false to decline it.

@@ -15,6 +15,7 @@ pub struct Shape {
     pub(crate) share: usize,
     pub(crate) settles_later: bool,
     pub(crate) probes: bool,
+    reports_deaths: bool,
     pub(crate) confirms: bool,
     pub(crate) is_lossy: bool,
     pub(crate) types: &'static [EndpointType],
@@ -40,6 +41,7 @@ impl Shape {
             share: 0,
             settles_later: false,
             probes: false,
+            reports_deaths: true,
             confirms: false,
             is_lossy: false,
             types: EndpointType::ALL,
@@ -75,6 +77,11 @@ impl Shape {
 
     /// It learns of a death only by probing a peer that it is told to [`watch`](super::Transport::watch).
     pub const fn probes(self) -> Self {
+        Self { probes: true, reports_deaths: false, ..self }
+    }
+
+    /// It learns at once when a peer's process ends, but must probe as above to learn that a host has died.
+    pub const fn probes_hosts(self) -> Self {
         Self { probes: true, ..self }
     }
 
@@ -112,7 +119,7 @@ impl Shape {
         let offer = |&endpoint_type| {
             let mut info = Info::new(provider, fabric, domain, endpoint_type);
             info.capabilities = capabilities(endpoint_type) | reach;
-            info.capabilities.set(Capabilities::PEER_EVENTS, !self.probes && !self.is_lossy);
+            info.capabilities.set(Capabilities::PEER_EVENTS, self.reports_deaths && !self.is_lossy);
             info.limits = self.limits(endpoint_type);
             info
         };

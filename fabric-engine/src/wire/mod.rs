@@ -9,6 +9,7 @@ mod tests;
 
 pub(crate) use header::{Caching, Handling};
 pub use header::{FrameHeader, Offer, Outgoing};
+pub(crate) use selvedge_core::Incarnation;
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, AtomicOp, ElementType, EndpointType, Label};
 use zerocopy::little_endian::U64;
@@ -30,10 +31,6 @@ pub(crate) struct RemoteRange {
     pub offset: u64,
     pub len: usize,
 }
-
-/// Drawn at random when an address is bound, so that two holders of one address can be told apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Incarnation(pub u64);
 
 /// Flow control, which can ride on any frame. The default says nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -12,7 +12,7 @@
 use selvedge_core::Address;
 
 use super::{Handshake, Introduction, LinkState};
-use crate::transport::Cause;
+use crate::transport::{Cause, CauseKind};
 
 /// What to do with a link whose greeting must be answered. `K` names one of this side's links.
 #[derive(Debug, PartialEq, Eq)]
@@ -30,8 +30,10 @@ pub(crate) enum Verdict<K> {
 
 /// Both ends of a superseded link report this.
 pub(crate) fn supersession(address: &Address) -> Cause {
-    format!("another endpoint claimed {address}, after a restart or from behind a tunnel or NAT")
-        .into()
+    let text = format_args!(
+        "another endpoint claimed {address}, after a restart or from behind a tunnel or NAT"
+    );
+    Cause::new(CauseKind::Restarted, text)
 }
 
 /// Judges a `newcomer` from `address`, given the `known` links to that address.

@@ -85,7 +85,7 @@ fn assert_cut_off(violation: &str, forge: impl FnOnce(Pending) -> Vec<Frame>) {
         let error = scene.nodes[0].entries[context].error();
         let expected = format!("it was cut off, having sent {violation}");
         assert!(
-            matches!(error, Some(Error::PeerGone { cause, .. }) if *cause == expected),
+            matches!(error, Some(Error::PeerGone { cause, .. }) if **cause == *expected),
             "{error:?}"
         );
     }

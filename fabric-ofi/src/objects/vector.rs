@@ -1,9 +1,10 @@
 //! An address vector. Tables and maps are the same: an `fi_addr_t` is the peer's index.
 
 use std::collections::HashMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use selvedge::{AddressVector, PeerId};
@@ -19,6 +20,8 @@ pub struct Vector {
     /// An address that was inserted twice has one index, which lasts until it is removed twice.
     insertions: Mutex<HashMap<PeerId, usize>>,
     has_removed: AtomicBool,
+    /// One of its ids, from which the others follow. It is 0 before an insertion and after a removal.
+    sample: AtomicU64,
     pub domain: Shared<Domain>,
 }
 
@@ -39,6 +42,7 @@ impl Vector {
             inner,
             insertions: Mutex::default(),
             has_removed: AtomicBool::new(false),
+            sample: AtomicU64::new(0),
             domain,
         })
     }
@@ -48,6 +52,9 @@ impl Vector {
         let mut insertions = self.insertions.lock();
         let peer = self.inner.insert(&address)?;
         *insertions.entry(peer).or_default() += 1;
+        if !self.has_removed.load(Acquire) {
+            self.sample.store(PeerId::word(Some(peer)), Release);
+        }
         Ok(PeerIndex::of(Some(peer)))
     }
 
@@ -63,10 +70,9 @@ impl Vector {
     #[inline(always)]
     pub fn peer(&self, PeerIndex(index): PeerIndex) -> Result<PeerId> {
         let index = index as usize;
-        let peer = if self.has_removed.load(Acquire) {
-            self.inner.peer_at(index)?
-        } else {
-            PeerId::first_at(index)
+        let peer = match NonZeroU64::new(self.sample.load(Acquire)) {
+            Some(sample) => PeerId::beside(sample, index),
+            None => self.inner.peer_at(index)?,
         };
         peer.ok_or_else(|| Code::EINVAL.because("the fi_addr_t is not in the address vector"))
     }
@@ -79,6 +85,7 @@ impl Vector {
         }
         insertions.remove(&peer);
         self.has_removed.store(true, Release);
+        self.sample.store(0, Release);
         Ok(self.inner.remove(peer)?)
     }
 

@@ -53,7 +53,7 @@ pub(super) struct Line {
 }
 
 pub(super) fn cause(error: Error) -> Cause {
-    if error.is_disconnected() { ENDED.into() } else { error.to_string().into() }
+    if error.is_disconnected() { ENDED } else { error.to_string().into() }
 }
 
 impl Line {

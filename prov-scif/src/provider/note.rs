@@ -1,6 +1,7 @@
 //! What goes over a link's stream: tokens and wake-ups. Frames never do.
 
 use selvedge_engine::Cause;
+use selvedge_engine::cause::{cut_off, other_version};
 
 use crate::Token;
 
@@ -35,7 +36,7 @@ impl Note {
 
     /// The note at the front of `bytes` and its length, once it is whole.
     pub fn read(bytes: &[u8]) -> Result<Option<(Self, usize)>, Cause> {
-        let malformed = || Cause::from("it was cut off, having sent a malformed note");
+        let malformed = || cut_off("a malformed note");
         let with_token = |at: usize, note: fn(Token) -> Self| {
             let token = bytes.get(at..at + Token::LEN).map(Token::from_bytes).transpose();
             Ok(token.map_err(|_| malformed())?.map(|token| (note(token), at + Token::LEN)))
@@ -46,9 +47,7 @@ impl Note {
             ([3, ..], _) => with_token(1, Self::Bulk),
             ([4, ..], _) => Ok(Some((Self::Freed, 1))),
             (_, Some([VERSION, ..])) => with_token(GREETING.len() + 1, Self::Greeting),
-            (_, Some([version, ..])) => {
-                Err(format!("it speaks scif version {version}, not {VERSION}").into())
-            }
+            (_, Some([version, ..])) => Err(other_version("scif", *version, VERSION)),
             _ if GREETING.starts_with(bytes) => Ok(None),
             _ => Err(malformed()),
         }

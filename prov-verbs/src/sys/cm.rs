@@ -7,7 +7,7 @@ use std::{io, ptr, slice};
 
 use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Uninherited};
-use selvedge_engine::cause::ENDED;
+
 use socket2::SockAddr;
 
 use super::abi::*;
@@ -130,7 +130,7 @@ impl CmChannel {
                     CmEvent::Ended("nothing listens there, or it can take no more peers")
                 }
                 RDMA_CM_EVENT_CONNECT_ERROR => CmEvent::Ended("the connection could not be set up"),
-                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ENDED),
+                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended("it closed or its process ended"),
                 RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended("the device here was removed"),
                 _ => CmEvent::Other,
             };

@@ -278,7 +278,7 @@ impl UdTransport {
                 sink.writable(LinkId(index));
             }
         }
-        if lead.is_reset == 0 { self.touch(index) } else { self.dying.push((index, ENDED.into())) }
+        if lead.is_reset == 0 { self.touch(index) } else { self.dying.push((index, ENDED)) }
     }
 }
 
