@@ -107,7 +107,8 @@ pub trait Endpoint: Send + Sync {
     fn cancel(&self, context: u64) -> Result<bool>;
 
     /// Waits up to `timeout` for accepted sends to finish, then completes all that is left as
-    /// cancelled. Returns [`Error::TimedOut`] if a send was among them. Either way it is closed.
+    /// cancelled. Returns [`Error::TimedOut`] if a send was among them, and [`Error::Undelivered`] if that was
+    /// reported meanwhile. Either way it is closed.
     fn close(&self, timeout: Duration) -> Result<()>;
 
     /// Its counts so far.

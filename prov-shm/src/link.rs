@@ -65,6 +65,10 @@ pub(crate) struct Link {
     pub is_foreign: bool,
     /// The peer's pid, while `process_vm_readv` is worth trying.
     pub readable_pid: Option<Pid>,
+    /// Whether the peer's port was past its cap on unmatched messages when this side dialed.
+    pub found_full: bool,
+    /// Whether this side has taken its offers back. It then makes no more.
+    pub has_revoked: bool,
     pub quick_bell: Option<QuickBell>,
     pub rings_heard: u32,
     pub shared_chunks: FxHashSet<u64>,
@@ -81,6 +85,8 @@ impl Link {
             exited: false,
             is_foreign: false,
             readable_pid: None,
+            found_full: false,
+            has_revoked: false,
             quick_bell: None,
             rings_heard: 0,
             shared_chunks: FxHashSet::default(),
@@ -94,6 +100,9 @@ impl Link {
         let (theirs, ours, pid) = (peer.user, geteuid().as_raw(), Pid::from_raw(peer.pid));
         self.is_foreign = theirs != ours;
         if self.is_foreign && !allowed.contains(&theirs) {
+            if matches!(self.phase, Phase::Arriving(_)) {
+                let _ = Note::Denied.send(&self.socket, None);
+            }
             let text = format_args!(
                 "it runs as user {theirs}, not as user {ours}; see {}",
                 ALLOW_USERS.name
@@ -187,6 +196,14 @@ impl Link {
                 Ok((Note::Pidfd, pidfd)) => self.pidfd = self.pidfd.take().or(pidfd),
                 Ok((Note::Refused { version }, _)) => {
                     return Err(other_version("shm", version, VERSION));
+                }
+                Ok((Note::Denied, _)) => {
+                    let text = format_args!(
+                        "it does not admit user {}; see {}",
+                        geteuid().as_raw(),
+                        ALLOW_USERS.name
+                    );
+                    return Err(Cause::new(CauseKind::Denied, text));
                 }
                 Ok(_) | Err(Errno::PROTO) => {
                     return Err(cut_off("a malformed note"));

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use rustix::io::Errno;
@@ -47,6 +47,21 @@ pub(crate) fn new_socket() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).os("make a socket")
 }
 
+fn new_sign() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None).os("make a socket")
+}
+
+/// Whether the address [shows](Door::show_full) that it is full.
+pub(crate) fn is_full(address: &Address) -> bool {
+    match path_of(address) {
+        Some(path) => {
+            fs::metadata(path).is_ok_and(|found| found.permissions().mode() & libc::S_ISVTX != 0)
+        }
+        None => socket_address(address)
+            .is_ok_and(|place| new_sign().is_ok_and(|sign| net::connect(sign, &place).is_ok())),
+    }
+}
+
 /// Removes a socket file that a killed process left. Returns whether there was one.
 fn remove_stale(path: &Path, place: &SocketAddrUnix) -> Result<bool> {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
@@ -62,6 +77,9 @@ pub(crate) struct Door {
     /// A forked child's copy would keep the address after this process is killed.
     pub socket: Uninherited<OwnedFd>,
     file: Option<PathBuf>,
+    place: SocketAddrUnix,
+    is_full: bool,
+    sign: Option<Uninherited<OwnedFd>>,
 }
 
 impl Door {
@@ -78,9 +96,32 @@ impl Door {
             return Err(Error::AddressInUse(address.clone()));
         }
         bound.os(format_args!("bind {address}"))?;
-        let door = Self { socket, file: path.map(Path::to_owned) };
+        let door =
+            Self { socket, file: path.map(Path::to_owned), place, is_full: false, sign: None };
         net::listen(&door.socket, i32::MAX).os(format_args!("listen on {address}"))?;
         Ok(door)
+    }
+
+    /// Tells dialers to wait for credit. They send before this side has heard of them, so the sign must be on the
+    /// address itself: a socket file's sticky bit, or a datagram socket beside an abstract name.
+    pub fn show_full(&mut self, is_full: bool) -> Result<()> {
+        if is_full == self.is_full {
+            return Ok(());
+        }
+        self.sign = None;
+        if let Some(file) = &self.file {
+            let mode = fs::metadata(file).os("look at the socket file")?.permissions().mode()
+                & !libc::S_ISVTX;
+            let mode =
+                fs::Permissions::from_mode(if is_full { mode | libc::S_ISVTX } else { mode });
+            fs::set_permissions(file, mode).os("mark the socket file")?;
+        } else if is_full {
+            let sign = Uninherited::new(new_sign()?);
+            net::bind(&sign, &self.place).os("mark the address")?;
+            self.sign = Some(sign);
+        }
+        self.is_full = is_full;
+        Ok(())
     }
 
     pub fn accept(&self) -> rustix::io::Result<OwnedFd> {

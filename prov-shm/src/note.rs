@@ -12,7 +12,7 @@ use rustix::net::{
 use zerocopy::IntoBytes;
 
 /// The version of these notes and of the channel's layout. `Channel` and `Refused` never change.
-pub(crate) const VERSION: u64 = 3;
+pub(crate) const VERSION: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
@@ -20,6 +20,8 @@ pub(crate) enum Note {
     Channel { version: u64 },
     /// The acceptor has another version.
     Refused { version: u64 },
+    /// The acceptor does not admit the connector's user.
+    Denied,
     /// The channel has frames or space.
     Bell,
     /// Comes with a memfd of the sender's pool.
@@ -42,6 +44,7 @@ impl Note {
             Self::WantPidfd => [5, 0],
             Self::Pidfd => [6, 0],
             Self::QuickBell => [7, 0],
+            Self::Denied => [8, 0],
         };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -85,6 +88,7 @@ impl Note {
             [5, _] => Self::WantPidfd,
             [6, _] => Self::Pidfd,
             [7, _] => Self::QuickBell,
+            [8, _] => Self::Denied,
             _ => return Err(Errno::PROTO),
         };
         Ok((note, fd))

@@ -15,7 +15,7 @@ use slab::Slab;
 use crate::Shm;
 use crate::link::{Link, Phase};
 use crate::lookout::Lookout;
-use crate::meeting::{Door, fresh_address, new_socket, socket_address};
+use crate::meeting::{Door, fresh_address, is_full, new_socket, socket_address};
 use crate::service::Source;
 
 pub(crate) const SHAPE: Shape = Shape::new(Channel::MAX_PAYLOAD).max_eager(8 << 10);
@@ -139,8 +139,19 @@ impl Transport for ShmTransport {
         let (pages, memfd) = Mapping::share("selvedge-channel", Channel::SIZE, true)?;
         let channel = Channel::new(pages, Side::Connector)?;
         let index = self.add(Link::new(socket, Phase::Dialing { place, channel, memfd }));
+        self.links[index].found_full = is_full(address);
         self.dial(index);
         Ok(LinkId(index))
+    }
+
+    fn may_send_unanswered(&self, link: LinkId) -> bool {
+        !self.links[link.0].found_full
+    }
+
+    fn show_full(&mut self, port: PortId, is_full: bool) {
+        if let Err(error) = self.doors[port.0].show_full(is_full) {
+            tracing::warn!(%error, "new peers will not be held back");
+        }
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
@@ -210,7 +221,13 @@ impl Transport for ShmTransport {
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
-        self.links[link.0].offer(buffer)
+        Some(&mut self.links[link.0]).filter(|link| !link.has_revoked)?.offer(buffer)
+    }
+
+    fn revoke(&mut self, link: LinkId) -> bool {
+        self.links[link.0].has_revoked = true;
+        self.rings.channel(link).into_iter().for_each(Channel::revoke);
+        true
     }
 
     fn pulls_slowly(&self, link: LinkId, offer: Offer) -> bool {
@@ -231,7 +248,7 @@ impl Transport for ShmTransport {
         let link = &mut self.links[index];
         link.readable_pid.take_if(|_| !self.settings.cross_memory);
         let copied = link.pull(offer, at, len, into)?;
-        // A sender that closed has its buffer back, and may have changed it under the copy.
-        (!self.rings.channel(LinkId(index))?.is_peer_closed()).then_some(copied)
+        // A sender that closed or revoked has its buffer back, and may have changed it under the copy.
+        self.rings.channel(LinkId(index))?.are_offers_good().then_some(copied)
     }
 }

@@ -109,6 +109,10 @@ impl Transport for UdpTransport {
         self.poller.as_fd()
     }
 
+    fn look_up(address: &Address) -> Result<Address> {
+        place::look_up(address)
+    }
+
     fn resolve(&self, address: &Address) -> Result<Address> {
         place::print(place::parse(address)?)
     }

@@ -10,12 +10,14 @@ use selvedge_engine::cause::{ABSENT, other_version};
 use selvedge_engine::{Cause, CauseKind};
 
 use crate::key::{Key, PROOF_LEN, Purpose};
+use crate::path::{VIEW_LEN, View};
 
 /// Every version starts with these and its number, so that a mismatch can be named.
 const MAGIC: &[u8] = b"selvedge";
-pub(crate) const VERSION: u8 = 1;
-/// Then come whether a key is set, and the challenge.
-const GREETING_LEN: usize = MAGIC.len() + 2 + 16;
+pub(crate) const VERSION: u8 = 2;
+/// Then come whether a key is set, the challenge, and a view of the path.
+const VIEW_AT: usize = MAGIC.len() + 2 + 16;
+const GREETING_LEN: usize = VIEW_AT + VIEW_LEN + 2;
 
 const ADMITTED: u8 = 0;
 const WRONG_KEY: u8 = 1;
@@ -48,9 +50,16 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     /// Appends the greeting to `say`.
-    pub fn start(role: Role, key: Option<&Key>, say: &mut Vec<u8>) -> Result<Self> {
+    pub fn start(role: Role, key: Option<&Key>, view: View, say: &mut Vec<u8>) -> Result<Self> {
         let challenge = [random_u64()?, random_u64()?].map(u64::to_le_bytes);
-        let greeting = [MAGIC, &[VERSION, key.is_some().into()], challenge.as_flattened()].concat();
+        let greeting = [
+            MAGIC,
+            &[VERSION, key.is_some().into()],
+            challenge.as_flattened(),
+            &view.ends,
+            &view.port.to_le_bytes(),
+        ]
+        .concat();
         say.extend(&greeting);
         let key = key.cloned().unwrap_or_else(|| Key::new(&[]));
         Ok(Self { role, key, greeting, heard: Vec::new(), has_proved: false })
@@ -59,6 +68,12 @@ impl Handshake {
     /// Whether the greeting that this side has heard is the one that `other` said.
     pub fn has_heard(&self, other: &Self) -> bool {
         self.heard.starts_with(&other.greeting)
+    }
+
+    /// What the peer's greeting says of the path.
+    pub fn their_view(&self) -> Option<View> {
+        let (ends, rest) = self.heard.get(VIEW_AT..)?.split_first_chunk()?;
+        Some(View { ends: *ends, port: u16::from_le_bytes(*rest.first_chunk()?) })
     }
 
     /// The most bytes that it takes now. Those after them are frames.
@@ -139,7 +154,10 @@ mod tests {
     fn converse(has_key: bool, cuts: &[usize], tamper: impl Fn(usize, u8) -> u8) -> [bool; 2] {
         let (key, mut said) = (has_key.then(|| Key::new(b"key")), [Vec::new(), Vec::new()]);
         let mut sides = [Role::Dialer, Role::Acceptor].map(|role| {
-            Some(Handshake::start(role, key.as_ref(), &mut said[role as usize]).unwrap())
+            Some(
+                Handshake::start(role, key.as_ref(), View::default(), &mut said[role as usize])
+                    .unwrap(),
+            )
         });
         let (mut done, mut numbers) = ([false; 2], 0..);
         for (side, cut) in [0, 1].repeat(SAID).into_iter().zip(cuts.iter().cycle()) {

@@ -16,12 +16,19 @@ pub(crate) const SCRATCH: usize = LEAD + MAX_PAYLOAD + READ;
 /// Reads of one link before the others get their turn.
 const BURST: usize = 8;
 
+/// The last frame through a relay, whose own end looks the same as the peer's.
+pub(crate) fn farewell() -> FrameHeader {
+    FrameHeader::private([u64::from_le_bytes(*b"farewell"), 0])
+}
+
 #[derive(Default)]
 pub(crate) struct Inflow {
     /// The start of a frame that must be given whole.
     unfinished: Vec<u8>,
     /// A frame that is being taken in parts.
     long: Option<Remainder>,
+    /// Whether the peer has said that it is closing.
+    pub has_farewell: bool,
 }
 
 impl Inflow {
@@ -89,7 +96,11 @@ impl Inflow {
                 self.long = sink.begin_frame(link, header, payload, len);
                 return Ok(if self.long.is_some() { &[] } else { bytes });
             }
-            sink.frame(link, header, payload.take(len));
+            if header == farewell() {
+                self.has_farewell = true;
+            } else {
+                sink.frame(link, header, payload.take(len));
+            }
             bytes = &bytes[LEAD + len..];
         }
         Ok(bytes)

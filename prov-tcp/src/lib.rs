@@ -8,6 +8,7 @@ mod inflow;
 mod key;
 mod link;
 mod outflow;
+mod path;
 mod place;
 mod stream;
 mod sys;

@@ -7,20 +7,22 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Uninherited};
-use selvedge_engine::cause::ABSENT;
-use selvedge_engine::cause::ENDED;
-use selvedge_engine::{Cause, PortId};
+use selvedge_engine::cause::{ABSENT, ENDED, cut_off};
+use selvedge_engine::{Cause, CauseKind, PortId};
 use socket2::{Socket, TcpKeepalive, Type};
 
 use crate::handshake::{Handshake, Progress, Role, TOO_SLOW};
 use crate::inflow::Inflow;
 use crate::outflow::{Holdup, Outflow};
+use crate::path::{Ends, Path};
 use crate::{Settings, place, sys};
 
 /// A link's attempts to reach its peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Call {
     pub to: SocketAddr,
+    /// The dialing endpoint's own address.
+    pub from: Option<SocketAddr>,
     pub deadline: Instant,
     pub restarts: u32,
 }
@@ -35,14 +37,30 @@ pub(crate) enum Origin {
 pub(crate) enum Phase {
     /// With what the socket has yet to take.
     Greeting(Box<Handshake>, Vec<u8>),
-    /// A dialer that was dismissed, until it calls again.
+    /// Until it calls again.
     Pausing,
+    /// An acceptor whose connection broke, until its peer calls again.
+    Forsaken,
     Up,
     /// Reported down, or about to be.
     Down,
 }
 
+/// The time from a connection's break until frames come on another.
+#[derive(Clone, Copy)]
+pub(crate) struct Outage {
+    /// After this, a failed call is the last.
+    pub until: Instant,
+    /// Whether this side had accepted, and calls only to see whether its peer lives.
+    pub is_probing: bool,
+}
+
 pub(crate) struct Link {
+    ends: Ends,
+    pub path: Path,
+    pub outage: Option<Outage>,
+    /// Whether the engine has hung up, so that nothing is resumed.
+    pub is_hung_up: bool,
     pub socket: Uninherited<Socket>,
     pub origin: Origin,
     pub phase: Phase,
@@ -63,12 +81,15 @@ pub(crate) fn cause(error: &io::Error, settings: &Settings) -> Cause {
     match error.kind() {
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => ENDED,
         ErrorKind::ConnectionRefused => ABSENT,
-        ErrorKind::InvalidData => "it was cut off, having sent an impossible length".into(),
-        ErrorKind::TimedOut => {
-            format!("its host was silent for {:?} (SELVEDGE_TCP_TIMEOUT_MS)", settings.timeout)
-                .into()
-        }
-        _ => error.to_string().into(),
+        ErrorKind::InvalidData => cut_off("an impossible length"),
+        ErrorKind::TimedOut => Cause::new(
+            CauseKind::Unreachable,
+            format_args!(
+                "its host was silent for {:?} (SELVEDGE_TCP_TIMEOUT_MS)",
+                settings.timeout
+            ),
+        ),
+        _ => Cause::new(CauseKind::Unreachable, error),
     }
 }
 
@@ -78,7 +99,12 @@ pub(crate) fn probe_period(settings: &Settings) -> Duration {
 }
 
 impl Link {
-    pub fn new(socket: Uninherited<Socket>, origin: Origin, settings: &Settings) -> Result<Self> {
+    /// `far` is where the socket is connected, or is connecting.
+    pub fn new(
+        socket: Uninherited<Socket>,
+        (origin, far): (Origin, SocketAddr),
+        settings: &Settings,
+    ) -> Result<Self> {
         // The kernel probes an idle link and gives up on a silent one, so no thread wakes for that.
         let period = probe_period(settings).max(Duration::from_secs(1));
         let probes = TcpKeepalive::new().with_time(period).with_interval(period);
@@ -87,10 +113,19 @@ impl Link {
             .and_then(|()| socket.set_tcp_user_timeout(Some(settings.timeout)))
             .os("set a socket's options")?;
         sys::probe_every(&socket, period);
-        let role = if let Origin::Dialed(_) = origin { Role::Dialer } else { Role::Acceptor };
+        let (role, listener) = match origin {
+            Origin::Dialed(call) => (Role::Dialer, call.from),
+            Origin::Accepted(_) => (Role::Acceptor, None),
+        };
+        let ends = Ends::new(place::local_place(&socket).unwrap_or(far), far);
         let mut unsaid = Vec::new();
-        let handshake = Handshake::start(role, settings.key.as_ref(), &mut unsaid)?;
+        let handshake =
+            Handshake::start(role, settings.key.as_ref(), ends.view(listener), &mut unsaid)?;
         Ok(Self {
+            ends,
+            path: Path::default(),
+            outage: None,
+            is_hung_up: false,
             socket,
             origin,
             phase: Phase::Greeting(Box::new(handshake), unsaid),
@@ -106,11 +141,18 @@ impl Link {
     }
 
     pub fn dial(call: Call, settings: &Settings) -> Result<Self> {
-        let mut link =
-            Self::new(place::new_socket(call.to, Type::STREAM)?, Origin::Dialed(call), settings)?;
+        let socket = place::new_socket(call.to, Type::STREAM)?;
         // The port that it is given may be one that a server is about to bind.
-        link.socket.set_reuse_address(true).os("set a socket's options")?;
-        let failure = link.socket.connect(&call.to.into()).err();
+        socket.set_reuse_address(true).os("set a socket's options")?;
+        let failure = socket.connect(&call.to.into()).err();
+        // A call to the wildcard goes to loopback.
+        let far = match place::local_place(&socket) {
+            Some(near) if call.to.ip().is_unspecified() => {
+                SocketAddr::new(near.ip(), call.to.port())
+            }
+            _ => call.to,
+        };
+        let mut link = Self::new(socket, (Origin::Dialed(call), far), settings)?;
         link.broken = failure.filter(|error| error.raw_os_error() != Some(libc::EINPROGRESS));
         Ok(link)
     }
@@ -129,6 +171,19 @@ impl Link {
                 Err(cause(&error.unwrap_or(ErrorKind::UnexpectedEof.into()), settings))
             }
         }
+    }
+
+    /// Ends the handshake.
+    pub fn come_up(&mut self) {
+        if let Phase::Greeting(handshake, _) = std::mem::replace(&mut self.phase, Phase::Up)
+            && !self.is_probing()
+        {
+            self.path = handshake.their_view().map(|view| self.ends.path(view)).unwrap_or_default();
+        }
+    }
+
+    pub fn is_probing(&self) -> bool {
+        self.outage.is_some_and(|outage| outage.is_probing)
     }
 
     pub fn speak(&mut self) {

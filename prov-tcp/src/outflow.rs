@@ -77,7 +77,7 @@ impl Outflow {
         if !self.gathered.is_empty() {
             self.write(socket, Span::EMPTY)?;
         }
-        let left = self.written.saturating_sub(sys::unsent_bytes(socket)?);
+        let left = self.written.saturating_sub(sys::unsent_bytes(socket));
         let settled = self.ends.partition_point(|end| *end <= left);
         self.ends.drain(..settled);
         let holdup = match (self.is_socket_full, self.ends.is_empty()) {

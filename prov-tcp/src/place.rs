@@ -1,5 +1,6 @@
 //! Addresses, and the sockets that are bound to them.
 
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -11,18 +12,37 @@ use crate::{NAME, Settings};
 
 const FORMS: &str = "write it as tcp://127.0.0.1:7000, tcp://[::1]:7000 or tcp://host:7000";
 
-/// Looks a host name up, and prefers its IPv4 address, so that both sides choose alike.
-pub(crate) fn parse(address: &Address) -> Result<SocketAddr> {
-    let bad = |reason: String| Error::bad_address(address.as_str(), reason);
+fn bad(address: &Address, reason: impl Display) -> Error {
+    Error::bad_address(address.as_str(), format!("{reason}; {FORMS}"))
+}
+
+fn location(address: &Address) -> Result<&str> {
     if address.scheme() != NAME {
-        return Err(bad("this domain takes only tcp:// addresses".into()));
+        return Err(Error::bad_address(
+            address.as_str(),
+            "this domain takes only tcp:// addresses",
+        ));
     }
-    if address.location().rsplit_once(':').is_some_and(|(host, _)| host.is_empty()) {
-        return Err(bad(format!("the host is missing (0.0.0.0 listens everywhere); {FORMS}")));
+    Ok(address.location())
+}
+
+/// Looks a host name up, and prefers its IPv4 address, so that both sides choose alike.
+pub(crate) fn look_up(address: &Address) -> Result<Address> {
+    let location = location(address)?;
+    if location.rsplit_once(':').is_some_and(|(host, _)| host.is_empty()) {
+        return Err(bad(address, "the host is missing (0.0.0.0 listens everywhere)"));
     }
-    let found = address.location().to_socket_addrs();
-    let found = found.map_err(|error| bad(format!("{error}; {FORMS}")))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| bad("the host has no address".into()))
+    let found = location.to_socket_addrs().map_err(|error| bad(address, error))?;
+    print(
+        found
+            .min_by_key(SocketAddr::is_ipv6)
+            .ok_or_else(|| bad(address, "the host has no address"))?,
+    )
+}
+
+/// Takes no host name, so it never blocks.
+pub(crate) fn parse(address: &Address) -> Result<SocketAddr> {
+    location(address)?.parse().map_err(|error| bad(address, error))
 }
 
 pub(crate) fn print(mut place: SocketAddr) -> Result<Address> {

@@ -37,14 +37,13 @@ pub(crate) fn send(socket: &Socket, parts: [Span<'_>; 2]) -> io::Result<usize> {
     usize::try_from(sent).map_err(|_| io::Error::last_os_error())
 }
 
-/// The bytes that were written, but have yet to leave this host.
-pub(crate) fn unsent_bytes(socket: &Socket) -> io::Result<u64> {
+/// The bytes that were written, but have yet to leave this host. A sandbox such as gVisor can't tell, and sends them
+/// by itself, so there it is 0.
+pub(crate) fn unsent_bytes(socket: &Socket) -> u64 {
     let mut count: libc::c_int = 0;
-    // SAFETY: the request fills one `int`.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut count) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(count as u64)
+    // SAFETY: the request fills one `int`, or fails and leaves it alone.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut count) };
+    count as u64
 }
 
 /// How long the peer's host has been silent, if three tries in a row have gone unanswered.

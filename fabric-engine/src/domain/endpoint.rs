@@ -1,5 +1,4 @@
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,12 +14,9 @@ use crate::transport::{Direction, Transport};
 use crate::util::{EndpointKey, reload};
 use crate::worker::Worker;
 
-/// How long dropping an endpoint waits for its sends.
-const DROP_TIMEOUT: Duration = Duration::from_secs(1);
-
 pub(super) struct EndpointHandle<T: Transport> {
     pub(super) shared: Shared<T>,
-    key: EndpointKey,
+    pub(super) key: EndpointKey,
     pub(super) ptr: EndpointPtr,
     address: Address,
     peers: Arc<dyn AddressVector>,
@@ -37,6 +33,7 @@ impl<T: Transport> EndpointHandle<T> {
     ) -> Result<Self> {
         // Taken out, so that a lane does not keep its neighbour open.
         let neighbour = options.lane.take();
+        options.address = options.address.as_ref().map(T::look_up).transpose()?;
         let counters = options.counters.iter();
         let events = options.events.as_ref();
         let bindings = Bindings {
@@ -60,32 +57,13 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     /// Runs any other call under the lock.
-    fn act<R>(
+    pub(super) fn act<R>(
         &self,
         body: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> Result<R>,
     ) -> Result<R> {
         self.shared.act(|worker| {
             let (endpoint, cx, transport) = worker.endpoint(self.ptr);
             body(endpoint, cx, transport)
-        })
-    }
-
-    /// Refuses posts, waits until `is_ready` or the time is up, and then has `finish` close it.
-    fn close_with<R>(
-        &self,
-        timeout: Duration,
-        is_ready: fn(&endpoint::Endpoint, &Context) -> bool,
-        finish: fn(&mut endpoint::Endpoint, &mut Context, &mut T) -> R,
-    ) -> Result<R> {
-        self.shared.with(|worker| worker.endpoint(self.ptr).0.begin_close())?;
-        self.shared.wait(Some(timeout), |worker| {
-            let (endpoint, cx, _) = worker.endpoint(self.ptr);
-            is_ready(endpoint, cx).then_some(())
-        })?;
-        self.shared.with(|worker| {
-            worker.free_address(self.key);
-            let (endpoint, cx, transport) = worker.endpoint(self.ptr);
-            finish(endpoint, cx, transport)
         })
     }
 }
@@ -138,7 +116,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
-        if let Some(mut locked) = self.shared.monitor.lock_if_favoured() {
+        if let Some(mut locked) = self.lock_at_once() {
             let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
             if let Some(vacancy) = endpoint.vacancy(cx, transport.shape(), &receive) {
                 vacancy.post(receive);
@@ -193,7 +171,8 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn connect(&self, address: &Address, private_data: &[u8]) -> Result<()> {
-        self.act(|endpoint, cx, transport| endpoint.connect(cx, transport, address, private_data))
+        let address = T::look_up(address)?;
+        self.act(|endpoint, cx, transport| endpoint.connect(cx, transport, &address, private_data))
     }
 
     fn accept(&self, request: ConnectRequest, private_data: &[u8]) -> Result<()> {
@@ -206,29 +185,14 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn close(&self, timeout: Duration) -> Result<()> {
-        use endpoint::Endpoint as State;
-        match self.close_with(timeout, State::is_flushed, State::finish_close)? {
-            0 => Ok(()),
-            unsent => Err(Error::TimedOut(
-                format!("closing {}; {unsent} sends were cancelled", self.address).into(),
-            )),
-        }
+        self.close_within(timeout)
     }
 
     fn abandon(&self, timeout: Duration) -> Result<()> {
-        use endpoint::Endpoint as State;
-        self.close_with(timeout, State::has_sent_silent_posts, State::abandon).map(drop)
+        self.abandon_within(timeout)
     }
 
     fn statistics(&self) -> Result<Statistics> {
         self.shared.with(|worker| worker.endpoint(self.ptr).0.statistics())
-    }
-}
-
-impl<T: Transport> Drop for EndpointHandle<T> {
-    fn drop(&mut self) {
-        // Sends that did not make it are reported by their completions.
-        let _ = self.close(DROP_TIMEOUT);
-        let _ = self.shared.with(|worker| worker.remove_endpoint(self.key));
     }
 }

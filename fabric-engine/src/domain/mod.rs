@@ -1,5 +1,6 @@
 //! The objects that programs hold. Each is a key, and a share in its domain.
 
+mod closing;
 mod endpoint;
 mod open;
 mod peers;

@@ -90,7 +90,8 @@ impl<T: Transport> Domain for DomainHandle<T> {
         events: &Arc<dyn EventQueue>,
     ) -> Result<Arc<dyn Listener>> {
         let key = self.shared.own(events.id(), "event queue")?;
-        let (address, lane) = self.shared.act(|worker| worker.listen(address, key))?;
+        let wanted = address.map(T::look_up).transpose()?;
+        let (address, lane) = self.shared.act(|worker| worker.listen(wanted.as_ref(), key))?;
         let (shared, _events) = (self.shared.clone(), events.clone());
         Ok(Arc::new(ListenerHandle { shared, lane, address, _events }))
     }

@@ -1,4 +1,4 @@
-use selvedge_core::{Address, AddressVector, ObjectId, PeerId, Result};
+use selvedge_core::{Address, AddressVector, Identity, ObjectId, PeerId, Result};
 
 use super::Shared;
 use crate::transport::Transport;
@@ -15,11 +15,21 @@ impl<T: Transport> AddressVector for VectorHandle<T> {
     }
 
     fn insert(&self, address: &Address) -> Result<PeerId> {
-        self.shared.with(|worker| worker.insert_peer(self.key, address))?
+        let address = T::look_up(address)?;
+        self.shared.with(|worker| worker.insert_peer(self.key, &address))?
+    }
+
+    fn insert_stranger(&self, stranger: &Identity) -> Result<PeerId> {
+        self.shared.with(|worker| worker.insert_stranger(self.key, stranger))?
+    }
+
+    fn assume_started(&self, peer: PeerId) -> Result<()> {
+        self.shared.act(|worker| worker.assume_started(self.key, peer))
     }
 
     fn lookup(&self, peer: PeerId) -> Result<Address> {
-        self.shared.with(|worker| worker.router.cx.vectors[self.key].lookup(peer).cloned())?
+        self.shared
+            .with(|worker| Ok(worker.router.cx.vectors[self.key].get(peer)?.address.clone()))?
     }
 
     fn peer_at(&self, index: usize) -> Result<Option<PeerId>> {

@@ -14,6 +14,23 @@ use crate::wire::Handling;
 use crate::worker::{Locked, Worker};
 
 impl<T: Transport> EndpointHandle<T> {
+    /// Takes the lock for a post.
+    #[inline(always)]
+    fn lock(&self) -> Locked<'_, Worker<T>> {
+        let mut locked = self.shared.monitor.lock();
+        if locked.state().is_out_of_touch() {
+            locked.state().look_around();
+        }
+        locked
+    }
+
+    /// The same, if that is next to free.
+    #[inline(always)]
+    pub(super) fn lock_at_once(&self) -> Option<Locked<'_, Worker<T>>> {
+        let mut locked = self.shared.monitor.lock_if_favoured()?;
+        (!locked.state().is_out_of_touch()).then_some(locked)
+    }
+
     /// Runs a post under the lock. The caller has checked the origin.
     #[inline(always)]
     pub(super) fn post<R>(
@@ -21,7 +38,7 @@ impl<T: Transport> EndpointHandle<T> {
         more_follows: bool,
         body: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> R,
     ) -> R {
-        let mut locked = self.shared.monitor.lock();
+        let mut locked = self.lock();
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let result = body(endpoint, cx, transport);
         end_post(locked, more_follows);
@@ -34,7 +51,7 @@ impl<T: Transport> EndpointHandle<T> {
         &self,
         message: &Message<impl Payload>,
     ) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked = self.shared.monitor.lock_if_favoured().filter(|_| !message.post.more)?;
+        let mut locked = self.lock_at_once().filter(|_| !message.post.more)?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {
@@ -65,7 +82,7 @@ impl<T: Transport> EndpointHandle<T> {
         if self.shared.origin.is_inherited() {
             return Err(Refused { error: Error::Forked, message }.into());
         }
-        let (mut locked, more_follows) = (self.shared.monitor.lock(), message.post.more);
+        let (mut locked, more_follows) = (self.lock(), message.post.more);
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: !more_follows, ..Handling::default() };
         match endpoint.emit(cx, transport, &message, handling) {
@@ -84,7 +101,7 @@ impl<T: Transport> EndpointHandle<T> {
     #[cold]
     #[inline(never)]
     pub(super) fn recv_late(&self, receive: Receive) -> Result<(), Failure> {
-        let Some(mut locked) = self.shared.monitor.lock_if_favoured() else {
+        let Some(mut locked) = self.lock_at_once() else {
             return self.lock_and_recv(receive);
         };
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);

@@ -1,18 +1,23 @@
 //! Sorts the frames that come from a peer.
 
 use std::hint::cold_path;
-use std::ptr;
+use std::{mem, ptr};
 
 use selvedge_core::provider::Span;
-use selvedge_core::{EndpointType, Error, Label};
+use selvedge_core::{Cause, CauseKind, EndpointType, Error, Label};
 
 use super::delivery::Envelope;
+use super::landing::Landing;
 use super::receiver::Receiver;
-use super::{Context, Endpoint};
+use super::removal::REMOVED_US;
+use super::unexpected::{Body, Origin};
+use super::{Context, Endpoint, Phase};
+use crate::matching::Place;
 use crate::peer::{PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};
 use crate::proto::rndv::Rts;
 use crate::proto::{Op, Stage, eager};
+use crate::transport::cause::ENDED;
 use crate::util::{OpKey, PeerKey, RndvKey, Word};
 use crate::wire::{Frame, FrameHeader, Violation};
 use crate::wireup::{Handshake, LinkState};
@@ -57,7 +62,7 @@ impl Endpoint {
             )
         {
             let placed = delivery.place(slot, landing, envelope, bytes);
-            return delivery.conclude(&mut cx.queues, placed, || &peer.address);
+            return delivery.conclude(&mut cx.queues, placed, || &peer.identity);
         }
         if !(posted.is_empty() && self.store_at_once(peer.key(), envelope, bytes)) {
             self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes);
@@ -76,13 +81,79 @@ impl Endpoint {
         bytes: Span<'_>,
     ) {
         let (peer, label) = (&self.peers[ptr], Label::from_words([tag, data], presence));
-        let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
-        match self.receiver.match_posted(cx, envelope) {
+        let (key, envelope) = (peer.key(), Envelope { label, len: bytes.len(), sender: peer.id });
+        let Some(place) = self.find_posted(key, envelope) else {
+            return self.store_eager(cx, key, envelope, bytes);
+        };
+        match self.land_posted(cx, key, place, envelope) {
             Some(landing) => {
-                let delivery = &mut self.receiver.delivery;
-                delivery.deliver(&mut cx.queues, landing, envelope, bytes, || &peer.address);
+                self.receiver
+                    .delivery
+                    .deliver(&mut cx.queues, landing, envelope, bytes, || &self.peers[ptr].identity)
             }
-            None => self.store_eager(cx, peer.key(), envelope, bytes),
+            None => self.bind_arrival(
+                cx,
+                place,
+                Origin::Peer(key),
+                envelope,
+                Body::Long(bytes.to_vec()),
+            ),
+        }
+    }
+
+    /// The oldest receive that may take a message which arrives now.
+    #[inline(always)]
+    fn find_posted(&mut self, key: PeerKey, envelope: Envelope) -> Option<Place> {
+        let place = self.receiver.posted.find(envelope.label, envelope.sender)?;
+        if self.peers[key].inbound.has_bound {
+            self.find_without_overtaking(key, envelope, place)
+        } else {
+            Some(place)
+        }
+    }
+
+    /// Makes room for a message in the receive at `place`, unless that is pooled and must wait.
+    #[inline(always)]
+    fn land_posted(
+        &mut self,
+        cx: &Context,
+        key: PeerKey,
+        place: Place,
+        envelope: Envelope,
+    ) -> Option<Landing> {
+        let Receiver { posted, bound, .. } = &mut self.receiver;
+        let (filter, receive) = posted.get_mut(place)?;
+        if self.peers[key].inbound.has_bound && bound.must_wait(&Origin::Peer(key), filter, receive)
+        {
+            return None;
+        }
+        let landing = receive.land(envelope.len, &cx.pool).ok()?;
+        if receive.is_spent() {
+            // It owns nothing now, and saying so spares a check.
+            mem::forget(posted.remove(place));
+        }
+        Some(landing)
+    }
+
+    fn handle_rts(&mut self, cx: &mut Context, key: PeerKey, envelope: Envelope, rts: Rts) {
+        if !self.receiver.unexpected.is_past_cap() {
+            self.peers[key].release_share(&mut cx.agenda);
+        }
+        let Some(place) = self.find_posted(key, envelope) else {
+            self.store_rts(cx, key, envelope, rts);
+            if self.phase == Phase::Lingering {
+                self.decline_requests(cx, key);
+            }
+            return;
+        };
+        let is_pooled = self
+            .receiver
+            .posted
+            .get_mut(place)
+            .is_some_and(|(_, receive)| receive.pooled_cap().is_some());
+        match if is_pooled { None } else { self.land_posted(cx, key, place, envelope) } {
+            Some(landing) => self.start_rndv(cx, key, rts, landing, envelope),
+            None => self.bind_arrival(cx, place, Origin::Peer(key), envelope, Body::Rts(rts)),
         }
     }
 
@@ -104,13 +175,25 @@ impl Endpoint {
         }
         let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
+            // These two stand outside a session's numbering.
+            if !matches!(frame, Frame::Resumed { .. } | Frame::TurnAway { .. })
+                && let Some(session) = peer.session_mut()
+            {
+                session.handle_frame(grant.received)?;
+                if session.is_ack_due() {
+                    peer.wake(&mut cx.agenda);
+                }
+            }
             peer.handle_grant(&mut cx.agenda, grant)?;
-            peer.wire_up(Handshake::handle_frame);
+            if !matches!(frame, Frame::Accept { .. }) {
+                peer.wire_up(Handshake::handle_frame);
+            }
             peer.check_demands().map(|()| (frame, body))
         });
         if let Err(violation) = checked.and_then(|(frame, body)| self.obey(cx, key, frame, body)) {
             self.peers[key].cut_off(&mut cx.agenda, violation);
         }
+        self.notify_if_closing(&mut cx.queues);
     }
 
     fn obey(
@@ -122,42 +205,65 @@ impl Endpoint {
     ) -> Result<(), Violation> {
         let peer = &mut self.peers[key];
         match frame {
-            Frame::TurnAway => {
+            Frame::TurnAway { kind } => {
                 peer.wire_up(Handshake::handle_turn_away);
-                peer.fail(&mut cx.agenda, printable(body).into());
+                peer.fail(&mut cx.agenda, Cause::new(kind, printable(body)));
             }
-            Frame::Accept | Frame::Reject => self.handle_answer(cx, key, frame, body)?,
-            Frame::Hello { .. } => return Err("a second greeting"),
+            Frame::Resumed { received } => self.handle_count(cx, key, received)?,
+            Frame::Accept { .. } | Frame::Reject => self.handle_answer(cx, key, frame, body)?,
+            Frame::Hello { .. } | Frame::Resume { .. } => return Err("a second greeting"),
             _ if !peer.is_open() => return Err("traffic before its answer"),
             Frame::Credit => {}
+            Frame::AckRequest => {
+                peer.session_mut().into_iter().for_each(|session| session.want_ack());
+                peer.wake(&mut cx.agenda);
+            }
             Frame::Eager { label, ack } if ack.is_none() || self.kind != EndpointType::Dgram => {
                 peer.charge(&mut cx.agenda, eager::cost(body.len()))?;
-                self.handle_eager(cx, self.peers.ptr(key), label, body);
+                let (has_bound, ptr) = (peer.inbound.has_bound, self.peers.ptr(key));
+                if has_bound {
+                    self.search_or_store(cx, ptr, label.words().into(), label.presence(), body);
+                } else {
+                    self.handle_eager(cx, ptr, label, body);
+                }
                 ack.into_iter().for_each(|op| self.peers[key].ack(&mut cx.agenda, op, None));
             }
             Frame::Eager { .. } => return Err(NOT_A_DATAGRAM),
             _ if self.kind == EndpointType::Dgram => return Err(NOT_A_DATAGRAM),
             Frame::Rts { label, op, len, offer } => {
-                let (envelope, rts) = (Envelope { label, len, sender: peer.id }, Rts { op, offer });
-                match self.receiver.match_posted(cx, envelope) {
-                    Some(landing) => self.start_rndv(cx, key, rts, landing, envelope),
-                    None => self.store_rts(cx, key, envelope, rts),
-                }
+                let envelope = Envelope { label, len, sender: peer.id };
+                self.handle_rts(cx, key, envelope, Rts { op, offer });
             }
+            Frame::Cts { op, .. }
+            | Frame::Reply { op, .. }
+            | Frame::Ack { op, .. }
+            | Frame::Decline { op, .. }
+                if peer.has_strays && self.sender.ops.get(OpKey::from_word(op)).is_none() => {}
             Frame::Cts { op, recv, len, caching } => {
-                self.awaiting(key, op)?.handle_cts(len)?;
+                self.awaiting(key, op)?.check_cts(len)?;
                 let source = Source::Message { op: OpKey::from_word(op), recv, caching };
                 self.start_stream(cx, key, source, len);
             }
             Frame::Chunk { recv, at } => {
-                self.handle_chunk(cx, key, RndvKey::from_word(recv), at, body)?
+                peer.has_headway = true;
+                self.handle_chunk(cx, key, RndvKey::from_word(recv), at, body)?;
             }
-            Frame::Reply { op, at } => self.awaiting(key, op)?.handle_reply(at, body)?,
+            Frame::Reply { op, at } => {
+                peer.has_headway = true;
+                self.awaiting(key, op)?.handle_reply(at, body)?;
+            }
             Frame::Ack { op, fault } => {
                 let found = self.awaiting(key, op)?;
                 fault.map_or_else(|| found.check_replied(), |_| Ok(()))?;
                 self.finish(cx, OpKey::from_word(op), fault.map(Error::Access));
             }
+            Frame::Decline { op, kind } => {
+                let cause = if kind == CauseKind::Removed { REMOVED_US } else { ENDED };
+                let error = Error::peer_gone(peer.address().clone(), cause);
+                self.awaiting(key, op)?.check_cts(0)?;
+                self.finish(cx, OpKey::from_word(op), Some(error));
+            }
+            Frame::Abort => self.handle_abort(cx, key),
             Frame::Write { op, range, at, data } => {
                 self.handle_write(cx, key, (op, range, at, data), body)?
             }

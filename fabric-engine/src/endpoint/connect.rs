@@ -1,13 +1,15 @@
 //! How an endpoint comes by its peers: by dialing, by being greeted, or by `connect` and `accept`.
 
-use selvedge_core::provider::Span;
-use selvedge_core::{Address, EndpointType, Error, EventKind, PeerId, Result};
+use selvedge_core::provider::{Span, random_u64};
+use selvedge_core::{
+    Address, Cause, CauseKind, EndpointType, Error, EventKind, Identity, PeerId, Result,
+};
 
 use super::{Connection, Context, Endpoint};
-use crate::peer::Peer;
+use crate::peer::{Errand, Peer, Session};
 use crate::transport::{LinkId, Transport};
 use crate::util::{PeerKey, PendingKey};
-use crate::wire::{Frame, Incarnation, MAX_PRIVATE_DATA, Violation};
+use crate::wire::{Frame, Incarnation, MAX_PRIVATE_DATA, Role, SessionId, Violation};
 use crate::wireup::{
     Candidate, Greeting, Handshake, Verdict, arbitrate, earlier_incarnations, shared_link,
     supersession,
@@ -18,6 +20,10 @@ pub(super) fn names_a_peer() -> Error {
 }
 
 impl Context {
+    /// The session of a new link, if links can be resumed.
+    fn session(&self, id: SessionId, role: Role) -> Option<Session> {
+        self.shape.resumes.then(|| Session::new(id, role))
+    }
     /// Turns a connection request down, unless it is answered or gone.
     pub fn reject(&mut self, request: PendingKey, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data)?;
@@ -44,18 +50,18 @@ impl Endpoint {
             return Ok(self.peer_key(peer));
         }
         self.check_open()?;
-        let address = match (self.kind, id, &self.connection) {
+        let entry = match (self.kind, id, &self.connection) {
             (EndpointType::Msg, None, Connection::Ended(error)) => return Err(Error::clone(error)),
             (EndpointType::Msg, None, _) => return Err(Error::NotConnected),
             (EndpointType::Msg, Some(_), _) => return Err(names_a_peer()),
             (_, None, _) => return Err(Error::invalid("name the peer with .to(peer)")),
-            (_, Some(id), _) => cx.vectors[self.vector].lookup(id)?.clone(),
+            (_, Some(id), _) => cx.vectors[self.vector].get(id)?,
         };
-        self.refusals.remove(&address).map_or(Ok(()), Err)?;
-        let key = match self.peers.at(&address).first() {
+        let key = match self.peers.with_id(&entry.address, id).first() {
             Some(key) => *key,
             None => {
-                let key = self.dial(cx, transport, address, &[])?;
+                let wanted = Identity::new(entry.address.clone(), entry.holder.unwrap_or_default());
+                let key = self.dial(cx, transport, wanted, &[])?;
                 // Where frames settle later, the peer's own link may be long dead and not known to be.
                 let may_share = !cx.shape.confirms && !cx.shape.settles_later;
                 self.peers[key].wire_up(|handshake| handshake.set_tentative(may_share));
@@ -79,18 +85,23 @@ impl Endpoint {
         }
         self.peers[key].wire_up(|handshake| handshake.set_tentative(false));
         let own = &self.peers[key];
-        let known = self.peers.handshakes_at(&own.address);
-        let key = shared_link(&own.address, own.handshake(), &known).unwrap_or(key);
+        let known: Vec<_> = self
+            .peers
+            .with_id(own.address(), id)
+            .iter()
+            .map(|key| (*key, self.peers[*key].handshake()))
+            .collect();
+        let key = shared_link(own.address(), own.handshake(), &known).unwrap_or(key);
         self.peers.set_route(id, key);
         Ok(key)
     }
 
-    /// Whether its links carry nothing until their greeting is answered.
-    fn awaits_answers(&self, cx: &Context) -> bool {
-        self.kind == EndpointType::Msg || self.kind == EndpointType::Rdm && cx.shape.confirms
+    /// Whether two sides that dial each other at once end with one link.
+    fn arbitrates(&self, cx: &Context) -> bool {
+        self.kind == EndpointType::Rdm && cx.shape.confirms
     }
 
-    fn incarnation(&self) -> Incarnation {
+    pub fn incarnation(&self) -> Incarnation {
         self.lane.map(|lane| lane.incarnation).unwrap_or_default()
     }
 
@@ -99,24 +110,33 @@ impl Endpoint {
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
-        address: Address,
+        wanted: Identity,
         private_data: &[u8],
     ) -> Result<PeerKey> {
-        let link = transport.connect(self.lane.map(|lane| lane.port), &address)?;
-        tracing::debug!(%address, "connecting");
+        let session = SessionId(if cx.shape.resumes { random_u64()? } else { 0 });
+        let link = transport.connect(self.lane.map(|lane| lane.port), wanted.address())?;
+        tracing::debug!(address = %wanted.address(), "connecting");
         if cx.shape.is_lossy {
-            return Ok(self.attach(cx, link, address, Handshake::default()));
+            return Ok(self.attach(cx, link, wanted, Handshake::default(), None));
         }
+        let awaits_answer = match self.kind {
+            EndpointType::Dgram => false,
+            EndpointType::Rdm => cx.shape.confirms || !transport.may_send_unanswered(link),
+            _ => true,
+        };
         let greeting = Greeting {
             endpoint_type: self.kind,
             lane: self.lane.map_or(0, |lane| lane.number),
             incarnation: self.incarnation(),
+            wanted: wanted.incarnation(),
+            session,
+            awaits_answer,
             address: transport.introduce(link, &self.address),
             private_data: private_data.into(),
         };
         let (frame, body) = greeting.to_frame();
-        let handshake = Handshake::dialed(greeting.address, self.awaits_answers(cx));
-        let key = self.attach(cx, link, address, handshake);
+        let handshake = Handshake::dialed(greeting.address, awaits_answer);
+        let key = self.attach(cx, link, wanted, handshake, cx.session(session, Role::Dialer));
         self.peers[key].tell(&mut cx.agenda, frame, body);
         Ok(key)
     }
@@ -126,38 +146,53 @@ impl Endpoint {
         &mut self,
         cx: &mut Context,
         link: LinkId,
-        address: Address,
+        identity: Identity,
         handshake: Handshake,
+        session: Option<Session>,
     ) -> PeerKey {
-        let id = cx.vectors[self.vector].id_of(&address).filter(|_| self.kind != EndpointType::Msg);
-        let key = self.peers.insert_with(|key| Peer::new(key, address, link, handshake, cx.shape));
-        self.peers[key].id = id;
-        cx.pending.remove(link);
-        cx.links.set(link, Some((self.ptr, self.peers.ptr(key))));
+        let id = cx.vectors[self.vector].id_of(identity.address(), identity.incarnation());
+        let key = self
+            .peers
+            .insert_with(|key| Peer::new(key, identity, link, handshake, session, cx.shape));
+        self.peers[key].id = id.filter(|_| self.kind != EndpointType::Msg);
+        self.claim_link(cx, key);
         key
+    }
+
+    /// Has the news of a peer's link come to it.
+    pub(super) fn claim_link(&mut self, cx: &mut Context, key: PeerKey) {
+        let peer = &self.peers[key];
+        cx.pending.remove(peer.link());
+        cx.links.set(peer.link(), Some((self.ptr, self.peers.ptr(key))));
+        cx.sessions.extend(peer.session().map(|session| (session.name(), (self.key, key))));
+        if cx.shape.probes {
+            cx.agenda.tasks().errands.push(Errand::Watch(peer.link()));
+        }
     }
 
     /// Takes a link on which a connectionless peer has greeted.
     pub fn handle_greeting(&mut self, cx: &mut Context, candidate: Candidate) {
-        let Candidate { key: pending, link, ref address, introduction } = candidate;
-        let handshake = Handshake::greeted(introduction);
-        if !self.awaits_answers(cx) {
-            let key = self.attach(cx, link, address.clone(), handshake);
-            self.peers[key].wire_up(Handshake::reach);
-            for earlier in earlier_incarnations(&self.peers.handshakes_at(address)) {
-                self.supersede(cx, earlier);
-                self.peers.unroute(earlier);
-            }
-            return;
+        let Candidate { key: pending, link, ref address, introduction, session, awaits_answer } =
+            candidate;
+        let (handshake, session) =
+            (Handshake::greeted(introduction), cx.session(session, Role::Acceptor));
+        let (identity, id) = (
+            Identity::new(address.clone(), introduction.incarnation),
+            cx.vectors[self.vector].exact_id(address, None),
+        );
+        if let Some(broken) = self.broken_link_to(cx, &identity) {
+            return self.defer(cx, candidate, broken);
         }
-        let key = match arbitrate(address, introduction, &self.peers.handshakes_at(address)) {
-            Verdict::TurnAway => {
-                return cx.refuse(
-                    pending,
-                    Frame::TurnAway,
-                    supersession(address).as_bytes().into(),
-                );
-            }
+        let verdict = match self.arbitrates(cx) {
+            true => arbitrate(
+                address,
+                introduction,
+                &self.peers.rivals_of(address, introduction.incarnation, id),
+            ),
+            false => Verdict::Admit,
+        };
+        let key = match verdict {
+            Verdict::TurnAway => return cx.turn_away(pending, &supersession(address)),
             Verdict::Supersede(earlier) => {
                 self.supersede(cx, earlier);
                 return self.defer(cx, candidate, earlier);
@@ -165,25 +200,53 @@ impl Endpoint {
             Verdict::AwaitOwn(own) => return self.defer(cx, candidate, own),
             Verdict::ReplaceOwn(own) => {
                 self.release_rivals(cx, own);
-                let old = self.peers[own].replace_rail(link, handshake);
-                cx.pending.remove(link);
-                cx.links.set(link, Some((self.ptr, self.peers.ptr(own))));
-                cx.links.set(old, None);
-                cx.pending.insert_dismissed(old);
-                cx.agenda.tasks().failed.push((old, "it was given up for the peer's link".into()));
+                let peer = &mut self.peers[own];
+                peer.session().map(|old| cx.sessions.remove(&old.name()));
+                peer.identity = identity;
+                cx.discard_link(peer.replace_rail(link, handshake, session));
+                self.claim_link(cx, own);
                 own
             }
-            // Not yet reached: it may be a link that its dialer has since given up for ours.
-            Verdict::Admit => self.attach(cx, link, address.clone(), handshake),
+            Verdict::Admit => self.attach(cx, link, identity, handshake, session),
         };
-        let incarnation = self.incarnation().0.to_le_bytes();
-        self.peers[key].tell(&mut cx.agenda, Frame::Accept, incarnation.into());
+        // Otherwise it is not reached yet: it may be a link that its dialer has since given up for ours.
+        if !self.arbitrates(cx) {
+            self.peers[key].wire_up(Handshake::reach);
+            for earlier in
+                earlier_incarnations(&self.peers.rivals_of(address, introduction.incarnation, id))
+            {
+                self.supersede(cx, earlier);
+                self.peers.unroute(earlier);
+            }
+        }
+        if self.kind == EndpointType::Rdm {
+            let (is_full, incarnation) =
+                (self.show_fullness(cx) && awaits_answer, self.incarnation());
+            if is_full {
+                self.peers[key].start_without_credit();
+            }
+            self.peers[key].tell(
+                &mut cx.agenda,
+                Frame::Accept { is_full },
+                incarnation.0.to_le_bytes().into(),
+            );
+        }
+    }
+
+    /// Lets dialers know whether peers that have left put it past its cap on unmatched messages, and returns that.
+    pub(super) fn show_fullness(&self, cx: &mut Context) -> bool {
+        let is_full = self.receiver.unexpected.is_past_cap();
+        cx.agenda
+            .tasks()
+            .errands
+            .extend(self.lane.map(|lane| Errand::ShowFull(lane.port, is_full)));
+        is_full
     }
 
     fn supersede(&mut self, cx: &mut Context, key: PeerKey) {
         let peer = &mut self.peers[key];
         if peer.wire_up(Handshake::supersede) {
-            cx.agenda.tasks().failed.push((peer.link(), supersession(&peer.address)));
+            cx.agenda.tasks().failed.push((peer.link(), supersession(peer.address())));
         }
     }
 
@@ -205,28 +268,36 @@ impl Endpoint {
         answer: Frame,
         body: Span<'_>,
     ) -> Result<(), Violation> {
-        let peer = &mut self.peers[key];
+        let (arbitrates, peer) = (self.arbitrates(cx), &mut self.peers[key]);
         peer.handshake().check_answer()?;
         match (self.kind, answer) {
-            (EndpointType::Rdm, Frame::Accept) => {
+            (EndpointType::Rdm, Frame::Accept { is_full }) => {
                 let (word, _) = body.split_off().ok_or("an answer with no identity")?;
-                let introduction = cx.pending.introduce(Incarnation(u64::from_le(word)));
-                peer.wire_up(|handshake| handshake.handle_accept(Some(introduction)));
-                // Any frame but a message tells the peer that the link is wanted.
-                peer.tell(&mut cx.agenda, Frame::Credit, Vec::new());
+                let incarnation = Incarnation(u64::from_le(word));
+                peer.identity = Identity::new(peer.address().clone(), incarnation);
+                if is_full && !peer.is_open() {
+                    peer.start_without_credit();
+                }
+                let introduction = arbitrates.then(|| cx.pending.introduce(incarnation));
+                peer.wire_up(|handshake| handshake.handle_accept(introduction));
+                if arbitrates {
+                    // Any frame but a message tells the peer that the link is wanted.
+                    peer.tell(&mut cx.agenda, Frame::Credit, Vec::new());
+                }
+                peer.wake(&mut cx.agenda);
                 self.release_rivals(cx, key);
             }
-            (EndpointType::Msg, Frame::Accept) if body.len() <= MAX_PRIVATE_DATA => {
+            (EndpointType::Msg, Frame::Accept { .. }) if body.len() <= MAX_PRIVATE_DATA => {
                 peer.wire_up(|handshake| handshake.handle_accept(None));
                 peer.wake(&mut cx.agenda);
                 self.connection = Connection::Connected;
                 self.report(&mut cx.queues, EventKind::connected(body.to_vec()));
             }
             (EndpointType::Msg, _) if body.len() <= MAX_PRIVATE_DATA => {
-                let cause = "it rejected the connection";
-                peer.fail(&mut cx.agenda, cause.into());
-                self.connection =
-                    Connection::Ended(Error::peer_gone(peer.address.clone(), cause).into());
+                peer.fail(&mut cx.agenda, Cause::REJECTED);
+                self.connection = Connection::Ended(
+                    Error::peer_gone(peer.address().clone(), Cause::REJECTED).into(),
+                );
                 self.receiver.ceiling = 0;
                 self.report(&mut cx.queues, EventKind::rejected(body.to_vec()));
             }
@@ -260,8 +331,8 @@ impl Endpoint {
         private_data: &[u8],
     ) -> Result<()> {
         self.check_unused(private_data)?;
-        let address = transport.resolve(address)?;
-        let key = self.dial(cx, transport, address, private_data)?;
+        let wanted = Identity::new(transport.resolve(address)?, Incarnation::default());
+        let key = self.dial(cx, transport, wanted, private_data)?;
         self.peers.set_route(None, key);
         self.connection = Connection::Connecting;
         Ok(())
@@ -275,11 +346,16 @@ impl Endpoint {
         private_data: &[u8],
     ) -> Result<()> {
         self.check_unused(private_data)?;
-        let Some(link) = cx.pending.asking(request) else {
-            return Err(Error::peer_gone(address, "it gave up before it was accepted"));
+        let Some((link, session)) = cx.pending.asking(request) else {
+            return Err(Error::peer_gone(
+                address,
+                Cause::fixed(CauseKind::Ended, "it gave up before it was accepted"),
+            ));
         };
-        let key = self.attach(cx, link, address, Handshake::default());
-        self.peers[key].tell(&mut cx.agenda, Frame::Accept, private_data.into());
+        let (identity, session) =
+            (Identity::new(address, Incarnation::default()), cx.session(session, Role::Acceptor));
+        let key = self.attach(cx, link, identity, Handshake::default(), session);
+        self.peers[key].tell(&mut cx.agenda, Frame::Accept { is_full: false }, private_data.into());
         self.peers.set_route(None, key);
         self.connection = Connection::Connected;
         self.report(&mut cx.queues, EventKind::connected(Vec::new()));

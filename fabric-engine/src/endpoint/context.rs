@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use selvedge_core::provider::Pool;
 use slotmap::SlotMap;
 
 use super::EndpointPtr;
+use super::timers::Timers;
 use crate::peer::{Agenda, PeerPtr, Vector};
 use crate::proto::Regions;
 use crate::queue::Queues;
-use crate::transport::{LinkId, Shape, Transport};
-use crate::util::{EndpointKey, PendingKey, VectorKey};
-use crate::wire::Frame;
+use crate::transport::{Cause, LinkId, Shape, Transport};
+use crate::util::{EndpointKey, PeerKey, PendingKey, VectorKey};
+use crate::wire::{Frame, Role, SessionId};
 use crate::wireup::PendingLinks;
 
 /// Whose each link is, by the transport's number for it.
@@ -38,7 +40,10 @@ pub(crate) struct Context {
     pub regions: Regions,
     pub links: LinkTable,
     pub pending: PendingLinks,
+    /// Whose each session is. A domain that dials itself has both ends.
+    pub sessions: FxHashMap<(SessionId, Role), (EndpointKey, PeerKey)>,
     pub agenda: Agenda,
+    pub timers: Timers,
     /// Endpoints that owe a room entry, or hold entries back for lack of room.
     pub backpressured: Vec<EndpointKey>,
     /// Set when a chunk of a message goes out.
@@ -59,6 +64,8 @@ impl Context {
             pending,
             agenda,
             backpressured,
+            sessions: FxHashMap::default(),
+            timers: Timers::default(),
             has_streamed: false,
             claims_made: 0,
         }
@@ -68,6 +75,17 @@ impl Context {
     pub fn refuse(&mut self, key: PendingKey, frame: Frame, body: Vec<u8>) {
         self.pending.dismiss(key);
         self.agenda.tasks().refusals.push((key, frame, body));
+    }
+
+    pub fn turn_away(&mut self, key: PendingKey, cause: &Cause) {
+        self.refuse(key, Frame::TurnAway { kind: cause.kind() }, cause.as_bytes().into());
+    }
+
+    /// Has a link closed that its peer has no more use for.
+    pub(super) fn discard_link(&mut self, link: LinkId) {
+        self.links.set(link, None);
+        self.pending.insert_dismissed(link);
+        self.agenda.tasks().failed.push((link, "it was given up for another link".into()));
     }
 
     pub fn close_link(&mut self, transport: &mut impl Transport, link: LinkId) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Slot, Span};
 use selvedge_core::{
-    Address, Completion, CompletionKind, Counted, EndpointType, Error, Filter, Label, PeerId,
+    Completion, CompletionKind, Counted, EndpointType, Error, Filter, Identity, Label, PeerId,
 };
 
 use super::landing::{Landing, PostedRecv, Turn};
@@ -74,13 +74,12 @@ impl Delivery {
         kind: CompletionKind,
         context: u64,
         envelope: Envelope,
-        address: &Address,
+        sender: &Identity,
     ) -> Completion {
         let entry = Completion::new(kind, context, envelope.len, None).with_label(envelope.label);
-        entry.with_peer(envelope.sender).with_stranger(
-            self.is_stranger(envelope)
-                .then(|| selvedge_core::Identity::new(address.clone(), Default::default())),
-        )
+        entry
+            .with_peer(envelope.sender)
+            .with_stranger(self.is_stranger(envelope).then(|| sender.clone()))
     }
 
     /// Copies a whole message to its receive, and completes that.
@@ -91,10 +90,10 @@ impl Delivery {
         landing: Landing,
         envelope: Envelope,
         bytes: Span<'_>,
-        address: impl FnOnce() -> &'a Address,
+        sender: impl FnOnce() -> &'a Identity,
     ) {
         let placed = self.place(queues.slot(self.queue), landing, envelope, bytes);
-        self.conclude(queues, placed, address);
+        self.conclude(queues, placed, sender);
     }
 
     /// The first half of a delivery: the bytes, and an entry that says that all went well.
@@ -122,7 +121,7 @@ impl Delivery {
         &mut self,
         queues: &mut Queues,
         placed: Placed<'_>,
-        address: impl FnOnce() -> &'a Address,
+        sender: impl FnOnce() -> &'a Identity,
     ) {
         let Placed { is_plain, bytes, silent, turn } = placed;
         if is_plain {
@@ -130,7 +129,7 @@ impl Delivery {
             self.count(queues, true, true);
         } else {
             cold_path();
-            self.amend(queues, bytes, (silent, turn), None, address());
+            self.amend(queues, bytes, (silent, turn), None, sender());
         }
     }
 
@@ -141,11 +140,11 @@ impl Delivery {
         landing: Landing,
         envelope: Envelope,
         lost: Option<Error>,
-        address: &Address,
+        sender: &Identity,
     ) {
         let Placed { bytes, silent, turn, .. } =
             self.place(queues.slot(self.queue), landing, envelope, Span::EMPTY);
-        self.amend(queues, bytes, (silent, turn), lost.map(Box::new), address);
+        self.amend(queues, bytes, (silent, turn), lost.map(Box::new), sender);
     }
 
     /// Takes back the entry that was just placed, for all that sets a receive apart from a plain one.
@@ -157,7 +156,7 @@ impl Delivery {
         bytes: Span<'_>,
         (silent, turn): (bool, Option<Turn>),
         lost: Option<Box<Error>>,
-        address: &Address,
+        sender: &Identity,
     ) {
         let Some(mut placed) = queues.take_back(self.queue) else { return };
         let Some(mut buffer) = placed.take_buffer() else { return };
@@ -171,7 +170,7 @@ impl Delivery {
             CompletionKind::Recv,
             placed.context(),
             Envelope { len, ..envelope },
-            address,
+            sender,
         );
         let cut = || (envelope.len > room).then(|| Error::truncated(envelope.len, room));
         self.end(

@@ -64,6 +64,12 @@ impl PostedRecv {
         Self { target, context, silent }
     }
 
+    /// The most that it takes, if it is pooled.
+    #[inline(always)]
+    pub fn pooled_cap(&self) -> Option<usize> {
+        if let Target::Pooled(cap) = self.target { Some(cap) } else { None }
+    }
+
     #[inline(always)]
     pub fn is_spent(&self) -> bool {
         matches!(self.target, Target::Single(None))
@@ -94,15 +100,21 @@ impl PostedRecv {
         }
     }
 
-    /// Makes room in any case, unless the pool is full for now.
-    pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Box<Error>> {
-        let (buffer, turn) = match mem::replace(&mut self.target, Target::Single(None)) {
-            Target::Single(buffer) => (buffer.expect("a spent receive is no longer posted"), None),
-            Target::Pooled(cap) => (pool.alloc(len.min(cap)).or_else(make_do)?, None),
-            Target::Multi(mut multi) => {
+    /// Makes room in any case. Only a pooled receive can fail to, and it then stays as it was.
+    pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Error> {
+        let (buffer, turn) = match &mut self.target {
+            Target::Single(buffer) => {
+                (buffer.take().expect("a spent receive is no longer posted"), None)
+            }
+            Target::Pooled(cap) => {
+                let buffer = alloc(pool, len.min(*cap))?;
+                self.target = Target::Single(None);
+                (buffer, None)
+            }
+            Target::Multi(multi) => {
                 let piece = (multi.carver.cut(len), Some(multi.turn.clone()));
-                if multi.carver.remaining() >= multi.min_free {
-                    self.target = Target::Multi(multi);
+                if multi.carver.remaining() < multi.min_free {
+                    self.target = Target::Single(None);
                 }
                 piece
             }
@@ -111,15 +123,20 @@ impl PostedRecv {
     }
 }
 
-/// Keeping a message that no pool buffer could ever hold would fail every later receive.
-#[cold]
-fn make_do(error: Error) -> Result<Buffer, Box<Error>> {
-    match error {
-        Error::PoolExhausted { len, cap, .. }
+impl Landing {
+    pub fn pooled(buffer: Buffer, context: u64) -> Self {
+        Self { buffer, context, silent: false, turn: None }
+    }
+}
+
+/// A message that no pool buffer could ever hold is truncated, since waiting for room would be in vain.
+pub(super) fn alloc(pool: &Pool, len: usize) -> Result<Buffer, Error> {
+    match pool.alloc(len) {
+        Err(Error::PoolExhausted { len, cap, .. })
             if len.checked_next_power_of_two().is_none_or(|size| size > cap) =>
         {
             Ok(Buffer::zeroed(0))
         }
-        error => Err(Box::new(error)),
+        allocated => allocated,
     }
 }

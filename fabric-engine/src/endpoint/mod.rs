@@ -2,6 +2,7 @@
 
 mod arrival;
 mod batch;
+mod closing;
 mod connect;
 mod context;
 mod counters;
@@ -9,15 +10,19 @@ mod delivery;
 mod landing;
 mod moves;
 mod peek;
+mod pooled;
 mod pump;
 mod receiver;
 mod recv;
 mod remote;
+mod removal;
 mod rendezvous;
+mod resume;
 mod room;
 mod send;
 mod sender;
 mod teardown;
+mod timers;
 mod unexpected;
 
 pub(crate) use context::Context;
@@ -26,12 +31,14 @@ use delivery::Delivery;
 use receiver::Receiver;
 pub(crate) use rendezvous::{Headway, PULL_BURST};
 use room::Room;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 use selvedge_core::{
-    Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, Result, Statistics,
+    Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, PeerId, Result,
+    Statistics,
 };
 pub(crate) use send::{Emitted, Payload, Refused};
 use sender::Sender;
+pub(crate) use timers::Timer;
 pub(crate) use unexpected::Spot;
 
 use crate::peer::{Directory, MAX_PEER_DEPTH, PeerPtr};
@@ -62,6 +69,8 @@ enum Phase {
     Open,
     /// Refuses posts while it flushes.
     Closing,
+    /// Waits on for its silent posts, and declines the messages that would keep its peers waiting likewise.
+    Lingering,
     Closed,
 }
 
@@ -84,14 +93,15 @@ pub(crate) struct Endpoint {
     lane: Option<Lane>,
     phase: Phase,
     connection: Connection,
-    /// That of its events, room entries and peers' writes.
+    /// That of its events, and of the entries that belong to no post.
     context: u64,
     vector: VectorKey,
     events: Option<EventsKey>,
     remote_counters: Counters,
     peers: Directory,
-    /// Peers that turned a link away after sends on it had completed. The next post is told.
-    refusals: FxHashMap<Address, Error>,
+    /// The peers to which an RMA or atomic has failed since their last fence.
+    broken_fences: FxHashSet<Option<PeerId>>,
+    late_loss: Option<Box<Error>>,
     sender: Sender,
     receiver: Receiver,
     room: Room,
@@ -101,10 +111,13 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub fn check_options(options: &EndpointOptions) -> Result<()> {
-        let EndpointOptions { send_depth, peer_depth, recv_depth, .. } = *options;
-        if send_depth == 0 || recv_depth == 0 || !(1..=MAX_PEER_DEPTH).contains(&peer_depth) {
-            let reason =
-                format!("depths must be at least 1, and peer_depth at most {MAX_PEER_DEPTH}");
+        let EndpointOptions { send_depth, peer_depth, peer_bytes, recv_depth, .. } = *options;
+        if [send_depth, peer_bytes, recv_depth].contains(&0)
+            || !(1..=MAX_PEER_DEPTH).contains(&peer_depth)
+        {
+            let reason = format!(
+                "depths and peer_bytes must be at least 1, and peer_depth at most {MAX_PEER_DEPTH}"
+            );
             return Err(Error::invalid(reason));
         }
         Ok(())
@@ -132,7 +145,8 @@ impl Endpoint {
             events: bindings.events,
             remote_counters: Counters::of(&bindings.counters, &remote),
             peers: Directory::default(),
-            refusals: FxHashMap::default(),
+            broken_fences: FxHashSet::default(),
+            late_loss: None,
             sender: Sender::new(options, bindings, queues),
             receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
             room: Room::new(options.room_entries),

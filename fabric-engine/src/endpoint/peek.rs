@@ -3,6 +3,7 @@
 use selvedge_core::{Claim, Completion, CompletionKind, Error, Peek, Result};
 
 use super::delivery::Delivery;
+use super::rendezvous::Sequel;
 use super::unexpected::{Body, Origin, Spot, UnexpectedMsg};
 use super::{Context, Endpoint};
 use crate::queue::Queues;
@@ -30,8 +31,8 @@ impl Endpoint {
     fn look(&mut self, cx: &mut Context, peek: Peek) -> Option<Completion> {
         let spot: Spot = self.receiver.unexpected.find(&peek.filter)?;
         let UnexpectedMsg { envelope, origin, .. } = self.receiver.unexpected.get(spot)?;
-        let (kind, address) = (CompletionKind::Peek, origin.address(&self.peers));
-        let entry = self.receiver.delivery.describe(kind, peek.context, *envelope, address);
+        let (kind, sender) = (CompletionKind::Peek, origin.identity(&self.peers));
+        let entry = self.receiver.delivery.describe(kind, peek.context, *envelope, sender);
         if !peek.claim {
             return Some(entry);
         }
@@ -48,7 +49,7 @@ impl Endpoint {
         peek: Peek,
     ) -> Result<()> {
         self.check_recv_room(cx)?;
-        self.find_or_attend(cx, transport, &peek.filter)?;
+        self.find_or_attend(cx, transport, &peek.filter, false)?;
         self.receiver.delivery.outstanding += 1;
         self.keep_watch(cx, peek);
         Ok(())
@@ -62,15 +63,7 @@ impl Endpoint {
     }
 
     /// Completes the standing peeks that see a message which has just been stored.
-    #[inline(always)]
     pub(super) fn review_watches(&mut self, cx: &mut Context) {
-        if !self.receiver.watches.is_empty() {
-            self.keep_all_watches(cx);
-        }
-    }
-
-    #[cold]
-    fn keep_all_watches(&mut self, cx: &mut Context) {
         for peek in std::mem::take(&mut self.receiver.watches) {
             self.keep_watch(cx, peek);
         }
@@ -79,10 +72,15 @@ impl Endpoint {
     pub fn discard(&mut self, cx: &mut Context, claim: Claim) -> Result<()> {
         self.check_open()?;
         let spot = self.receiver.unexpected.claimed(claim)?;
-        if let Some(UnexpectedMsg { body: Body::Rts(rts), origin: Origin::Peer(key), .. }) =
-            self.unstore(cx, spot)
-        {
-            self.peers[key].ack(&mut cx.agenda, rts.op, None);
+        match self.unstore(cx, spot) {
+            Some(UnexpectedMsg { body: Body::Rts(rts), origin: Origin::Peer(key), .. }) => {
+                self.peers[key].ack(&mut cx.agenda, rts.op, None)
+            }
+            Some(UnexpectedMsg { body: Body::Fetching(fetch), .. }) => {
+                self.receiver.rndv.redirect(fetch, Sequel::Discard);
+                self.rematch(cx);
+            }
+            _ => {}
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Access, CompletionLevel, Counted};
 
 use super::{Context, Endpoint};
-use crate::peer::{Source, Stream};
+use crate::peer::{Keep, Source, Stream};
 use crate::proto::{Op, Stage, Work, eager};
 use crate::transport::{Direction, LinkId, Move, Subject, Ticket, Transport};
 use crate::util::{OpKey, PeerKey, Word};
@@ -48,7 +48,10 @@ impl Endpoint {
     }
 
     pub fn pump(&mut self, cx: &mut Context, transport: &mut impl Transport, key: PeerKey) {
-        if self.peers[key].handshake().state() == LinkState::Failed {
+        let peer = &mut self.peers[key];
+        if peer.handshake().state() == LinkState::Failed
+            || transport.shape().resumes && !peer.catch_up(transport, &self.sender.ops, &cx.regions)
+        {
             return;
         }
         for _ in 0..BURST {
@@ -73,11 +76,18 @@ impl Endpoint {
         key: PeerKey,
     ) -> bool {
         let Some(op) = self.peers[key].next_op(&self.sender.ops) else { return false };
+        if let Some(doom) = self.sender.ops[op].doom.take() {
+            self.finish(cx, op, Some(*doom));
+            return true;
+        }
         match self.step(transport, key, op) {
             Step::Blocked => return false,
-            Step::Partway => {}
+            Step::Partway => self.peers[key].has_headway = true,
             Step::Left(Some(stage)) => self.peers[key].launch_op(&mut self.sender.ops, op, stage),
-            Step::Left(None) => self.finish(cx, op, None),
+            Step::Left(None) => {
+                self.peers[key].promise(transport.shape());
+                self.finish(cx, op, None);
+            }
         }
         true
     }
@@ -119,7 +129,8 @@ impl Endpoint {
                     Direction::Read => Span::EMPTY,
                     Direction::Write => next_piece(transport, link, buffer.span_at(rma.written())),
                 };
-                match peer.emit(transport, rma.frame(key), body, usual) {
+                let place = Keep::InOp { op: key, at: rma.written() };
+                match peer.emit_part(transport, rma.frame(key), (body, place), usual) {
                     true if !rma.sent(body.len()) => Step::Partway,
                     has_gone => left(has_gone, Some(Stage::Sent)),
                 }
@@ -143,15 +154,20 @@ impl Endpoint {
         let Some(Stream { source, at, len }) = peer.inbound.streams.pop_front() else {
             return false;
         };
-        let (frame, bytes, caching) = match source {
+        let (frame, bytes, place, caching) = match source {
             Source::Message { op, recv, caching } => {
                 // The peer has pulled the rest, and has acknowledged the message.
-                let Some(op) = self.sender.ops.get(op) else { return true };
-                (Frame::Chunk { recv, at }, op.span_at(at), caching)
+                let Some(found) = self.sender.ops.get(op) else { return true };
+                (Frame::Chunk { recv, at }, found.span_at(at), Keep::InOp { op, at }, caching)
             }
             // The key is checked for each frame, since the region may go at any time.
             Source::Region { op, range } => match cx.regions.span(range, Access::READ) {
-                Ok(bytes) => (Frame::Reply { op, at }, bytes.skip(at), Caching::Usual),
+                Ok(bytes) => (
+                    Frame::Reply { op, at },
+                    bytes.skip(at),
+                    Keep::InRegion { range, at },
+                    Caching::Usual,
+                ),
                 Err(fault) => {
                     peer.ack(&mut cx.agenda, op, Some(fault));
                     return true;
@@ -159,8 +175,13 @@ impl Endpoint {
             },
         };
         let bytes = next_piece(transport, peer.link(), bytes.take(len - at));
-        let has_gone =
-            peer.emit(transport, frame, bytes, Handling { caching, ..Handling::default() });
+        let has_gone = peer.emit_part(
+            transport,
+            frame,
+            (bytes, place),
+            Handling { caching, ..Handling::default() },
+        );
+        peer.has_headway |= has_gone;
         let at = at + if has_gone { bytes.len() } else { 0 };
         cx.has_streamed |= has_gone && matches!(source, Source::Message { .. });
         if !has_gone || at < len {

@@ -1,15 +1,13 @@
 //! An endpoint's receiving side: what waits for a message, what waits for a receive, and the limits.
 
-use std::mem;
-
 use selvedge_core::{Backpressure, EndpointOptions, Error, Peek, PeerId};
 
-use super::Context;
-use super::delivery::{Delivery, Envelope};
-use super::landing::{Landing, PostedRecv};
+use super::delivery::Delivery;
+use super::landing::PostedRecv;
+use super::pooled::BoundRecvs;
 use super::rendezvous::RndvRecvs;
 use super::unexpected::Unexpected;
-use crate::matching::{Place, PostedQueue};
+use crate::matching::PostedQueue;
 use crate::queue::Queues;
 
 pub(super) struct Receiver {
@@ -18,6 +16,7 @@ pub(super) struct Receiver {
     /// Standing peeks.
     pub watches: Vec<Peek>,
     pub rndv: RndvRecvs,
+    pub bound: BoundRecvs,
     pub delivery: Delivery,
     pub depth: usize,
     /// The depth, or 0 if a new receive may find a message, a closed endpoint or an ended connection.
@@ -31,6 +30,7 @@ impl Receiver {
             unexpected: Unexpected::new(options.unexpected_cap),
             watches: Vec::new(),
             rndv: RndvRecvs::default(),
+            bound: BoundRecvs::default(),
             delivery,
             depth: options.recv_depth,
             ceiling: options.recv_depth,
@@ -43,34 +43,6 @@ impl Receiver {
         let is_deep = self.delivery.outstanding >= self.depth;
         let full = queues.completions(self.delivery.queue).backpressure();
         full.or(is_deep.then_some(Backpressure::RecvDepth(self.depth)))
-    }
-
-    /// Where an arriving message goes, if any receive wants it.
-    #[inline(always)]
-    pub fn match_posted(&mut self, cx: &mut Context, envelope: Envelope) -> Option<Landing> {
-        loop {
-            let place = self.posted.find(envelope.label, envelope.sender)?;
-            let receive = self.posted.get_mut(place)?;
-            match receive.land(envelope.len, &cx.pool) {
-                Ok(landing) => {
-                    if receive.is_spent() {
-                        // It owns nothing now, and saying so spares a check.
-                        mem::forget(self.posted.remove(place));
-                    }
-                    return Some(landing);
-                }
-                // The message is kept for the next receive.
-                Err(error) => self.fail_posted(&mut cx.queues, place, error),
-            }
-        }
-    }
-
-    #[cold]
-    #[expect(clippy::boxed_local, reason = "it is boxed to keep its caller's frame small")]
-    fn fail_posted(&mut self, queues: &mut Queues, place: Place, error: Box<Error>) {
-        if let Some((filter, receive)) = self.posted.remove(place) {
-            self.delivery.fail(queues, filter, receive, *error);
-        }
     }
 
     /// Fails the receives and standing peeks that name `source`, or with `None` every one.

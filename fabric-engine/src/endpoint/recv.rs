@@ -7,11 +7,13 @@ use selvedge_core::{Buffer, Destination, EndpointType, Error, Filter, PeerId, Re
 
 use super::connect::names_a_peer;
 use super::delivery::Delivery;
-use super::landing::PostedRecv;
+use super::landing::{Landing, PostedRecv};
+use super::pooled::BoundRecvs;
 use super::receiver::Receiver;
 use super::room::Want;
-use super::unexpected::Spot;
+use super::unexpected::{Spot, Unexpected};
 use super::{Connection, Context, Endpoint};
+use crate::peer::Errand;
 use crate::transport::{Shape, Transport};
 use crate::util::FifoSlot;
 
@@ -76,6 +78,20 @@ fn is_plain(receive: &Receive) -> bool {
         && receive.claim.is_none()
 }
 
+/// Makes room for the message at `spot`, unless the receive is pooled and must wait.
+pub(super) fn land_unexpected(
+    cx: &Context,
+    (unexpected, bound): (&mut Unexpected, &mut BoundRecvs),
+    filter: &Filter,
+    receive: &mut PostedRecv,
+    spot: Spot,
+) -> Option<Landing> {
+    let message = unexpected.get(spot)?;
+    let must_wait = bound.must_wait(&message.origin, filter, receive)
+        || receive.pooled_cap().is_some() && !message.is_eager();
+    if must_wait { None } else { receive.land(message.envelope.len, &cx.pool).ok() }
+}
+
 impl Endpoint {
     /// Where a receive can wait, if all that it takes is to put it there.
     #[inline(always)]
@@ -109,6 +125,7 @@ impl Endpoint {
         is_plain(receive)
             && self.is_open()
             && self.receiver.backpressure(&cx.queues).is_none()
+            && self.receiver.unexpected.lagging() == 0
             && self.receiver.unexpected.has_head_for(&receive.filter)
     }
 
@@ -133,7 +150,10 @@ impl Endpoint {
         check(receive)?;
         self.check_recv_room(cx)?;
         match receive.claim {
-            None => self.find_or_attend(cx, transport, &receive.filter),
+            None => {
+                let is_pooled = matches!(receive.destination, Destination::Pooled(_));
+                self.find_or_attend(cx, transport, &receive.filter, is_pooled)
+            }
             Some(claim) => self.receiver.unexpected.claimed(claim).map(Some),
         }
     }
@@ -155,8 +175,9 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
         filter: &Filter,
+        is_pooled: bool,
     ) -> Result<Option<Spot>> {
-        let found = self.receiver.unexpected.find(filter);
+        let found = self.find_unexpected(filter, is_pooled);
         if found.is_none() && !self.attends(transport.shape(), filter.source) {
             self.attend(cx, transport, filter.source)?;
         }
@@ -164,14 +185,18 @@ impl Endpoint {
     }
 
     #[cold]
-    fn attend(
+    pub(super) fn attend(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         source: Option<PeerId>,
     ) -> Result<()> {
         self.check_source(cx, source)?;
-        if self.kind != EndpointType::Dgram {
+        if let Some(id) = source
+            && cx.vectors[self.vector].get(id).is_err()
+        {
+            cx.agenda.tasks().errands.push(Errand::Departure(self.vector, id));
+        } else if self.kind != EndpointType::Dgram {
             let key = self.route(cx, transport, source)?;
             if cx.shape.probes {
                 transport.watch(self.peers[key].link());
@@ -184,7 +209,8 @@ impl Endpoint {
         match source {
             None => Ok(()),
             Some(_) if self.kind == EndpointType::Msg => Err(names_a_peer()),
-            Some(peer) => cx.vectors[self.vector].lookup(peer).map(drop),
+            Some(peer) if cx.vectors[self.vector].departure(peer).is_some() => Ok(()),
+            Some(peer) => cx.vectors[self.vector].get(peer).map(drop),
         }
     }
 
@@ -205,21 +231,41 @@ impl Endpoint {
         self.receiver.delivery.outstanding += 1;
         let Receive { destination, filter, context, silent, .. } = receive;
         let mut receive = PostedRecv::new(destination, context, silent);
-        let len = self.receiver.unexpected.get(spot).map_or(0, |message| message.envelope.len);
-        match receive.land_at_once(len, &cx.pool) {
+        let Receiver { unexpected, bound, .. } = &mut self.receiver;
+        let whole = unexpected.get(spot).filter(|message| message.is_capped && bound.is_empty());
+        match whole.and_then(
+            #[inline(always)]
+            |message| receive.land_at_once(message.envelope.len, &cx.pool),
+        ) {
             Some(landing) => {
                 // It owns nothing now, and saying so spares a check.
                 mem::forget(receive);
                 self.deliver_unexpected(cx, spot, landing);
             }
-            None => self.go_on_receiving(cx, transport, filter, receive, spot),
+            None => self.recv_with_care(cx, transport, filter, receive, spot),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn recv_with_care(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        filter: Filter,
+        receive: PostedRecv,
+        spot: Spot,
+    ) {
+        let lagging = self.receiver.unexpected.lagging();
+        self.go_on_receiving(cx, transport, filter, receive, spot);
+        if self.receiver.unexpected.lagging() != lagging {
+            // What was behind the message that it took is now free for the receives that had passed it.
+            self.rematch(cx);
         }
     }
 
     /// Gives a receive the message at `spot`. A multi-receive goes on to the others that are here, and
     /// what is left of it is posted.
-    #[cold]
-    #[inline(never)]
     fn go_on_receiving(
         &mut self,
         cx: &mut Context,
@@ -229,15 +275,15 @@ impl Endpoint {
         mut spot: Spot,
     ) {
         let error = loop {
-            let len = self.receiver.unexpected.get(spot).map_or(0, |message| message.envelope.len);
-            match receive.land(len, &cx.pool) {
-                Ok(landing) => self.deliver_unexpected(cx, spot, landing),
-                Err(error) => break *error,
+            let Receiver { unexpected, bound, .. } = &mut self.receiver;
+            match land_unexpected(cx, (unexpected, bound), &filter, &mut receive, spot) {
+                Some(landing) => self.deliver_unexpected(cx, spot, landing),
+                None => return self.bind_unexpected(cx, (None, filter, receive), spot),
             }
             if receive.is_spent() {
                 return;
             }
-            match self.find_or_attend(cx, transport, &filter) {
+            match self.find_or_attend(cx, transport, &filter, false) {
                 Ok(Some(next)) => spot = next,
                 Ok(None) => {
                     self.receiver.posted.slot().fill((filter, receive));
@@ -250,7 +296,7 @@ impl Endpoint {
     }
 
     pub fn cancel(&mut self, cx: &mut Context, context: u64) -> bool {
-        if self.receiver.cancel(&mut cx.queues, context) {
+        if self.cancel_bound(cx, context) || self.receiver.cancel(&mut cx.queues, context) {
             return true;
         }
         let queued = self.sender.ops.cancellable(context);

@@ -6,10 +6,12 @@ use selvedge_core::{
     Post, Remote, Result, Rma,
 };
 
+use slotmap::Key;
+
 use super::delivery::Envelope;
 use super::recv::check_writable;
 use super::send::check_size;
-use super::sender::Summary;
+
 use super::{Context, Endpoint};
 use crate::proto::atomic::AtomicRequest;
 use crate::proto::rma::RmaInitiator;
@@ -99,16 +101,22 @@ impl Endpoint {
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
-        op: Op,
+        mut op: Op,
         remote: Remote,
         access: Access,
     ) {
         match remote.token.permits(access, remote.offset, op.len as u64) {
-            Ok(()) => self.queue(cx, transport, op),
+            Ok(()) => {}
+            // Later operations were promised that they would wait behind its fence.
+            Err(fault) if op.is_fence => op.doom = Some(Error::Access(fault).into()),
             Err(fault) => {
-                self.sender.fail(&mut cx.queues, Summary::of(&op), op.buffer, Error::Access(fault));
+                if !op.peer.is_null() {
+                    self.broken_fences.insert(op.post.peer);
+                }
+                return self.fail(cx, op, Error::Access(fault));
             }
         }
+        self.queue(cx, transport, op);
     }
 
     pub(super) fn handle_write(
@@ -133,7 +141,7 @@ impl Endpoint {
                 CompletionKind::RemoteWrite,
                 self.context,
                 envelope,
-                &peer.address,
+                &peer.identity,
             );
             self.hold_entry(cx, key, op, entry);
         } else {

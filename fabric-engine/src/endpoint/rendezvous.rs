@@ -3,23 +3,38 @@
 use std::ptr;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, Error};
+use selvedge_core::{Buffer, Error, Label};
 use slotmap::SlotMap;
 
 use super::delivery::Envelope;
 use super::landing::Landing;
+use super::unexpected::Body;
 use super::{Context, Endpoint};
+use crate::peer::Peer;
 use crate::proto::race::Record;
 use crate::proto::rndv::{RndvRecv, Rts, UNASKED};
 use crate::transport::{Direction, Far, Move, Subject, Ticket, Transport};
-use crate::util::{Neighbours, PeerKey, RndvKey};
+use crate::util::{BoundKey, Neighbours, PeerKey, RndvKey};
 use crate::wire::{Caching, Violation};
 
 /// Bytes to copy directly before other peers and threads get their turn.
 pub(crate) const PULL_BURST: usize = 4 << 20;
 
+/// What becomes of a payload that is fetched into a pool buffer.
+pub(super) enum Sequel {
+    /// It goes to the pooled receive that waits for it.
+    Bound(BoundKey),
+    /// That receive has been given another message, and this one is among the unexpected.
+    Store,
+    /// A receive with a buffer of its own has since matched it.
+    Receive(Landing),
+    Discard,
+}
+
 struct Matched {
     peer: PeerKey,
+    /// With none, `landing` is the receive's, and its entry follows.
+    sequel: Option<Sequel>,
     landing: Landing,
     envelope: Envelope,
     rndv: RndvRecv,
@@ -30,6 +45,32 @@ pub(super) struct RndvRecvs {
     table: SlotMap<RndvKey, Matched>,
     /// Each is in its peer's list.
     order: Neighbours<RndvKey>,
+}
+
+impl RndvRecvs {
+    pub fn of(&self, peer: &Peer) -> impl Iterator<Item = RndvKey> {
+        peer.inbound.receives.iter(&self.order)
+    }
+
+    pub fn rts(&self, key: RndvKey) -> Option<Rts> {
+        Some(self.table.get(key)?.rndv.rts())
+    }
+
+    /// Whether a device may be writing its buffer.
+    pub fn is_pulling(&self, key: RndvKey) -> bool {
+        let rndv = &self.table[key].rndv;
+        rndv.offer().is_some() && rndv.asked_for().is_none()
+    }
+
+    pub fn redirect(&mut self, key: RndvKey, sequel: Sequel) {
+        self.table[key].sequel = Some(sequel);
+    }
+
+    /// The labels of a peer's lagging messages.
+    pub fn lagging(&self, peer: &Peer) -> impl Iterator<Item = Label> {
+        let all = self.of(peer).map(|key| &self.table[key]);
+        all.filter(|one| matches!(one.sequel, Some(Sequel::Store))).map(|one| one.envelope.label)
+    }
 }
 
 /// How far a receive has got, while its offer can be pulled and its link lives.
@@ -63,15 +104,37 @@ impl Endpoint {
         landing: Landing,
         envelope: Envelope,
     ) {
+        let is_empty = envelope.len.min(landing.buffer.len()) == 0;
+        let key = self.fetch(cx, (peer, rts, envelope), landing, None);
+        if is_empty {
+            self.end_rndv(cx, key, None);
+        }
+    }
+
+    /// Starts to fill a buffer with a payload. If none of it fits, nothing follows.
+    pub(super) fn fetch(
+        &mut self,
+        cx: &mut Context,
+        (peer, rts, envelope): (PeerKey, Rts, Envelope),
+        landing: Landing,
+        sequel: Option<Sequel>,
+    ) -> RndvKey {
         let len = envelope.len.min(landing.buffer.len());
         let RndvRecvs { table, order } = &mut self.receiver.rndv;
-        let key = table.insert(Matched { peer, landing, envelope, rndv: RndvRecv::new(rts, len) });
+        let key = table.insert(Matched {
+            peer,
+            sequel,
+            landing,
+            envelope,
+            rndv: RndvRecv::new(rts, len),
+        });
         self.peers[peer].inbound.receives.push_back(order, key);
         match rts.offer {
-            _ if len == 0 => self.end_rndv(cx, key, None),
+            _ if len == 0 => {}
             Some(_) => cx.agenda.tasks().pulls.push_back((self.key, key)),
             None => self.ask_for_chunks(cx, key, Caching::Usual),
         }
+        key
     }
 
     /// Sends a CTS, unless there has been one.
@@ -99,6 +162,8 @@ impl Endpoint {
     }
 
     pub fn race_record(&mut self, Headway { peer, len, .. }: Headway) -> &mut Record {
+        // Chunks may come after a pull has ended their receive.
+        self.peers[peer].has_strays = true;
         self.peers[peer].inbound.races.get_or_insert_default().of(len)
     }
 
@@ -187,8 +252,7 @@ impl Endpoint {
     ) -> Result<(), Violation> {
         let matched = match self.receiver.rndv.table.get_mut(key) {
             Some(matched) if matched.peer == peer => matched,
-            // A pull has overtaken these.
-            None if self.peers[peer].inbound.races.is_some() => return Ok(()),
+            None if self.peers[peer].has_strays => return Ok(()),
             _ => return Err(UNASKED),
         };
         matched.rndv.handle_chunk(at, body.len())?;
@@ -204,13 +268,68 @@ impl Endpoint {
 
     pub(super) fn end_rndv(&mut self, cx: &mut Context, key: RndvKey, lost: Option<Error>) {
         let RndvRecvs { table, order } = &mut self.receiver.rndv;
-        let Some(Matched { peer, landing, envelope, rndv }) = table.remove(key) else { return };
-        let peer = &mut self.peers[peer];
+        let Some(Matched { peer: from, sequel, landing, envelope, rndv }) = table.remove(key)
+        else {
+            return;
+        };
+        let (peer, rts, delivery) =
+            (&mut self.peers[from], rndv.rts(), &mut self.receiver.delivery);
         peer.inbound.receives.remove(order, key);
-        if lost.is_none() {
-            peer.ack(&mut cx.agenda, rndv.op(), None);
+        match (sequel, lost) {
+            (None, lost) => {
+                if lost.is_none() {
+                    peer.ack(&mut cx.agenda, rts.op, None);
+                }
+                return delivery.complete(&mut cx.queues, landing, envelope, lost, &peer.identity);
+            }
+            (Some(Sequel::Bound(bound)), None) => {
+                return self.handle_fetched(cx, bound, Body::Rts(rts), Some(landing.buffer));
+            }
+            (Some(Sequel::Bound(bound)), Some(error)) => {
+                self.handle_fetched(cx, bound, Body::Lost(error.into()), None)
+            }
+            (Some(Sequel::Store), lost) => {
+                let body = lost.map_or_else(
+                    || self.keep_fetched(cx, (from, rts, envelope), &landing.buffer),
+                    |error| Body::Lost(error.into()),
+                );
+                let is_whole = self.receiver.unexpected.end_lag(from, key, body);
+                self.peers[from].inbound.unmatched -= usize::from(is_whole);
+                self.rematch(cx);
+            }
+            (Some(Sequel::Receive(own)), None)
+                if landing.buffer.len() < envelope.len.min(own.buffer.len()) =>
+            {
+                self.start_rndv(cx, from, rts, own, envelope)
+            }
+            (Some(Sequel::Receive(own)), None) => {
+                peer.ack(&mut cx.agenda, rts.op, None);
+                delivery.deliver(&mut cx.queues, own, envelope, landing.buffer.span_at(0), || {
+                    &peer.identity
+                });
+            }
+            (Some(Sequel::Receive(own)), lost) => {
+                delivery.complete(&mut cx.queues, own, envelope, lost, &peer.identity)
+            }
+            (Some(Sequel::Discard), None) => peer.ack(&mut cx.agenda, rts.op, None),
+            (Some(Sequel::Discard), Some(_)) => {}
         }
-        self.receiver.delivery.complete(&mut cx.queues, landing, envelope, lost, &peer.address);
+        cx.queues.drop_later(Some(landing.buffer));
+    }
+
+    /// The body with which a message is stored once its payload has been fetched. If only its start was, it
+    /// stays an RTS, since a later receive may take more.
+    pub(super) fn keep_fetched(
+        &mut self,
+        cx: &mut Context,
+        (peer, rts, envelope): (PeerKey, Rts, Envelope),
+        fetched: &Buffer,
+    ) -> Body {
+        if fetched.len() < envelope.len {
+            return Body::Rts(rts);
+        }
+        self.peers[peer].ack(&mut cx.agenda, rts.op, None);
+        Body::Long(fetched.to_vec())
     }
 }
 

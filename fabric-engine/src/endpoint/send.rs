@@ -3,6 +3,8 @@
 use selvedge_core::provider::Span;
 use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Failure, Message, Post, Result};
 
+use slotmap::Key;
+
 use super::room::Want;
 use super::sender::Summary;
 use super::{Context, Endpoint};
@@ -91,15 +93,22 @@ impl Endpoint {
         let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
         let longest =
             if handling.is_hurried { eager::SHORT.min(shape.max_eager) } else { shape.max_eager };
-        let has_gone = bytes.len() <= longest
-&& if peer.has_budget(cost) {
-                self.sender.backpressure(&cx.queues, None).is_none()
-            } else {
-                // Only where frames settle later is it usual to have operations outstanding.
-                (shape.settles_later || !handling.is_hurried) && peer.has_room(cost) && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
-            }
-            // These name an operation on the wire, or wait for others.
-            && (message.level != CompletionLevel::Delivery && !message.post.fence)
+        if bytes.len() > longest {
+            return None;
+        }
+        let is_free = if peer.has_budget(cost) {
+            self.sender.backpressure(&cx.queues, None).is_none()
+        } else {
+            // Only where frames settle later is it usual to have operations outstanding.
+            let may_look = shape.settles_later || !handling.is_hurried;
+            may_look
+                && peer.has_room(cost)
+                && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
+        };
+        // The others name an operation on the wire, or wait for earlier ones.
+        let is_plain = message.level != CompletionLevel::Delivery && !message.post.fence;
+        let has_gone = is_free
+            && is_plain
             && peer.send_eager(transport, (message.label, None), bytes, handling);
         has_gone.then_some(Emitted(ptr))
     }
@@ -121,6 +130,7 @@ impl Endpoint {
             let op = Op::new(peer.key(), post, work, len, buffer);
             peer.add_op(&mut self.sender.ops, op, Stage::Settling);
         } else {
+            self.peers[peer].promise(shape);
             self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), buffer);
         }
     }
@@ -161,22 +171,32 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Finds a post's peer, and checks that it may have another.
+    /// Finds a post's peer, and checks that it may have another. The key is null if the peer has departed.
     pub(super) fn admit(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         post: Post,
     ) -> Result<PeerKey> {
-        let key = self.route_post(cx, transport, post.peer)?;
-        match self.sender.backpressure(&cx.queues, Some(&self.peers[key])) {
-            None => Ok(key),
+        let key = match self.route_post(cx, transport, post.peer) {
+            Err(Error::UnknownPeer(id)) if cx.vectors[self.vector].departure(id).is_some() => None,
+            routed => Some(routed?),
+        };
+        match self.sender.backpressure(&cx.queues, key.map(|key| &self.peers[key])) {
+            None => Ok(key.unwrap_or_default()),
             Some(limit) => Err(self.would_block(cx, Want::Send(post.peer), limit)),
         }
     }
 
-    pub(super) fn queue(&mut self, cx: &mut Context, transport: &mut impl Transport, op: Op) {
+    pub(super) fn queue(&mut self, cx: &mut Context, transport: &mut impl Transport, mut op: Op) {
         let key = op.peer;
+        if key.is_null() {
+            let departure = op.post.peer.and_then(|id| cx.vectors[self.vector].departure(id));
+            return self.fail(cx, op, departure.unwrap_or(Error::Closed));
+        }
+        if op.is_fence && self.broken_fences.remove(&op.post.peer) {
+            op.doom.get_or_insert_with(|| Error::FenceBroken.into());
+        }
         self.peers[key].add_op(&mut self.sender.ops, op, Stage::Queued);
         self.pump(cx, transport, key);
         if self.peers[key].has_backlog() {
@@ -184,9 +204,18 @@ impl Endpoint {
         }
     }
 
-    /// Ends an operation, at whatever stage it is.
+    /// Ends an operation whose peer will not answer.
+    pub(super) fn give_up(&mut self, cx: &mut Context, key: OpKey, error: &Error) {
+        let error =
+            if self.sender.ops.has_left(key) { error.clone().in_flight() } else { error.clone() };
+        self.finish(cx, key, Some(error));
+    }
+
+    /// Ends an operation, at whatever stage it is, unless it has been given up.
     pub(super) fn finish(&mut self, cx: &mut Context, key: OpKey, error: Option<Error>) {
-        let peer = &mut self.peers[self.sender.ops[key].peer];
+        let Some(peer) = self.sender.ops.get(key).map(|op| &mut self.peers[op.peer]) else {
+            return;
+        };
         let Some(mut op) = peer.remove_op(&mut self.sender.ops, key) else { return };
         if let Work::Send { rndv, .. } = &op.work
             && let Some(offer) = rndv.offer()
@@ -197,18 +226,31 @@ impl Endpoint {
         if peer.has_backlog() {
             peer.wake(&mut cx.agenda);
         }
+        peer.has_headway = true;
         cx.queues.notify();
-        let (summary, is_copy) = (Summary::of(&op), op.is_copy());
-        // The engine's own copy is plain heap memory, which is safe to free under the lock.
-        let buffer = op.buffer.take().filter(|_| !is_copy);
         match error {
+            _ if op.is_repeat => return,
             Some(Error::PeerGone { .. }) if self.kind == EndpointType::Dgram => {
-                self.setbacks.drops += 1;
+                self.setbacks.drops += 1
             }
-            Some(error) => return self.sender.fail(&mut cx.queues, summary, buffer, error),
+            Some(error) => {
+                if !op.is_send()
+                    && error != Error::Cancelled
+                    && !peer.break_fences(&mut self.sender.ops)
+                    && peer.id == op.post.peer
+                {
+                    self.broken_fences.insert(op.post.peer);
+                }
+                return self.fail(cx, op, error);
+            }
             None => {}
         }
-        self.sender.succeed(&mut cx.queues, summary, buffer);
+        self.sender.succeed(&mut cx.queues, Summary::of(&op), op.take_own_buffer());
+    }
+
+    /// Fails an operation that no peer holds.
+    pub(super) fn fail(&mut self, cx: &mut Context, mut op: Op, error: Error) {
+        self.sender.fail(&mut cx.queues, Summary::of(&op), op.take_own_buffer(), error);
     }
 
     pub fn handle_settled(&mut self, cx: &mut Context, key: PeerKey, frames: u64) {

@@ -55,6 +55,7 @@ pub(super) struct Sender {
     pub counters: Counters,
     send_depth: usize,
     peer_depth: usize,
+    peer_bytes: usize,
     bytes: u64,
 }
 
@@ -67,6 +68,7 @@ impl Sender {
             counters: Counters::of(&bindings.counters, &classes),
             send_depth: options.send_depth,
             peer_depth: options.peer_depth,
+            peer_bytes: options.peer_bytes,
             messages: 0,
             bytes: 0,
         }
@@ -89,6 +91,8 @@ impl Sender {
             Some(Backpressure::SendDepth(self.send_depth))
         } else if peer.outstanding() >= self.peer_depth {
             Some(Backpressure::PeerDepth(self.peer_depth))
+        } else if peer.message_bytes() >= self.peer_bytes {
+            Some(Backpressure::PeerBytes(self.peer_bytes))
         } else {
             (peer.copied_bytes() >= MAX_COPIED_BYTES)
                 .then_some(Backpressure::InjectedBytes(MAX_COPIED_BYTES))

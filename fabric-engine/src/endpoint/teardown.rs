@@ -1,23 +1,24 @@
-//! How peers and endpoints end, and every operation on them with them.
+//! How a peer ends, and every operation on it with it.
 
-use selvedge_core::{Address, EndpointType, Error, EventKind, PeerId};
+use std::mem;
 
-use super::unexpected::Unexpected;
-use super::{Connection, Context, Endpoint, Phase};
-use crate::queue::{Completions, Queues};
+use selvedge_core::provider::Span;
+use selvedge_core::{
+    CauseKind, Completion, CompletionKind, CompletionLevel, EndpointType, Error, EventKind, Label,
+    PeerId, Post,
+};
+
+use super::unexpected::Origin;
+use super::{Connection, Context, Endpoint};
+use crate::peer::Errand;
+use crate::proto::rndv::RndvSend;
+use crate::proto::{Op, Work};
 use crate::transport::{Cause, Transport};
 use crate::util::PeerKey;
-use crate::wire::Frame;
+use crate::wire::{Frame, FrameHeader};
 use crate::wireup::{LinkState, supersession};
 
 impl Endpoint {
-    /// A thread in `close` waits for frames that make no entry.
-    pub(super) fn notify_if_closing(&self, queues: &mut Queues) {
-        if self.phase == Phase::Closing {
-            queues.notify();
-        }
-    }
-
     /// Whether anything would fail, or be freed, if the peer died.
     pub fn awaits(&mut self, key: PeerKey) -> bool {
         let peer = &self.peers[key];
@@ -27,6 +28,18 @@ impl Endpoint {
 
     pub fn handle_down(&mut self, cx: &mut Context, key: PeerKey, cause: Cause) {
         self.peers[key].fail(&mut cx.agenda, cause);
+    }
+
+    /// Takes back a frame that a peer which has ended never read.
+    pub fn handle_unread(&mut self, key: PeerKey, header: FrameHeader, payload: Span<'_>) {
+        let peer = &mut self.peers[key];
+        if self.kind == EndpointType::Rdm
+            && !peer.is_silent_successor()
+            && let Some((Frame::Eager { label, ack: None }, _, body)) =
+                Frame::decode(header, payload)
+        {
+            peer.unread.push((label, body.to_vec()));
+        }
     }
 
     /// Deals with a peer whose link has failed or was superseded.
@@ -39,51 +52,121 @@ impl Endpoint {
     ) {
         let peer = &mut self.peers[key];
         match (peer.handshake().is_superseded(), peer.handshake().state()) {
-            (false, _) => self.end_and_report(cx, transport, key, cause),
             (true, LinkState::Failed) => {
-                let cause = supersession(&peer.address);
-                self.end_and_report(cx, transport, key, cause);
+                // With its end seen, nothing is in doubt.
+                let is_in_doubt = cause.kind() != CauseKind::Ended;
+                let cause = supersession(peer.address());
+                self.end_and_report(cx, transport, key, cause, is_in_doubt);
             }
             (true, _) => {
                 tracing::warn!(%cause, "ending a link");
-                peer.tell(&mut cx.agenda, Frame::TurnAway, cause.as_bytes().into());
+                peer.tell(
+                    &mut cx.agenda,
+                    Frame::TurnAway { kind: cause.kind() },
+                    cause.as_bytes().into(),
+                );
                 self.pump(cx, transport, key);
                 transport.hang_up(self.peers[key].link());
+            }
+            (false, _) => {
+                let is_in_doubt = !matches!(cause.kind(), CauseKind::Ended | CauseKind::Absent);
+                self.end_and_report(cx, transport, key, cause, is_in_doubt);
             }
         }
     }
 
-    /// Ends a link that the peer ended, and tells the program.
+    /// Ends a link that this side did not choose to end, and tells the program. `is_in_doubt` says that the peer
+    /// may live on without the messages that it has not confirmed.
     fn end_and_report(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         key: PeerKey,
         cause: Cause,
+        is_in_doubt: bool,
     ) {
-        let peer = &self.peers[key];
+        // If the program is told of the death, it may take its last messages for lost, so they must not arrive.
+        let is_awaited = !self.peers[key].unread.is_empty() && self.awaits(key);
+        let peer = &mut self.peers[key];
         let (address, id, is_reached) =
-            (peer.address.clone(), peer.id, peer.handshake().is_reached());
+            (peer.address().clone(), peer.id, peer.handshake().is_reached());
+        let (unread, unconfirmed) = (
+            mem::take(&mut peer.unread),
+            if is_in_doubt || peer.is_silent_successor() { peer.unconfirmed() } else { 0 },
+        );
         tracing::debug!(%address, %cause, "link down");
-        let error = Error::peer_gone(address.clone(), cause);
-        let is_named = id.is_some() && self.kind == EndpointType::Rdm;
-        if is_named && peer.has_refused_unseen() {
-            self.refusals.insert(address.clone(), error.clone());
+        if unconfirmed > 0 && self.kind == EndpointType::Rdm {
+            let error = Error::undelivered(address.clone(), cause.clone(), unconfirmed as u64);
+            tracing::warn!(%error);
+            if !self.is_open() {
+                self.late_loss = Some(error.clone().into());
+            }
+            let entry = Completion::new(CompletionKind::Send, self.context, 0, None);
+            cx.queues.complete(self.sender.queue, entry.with_peer(id).with_error(error));
         }
+        let may_be_unstarted =
+            matches!(cause.kind(), CauseKind::Absent | CauseKind::Unreachable | CauseKind::Other);
+        let error = Error::peer_gone(address.clone(), cause);
         self.end_peer(cx, transport, key, &error);
         if self.kind == EndpointType::Msg {
             return self.end_connection(cx, error);
         }
-        let others = self.peers.at(&address);
+        let others = self.peers.with_id(&address, id);
         if is_reached && others.is_empty() {
             self.report(&mut cx.queues, EventKind::peer_left(address, id));
         }
+        let Some(id) = id else { return };
+        let entry = cx.vectors[self.vector].get_mut(id).ok();
+        let is_transient = entry.as_ref().is_none_or(|entry| entry.holder.is_some());
+        let has_started = entry.is_none_or(|entry| {
+            entry.has_started |= is_reached;
+            entry.has_started
+        });
         // A link that is left may be that of a new process at the same address.
-        if is_named && (is_reached || others.is_empty()) {
-            self.receiver.fail_all(&mut cx.queues, id, &error);
+        if self.kind == EndpointType::Rdm
+            && (is_reached || others.is_empty() && (has_started || !may_be_unstarted))
+        {
+            self.receiver.fail_all(&mut cx.queues, Some(id), &error);
         } else if cx.shape.probes {
             // Receives that stay posted may have been watching only the link that is gone.
-            others.into_iter().for_each(|other| transport.watch(self.peers[other].link()));
+            others.iter().for_each(|other| transport.watch(self.peers[*other].link()));
+        }
+        match others[..] {
+            _ if is_transient => cx.agenda.tasks().errands.push(Errand::Departure(self.vector, id)),
+            _ if is_awaited || unread.is_empty() => {}
+            [] => self.redeliver(cx, transport, id, unread),
+            [other, ..] if self.peers[other].handshake().state() == LinkState::Failed => {
+                self.peers[other].unread.extend(unread)
+            }
+            // It has restarted and called, so newer messages may be ahead of these.
+            [other, ..] if self.peers[other].is_chosen => {}
+            _ => self.redeliver(cx, transport, id, unread),
+        }
+    }
+
+    /// Sends what a peer never read to whoever has its address now. A sender on shared memory makes no system call,
+    /// so it can't know that a server has restarted until after it has sent.
+    fn redeliver(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        id: PeerId,
+        unread: Vec<(Label, Vec<u8>)>,
+    ) {
+        let Ok(key) = self.route_post(cx, transport, Some(id)) else { return };
+        self.peers[key].is_successor = true;
+        let mut post = Post::default();
+        (post.peer, post.silent, post.unreported) = (Some(id), true, true);
+        for (label, bytes) in unread {
+            let work = Work::Send {
+                label,
+                level: CompletionLevel::Transmit,
+                is_copy: true,
+                rndv: RndvSend::default(),
+            };
+            let mut op = Op::new(key, post, work, bytes.len(), Some(bytes.into()));
+            op.is_repeat = true;
+            self.queue(cx, transport, op);
         }
     }
 
@@ -101,119 +184,46 @@ impl Endpoint {
     }
 
     /// Closes a peer's link, and ends what was under way with it with `error`.
-    fn end_peer(
+    pub(super) fn end_peer(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         key: PeerKey,
         error: &Error,
     ) {
-        let link = self.peers[key].link();
+        let peer = &self.peers[key];
+        let link = peer.link();
+        peer.session().map(|session| cx.sessions.remove(&session.name()));
         // First, so that the peer can't go on copying from buffers that are about to be given back.
         cx.close_link(transport, link);
         cx.links.set(link, None);
         for op in self.peers[key].all_ops(&self.sender.ops) {
-            self.finish(cx, op, Some(error.clone()));
+            self.give_up(cx, op, error);
         }
         cx.agenda.tasks().spent_offers.retain(|(offered_on, _)| *offered_on != link);
-        while let Some(receive) = self.peers[key].inbound.receives.front() {
-            self.end_rndv(cx, receive, Some(error.clone()));
-        }
+        self.lose_requests(cx, key, error);
         self.release_rivals(cx, key);
         self.notify_if_closing(&mut cx.queues);
-        let address = &self.peers[key].address;
-        self.receiver.unexpected.orphan(key, address, &self.peers.at(address), error);
+        self.orphan_bound(key);
+        let identity = &self.peers[key].identity;
+        self.receiver.unexpected.orphan(key, identity, &self.peers.at(identity.address()));
+        if self.kind == EndpointType::Rdm && self.receiver.unexpected.is_past_cap() {
+            self.show_fullness(cx);
+        }
         self.room.forget_writer(key);
         self.peers.remove(key);
     }
 
-    /// Its address vector has given `address` an id.
-    pub fn handle_inserted(&mut self, address: &Address, id: PeerId) {
-        let keys = self.peers.at(address);
-        keys.iter().for_each(|key| self.peers[*key].id = Some(id));
-        self.receiver.unexpected.rename_sender(address, &keys, Some(id));
-    }
-
-    /// Its address vector has dropped `address`, which had this id.
-    pub fn handle_removed(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-        address: &Address,
-        id: PeerId,
-    ) {
-        let error = Error::peer_gone(address.clone(), "it was removed from the address vector");
-        for key in self.peers.at(address) {
-            self.end_peer(cx, transport, key, &error);
+    /// Ends the messages whose payloads a peer will now never send.
+    pub(super) fn lose_requests(&mut self, cx: &mut Context, key: PeerKey, error: &Error) {
+        let peer = &mut self.peers[key];
+        if peer.inbound.unmatched > 0 {
+            peer.inbound.unmatched -= self.receiver.unexpected.lose_requests(key, error);
         }
-        self.receiver.fail_all(&mut cx.queues, Some(id), &error);
-        self.receiver.unexpected.rename_sender(address, &[], None);
-        self.refusals.remove(address);
-    }
-
-    /// Cancels all that is under way with any peer, and every receive.
-    pub(super) fn end_all(&mut self, cx: &mut Context, transport: &mut impl Transport) {
-        self.connection = Connection::Ended(Error::Closed.into());
-        for key in self.peers.iter().map(|(key, _)| key).collect::<Vec<_>>() {
-            self.end_peer(cx, transport, key, &Error::Cancelled);
+        self.lose_bound(key, error);
+        while let Some(receive) = self.peers[key].inbound.receives.front() {
+            self.end_rndv(cx, receive, Some(error.clone()));
         }
-        self.receiver.fail_all(&mut cx.queues, None, &Error::Cancelled);
-    }
-
-    /// Refuses further posts.
-    pub fn begin_close(&mut self) {
-        if self.phase == Phase::Open {
-            self.phase = Phase::Closing;
-            // A post that has a route looks no further.
-            self.peers.clear_routes();
-            self.receiver.ceiling = 0;
-        }
-    }
-
-    /// Whether closing now would lose nothing that was accepted or promised.
-    pub fn is_flushed(&self, cx: &Context) -> bool {
-        self.sender.ops.len() == 0 && self.has_sent_silent_posts(cx)
-    }
-
-    /// Whether all has left that the program has no entry to wait for.
-    pub fn has_sent_silent_posts(&self, cx: &Context) -> bool {
-        let ops = &self.sender.ops;
-        self.peers
-            .iter()
-            .all(|(_, peer)| peer.is_flushed(cx.shape) && !peer.has_silent_backlog(ops))
-    }
-
-    /// Cancels all that is left, once its lane has been closed. Returns how many sends, RMA and
-    /// atomics were among it.
-    pub fn finish_close(&mut self, cx: &mut Context, transport: &mut impl Transport) -> usize {
-        let unsent = self.sender.ops.len();
-        (self.phase, self.lane) = (Phase::Closed, None);
-        self.end_all(cx, transport);
-        self.release_held(cx, true);
-        cx.backpressured.retain(|other| *other != self.key);
-        self.receiver.unexpected = Unexpected::new(0);
-        tracing::debug!(address = %self.address, unsent, "endpoint closed");
-        unsent
-    }
-
-    /// Lets go of its queues, and returns any that nobody else holds.
-    pub fn leave_queues(&self, queues: &mut Queues) -> [Option<Box<Completions>>; 2] {
-        [self.sender.queue, self.receiver.delivery.queue].map(|queue| queues.let_go(queue))
-    }
-
-    /// Closes with no count, and returns a queue of the entries that this would have made, to be
-    /// dropped outside the lock.
-    pub fn abandon(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-    ) -> Option<Box<Completions>> {
-        let ((_, bin), own) =
-            (cx.queues.open_completions(1), (self.sender.queue, self.receiver.delivery.queue));
-        (self.sender.counters, self.receiver.delivery.counters) = Default::default();
-        (self.sender.queue, self.receiver.delivery.queue) = (bin, bin);
-        self.finish_close(cx, transport);
-        (self.sender.queue, self.receiver.delivery.queue) = own;
-        cx.queues.let_go(bin)
+        self.advance_bound(cx, &Origin::Peer(key));
     }
 }

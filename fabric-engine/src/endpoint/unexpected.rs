@@ -1,50 +1,79 @@
 //! Messages that arrived before their receive, and what they cost.
 
+use std::hash::{Hash, Hasher};
 use std::hint::cold_path;
 use std::mem;
 
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::Span;
-use selvedge_core::{Address, Claim, EndpointType, Error, Filter, Label, PeerId, Result};
+use selvedge_core::{
+    Address, Claim, EndpointType, Error, Filter, Identity, Incarnation, Label, PeerId, Result,
+};
 
 use super::delivery::Envelope;
 use super::landing::Landing;
 use super::receiver::Receiver;
+use super::rendezvous::Sequel;
 use super::{Context, Endpoint};
-use crate::matching::{Arrived, Place, UnexpectedQueue};
+use crate::matching::{Age, Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;
 use crate::proto::eager::{self, SHORT};
 use crate::proto::rndv::Rts;
-use crate::util::{FifoSlot, PeerKey};
+use crate::util::{FifoSlot, PeerKey, RndvKey};
 
 pub(super) enum Body {
     Short([u8; SHORT]),
     Long(Vec<u8>),
     Rts(Rts),
-    /// It was an RTS, and its sender has gone.
+    /// It is an RTS whose payload is on its way to a pool buffer.
+    Fetching(RndvKey),
+    /// It was an RTS, and its sender has gone or given it up.
     Lost(Box<Error>),
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+/// Senders that have departed from one address count as one.
+#[derive(Clone)]
 pub(super) enum Origin {
     Peer(PeerKey),
-    Departed(Address),
+    Departed(Identity),
 }
 
 impl Origin {
     #[inline]
-    pub fn address<'a>(&'a self, peers: &'a Directory) -> &'a Address {
+    pub fn identity<'a>(&'a self, peers: &'a Directory) -> &'a Identity {
         match self {
-            Self::Peer(key) => &peers[*key].address,
-            Self::Departed(address) => address,
+            Self::Peer(key) => &peers[*key].identity,
+            Self::Departed(identity) => identity,
         }
+    }
+
+    fn key(&self) -> Result<PeerKey, &Address> {
+        match self {
+            Self::Peer(key) => Ok(*key),
+            Self::Departed(identity) => Err(identity.address()),
+        }
+    }
+}
+
+impl PartialEq for Origin {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Origin {}
+
+impl Hash for Origin {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
     }
 }
 
 /// All the origins of one sender's messages, given the peers at its address. Revising only some would
 /// change their order.
 fn origins(address: &Address, peers: &[PeerKey]) -> Vec<Origin> {
-    peers.iter().copied().map(Origin::Peer).chain([Origin::Departed(address.clone())]).collect()
+    let departed = Origin::Departed(Identity::new(address.clone(), Incarnation::default()));
+    peers.iter().copied().map(Origin::Peer).chain([departed]).collect()
 }
 
 pub(super) struct UnexpectedMsg {
@@ -52,7 +81,7 @@ pub(super) struct UnexpectedMsg {
     pub origin: Origin,
     pub body: Body,
     /// Whether it counts against the cap. If not, it holds its peer's credit or has no payload here.
-    is_capped: bool,
+    pub is_capped: bool,
 }
 
 impl Arrived for UnexpectedMsg {
@@ -71,10 +100,14 @@ impl Arrived for UnexpectedMsg {
     fn sender(&self) -> Option<PeerId> {
         self.envelope.sender
     }
+
+    fn is_lagging(&self) -> bool {
+        matches!(self.body, Body::Fetching(_))
+    }
 }
 
 impl UnexpectedMsg {
-    fn is_eager(&self) -> bool {
+    pub fn is_eager(&self) -> bool {
         matches!(self.body, Body::Short(_) | Body::Long(_))
     }
 
@@ -100,17 +133,29 @@ pub(super) struct Unexpected {
     cap: usize,
     capped_bytes: usize,
     other_bytes: usize,
+    /// The messages whose payloads are on their way.
+    lagging: usize,
 }
 
 impl Unexpected {
     pub fn new(cap: usize) -> Self {
         let (queue, claimed) = Default::default();
-        Self { queue, claimed, cap, capped_bytes: 0, other_bytes: 0 }
+        Self { queue, claimed, cap, capped_bytes: 0, other_bytes: 0, lagging: 0 }
     }
 
     /// The memory that its messages take, bookkeeping included.
     pub fn bytes(&self) -> usize {
         self.capped_bytes + self.other_bytes
+    }
+
+    /// Only what peers leave behind can put it past its cap.
+    pub fn is_past_cap(&self) -> bool {
+        self.capped_bytes > self.cap
+    }
+
+    #[inline(always)]
+    pub fn lagging(&self) -> usize {
+        self.lagging
     }
 
     #[inline(always)]
@@ -127,6 +172,24 @@ impl Unexpected {
     #[inline(always)]
     pub fn find(&mut self, filter: &Filter) -> Option<Spot> {
         self.queue.find(filter).map(Spot::Queued)
+    }
+
+    /// The same for a receive that does not wait for a slow sender.
+    pub fn find_whole(&mut self, filter: &Filter) -> Option<Spot> {
+        if self.lagging > 0 {
+            self.queue.find_past_lagging(filter).map(Spot::Queued)
+        } else {
+            self.find(filter)
+        }
+    }
+
+    /// The age of the message at `spot`, which must be removed next. With `None`, that of one which arrives now.
+    pub fn age(&mut self, spot: Option<Spot>) -> Option<Age> {
+        match spot {
+            Some(Spot::Claimed(_)) => None,
+            Some(Spot::Queued(place)) => Some(self.queue.age(Some(place))),
+            None => Some(self.queue.age(None)),
+        }
     }
 
     #[cold]
@@ -154,6 +217,7 @@ impl Unexpected {
     /// Sets a message aside, so that only `claim` finds it.
     pub fn claim(&mut self, spot: Spot, claim: Claim) {
         let message = self.remove(spot);
+        self.queue.end_detours();
         self.claimed.extend(message.map(|message| (claim, message)));
     }
 
@@ -171,31 +235,98 @@ impl Unexpected {
         }
     }
 
-    /// Relabels messages when their sender enters or leaves the address vector.
-    pub fn rename_sender(&mut self, address: &Address, peers: &[PeerKey], id: Option<PeerId>) {
+    /// Labels a stranger's messages when it enters the address vector. `peers` are all that have its address. The id is
+    /// for those that are `named`, and for what one `holder` or any has left behind.
+    pub fn name_sender(
+        &mut self,
+        address: &Address,
+        peers: &[PeerKey],
+        (named, holder): (&[PeerKey], Option<Incarnation>),
+        id: PeerId,
+    ) {
         self.revise(&origins(address, peers), |message| {
-            message.envelope.sender = id;
+            let is_named = match &message.origin {
+                Origin::Peer(key) => named.contains(key),
+                Origin::Departed(identity) => {
+                    holder.is_none_or(|holder| holder == identity.incarnation())
+                }
+            };
+            if is_named {
+                message.envelope.sender.get_or_insert(id);
+            }
             true
         });
     }
 
-    /// Cuts messages loose from a peer that has gone. An RTS is dropped, unless that would hide a
-    /// gap before a later message, or it was claimed: then it stays to fail its receive.
-    /// `peers` are all that have its address.
-    pub fn orphan(&mut self, peer: PeerKey, address: &Address, peers: &[PeerKey], error: &Error) {
-        let (mut later_survives, mut newly_capped) = (false, 0);
+    /// Undoes that.
+    pub fn forget_sender(&mut self, address: &Address, peers: &[PeerKey], id: PeerId) {
         self.revise(&origins(address, peers), |message| {
-            if message.origin != Origin::Peer(peer) {
-                return true;
+            message.envelope.sender.take_if(|sender| *sender == id);
+            true
+        });
+    }
+
+    /// Drops a peer's RTSs, and returns how many. One stays to fail its receive if it was claimed, or if dropping it
+    /// would hide a gap before a later message.
+    pub fn lose_requests(&mut self, peer: PeerKey, error: &Error) -> usize {
+        let (mut later_survives, before) = (false, self.other_bytes);
+        self.revise(&[Origin::Peer(peer)], |message| {
+            match message.body {
+                Body::Rts(_) => message.body = Body::Lost(Box::new(error.clone())),
+                Body::Lost(_) => {}
+                // Its receive may have been told of it, so it fails one as it would have had it never been set aside.
+                Body::Fetching(_) => return true,
+                Body::Short(_) | Body::Long(_) => later_survives = true,
             }
-            message.origin = Origin::Departed(address.clone());
-            if !message.is_eager() {
-                message.body = Body::Lost(Box::new(error.clone()));
-            } else if !mem::replace(&mut message.is_capped, true) {
-                newly_capped += message.cost();
-            }
-            later_survives |= message.is_eager();
             later_survives
+        });
+        (before - self.other_bytes) / eager::cost(0)
+    }
+
+    /// Drops a peer's RTSs that no receive has taken or claimed, and returns their operations.
+    pub fn withdraw_requests(&mut self, peer: PeerKey) -> Vec<u64> {
+        let mut ops = Vec::new();
+        self.queue.revise(&[Origin::Peer(peer)], |message| {
+            let Body::Rts(rts) = message.body else { return true };
+            ops.push(rts.op);
+            false
+        });
+        self.other_bytes -= ops.len() * eager::cost(0);
+        ops
+    }
+
+    /// Gives a lagging message the body that it now has. Returns whether that is its whole payload.
+    pub fn end_lag(&mut self, peer: PeerKey, fetch: RndvKey, body: Body) -> bool {
+        let (mut body, mut whole) = (Some(body), None);
+        self.revise(&[Origin::Peer(peer)], |message| {
+            if let Some(body) =
+                body.take_if(|_| matches!(message.body, Body::Fetching(key) if key == fetch))
+            {
+                message.body = body;
+                message.is_capped = message.is_eager();
+                whole = message.is_capped.then(|| message.cost());
+            }
+            true
+        });
+        self.lagging -= 1;
+        if let Some(cost) = whole {
+            (self.other_bytes, self.capped_bytes) =
+                (self.other_bytes - eager::cost(0), self.capped_bytes + cost);
+        }
+        whole.is_some()
+    }
+
+    /// Cuts messages loose from a peer that has gone. `peers` are all that have its address.
+    pub fn orphan(&mut self, peer: PeerKey, identity: &Identity, peers: &[PeerKey]) {
+        let mut newly_capped = 0;
+        self.revise(&origins(identity.address(), peers), |message| {
+            if message.origin == Origin::Peer(peer) {
+                message.origin = Origin::Departed(identity.clone());
+                if message.is_eager() && !mem::replace(&mut message.is_capped, true) {
+                    newly_capped += message.cost();
+                }
+            }
+            true
         });
         self.other_bytes -= newly_capped;
         self.capped_bytes += newly_capped;
@@ -226,11 +357,12 @@ impl Endpoint {
         envelope: Envelope,
         bytes: Span<'_>,
     ) -> bool {
-        let Receiver { unexpected: store, watches, ceiling, .. } = &mut self.receiver;
+        let Receiver { unexpected: store, watches, bound, ceiling, .. } = &mut self.receiver;
         let capped_bytes = store.capped_bytes + eager::cost(bytes.len());
         if bytes.len() <= SHORT
             && capped_bytes <= store.cap
             && watches.is_empty()
+            && bound.is_empty()
             && let Some(slot) = store.queue.spare_slot()
         {
             (store.capped_bytes, *ceiling) = (capped_bytes, 0);
@@ -265,6 +397,27 @@ impl Endpoint {
     fn note_stored(&mut self, cx: &mut Context) {
         self.receiver.ceiling = 0;
         self.review_watches(cx);
+        self.watch_bound(cx);
+    }
+
+    /// Puts back a message that a pooled receive had taken.
+    pub(super) fn restore(&mut self, age: Age, origin: Origin, mut envelope: Envelope, body: Body) {
+        if let Origin::Peer(key) = origin {
+            envelope.sender = self.peers[key].id;
+        }
+        let (store, mut message) = (
+            &mut self.receiver.unexpected,
+            UnexpectedMsg { envelope, origin, body, is_capped: false },
+        );
+        message.is_capped = message.is_eager();
+        *(if message.is_capped { &mut store.capped_bytes } else { &mut store.other_bytes }) +=
+            message.cost();
+        store.lagging += usize::from(message.is_lagging());
+        if let (Origin::Peer(key), false) = (&message.origin, message.is_capped) {
+            self.peers[*key].inbound.unmatched += 1;
+        }
+        store.queue.restore(age, message);
+        self.receiver.ceiling = 0;
     }
 
     pub(super) fn store_rts(
@@ -293,6 +446,10 @@ impl Endpoint {
         }
         cold_path();
         store.other_bytes -= message.cost();
+        if message.is_lagging() {
+            store.lagging -= 1;
+            store.queue.end_detours();
+        }
         match message.origin {
             Origin::Peer(key) if message.is_eager() => {
                 self.peers[key].release(&mut cx.agenda, message.cost());
@@ -320,7 +477,7 @@ impl Endpoint {
             store.capped_bytes -= eager::cost(envelope.len);
             let placed =
                 delivery.place(slot, landing, *envelope, Span::from(bytes).take(envelope.len));
-            delivery.conclude(&mut cx.queues, placed, || &self.peers[*key].address);
+            delivery.conclude(&mut cx.queues, placed, || &self.peers[*key].identity);
             return store.queue.forget_head();
         }
         self.unstore_and_deliver(cx, spot, landing);
@@ -332,20 +489,23 @@ impl Endpoint {
         let Some(UnexpectedMsg { envelope, origin, body, .. }) = self.unstore(cx, spot) else {
             return;
         };
-        let (delivery, address) = (&mut self.receiver.delivery, || origin.address(&self.peers));
+        let (delivery, sender) = (&mut self.receiver.delivery, || origin.identity(&self.peers));
         let bytes = match (&body, &origin) {
             (Body::Short(bytes), _) => Span::from(bytes).take(envelope.len),
             (Body::Long(bytes), _) => bytes.into(),
             (Body::Rts(rts), Origin::Peer(key)) => {
                 return self.start_rndv(cx, *key, *rts, landing, envelope);
             }
+            (Body::Fetching(fetch), _) => {
+                return self.receiver.rndv.redirect(*fetch, Sequel::Receive(landing));
+            }
             (Body::Lost(error), _) => {
                 cold_path();
                 let lost = Some(Error::clone(error));
-                return delivery.complete(&mut cx.queues, landing, envelope, lost, address());
+                return delivery.complete(&mut cx.queues, landing, envelope, lost, sender());
             }
             (Body::Rts(_), Origin::Departed(_)) => unreachable!("an RTS is lost with its peer"),
         };
-        delivery.deliver(&mut cx.queues, landing, envelope, bytes, address);
+        delivery.deliver(&mut cx.queues, landing, envelope, bytes, sender);
     }
 }

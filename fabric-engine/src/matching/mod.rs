@@ -20,6 +20,10 @@ pub(crate) enum Place {
     Indexed(usize),
 }
 
+/// A receive's or a message's rank in its queue, at which it can be put back.
+#[derive(Clone, Copy)]
+pub(crate) struct Age(u64);
+
 /// What a filter looks at. Programs use few.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Mask {

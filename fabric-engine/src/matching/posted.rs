@@ -3,7 +3,7 @@
 use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
-use super::{Bucket, Mask, Place};
+use super::{Age, Bucket, Mask, Place};
 use crate::util::{Fifo, FifoSlot, KeyedLists, LazyLists};
 
 pub(crate) trait Cancellable {
@@ -28,12 +28,13 @@ pub(crate) struct PostedQueue<R> {
     by_context: LazyLists<u64>,
     by_source: LazyLists<Option<PeerId>>,
     sequence: u64,
+    restorations: u64,
 }
 
 impl<R> Default for PostedQueue<R> {
     fn default() -> Self {
         let (fresh, indexed, masks, buckets, by_context, by_source) = Default::default();
-        Self { fresh, indexed, masks, buckets, by_context, by_source, sequence: 0 }
+        Self { fresh, indexed, masks, buckets, by_context, by_source, sequence: 0, restorations: 0 }
     }
 }
 
@@ -76,11 +77,6 @@ impl<R: Cancellable> PostedQueue<R> {
     /// The oldest receive that takes such a message.
     #[inline(always)]
     pub fn find(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
-        if self.is_empty() { None } else { self.search(label, sender) }
-    }
-
-    #[inline(always)]
-    fn search(&mut self, label: Label, sender: Option<PeerId>) -> Option<Place> {
         loop {
             let mut oldest: Option<usize> = None;
             for (mask, _) in &self.masks {
@@ -106,23 +102,74 @@ impl<R: Cancellable> PostedQueue<R> {
     fn index(&mut self) {
         while let Some((filter, receive)) = self.fresh.pop_front() {
             self.sequence += 1;
-            let (context, mask) = (receive.context(), Mask::of(&filter));
-            let index = self.indexed.insert(Entry { sequence: self.sequence, filter, receive });
-            match self.masks.iter_mut().find(|(known, _)| *known == mask) {
-                Some((_, users)) => *users += 1,
-                None => self.masks.push((mask, 1)),
-            }
-            self.buckets.push((mask.ignored, Bucket::of(&filter)), index);
-            self.by_context.push(|| context, index);
-            self.by_source.push(|| filter.source, index);
+            self.list(Entry { sequence: self.sequence, filter, receive });
         }
     }
 
+    /// `entry` must be newer than all that are indexed.
     #[inline(always)]
-    pub fn get_mut(&mut self, place: Place) -> Option<&mut R> {
+    fn list(&mut self, entry: Entry<R>) {
+        let (filter, context) = (entry.filter, entry.receive.context());
+        let (mask, index) = (Mask::of(&filter), self.indexed.insert(entry));
+        match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+            Some((_, users)) => *users += 1,
+            None => self.masks.push((mask, 1)),
+        }
+        self.buckets.push((mask.ignored, Bucket::of(&filter)), index);
+        self.by_context.push(|| context, index);
+        self.by_source.push(|| filter.source, index);
+    }
+
+    /// The age of the receive at `place`, which must be removed next. With `None`, that of a receive posted now.
+    pub fn age(&mut self, place: Option<Place>) -> Age {
         match place {
-            Place::Head => self.fresh.front_mut().map(|(_, receive)| receive),
-            Place::Indexed(index) => self.indexed.get_mut(index).map(|entry| &mut entry.receive),
+            Some(Place::Indexed(index)) => return Age(self.indexed[index].sequence),
+            Some(Place::Head) => {}
+            None => self.index(),
+        }
+        self.sequence += 1;
+        Age(self.sequence)
+    }
+
+    /// Puts receives back. This indexes every receive anew.
+    pub fn restore(&mut self, receives: Vec<(Age, Filter, R)>) {
+        let back = receives.into_iter().map(|(Age(sequence), filter, receive)| Entry {
+            sequence,
+            filter,
+            receive,
+        });
+        let mut all: Vec<_> = self.indexed.drain().chain(back).collect();
+        all.sort_unstable_by_key(|entry| entry.sequence);
+        (self.masks, self.buckets, self.by_context, self.by_source) = Default::default();
+        all.into_iter().for_each(|entry| self.list(entry));
+        self.restorations += 1;
+    }
+
+    /// Changes whenever places do.
+    pub fn restorations(&self) -> u64 {
+        self.restorations
+    }
+
+    /// Looks through all the receives for those that are wanted, and gives them oldest first. Their places hold until
+    /// a receive is added.
+    pub fn select(&mut self, is_wanted: impl Fn(&Filter, &R) -> bool) -> Vec<(Place, Filter)> {
+        self.index();
+        let mut wanted: Vec<_> = self
+            .indexed
+            .iter()
+            .filter(|(_, entry)| is_wanted(&entry.filter, &entry.receive))
+            .collect();
+        wanted.sort_unstable_by_key(|(_, entry)| entry.sequence);
+        wanted.into_iter().map(|(index, entry)| (Place::Indexed(index), entry.filter)).collect()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, place: Place) -> Option<(&Filter, &mut R)> {
+        match place {
+            Place::Head => self.fresh.front_mut().map(|(filter, receive)| (&*filter, receive)),
+            Place::Indexed(index) => {
+                self.indexed.get_mut(index).map(|entry| (&entry.filter, &mut entry.receive))
+            }
         }
     }
 

@@ -34,6 +34,10 @@ impl Arrived for Letter {
     fn sender(&self) -> Option<PeerId> {
         self.sender
     }
+
+    fn is_lagging(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug)]

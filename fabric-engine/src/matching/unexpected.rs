@@ -2,10 +2,11 @@
 
 use std::hash::Hash;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use selvedge_core::{Filter, Label, PeerId};
 use slab::Slab;
 
-use super::{Bucket, Mask, Place};
+use super::{Age, Bucket, Mask, Place};
 use crate::util::{Fifo, FifoSlot, KeyedLists, LazyLists};
 
 /// Each table costs every indexed message a hash, so past this many the stalest is dropped.
@@ -19,6 +20,15 @@ pub(crate) trait Arrived {
     fn origin(&self) -> Self::Origin;
     fn label(&self) -> Label;
     fn sender(&self) -> Option<PeerId>;
+    /// Whether its payload is on its way, and is slow in coming.
+    fn is_lagging(&self) -> bool;
+}
+
+/// How far one filter's searches have got past lagging messages.
+struct Detour<O> {
+    senders: FxHashSet<O>,
+    /// The index and the sequence number of the last message that was passed.
+    passed: Option<(usize, u64)>,
 }
 
 /// The indexed messages, as one mask sees them.
@@ -53,13 +63,14 @@ pub(crate) struct UnexpectedQueue<M: Arrived> {
     /// Made by the first search with each mask. The one used last is first.
     tables: Vec<Table>,
     by_origin: LazyLists<M::Origin>,
+    detours: FxHashMap<Filter, Detour<M::Origin>>,
     sequence: u64,
 }
 
 impl<M: Arrived> Default for UnexpectedQueue<M> {
     fn default() -> Self {
-        let (fresh, indexed, tables, by_origin) = Default::default();
-        Self { fresh, indexed, tables, by_origin, sequence: 0 }
+        let (fresh, indexed, tables, by_origin, detours) = Default::default();
+        Self { fresh, indexed, tables, by_origin, detours, sequence: 0 }
     }
 }
 
@@ -108,6 +119,58 @@ impl<M: Arrived> UnexpectedQueue<M> {
             }
             self.index();
         }
+    }
+
+    /// The same, but it passes each lagging message, and all that its sender sent later. None is passed twice, until
+    /// [`end_detours`](Self::end_detours).
+    pub fn find_past_lagging(&mut self, filter: &Filter) -> Option<Place> {
+        self.index();
+        self.table(Mask::of(filter));
+        let (lists, bucket, indexed) = (&self.tables[0].buckets, Bucket::of(filter), &self.indexed);
+        let is_there =
+            |(index, sequence)| indexed.get(index).is_some_and(|(found, _)| *found == sequence);
+        let mut detour = self
+            .detours
+            .remove(filter)
+            .filter(|known| known.passed.is_some_and(is_there))
+            .unwrap_or(Detour { senders: FxHashSet::default(), passed: None });
+        let mut next =
+            detour.passed.map_or(lists.front(&bucket), |(index, _)| lists.behind(&bucket, index));
+        while let Some(index) = next {
+            let (sequence, message) = &indexed[index];
+            if message.is_lagging() {
+                detour.senders.insert(message.origin());
+            } else if !detour.senders.contains(&message.origin()) {
+                break;
+            }
+            (detour.passed, next) = (Some((index, *sequence)), lists.behind(&bucket, index));
+        }
+        if detour.passed.is_some() {
+            self.detours.insert(*filter, detour);
+        }
+        next.map(Place::Indexed)
+    }
+
+    /// Must follow when a lagging message leaves.
+    pub fn end_detours(&mut self) {
+        self.detours.clear();
+    }
+
+    /// The age of the message at `place`, which must be removed next. With `None`, that of one which arrives now.
+    pub fn age(&mut self, place: Option<Place>) -> Age {
+        match place {
+            Some(Place::Indexed(index)) => return Age(self.indexed[index].0),
+            Some(Place::Head) => {}
+            None => self.index(),
+        }
+        self.sequence += 1;
+        Age(self.sequence)
+    }
+
+    /// Puts a message back. The next search indexes every message anew.
+    pub fn restore(&mut self, Age(sequence): Age, message: M) {
+        self.indexed.insert((sequence, message));
+        (self.tables, self.by_origin, self.detours) = Default::default();
     }
 
     fn table(&mut self, mask: Mask) -> &KeyedLists<Bucket> {
@@ -187,6 +250,7 @@ impl<M: Arrived> UnexpectedQueue<M> {
     /// It may change their origin and sender, so `origins` must cover all of a sender's messages.
     pub fn revise(&mut self, origins: &[M::Origin], mut keep: impl FnMut(&mut M) -> bool) {
         self.index();
+        self.end_detours();
         if self.indexed.is_empty() {
             return;
         }

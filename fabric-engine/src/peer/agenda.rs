@@ -3,12 +3,24 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use crate::transport::{Cause, LinkId};
-use crate::util::{EndpointKey, PendingKey, RndvKey};
+use selvedge_core::PeerId;
+
+use crate::transport::{Cause, LinkId, PortId};
+use crate::util::{EndpointKey, PendingKey, RndvKey, VectorKey};
 use crate::wire::{Frame, Offer};
+
+/// What is seldom needed.
+pub(crate) enum Errand {
+    /// The last link of a transient id may have ended, or a receive names one that has departed.
+    Departure(VectorKey, PeerId),
+    /// A new link, on which receives may already wait.
+    Watch(LinkId),
+    ShowFull(PortId, bool),
+}
 
 #[derive(Default)]
 pub(crate) struct Tasks {
+    pub errands: Vec<Errand>,
     pub spent_offers: Vec<(LinkId, Offer)>,
     /// Links to tear down.
     pub failed: Vec<(LinkId, Cause)>,
@@ -47,8 +59,10 @@ impl Agenda {
     }
 
     pub fn review(&mut self) {
-        let Tasks { spent_offers, failed, rivals, refusals, pulls, races, ready } = &self.tasks;
-        let rare = spent_offers.len() + failed.len() + rivals.len() + refusals.len();
+        let Tasks { errands, spent_offers, failed, rivals, refusals, pulls, races, ready } =
+            &self.tasks;
+        let rare =
+            errands.len() + spent_offers.len() + failed.len() + rivals.len() + refusals.len();
         self.is_due = rare + pulls.len() + races.len() + ready.len() > 0;
     }
 

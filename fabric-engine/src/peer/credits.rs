@@ -20,6 +20,8 @@ pub(crate) struct Credits {
     /// With so much owed, a grant falls due or the peer has overspent.
     alarm_at: usize,
     is_suspended: bool,
+    /// Whether the peer came while this side was past its cap, and has yet to get its share.
+    is_share_withheld: bool,
 }
 
 impl Credits {
@@ -34,6 +36,7 @@ impl Credits {
             ride_at: 0,
             alarm_at: 0,
             is_suspended: false,
+            is_share_withheld: false,
         };
         credits.set_marks();
         credits
@@ -86,7 +89,7 @@ impl Credits {
     }
 
     pub fn handle_grant(&mut self, grant: Grant) -> Result<(), Violation> {
-        if grant != Grant::default() {
+        if grant.credit > 0 || grant.congested {
             self.budget += grant.credit as isize;
             self.is_peer_congested = grant.congested;
         }
@@ -119,6 +122,24 @@ impl Credits {
         self.set_marks();
     }
 
+    /// Gives a new peer no credit. The `Accept` tells it so.
+    pub fn withhold_share(&mut self) {
+        debug_assert_eq!(self.owed + self.withheld, 0);
+        (self.withheld, self.told_congested, self.is_share_withheld) = (self.share, true, true);
+        self.set_marks();
+    }
+
+    /// The other side of that.
+    pub fn start_with_none(&mut self) {
+        self.budget &= isize::MIN;
+        self.is_peer_congested = true;
+    }
+
+    /// What [`withhold_share`](Self::withhold_share) kept back, which must then be released.
+    pub fn take_withheld_share(&mut self) -> Option<usize> {
+        std::mem::take(&mut self.is_share_withheld).then_some(self.share)
+    }
+
     pub fn release(&mut self, cost: usize) {
         (self.owed, self.withheld) = (self.owed + cost, self.withheld - cost);
         self.set_marks();
@@ -132,8 +153,11 @@ impl Credits {
     /// What the next frame should carry. Once that has gone, call [`granted`](Self::granted).
     #[inline(always)]
     pub fn grant(&self) -> Option<Grant> {
-        (self.owed >= self.ride_at)
-            .then_some(Grant { credit: self.owed as u32, congested: self.withheld > 0 })
+        (self.owed >= self.ride_at).then_some(Grant {
+            credit: self.owed as u32,
+            congested: self.withheld > 0,
+            received: 0,
+        })
     }
 
     #[inline(always)]
@@ -157,7 +181,7 @@ mod tests {
     #[test]
     fn a_peer_may_neither_overspend_nor_give_back_what_it_never_had() {
         let mut credits = Credits::new(SHAPE);
-        assert!(credits.handle_grant(Grant { credit: 1, congested: false }).is_err());
+        assert!(credits.handle_grant(Grant { credit: 1, ..Grant::default() }).is_err());
         assert_eq!([credits.charge(999), credits.charge(2501)], [Ok(false), Ok(true)]);
         credits.withhold(3500);
         assert_eq!(credits.charge(500), Ok(false));

@@ -4,7 +4,7 @@
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
-use selvedge_core::{Address, PeerId};
+use selvedge_core::{Address, Incarnation, PeerId};
 use smallvec::SmallVec;
 
 use super::{Peer, PeerPtr};
@@ -37,7 +37,7 @@ impl Default for Directory {
 impl Directory {
     pub fn insert_with(&mut self, make: impl FnOnce(PeerKey) -> Peer) -> PeerKey {
         let key = self.peers.insert_with(|key, _| make(key));
-        self.by_address.entry(self.peers[key].address.clone()).or_default().push(key);
+        self.by_address.entry(self.peers[key].address().clone()).or_default().push(key);
         key
     }
 
@@ -48,10 +48,10 @@ impl Directory {
     pub fn remove(&mut self, key: PeerKey) -> Option<Box<Peer>> {
         self.unroute(key);
         let peer = self.peers.remove(key)?;
-        if let Some(listed) = self.by_address.get_mut(&peer.address) {
+        if let Some(listed) = self.by_address.get_mut(peer.address()) {
             listed.retain(|other| *other != key);
             if listed.is_empty() {
-                self.by_address.remove(&peer.address);
+                self.by_address.remove(peer.address());
             }
         }
         Some(peer)
@@ -60,13 +60,43 @@ impl Directory {
     /// The peers at an address, with the one to send to first.
     pub fn at(&self, address: &Address) -> SmallVec<[PeerKey; 2]> {
         let mut keys = self.by_address.get(address).cloned().unwrap_or_default();
-        keys.sort_by_key(|key| self[*key].handshake().is_superseded());
+        keys.sort_by_key(|key| (self[*key].handshake().is_superseded(), !self[*key].is_chosen));
         keys
     }
 
-    pub fn handshakes_at(&self, address: &Address) -> Vec<(PeerKey, &Handshake)> {
+    /// Those of them that have this id.
+    pub fn with_id(&self, address: &Address, id: Option<PeerId>) -> SmallVec<[PeerKey; 2]> {
+        let mut keys = self.at(address);
+        keys.retain(|key| self[*key].id == id);
+        keys
+    }
+
+    /// The links that may lead to this holder of an address, and those that vie with it for its id.
+    pub fn rivals_of(
+        &self,
+        address: &Address,
+        incarnation: Incarnation,
+        id: Option<PeerId>,
+    ) -> Vec<(PeerKey, &Handshake)> {
+        let is_rival = |peer: &Peer| {
+            id.is_some() && peer.id == id
+                || [incarnation, Incarnation::default()].contains(&peer.identity.incarnation())
+        };
         let keys = self.by_address.get(address).into_iter().flatten();
-        keys.map(|key| (*key, self[*key].handshake())).collect()
+        keys.filter(|key| is_rival(&self[**key]))
+            .map(|key| (*key, self[*key].handshake()))
+            .collect()
+    }
+
+    /// The one that came last, among some at one address.
+    pub fn latest_of(&self, keys: &[PeerKey]) -> Option<PeerKey> {
+        let all = self.by_address.get(self[*keys.first()?].address())?;
+        let is_known = |key: &PeerKey| self[*key].identity.incarnation() != Incarnation::default();
+        all.iter().copied().filter(|key| keys.contains(key)).max_by_key(is_known)
+    }
+
+    pub fn contains(&self, key: PeerKey) -> bool {
+        self.peers.find(key).is_some()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (PeerKey, &Peer)> {
@@ -81,6 +111,9 @@ impl Directory {
     }
 
     pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {
+        for other in self.with_id(self[key].address(), id) {
+            self[other].is_chosen = other == key;
+        }
         self.routes.resize(self.routes.len().max(route_index(id) + 1), None);
         self.routes[route_index(id)] = Some((id, self.ptr(key)));
     }

@@ -5,25 +5,27 @@ mod credits;
 mod directory;
 mod ops;
 mod rail;
+mod resume;
+mod session;
 mod vector;
 
 use std::collections::VecDeque;
-
 use std::mem;
 
-pub(crate) use agenda::Agenda;
+pub(crate) use agenda::{Agenda, Errand};
 use credits::Credits;
 pub(crate) use directory::Directory;
 pub(crate) use ops::Ops;
 use ops::SendQueue;
 use rail::Rail;
 use selvedge_core::provider::Span;
-use selvedge_core::{AccessFault, Address, Label, PeerId};
+use selvedge_core::{AccessFault, Address, Identity, Label, PeerId};
+pub(crate) use session::{Keep, Session};
 pub(crate) use vector::Vector;
 
 use crate::proto::rma::RmaTarget;
 use crate::proto::{eager, race};
-use crate::transport::{Cause, LinkId, Shape, Transport};
+use crate::transport::{Cause, LinkId, Shape, Transport, cause};
 use crate::util::{IndexList, OpKey, PeerKey, RndvKey, SlotPtr};
 use crate::wire::{Caching, Frame, Grant, Handling, Outgoing, RemoteRange, Violation};
 use crate::wireup::{Handshake, LinkState};
@@ -52,7 +54,9 @@ pub(crate) struct Inbound {
     /// Its RTSs that no receive has matched.
     pub unmatched: usize,
     pub receives: IndexList<RndvKey>,
-    /// Made for its first race. From then on, chunks may come for a receive that is over.
+    /// Whether a pooled receive may be waiting for one of its messages, which later ones must not overtake.
+    pub has_bound: bool,
+    /// Made for its first race.
     pub races: Option<Box<race::Records>>,
     pub rma: RmaTarget,
     /// Entries for its writes that wait for room in the queue.
@@ -60,12 +64,19 @@ pub(crate) struct Inbound {
     pub streams: VecDeque<Stream>,
 }
 
+/// What was under way with a peer when it was removed from the address vector.
+pub(crate) struct Removal {
+    pub ops: Vec<OpKey>,
+    pub receives: Vec<RndvKey>,
+}
+
 pub(crate) type PeerPtr = SlotPtr<Peer>;
 
 /// One incarnation of the endpoint at an address.
 pub(crate) struct Peer {
     key: PeerKey,
-    pub address: Address,
+    /// Its incarnation is the default until the peer has told it.
+    pub identity: Identity,
     /// Its place in the address vector, if it has one.
     pub id: Option<PeerId>,
     pub inbound: Inbound,
@@ -76,19 +87,33 @@ pub(crate) struct Peer {
     control: VecDeque<(Frame, Vec<u8>)>,
     control_bytes: usize,
     queue: SendQueue,
+    /// Only if the shape resumes.
+    session: Option<Box<Session>>,
+    /// Whether posts to its address went to it last, which they must do again to keep their order.
+    pub is_chosen: bool,
+    /// Whether this side has dropped operations or receives, whose answers or chunks may yet come.
+    pub has_strays: bool,
+    /// Whether a payload or an answer has moved since this was cleared.
+    pub has_headway: bool,
+    pub removal: Option<Box<Removal>>,
+    /// The messages that it never read, once it has ended.
+    pub unread: Vec<(Label, Vec<u8>)>,
+    /// Whether it was sent such messages.
+    pub is_successor: bool,
 }
 
 impl Peer {
     pub fn new(
         key: PeerKey,
-        address: Address,
+        identity: Identity,
         link: LinkId,
         handshake: Handshake,
+        session: Option<Session>,
         shape: Shape,
     ) -> Self {
         let mut peer = Self {
             key,
-            address,
+            identity,
             id: None,
             inbound: Inbound::default(),
             rail: Rail::new(link),
@@ -97,6 +122,13 @@ impl Peer {
             control: VecDeque::new(),
             control_bytes: 0,
             queue: SendQueue::default(),
+            session: session.map(Box::new),
+            is_chosen: false,
+            has_strays: false,
+            has_headway: false,
+            removal: None,
+            unread: Vec::new(),
+            is_successor: false,
         };
         peer.wire_up(|_| ());
         peer
@@ -105,6 +137,10 @@ impl Peer {
     #[inline(always)]
     pub fn key(&self) -> PeerKey {
         self.key
+    }
+
+    pub fn address(&self) -> &Address {
+        self.identity.address()
     }
 
     /// Follows every change to the link's state, the control frames and the operations.
@@ -151,15 +187,22 @@ impl Peer {
     #[inline]
     pub fn wire_up<R>(&mut self, change: impl FnOnce(&mut Handshake) -> R) -> R {
         let result = change(&mut self.handshake);
-        self.credits.suspend(!self.is_open() || !self.handshake.is_heard());
+        let needs_care = self.session.is_some() || self.inbound.has_bound;
+        self.credits.suspend(needs_care || !self.is_open() || !self.handshake.is_heard());
         self.reset_budget();
         result
     }
 
     /// Moves to another link, from one that has carried nothing but a greeting. Returns that one.
-    pub fn replace_rail(&mut self, link: LinkId, handshake: Handshake) -> LinkId {
+    pub fn replace_rail(
+        &mut self,
+        link: LinkId,
+        handshake: Handshake,
+        session: Option<Session>,
+    ) -> LinkId {
         debug_assert!(self.has_only_greeted());
         (self.control, self.control_bytes) = Default::default();
+        self.session = session.map(Box::new);
         self.wire_up(|old| *old = handshake);
         mem::replace(&mut self.rail, Rail::new(link)).link
     }
@@ -173,8 +216,8 @@ impl Peer {
 
     #[cold]
     pub fn cut_off(&mut self, agenda: &mut Agenda, violation: Violation) {
-        tracing::warn!(address = %self.address, violation, "cutting off a faulty peer");
-        self.fail(agenda, crate::transport::cause::cut_off(violation));
+        tracing::warn!(address = %self.address(), violation, "cutting off a faulty peer");
+        self.fail(agenda, cause::cut_off(violation));
     }
 
     /// Checks that it has not asked for more than an honest peer can.
@@ -236,7 +279,8 @@ impl Peer {
     }
 
     pub fn send_grant_if_due(&mut self, transport: &mut impl Transport) {
-        if self.control.is_empty() && self.credits.is_grant_due() {
+        let is_due = self.credits.is_grant_due() || self.session().is_some_and(Session::is_ack_due);
+        if self.control.is_empty() && is_due {
             self.emit(transport, Frame::Credit, Span::EMPTY, Handling::default());
         }
     }
@@ -266,22 +310,70 @@ impl Peer {
         body: Span<'_>,
         handling: Handling,
     ) -> bool {
+        self.emit_part(transport, frame, (body, Keep::Copy), handling)
+    }
+
+    /// The same, for a body that can be found again at `place`.
+    #[inline(always)]
+    pub fn emit_part(
+        &mut self,
+        transport: &mut impl Transport,
+        frame: Frame,
+        (body, place): (Span<'_>, Keep),
+        handling: Handling,
+    ) -> bool {
         // Where a frame costs no call to the system, credit is cheaper to return in one of its own.
-        let is_bare = handling.is_hurried && !transport.shape().settles_later;
-        let (link, grant) = (self.link(), if is_bare { None } else { self.credits.grant() });
+        let (link, shape) = (self.link(), transport.shape());
+        let due =
+            if handling.is_hurried && !shape.settles_later { None } else { self.credits.grant() };
+        let (mut grant, session) =
+            (due.unwrap_or_default(), self.session.as_mut().filter(|_| shape.resumes));
+        if let Some(session) = &session {
+            if !session.is_caught_up() {
+                return false;
+            }
+            grant.received = session.next_ack() as u16;
+        }
         let is_sent = frame.encode(
-            grant.unwrap_or_default(),
+            grant,
             body,
             #[inline(always)]
             |frame| transport.send(link, Outgoing { handling, ..frame }),
         );
         if is_sent {
             self.rail.frames_sent += 1;
-            if grant.is_some() {
+            if let Some(session) = session {
+                session.keep(frame, grant, place, body);
+            }
+            if due.is_some() {
                 self.credits.granted();
             }
         }
         is_sent
+    }
+
+    /// Notes that the send whose frame went last has completed, whether or not that has settled.
+    #[inline(always)]
+    pub fn promise(&mut self, shape: Shape) {
+        if shape.settles_later {
+            self.rail.promise();
+        }
+    }
+
+    /// Gives a new peer no credit, or takes the `Accept` that gave this side none.
+    pub fn start_without_credit(&mut self) {
+        if self.handshake.known_as().is_some() {
+            self.credits.start_with_none()
+        } else {
+            self.credits.withhold_share()
+        }
+    }
+
+    /// Gives it the credit that it did not get when it came.
+    pub fn release_share(&mut self, agenda: &mut Agenda) {
+        if let Some(share) = self.credits.take_withheld_share() {
+            self.release(agenda, share);
+        }
     }
 
     pub fn credits(&self) -> &Credits {
@@ -342,11 +434,33 @@ impl Peer {
     /// Whether every frame that it was promised would survive this process.
     pub fn is_flushed(&self, shape: Shape) -> bool {
         let has_settled = !shape.settles_later || self.rail.has_settled();
-        self.has_only_greeted() || self.control.is_empty() && has_settled
+        self.has_only_greeted()
+            || self.control.is_empty() && has_settled && !self.is_owed_messages()
     }
 
-    /// Whether it turned the link away after sends had completed, and no entry is left to say so.
-    pub fn has_refused_unseen(&self) -> bool {
-        self.handshake.is_refused() && self.rail.frames_sent > 1 && self.outstanding() == 0
+    /// Whether closing now would lose sends to it that have completed.
+    pub fn is_owed_messages(&self) -> bool {
+        let must_repeat =
+            |session: &Session| !session.is_caught_up() && session.has_unacked_messages();
+        !self.rail.has_kept_promises() || self.session().is_some_and(must_repeat)
+    }
+
+    /// Whether it was sent messages that its predecessor never read, and has not answered either. They go no further.
+    pub fn is_silent_successor(&self) -> bool {
+        self.is_successor && self.handshake.is_unanswered()
+    }
+
+    /// How many sends have completed that it is not known to have, as far as its link can tell.
+    pub fn unconfirmed(&self) -> usize {
+        match self.session() {
+            Some(session) => {
+                session.unacked_messages().saturating_sub(self.rail.settling_after(session.acked()))
+            }
+            // All its frames but the greeting are those of operations.
+            None if self.handshake.is_unanswered() => {
+                (self.rail.frames_sent as usize).saturating_sub(1 + self.in_flight())
+            }
+            None => 0,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use selvedge_core::Error;
 use slotmap::SlotMap;
 
 use super::Peer;
@@ -21,9 +22,23 @@ pub(crate) struct Ops {
     order: Neighbours<OpKey>,
     by_context: LazyLists<u64, OpKey>,
     sequence: u64,
+    silent: usize,
 }
 
 impl Ops {
+    /// How many make no entry if they succeed.
+    pub fn silent(&self) -> usize {
+        self.silent
+    }
+
+    /// Whether any of it has left.
+    pub fn has_left(&self, key: OpKey) -> bool {
+        self.table[key].stage != Stage::Queued || self[key].has_begun()
+    }
+
+    pub fn stage(&self, key: OpKey) -> Stage {
+        self.table[key].stage
+    }
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.table.len()
@@ -43,10 +58,10 @@ impl Ops {
     pub fn cancellable(&mut self, context: u64) -> Option<OpKey> {
         let all =
             self.table.iter().map(|(key, entry)| (entry.sequence, entry.op.post.context, key));
-        self.by_context.built(all).iter(&context).find(|key| {
-            let Entry { op, stage, .. } = &self.table[*key];
+        let is_cancellable = |Entry { op, stage, .. }: &Entry| {
             *stage == Stage::Queued && !op.has_begun() && !op.is_copy()
-        })
+        };
+        self.by_context.built(all).iter(&context).find(|key| is_cancellable(&self.table[*key]))
     }
 }
 
@@ -72,8 +87,9 @@ pub(super) struct SendQueue {
     /// Those that have not fully left, in the order posted.
     backlog: IndexList<OpKey>,
     in_flight: IndexList<OpKey>,
-
+    last_fence: Option<OpKey>,
     copied_bytes: usize,
+    message_bytes: usize,
 }
 
 impl SendQueue {
@@ -89,6 +105,11 @@ impl Peer {
         self.queue.backlog.len() + self.queue.in_flight.len()
     }
 
+    /// Those that have left.
+    pub fn in_flight(&self) -> usize {
+        self.queue.in_flight.len()
+    }
+
     /// Bytes of injects and atomics that wait, copied.
     pub fn copied_bytes(&self) -> usize {
         self.queue.copied_bytes
@@ -99,8 +120,24 @@ impl Peer {
         !self.queue.backlog.is_empty()
     }
 
-    pub fn has_silent_backlog(&self, ops: &Ops) -> bool {
-        self.queue.backlog.iter(&ops.order).any(|key| ops[key].post.silent)
+    /// Bytes of outstanding sends.
+    pub fn message_bytes(&self) -> usize {
+        self.queue.message_bytes
+    }
+
+    /// Dooms the fenced operations that wait, since one before them has failed. Returns whether there are any.
+    pub fn break_fences(&self, ops: &mut Ops) -> bool {
+        let waits = |key: &OpKey| ops.get(*key).is_some() && !ops.has_left(*key);
+        let Some(last) = self.queue.last_fence.filter(waits) else { return false };
+        if ops[last].doom.as_deref() != Some(&Error::FenceBroken) {
+            for key in self.queue.backlog.iter(&ops.order) {
+                let op = &mut ops.table[key].op;
+                if op.is_fence && op.post.fence {
+                    op.doom.get_or_insert_with(|| Error::FenceBroken.into());
+                }
+            }
+        }
+        true
     }
 
     /// The operation to send next, unless its fence or the link's state holds it.
@@ -121,11 +158,15 @@ impl Peer {
     #[inline]
     pub fn add_op(&mut self, ops: &mut Ops, op: Op, stage: Stage) -> OpKey {
         ops.sequence += 1;
-
+        ops.silent += usize::from(op.post.silent);
         self.queue.copied_bytes += op.copied_bytes();
-        let context = op.post.context;
+        self.queue.message_bytes += if op.is_send() { op.len } else { 0 };
+        let (context, is_fence) = (op.post.context, op.is_fence);
         let key = ops.table.insert(Entry { op, stage, sequence: ops.sequence });
         ops.by_context.push(|| context, key);
+        if is_fence {
+            self.queue.last_fence = Some(key);
+        }
         self.enlist(ops, key, stage);
         key
     }
@@ -168,8 +209,9 @@ impl Peer {
             ops[next].post.fence = true;
         }
         self.queue.list(stage).remove(&mut ops.order, key);
-
+        ops.silent -= usize::from(op.post.silent);
         self.queue.copied_bytes -= op.copied_bytes();
+        self.queue.message_bytes -= if op.is_send() { op.len } else { 0 };
         ops.by_context.remove(|| op.post.context, key);
         self.reset_budget();
         Some(op)

@@ -9,15 +9,21 @@ pub(super) struct Rail {
     pub link: LinkId,
     pub frames_sent: u64,
     frames_settled: u64,
+    /// Frames that resumed the link, which the transport counts and the session does not.
+    pub unnumbered: u64,
     /// Sends that complete once so many frames have settled.
     settling: VecDeque<(u64, OpKey)>,
+    /// So many frames cover the last send that completed before it had settled.
+    promised: u64,
     /// Whether the agenda lists it.
     pub is_ready: bool,
 }
 
 impl Rail {
     pub fn new(link: LinkId) -> Self {
-        Self { link, frames_sent: 0, frames_settled: 0, settling: VecDeque::new(), is_ready: false }
+        let (frames_sent, frames_settled, unnumbered, settling, promised, is_ready) =
+            Default::default();
+        Self { link, frames_sent, frames_settled, unnumbered, settling, promised, is_ready }
     }
 
     /// Has `op` wait for the frame that went last.
@@ -26,12 +32,34 @@ impl Rail {
         self.settling.push_back((self.frames_sent, op));
     }
 
+    /// Notes that the send whose frame went last has completed already.
+    #[inline]
+    pub fn promise(&mut self) {
+        self.promised = self.frames_sent;
+    }
+
+    pub fn has_kept_promises(&self) -> bool {
+        self.promised <= self.frames_settled
+    }
+
     pub fn handle_settled(&mut self, frames: u64) {
-        self.frames_settled += frames;
+        let unnumbered = frames.min(self.unnumbered);
+        self.unnumbered -= unnumbered;
+        self.frames_settled += frames - unnumbered;
+    }
+
+    /// Goes on from what the peer has, on a new connection.
+    pub fn rewind(&mut self, frames_received: u64) {
+        self.frames_settled = frames_received;
     }
 
     pub fn poll_settled(&mut self) -> Option<OpKey> {
         self.settling.pop_front_if(|(frame, _)| *frame <= self.frames_settled).map(|(_, op)| op)
+    }
+
+    /// The sends that wait for a frame after the first so many.
+    pub fn settling_after(&self, frames: u64) -> usize {
+        self.settling.len() - self.settling.partition_point(|(frame, _)| *frame <= frames)
     }
 
     pub fn has_settled(&self) -> bool {

@@ -1,64 +1,148 @@
 //! Address vectors.
+//!
+//! An id stands for an address, whoever holds it. But a *transient* one, from `insert_sender`, stands for one
+//! incarnation, and is forgotten when that leaves.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use selvedge_core::{Address, Error, PeerId, Result, Stamp};
+use selvedge_core::{
+    Address, Cause, CauseKind, Error, Identity, Incarnation, PeerId, Result, Stamp,
+};
+use smallvec::SmallVec;
+
+/// So many departed peers are remembered, for their addresses in errors.
+const DEPARTED_KEPT: usize = 64;
+
+pub(crate) struct Entry {
+    pub id: PeerId,
+    pub address: Address,
+    /// The incarnation that a transient id stands for.
+    pub holder: Option<Incarnation>,
+    /// Whether somebody is known to have been at the address.
+    pub has_started: bool,
+}
 
 pub(crate) struct Vector {
     /// That of each index's first id.
     stamp: Stamp,
-    places: Vec<Option<(PeerId, Address)>>,
+    entries: Vec<Option<Entry>>,
     free: BinaryHeap<Reverse<usize>>,
-    ids: FxHashMap<Address, PeerId>,
+    /// An address has several only if strangers share it. The newest is last.
+    ids: FxHashMap<Address, SmallVec<[PeerId; 1]>>,
+    /// The latest, newest last.
+    departed: VecDeque<Entry>,
 }
 
 impl Default for Vector {
     fn default() -> Self {
-        let (places, free, ids) = Default::default();
-        Self { stamp: Stamp::draw(), places, free, ids }
+        let (entries, free, ids, departed) = Default::default();
+        Self { stamp: Stamp::draw(), entries, free, ids, departed }
     }
 }
 
 impl Vector {
     pub fn peer_at(&self, index: usize) -> Option<PeerId> {
-        Some(self.places.get(index)?.as_ref()?.0)
+        Some(self.entries.get(index)?.as_ref()?.id)
     }
 
-    pub fn id_of(&self, address: &Address) -> Option<PeerId> {
-        self.ids.get(address).copied()
+    pub fn get(&self, peer: PeerId) -> Result<&Entry> {
+        let entry = self.entries.get(peer.index()).and_then(Option::as_ref);
+        entry.filter(|entry| entry.id == peer).ok_or(Error::UnknownPeer(peer))
     }
 
-    pub fn lookup(&self, peer: PeerId) -> Result<&Address> {
-        let place =
-            self.places.get(peer.index()).filter(|_| self.peer_at(peer.index()) == Some(peer));
-        place.and_then(|place| Some(&place.as_ref()?.1)).ok_or(Error::UnknownPeer(peer))
+    pub fn get_mut(&mut self, peer: PeerId) -> Result<&mut Entry> {
+        let entry = self.entries.get_mut(peer.index()).and_then(Option::as_mut);
+        entry.filter(|entry| entry.id == peer).ok_or(Error::UnknownPeer(peer))
     }
 
-    /// Adds an address that it does not hold.
-    pub fn add(&mut self, address: &Address) -> Result<PeerId> {
-        if self.ids.len() == PeerId::CAPACITY {
-            let limit = PeerId::CAPACITY;
-            return Err(Error::invalid(format!("an address vector holds at most {limit} peers")));
-        }
-        let peer = match self.free.pop() {
+    /// The id that stands for this holder, or with `None` for whoever has the address.
+    pub fn exact_id(&self, address: &Address, holder: Option<Incarnation>) -> Option<PeerId> {
+        let is_it = |id: &PeerId| self.get(*id).is_ok_and(|entry| entry.holder == holder);
+        self.ids.get(address)?.iter().copied().find(is_it)
+    }
+
+    /// The id that this holder's messages bear.
+    pub fn id_of(&self, address: &Address, holder: Incarnation) -> Option<PeerId> {
+        self.exact_id(address, Some(holder)).or_else(|| self.exact_id(address, None))
+    }
+
+    /// The id of an address that it holds, which from now on stands for whoever is there.
+    pub fn keep(&mut self, address: &Address) -> Option<PeerId> {
+        let id = self.exact_id(address, None).or(self.ids.get(address)?.last().copied())?;
+        self.get_mut(id).ok()?.holder = None;
+        Some(id)
+    }
+
+    /// Adds an id, which is transient if it is for one `holder`.
+    pub fn add(&mut self, address: &Address, holder: Option<Incarnation>) -> Result<PeerId> {
+        let id = match self.free.pop() {
             Some(Reverse(index)) => PeerId::new(index, Stamp::draw()),
+            None if self.entries.len() == PeerId::CAPACITY => {
+                let limit = PeerId::CAPACITY;
+                return Err(Error::invalid(format!(
+                    "an address vector holds at most {limit} peers"
+                )));
+            }
             None => {
-                self.places.push(None);
-                PeerId::new(self.places.len() - 1, self.stamp)
+                self.entries.push(None);
+                PeerId::new(self.entries.len() - 1, self.stamp)
             }
         };
-        self.places[peer.index()] = Some((peer, address.clone()));
-        self.ids.insert(address.clone(), peer);
-        Ok(peer)
+        let (id, has_started) =
+            (if holder.is_some() { id.transient() } else { id }, holder.is_some());
+        self.entries[id.index()] =
+            Some(Entry { id, address: address.clone(), holder, has_started });
+        self.ids.entry(address.clone()).or_default().push(id);
+        Ok(id)
     }
 
-    pub fn remove(&mut self, peer: PeerId) -> Result<Address> {
-        let address = self.lookup(peer)?.clone();
-        self.places[peer.index()] = None;
+    pub fn remove(&mut self, peer: PeerId) -> Result<Entry> {
+        let entry = self
+            .entries
+            .get_mut(peer.index())
+            .and_then(|entry| entry.take_if(|entry| entry.id == peer));
+        let entry = entry.ok_or(Error::UnknownPeer(peer))?;
         self.free.push(Reverse(peer.index()));
-        self.ids.remove(&address);
-        Ok(address)
+        if let Some(ids) = self.ids.get_mut(&entry.address) {
+            ids.retain(|other| *other != peer);
+            if ids.is_empty() {
+                self.ids.remove(&entry.address);
+            }
+        }
+        Ok(entry)
+    }
+
+    /// Forgets a transient id whose peer has left.
+    pub fn depart(&mut self, peer: PeerId) {
+        let entry = self.remove(peer).ok();
+        self.departed.extend(entry);
+        if self.departed.len() > DEPARTED_KEPT {
+            self.departed.pop_front();
+        }
+    }
+
+    /// The id that a stranger had, if it left lately.
+    pub fn departed_id(&self, stranger: &Identity) -> Option<PeerId> {
+        let is_it = |entry: &&Entry| {
+            entry.holder == Some(stranger.incarnation()) && entry.address == *stranger.address()
+        };
+        Some(self.departed.iter().find(is_it)?.id)
+    }
+
+    /// How operations on `peer` end, if it was transient and has left.
+    pub fn departure(&self, peer: PeerId) -> Option<Error> {
+        if !peer.is_transient() || self.get(peer).is_ok() {
+            return None;
+        }
+        let address = match self.departed.iter().find(|entry| entry.id == peer) {
+            Some(entry) => entry.address.clone(),
+            None if self.departed.len() == DEPARTED_KEPT => {
+                Address::new("departed", peer.index()).ok()?
+            }
+            None => return None,
+        };
+        Some(Error::peer_gone(address, Cause::fixed(CauseKind::Ended, "it has left")))
     }
 }

@@ -1,7 +1,7 @@
 //! A send, RMA or atomic between its acceptance and its completion.
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, CompletionLevel, Label, Post};
+use selvedge_core::{Buffer, CompletionLevel, Error, Label, Post};
 
 use super::atomic::AtomicRequest;
 use super::rma::RmaInitiator;
@@ -40,6 +40,12 @@ pub(crate) struct Op {
     pub work: Work,
     pub buffer: Option<Buffer>,
     pub len: usize,
+    /// Whether it was posted with a fence. `post.fence` says whether it still waits, for its own or an earlier one's.
+    pub is_fence: bool,
+    /// Whether it repeats a send that has completed, and so ends without a trace.
+    pub is_repeat: bool,
+    /// How it fails when its turn comes.
+    pub doom: Option<Box<Error>>,
     /// Bytes of its reply that have come.
     replied: usize,
 }
@@ -47,7 +53,17 @@ pub(crate) struct Op {
 impl Op {
     #[inline]
     pub fn new(peer: PeerKey, post: Post, work: Work, len: usize, buffer: Option<Buffer>) -> Self {
-        Self { peer, post, work, buffer, len, replied: 0 }
+        Self {
+            peer,
+            post,
+            work,
+            buffer,
+            len,
+            is_fence: post.fence,
+            is_repeat: false,
+            doom: None,
+            replied: 0,
+        }
     }
 
     /// The buffer's contiguous bytes from `at` on.
@@ -57,6 +73,20 @@ impl Op {
 
     pub fn is_copy(&self) -> bool {
         matches!(self.work, Work::Send { is_copy: true, .. })
+    }
+
+    /// Whether it holds up anything of the program's: a buffer, or the answer to an RMA or an atomic.
+    pub fn holds_the_program(&self) -> bool {
+        !self.is_send() || self.buffer.is_some() && !self.is_copy()
+    }
+
+    /// The program's buffer. The engine's own copy is plain heap memory, which is safe to free under the lock.
+    pub fn take_own_buffer(&mut self) -> Option<Buffer> {
+        self.buffer.take().filter(|_| !self.is_copy())
+    }
+
+    pub fn is_send(&self) -> bool {
+        matches!(self.work, Work::Send { .. })
     }
 
     /// Bytes that the engines hold for it, here or in a reply.
@@ -101,12 +131,9 @@ impl Op {
         }
     }
 
-    /// Takes a CTS for the first `len` bytes.
-    pub fn handle_cts(&mut self, len: usize) -> Result<(), Violation> {
-        let is_expected = match &mut self.work {
-            Work::Send { rndv, .. } => rndv.take_cts(),
-            _ => false,
-        };
+    /// Checks a CTS for the first `len` bytes.
+    pub fn check_cts(&self, len: usize) -> Result<(), Violation> {
+        let is_expected = matches!(&self.work, Work::Send { rndv, .. } if rndv.is_announced());
         if is_expected && len <= self.len {
             Ok(())
         } else {

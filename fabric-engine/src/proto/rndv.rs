@@ -12,7 +12,7 @@ use crate::wire::{Caching, Frame, Offer, Violation};
 #[derive(Default)]
 pub(crate) struct RndvSend {
     offer: Option<Offer>,
-    awaits_cts: bool,
+    is_announced: bool,
 }
 
 impl RndvSend {
@@ -29,13 +29,13 @@ impl RndvSend {
     }
 
     pub fn rts_sent(&mut self) {
-        debug_assert!(!self.awaits_cts);
-        self.awaits_cts = true;
+        debug_assert!(!self.is_announced);
+        self.is_announced = true;
     }
 
-    /// Returns whether a CTS is expected, which it no longer is afterwards.
-    pub fn take_cts(&mut self) -> bool {
-        std::mem::take(&mut self.awaits_cts)
+    /// Whether a CTS may come. Another follows if the first was for a receive that has since taken a different message.
+    pub fn is_announced(&self) -> bool {
+        self.is_announced
     }
 
     /// The offer, which must be retracted when the send ends.
@@ -118,9 +118,8 @@ impl RndvRecv {
         Ok(())
     }
 
-    /// The operation that the ACK names.
-    pub fn op(&self) -> u64 {
-        self.rts.op
+    pub fn rts(&self) -> Rts {
+        self.rts
     }
 }
 
@@ -158,14 +157,14 @@ mod tests {
     }
 
     #[test]
-    fn a_sender_offers_once_and_takes_one_cts() {
+    fn a_sender_offers_once_and_takes_a_cts_only_after_its_rts() {
         let (mut send, offer) = (RndvSend::default(), Some(Offer([1, 2, 3])));
         for given in [offer, None] {
             let rts = send.rts(OpKey::default(), Label::default(), 9, || given);
             assert!(matches!(rts, Frame::Rts { offer: sent, .. } if sent == offer));
         }
-        assert!(!send.take_cts());
+        assert!(!send.is_announced());
         send.rts_sent();
-        assert_eq!([send.take_cts(), send.take_cts()], [true, false]);
+        assert!(send.is_announced());
     }
 }

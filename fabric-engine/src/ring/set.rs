@@ -7,7 +7,7 @@ use selvedge_core::provider::Span;
 
 use super::link::Ring;
 use super::{Bell, Carrier, Channel};
-use crate::transport::{Cause, LinkId, Sink, poller};
+use crate::transport::{Cause, CauseKind, LinkId, Sink, poller};
 use crate::util::OneOrMore;
 use crate::wire::{FrameHeader, Handling, Outgoing};
 
@@ -102,6 +102,11 @@ impl Rings {
         self.poll(sink, carrier);
         for (link, cause) in deaths.0 {
             if !mem::replace(&mut self.rings[link.0].is_down, true) {
+                if let Some(channel) =
+                    self.channel(link).filter(|_| cause.kind() == CauseKind::Ended)
+                {
+                    channel.unread(|header, payload| sink.unread(link, header, payload));
+                }
                 sink.down(link, cause);
             }
         }

@@ -93,6 +93,16 @@ pub trait Sink: sealed::Engine {
     /// or to hang up after a refusal.
     fn is_awaited(&mut self, link: LinkId) -> bool;
 
+    /// The link's connection broke, but its peer may live. Only for a shape that [resumes](Shape::resumes).
+    ///
+    /// What was on its way is forgotten, in both directions. The transport then connects the link anew and
+    /// reports [`writable`](Self::writable), or waits for the peer to, and in the end reports [`down`](Self::down).
+    fn interrupted(&mut self, link: LinkId);
+
+    /// Gives back a frame that a peer which has ended certainly never read. They come in the order sent, just
+    /// before [`down`](Self::down).
+    fn unread(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+
     /// The link is dead. Report this only after every frame that the peer got through, on this
     /// link or on one that it was still opening.
     fn down(&mut self, link: LinkId, cause: Cause);
@@ -112,6 +122,11 @@ pub trait Transport: Send + 'static {
     /// never read, which makes it the quickest way to wake a sleeper.
     fn bell(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// Replaces any host name in an address that a program gave. This alone may block, since no lock is held.
+    fn look_up(address: &Address) -> Result<Address> {
+        Ok(address.clone())
     }
 
     /// Checks an address, and returns the spelling that [`bind`](Self::bind) would give it.
@@ -135,6 +150,18 @@ pub trait Transport: Send + 'static {
     /// Whether a new link may carry messages before its peer has answered. The peer can't hold those back, even
     /// when it is past its cap on unmatched messages. So say no if connecting needs the peer's progress anyway.
     fn may_send_unanswered(&self, link: LinkId) -> bool {
+        let _ = link;
+        true
+    }
+
+    /// Shows dialers whether a port is past that cap, for [`may_send_unanswered`](Self::may_send_unanswered).
+    fn show_full(&mut self, port: PortId, is_full: bool) {
+        let _ = (port, is_full);
+    }
+
+    /// Whether something on the link's path could still lose frames that have settled. Closing then waits a
+    /// moment for the peer's word. Called only if the shape [resumes](Shape::resumes).
+    fn may_break(&self, link: LinkId) -> bool {
         let _ = link;
         true
     }

@@ -25,12 +25,7 @@ impl Remainder {
 
     /// Counts a part. `None` if the frame is of a kind that can't be split.
     pub(crate) fn advance(&mut self, len: usize) -> Option<()> {
-        let (Frame::Chunk { at, .. } | Frame::Reply { at, .. } | Frame::Write { at, .. }) =
-            &mut self.frame
-        else {
-            return None;
-        };
-        (*at, self.len) = (at.checked_add(len)?, self.len.checked_sub(len)?);
+        (self.frame, self.len) = (self.frame.skip(len)?, self.len.checked_sub(len)?);
         Some(())
     }
 }

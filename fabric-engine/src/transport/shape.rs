@@ -17,6 +17,7 @@ pub struct Shape {
     pub(crate) probes: bool,
     reports_deaths: bool,
     pub(crate) confirms: bool,
+    pub(crate) resumes: bool,
     pub(crate) is_lossy: bool,
     pub(crate) types: &'static [EndpointType],
 }
@@ -43,6 +44,7 @@ impl Shape {
             probes: false,
             reports_deaths: true,
             confirms: false,
+            resumes: false,
             is_lossy: false,
             types: EndpointType::ALL,
         }
@@ -89,6 +91,12 @@ impl Shape {
     /// round trip, and two that dial each other at once end with one link.
     pub const fn confirms(self) -> Self {
         Self { confirms: true, ..self }
+    }
+
+    /// A connection can break while both ends live. The engine keeps each frame until the peer has acknowledged
+    /// it, and sends it again after [`Sink::interrupted`](super::Sink::interrupted).
+    pub const fn resumes(self) -> Self {
+        Self { resumes: true, ..self }
     }
 
     /// Its frames may be lost, and its links are only names for addresses: they have no greeting

@@ -40,6 +40,10 @@ impl<K: Hash + Eq, M: Member> KeyedLists<K, M> {
         self.lists.get(key)?.front()
     }
 
+    pub fn behind(&self, key: &K, member: M) -> Option<M> {
+        self.lists.get(key)?.behind(&self.order, member)
+    }
+
     /// A list's members, oldest first.
     pub fn iter<'a>(&'a self, key: &K) -> impl Iterator<Item = M> + use<'a, K, M> {
         self.lists.get(key).into_iter().flat_map(|list| list.iter(&self.order))

@@ -23,6 +23,8 @@ slotmap::new_key_type! {
     pub(crate) struct OpKey;
     /// A rendezvous receive, in its endpoint.
     pub(crate) struct RndvKey;
+    /// A pooled receive that waits for its message to be whole, in its endpoint.
+    pub(crate) struct BoundKey;
 }
 
 /// A key as one word, which can cross the wire or go in an object id.
@@ -49,4 +51,4 @@ macro_rules! members {
         }
     )*};
 }
-members!(EndpointKey, OpKey, RndvKey);
+members!(EndpointKey, OpKey, RndvKey, BoundKey);

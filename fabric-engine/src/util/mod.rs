@@ -16,8 +16,8 @@ pub(crate) use fifo::{Fifo, FifoSlot};
 pub(crate) use index_list::{IndexList, Member, Neighbours};
 pub(crate) use keyed_lists::{KeyedLists, LazyLists};
 pub(crate) use keys::{
-    CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey, VectorKey,
-    Word,
+    BoundKey, CounterKey, EndpointKey, EventsKey, OpKey, PeerKey, PendingKey, QueueKey, RndvKey,
+    VectorKey, Word,
 };
 pub(crate) use moment::Moment;
 pub(crate) use one_or_more::OneOrMore;

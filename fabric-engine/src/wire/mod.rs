@@ -1,6 +1,6 @@
 //! The frames that engines exchange.
 //!
-//! A header's first word holds the kind, the flags and returned credit. A frame's first two words
+//! A header's first word holds the kind, the flags and a [`Grant`]. A frame's first two words
 //! fill the header; any more lead the payload, little-endian. The body follows them.
 
 mod header;
@@ -11,12 +11,12 @@ pub(crate) use header::{Caching, Handling};
 pub use header::{FrameHeader, Offer, Outgoing};
 pub(crate) use selvedge_core::Incarnation;
 use selvedge_core::provider::Span;
-use selvedge_core::{AccessFault, AtomicOp, ElementType, EndpointType, Label};
+use selvedge_core::{AccessFault, AtomicOp, CauseKind, ElementType, EndpointType, Label};
 use zerocopy::little_endian::U64;
 use zerocopy::{IntoBytes, TryFromBytes};
 
 /// Every version keeps `Hello`'s first word and `TurnAway` as they are, so a mismatch can be named.
-pub(crate) const VERSION: u64 = 2;
+pub(crate) const VERSION: u64 = 3;
 pub(crate) const MAX_PRIVATE_DATA: usize = 256;
 const EXTRA_WORDS: usize = 5;
 pub(crate) const MAX_EXTRA: usize = EXTRA_WORDS * 8;
@@ -32,12 +32,33 @@ pub(crate) struct RemoteRange {
     pub len: usize,
 }
 
+/// Drawn at random by a dialer, so that its link can be resumed on another connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct SessionId(pub u64);
+
+/// Which end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Dialer,
+    Acceptor,
+}
+
+/// How much of a session's traffic has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Received {
+    pub frames: u64,
+    /// If the next frame has come in part, the bytes that its end lacks.
+    pub missing: usize,
+}
+
 /// Flow control, which can ride on any frame. The default says nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Grant {
     pub credit: u32,
     /// The receiver is at its cap, so credit will come back only as messages match.
     pub congested: bool,
+    /// On a link that can be resumed, the low bits of how many frames have come.
+    pub received: u16,
 }
 
 /// `op` names an operation at its initiator, and `recv` a matched message at its receiver.
@@ -50,11 +71,41 @@ pub(crate) enum Frame {
         lane: u16,
         address_len: u16,
         incarnation: Incarnation,
+        /// The only holder of the address that will do, unless it is the default.
+        wanted: Incarnation,
+        session: SessionId,
+        /// Whether the dialer sends nothing until it is answered.
+        awaits_answer: bool,
     },
     /// The engine turns a link away. The body says why.
-    TurnAway,
+    TurnAway {
+        kind: CauseKind,
+    },
+    /// The first frame on a connection that replaces a broken one. From an acceptor, it only asks whether the
+    /// session lives.
+    Resume {
+        session: SessionId,
+        from: Role,
+        received: Received,
+    },
+    /// The answer to a dialer's `Resume`.
+    Resumed {
+        received: Received,
+    },
+    /// Asks for a frame in return, to learn what has come.
+    AckRequest,
+    /// The sender has given up all its operations that have no answer yet.
+    Abort,
+    /// The receiver will never take the message of this RTS.
+    Decline {
+        op: u64,
+        kind: CauseKind,
+    },
     /// The body is a listener's private data, or a connectionless endpoint's [`Incarnation`].
-    Accept,
+    Accept {
+        /// The acceptor is past its cap, so the dialer starts with no credit.
+        is_full: bool,
+    },
     Reject,
     Credit,
     /// A whole message. With `ack`, the receiver answers `Ack`.
@@ -127,6 +178,11 @@ enum Kind {
     Write,
     Read,
     Atomic,
+    Resume,
+    Resumed,
+    AckRequest,
+    Abort,
+    Decline,
 }
 
 bitflags::bitflags! {
@@ -162,6 +218,11 @@ const TYPES: [EndpointType; 3] = [EndpointType::Rdm, EndpointType::Msg, Endpoint
 const FAULTS: [Option<AccessFault>; 4] =
     [None, Some(AccessFault::Key), Some(AccessFault::Range), Some(AccessFault::Rights)];
 
+const ROLES: [Role; 2] = [Role::Dialer, Role::Acceptor];
+/// A `TurnAway` from another version has the first.
+const CAUSES: [CauseKind; 4] =
+    [CauseKind::Incompatible, CauseKind::Restarted, CauseKind::Ended, CauseKind::Removed];
+
 fn code<T: PartialEq>(all: &[T], value: T) -> u64 {
     all.iter().position(|known| *known == value).map_or(u64::MAX, |index| index as u64)
 }
@@ -182,12 +243,33 @@ impl Frame {
             label.words()
         };
         let (kind, words): (Kind, &[u64]) = match self {
-            Self::Hello { version, endpoint_type, lane, address_len, incarnation } => {
-                let packed = u64::from(lane) << 16 | u64::from(address_len);
-                (Kind::Hello, &[version, code(&TYPES, endpoint_type) << 32 | packed, incarnation.0])
+            Self::Hello {
+                version,
+                endpoint_type,
+                lane,
+                address_len,
+                incarnation,
+                wanted,
+                session,
+                awaits_answer,
+            } => {
+                flags.set(Flags::ACK, awaits_answer);
+                let packed = code(&TYPES, endpoint_type) << 32
+                    | u64::from(lane) << 16
+                    | u64::from(address_len);
+                (Kind::Hello, &[version, packed, incarnation.0, wanted.0, session.0])
             }
-            Self::TurnAway => (Kind::TurnAway, &[0, 0]),
-            Self::Accept => (Kind::Accept, &[0, 0]),
+            Self::TurnAway { kind } => (Kind::TurnAway, &[code(&CAUSES, kind), 0]),
+            Self::Resume { session, from, received: Received { frames, missing } } => {
+                (Kind::Resume, &[frames, missing as u64, session.0, code(&ROLES, from)])
+            }
+            Self::Resumed { received: Received { frames, missing } } => {
+                (Kind::Resumed, &[frames, missing as u64])
+            }
+            Self::AckRequest => (Kind::AckRequest, &[0, 0]),
+            Self::Abort => (Kind::Abort, &[0, 0]),
+            Self::Decline { op, kind } => (Kind::Decline, &[op, code(&CAUSES, kind)]),
+            Self::Accept { is_full } => (Kind::Accept, &[is_full.into(), 0]),
             Self::Reject => (Kind::Reject, &[0, 0]),
             Self::Credit => (Kind::Credit, &[0, 0]),
             Self::Eager { label, ack: None } => (Kind::Eager, &words_of(label)),
@@ -230,11 +312,24 @@ impl Frame {
                 )
             }
         };
-        let control = kind as u64 | u64::from(flags.bits()) | u64::from(grant.credit) << 32;
+        let control = kind as u64
+            | u64::from(flags.bits())
+            | u64::from(grant.received) << 16
+            | u64::from(grant.credit) << 32;
         let mut extra = [U64::ZERO; EXTRA_WORDS];
         extra.iter_mut().zip(&words[2..]).for_each(|(slot, word)| slot.set(*word));
         let header = FrameHeader([control, words[0], words[1]]);
         send(Outgoing::new(header, extra[..words.len() - 2].as_bytes(), body))
+    }
+
+    /// The same frame without the first `len` bytes of its body, if it is of a kind that can be split.
+    pub fn skip(mut self, len: usize) -> Option<Self> {
+        let (Self::Chunk { at, .. } | Self::Reply { at, .. } | Self::Write { at, .. }) = &mut self
+        else {
+            return None;
+        };
+        *at = at.checked_add(len)?;
+        Some(self)
     }
 
     /// The version in a greeting, whatever that version makes of the rest of it.
@@ -254,8 +349,12 @@ impl Frame {
         let size = |word: u64| isize::try_from(word).ok().map(|size| size as usize);
         let mut range = || Some(RemoteRange { key: next()?, offset: next()?, len: size(next()?)? });
         let (label, data) = (header.label(), header.label().data());
-        let grant =
-            Grant { credit: (control >> 32) as u32, congested: flags.contains(Flags::CONGESTED) };
+        let grant = Grant {
+            credit: (control >> 32) as u32,
+            congested: flags.contains(Flags::CONGESTED),
+            received: (control >> 16) as u16,
+        };
+        let received = size(second).map(|missing| Received { frames: first, missing });
         let frame = match Kind::try_read_from_bytes(&[control as u8]).ok()? {
             Kind::Eager if !flags.contains(Flags::ACK) => Self::Eager { label, ack: None },
             Kind::Eager => Self::Eager { label, ack: Some(next()?) },
@@ -265,9 +364,23 @@ impl Frame {
                 lane: (second >> 16) as u16,
                 address_len: second as u16,
                 incarnation: Incarnation(next()?),
+                wanted: Incarnation(next()?),
+                session: SessionId(next()?),
+                awaits_answer: flags.contains(Flags::ACK),
             },
-            Kind::TurnAway => Self::TurnAway,
-            Kind::Accept => Self::Accept,
+            Kind::TurnAway => {
+                Self::TurnAway { kind: *CAUSES.get(size(first)?).unwrap_or(&CAUSES[0]) }
+            }
+            Kind::Resume => Self::Resume {
+                session: SessionId(next()?),
+                from: *ROLES.get(size(next()?)?)?,
+                received: received?,
+            },
+            Kind::Resumed => Self::Resumed { received: received? },
+            Kind::AckRequest => Self::AckRequest,
+            Kind::Abort => Self::Abort,
+            Kind::Decline => Self::Decline { op: first, kind: *CAUSES.get(size(second)?)? },
+            Kind::Accept => Self::Accept { is_full: first != 0 },
             Kind::Reject => Self::Reject,
             Kind::Credit => Self::Credit,
             Kind::Rts => {

@@ -8,7 +8,7 @@ fn only_an_eager_frame_with_nothing_more_is_bare() {
     let words = [None, Some(0), Some(u64::MAX)];
     for label in words.into_iter().flat_map(|tag| words.map(|data| Label::new(tag, data))) {
         let bare = |ack, credit, congested| {
-            let grant = Grant { credit, congested };
+            let grant = Grant { credit, congested, received: 0 };
             Frame::Eager { label, ack }.encode(grant, Span::EMPTY, |out| out.header.bare_label())
         };
         assert_eq!(bare(None, 0, false), Some(label));
@@ -26,9 +26,21 @@ fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
             lane: 6,
             address_len: 7,
             incarnation: Incarnation(8),
+            wanted: Incarnation(9),
+            session: SessionId(10),
+            awaits_answer: true,
         },
-        Frame::TurnAway,
-        Frame::Accept,
+        Frame::TurnAway { kind: CauseKind::Restarted },
+        Frame::Resume {
+            session: SessionId(1),
+            from: Role::Acceptor,
+            received: Received { frames: 2, missing: 3 },
+        },
+        Frame::Resumed { received: Received { frames: 2, missing: 3 } },
+        Frame::AckRequest,
+        Frame::Abort,
+        Frame::Decline { op: 1, kind: CauseKind::Removed },
+        Frame::Accept { is_full: true },
         Frame::Reject,
         Frame::Credit,
         Frame::Eager { label, ack: None },
@@ -48,7 +60,7 @@ fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
             fetches: true,
         },
     ];
-    let grant = Grant { credit: u32::MAX, congested: true };
+    let grant = Grant { credit: u32::MAX, congested: true, received: 0xfffe };
     for frame in frames {
         let (header, prefix) =
             frame.encode(grant, Span::EMPTY, |out| (out.header, out.prefix.to_vec()));
@@ -70,7 +82,7 @@ proptest! {
 
     #[test]
     fn whatever_decodes_survives_encoding_and_a_bare_header_agrees(
-        (kind, flags, upper) in (0..16u64, 0..0x90u64, prop_oneof![Just(0), any::<u64>()]),
+        (kind, flags, upper) in (0..21u64, 0..0x90u64, prop_oneof![Just(0), any::<u64>()]),
         [first, second, rest @ ..] in prop::array::uniform8(word()),
         len in 0..=48usize,
     ) {

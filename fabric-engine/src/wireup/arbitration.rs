@@ -6,8 +6,9 @@
 //! dialed only to watch its peer sends on the peer's link if it can, since one link used both ways is faster.
 //!
 //! **Incarnations.** Two endpoints may give the same address: one has restarted there, or both live,
-//! behind a tunnel or NAT. Nothing tells which, and a restarted peer must be reachable at once, so the
-//! later one gets the address. The earlier one's link ends after what it delivered, and it is told why.
+//! behind a tunnel or NAT. As strangers they are two peers. But an id in the address vector stands for the
+//! address, and a restarted peer must be reachable at once, so there the later one wins. The earlier one's link
+//! ends after what it delivered, and it is told why.
 
 use selvedge_core::Address;
 

@@ -3,13 +3,17 @@
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, EndpointType};
 
-use crate::wire::{Frame, FrameHeader, Incarnation, MAX_PRIVATE_DATA, VERSION};
+use crate::wire::{Frame, FrameHeader, Incarnation, MAX_PRIVATE_DATA, SessionId, VERSION};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
     pub endpoint_type: EndpointType,
     pub lane: u16,
     pub incarnation: Incarnation,
+    /// The only holder of the acceptor's address that will do, unless it is the default.
+    pub wanted: Incarnation,
+    pub session: SessionId,
+    pub awaits_answer: bool,
     /// The dialer's.
     pub address: Address,
     pub private_data: Vec<u8>,
@@ -18,11 +22,19 @@ pub(crate) struct Greeting {
 impl Greeting {
     /// The frame and its body.
     pub fn to_frame(&self) -> (Frame, Vec<u8>) {
-        let Self { endpoint_type, lane, incarnation, .. } = *self;
+        let Self { endpoint_type, lane, incarnation, wanted, session, awaits_answer, .. } = *self;
         let address = self.address.as_str().as_bytes();
         let address_len = address.len() as u16;
-        let hello =
-            Frame::Hello { version: VERSION, endpoint_type, lane, address_len, incarnation };
+        let hello = Frame::Hello {
+            version: VERSION,
+            endpoint_type,
+            lane,
+            address_len,
+            incarnation,
+            wanted,
+            session,
+            awaits_answer,
+        };
         (hello, [address, &self.private_data].concat())
     }
 
@@ -35,8 +47,20 @@ impl Greeting {
     }
 
     fn decode(header: FrameHeader, payload: Span<'_>) -> Option<Self> {
-        let (Frame::Hello { endpoint_type, lane, address_len, incarnation, .. }, _, body) =
-            Frame::decode(header, payload)?
+        let (
+            Frame::Hello {
+                endpoint_type,
+                lane,
+                address_len,
+                incarnation,
+                wanted,
+                session,
+                awaits_answer,
+                ..
+            },
+            _,
+            body,
+        ) = Frame::decode(header, payload)?
         else {
             return None;
         };
@@ -44,8 +68,17 @@ impl Greeting {
         let (address, private_data) = body.split_at_checked(address_len.into())?;
         let (address, private_data) =
             (str::from_utf8(address).ok()?.parse().ok()?, private_data.to_vec());
-        Some(Self { endpoint_type, lane, incarnation, address, private_data })
-            .filter(|greeting| greeting.private_data.len() <= MAX_PRIVATE_DATA)
+        Some(Self {
+            endpoint_type,
+            lane,
+            incarnation,
+            wanted,
+            session,
+            awaits_answer,
+            address,
+            private_data,
+        })
+        .filter(|greeting| greeting.private_data.len() <= MAX_PRIVATE_DATA)
     }
 }
 
@@ -55,6 +88,9 @@ fn a_greeting_survives_the_wire_and_another_version_is_named() {
         endpoint_type: EndpointType::Msg,
         lane: 3,
         incarnation: Incarnation(9),
+        wanted: Incarnation(8),
+        session: SessionId(7),
+        awaits_answer: true,
         address: "shm://a".parse().unwrap(),
         private_data: b"key".into(),
     };

@@ -33,8 +33,9 @@ pub(crate) struct Handshake {
     state: LinkState,
     /// Whether the peer is known to have been there.
     is_reached: bool,
-    is_refused: bool,
-    /// Whether any frame but a greeting has come.
+    /// Whether this side greeted, and has had no answer yet.
+    is_unanswered: bool,
+    /// Whether any frame but a greeting or its answer has come.
     is_heard: bool,
     /// Whether this side dialed it only to watch the peer, and has yet to choose a link to send on.
     is_tentative: bool,
@@ -51,7 +52,7 @@ impl Handshake {
     /// For a link on which this side has greeted.
     pub fn dialed(known_as: Address, awaits_answer: bool) -> Self {
         let state = if awaits_answer { LinkState::Requested } else { LinkState::Open };
-        Self { state, known_as: Some(known_as), ..Self::default() }
+        Self { state, known_as: Some(known_as), is_unanswered: true, ..Self::default() }
     }
 
     /// For a link on which the peer has greeted.
@@ -82,8 +83,8 @@ impl Handshake {
         self.is_tentative = is_tentative;
     }
 
-    pub fn is_refused(&self) -> bool {
-        self.is_refused
+    pub fn is_unanswered(&self) -> bool {
+        self.is_unanswered
     }
 
     pub fn is_superseded(&self) -> bool {
@@ -108,17 +109,22 @@ impl Handshake {
     }
 
     pub fn handle_turn_away(&mut self) {
-        (self.is_reached, self.is_refused) = (false, true);
+        self.is_reached = !self.is_unanswered;
     }
 
     /// Checks that an `Accept` or a `Reject` answers something.
     pub fn check_answer(&self) -> Result<(), Violation> {
-        if self.state == LinkState::Requested { Ok(()) } else { Err("an answer to no request") }
+        if self.is_unanswered && self.state != LinkState::Failed {
+            Ok(())
+        } else {
+            Err("an answer to no request")
+        }
     }
 
     /// Takes an `Accept` that passed [`check_answer`](Self::check_answer).
     pub fn handle_accept(&mut self, introduction: Option<Introduction>) {
-        debug_assert_eq!(self.state, LinkState::Requested);
+        debug_assert!(self.is_unanswered);
+        (self.is_unanswered, self.is_reached) = (false, true);
         (self.state, self.introduction) = (LinkState::Open, introduction);
     }
 
@@ -133,7 +139,6 @@ impl Handshake {
     }
 
     pub fn add_rival(&mut self, rival: PendingKey) {
-        debug_assert!(self.state != LinkState::Open || self.is_superseded);
         self.rivals.push(rival);
     }
 

@@ -7,7 +7,7 @@ use slotmap::SlotMap;
 use super::handshake::{Arrival, Introduction};
 use crate::transport::{LinkId, PortId};
 use crate::util::{EndpointKey, PendingKey};
-use crate::wire::Incarnation;
+use crate::wire::{Incarnation, SessionId};
 
 /// A pending link whose peer has greeted a connectionless endpoint.
 #[derive(Clone)]
@@ -16,12 +16,14 @@ pub(crate) struct Candidate {
     pub link: LinkId,
     pub address: Address,
     pub introduction: Introduction,
+    pub session: SessionId,
+    pub awaits_answer: bool,
 }
 
 enum Stage {
     Ungreeted(PortId, Arrival),
     /// A connection request that the program has yet to answer.
-    Asking,
+    Asking(SessionId),
     /// It waits for the fate of another link of this endpoint to the same address.
     Deferred(EndpointKey, Candidate),
     /// It is of no more use, and waits to be closed.
@@ -89,14 +91,17 @@ impl PendingLinks {
         matches!(stage, Some(Stage::Ungreeted(..) | Stage::Dismissed))
     }
 
-    pub fn ask(&mut self, key: PendingKey) {
+    pub fn ask(&mut self, key: PendingKey, session: SessionId) {
         debug_assert!(matches!(self.links[key].stage, Stage::Ungreeted(..)));
-        self.links[key].stage = Stage::Asking;
+        self.links[key].stage = Stage::Asking(session);
     }
 
     /// The link of a request that has neither been answered nor given up.
-    pub fn asking(&self, key: PendingKey) -> Option<LinkId> {
-        self.links.get(key).filter(|one| matches!(one.stage, Stage::Asking)).map(|one| one.link)
+    pub fn asking(&self, key: PendingKey) -> Option<(LinkId, SessionId)> {
+        let &PendingLink { link, stage: Stage::Asking(session) } = self.links.get(key)? else {
+            return None;
+        };
+        Some((link, session))
     }
 
     pub fn defer(&mut self, endpoint: EndpointKey, candidate: Candidate) {
@@ -122,10 +127,10 @@ fn a_request_whose_link_has_gone_is_not_confused_with_the_next_of_that_number() 
         pending.insert(link, PortId(1));
         assert!(pending.is_awaited(link) && pending.ungreeted_at(PortId(1)) == [link]);
         let (key, ..) = pending.ungreeted(link).unwrap();
-        pending.ask(key);
+        pending.ask(key, SessionId(1));
         key
     };
     let (first, second) = (ask(), ask());
-    assert_eq!([pending.asking(first), pending.asking(second)], [None, Some(link)]);
+    assert_eq!([pending.asking(first), pending.asking(second)], [None, Some((link, SessionId(1)))]);
     assert!(!pending.is_awaited(link) && pending.ungreeted(link).is_none());
 }

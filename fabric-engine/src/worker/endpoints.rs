@@ -1,7 +1,7 @@
-//! Opens and closes endpoints and listeners, and keeps endpoints in step with their address vectors.
+//! Opens and closes endpoints and listeners.
 
 use rustc_hash::FxHashSet;
-use selvedge_core::{Address, EndpointOptions, EndpointType, Error, PeerId, Result};
+use selvedge_core::{Address, EndpointOptions, EndpointType, Error, Result};
 
 use super::Worker;
 use super::ports::Tenant;
@@ -13,7 +13,7 @@ use crate::util::{EndpointKey, EventsKey, KeyedLists, VectorKey};
 #[derive(Default)]
 pub(super) struct EndpointIndex {
     /// The connectionless ones.
-    by_vector: KeyedLists<VectorKey, EndpointKey>,
+    pub by_vector: KeyedLists<VectorKey, EndpointKey>,
     counting_remote_accesses: FxHashSet<EndpointKey>,
 }
 
@@ -146,25 +146,5 @@ impl<T: Transport> Worker<T> {
     /// Whether peers' accesses must all pass through the engine, to be counted.
     pub fn counts_remote_accesses(&self) -> bool {
         !self.router.index.counting_remote_accesses.is_empty()
-    }
-
-    pub fn insert_peer(&mut self, vector: VectorKey, address: &Address) -> Result<PeerId> {
-        let (address, router) = (self.transport.resolve(address)?, &mut self.router);
-        if let Some(id) = router.cx.vectors[vector].id_of(&address) {
-            return Ok(id);
-        }
-        let id = router.cx.vectors[vector].add(&address)?;
-        for key in router.index.by_vector.iter(&vector) {
-            router.endpoints[key].handle_inserted(&address, id);
-        }
-        Ok(id)
-    }
-
-    pub fn remove_peer(&mut self, vector: VectorKey, id: PeerId) -> Result<()> {
-        let (address, router) = (self.router.cx.vectors[vector].remove(id)?, &mut self.router);
-        for key in router.index.by_vector.iter(&vector) {
-            router.endpoints[key].handle_removed(&mut router.cx, &mut self.transport, &address, id);
-        }
-        Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod race;
 mod router;
 mod sync;
 mod tasks;
+mod vectors;
 
 use std::hint::cold_path;
 use std::mem;
@@ -74,6 +75,21 @@ impl<T: Transport> Worker<T> {
         }
     }
 
+    /// Whether a post must first [look around](Self::look_around). Where each frame costs a system call, the clock
+    /// is cheap beside it.
+    #[inline(always)]
+    pub fn is_out_of_touch(&self) -> bool {
+        self.transport.shape().resumes && self.pacing.has_paused()
+    }
+
+    /// Takes the news that came during a pause, so that a post does not go to a peer that has died meanwhile.
+    #[cold]
+    pub fn look_around(&mut self) {
+        self.pacing.end_pause();
+        self.serve(Pace::Quick);
+        self.push_out();
+    }
+
     /// If a post was held up, a program that only posts must still get somewhere.
     #[cold]
     fn catch_up(&mut self) {
@@ -106,6 +122,7 @@ impl<T: Transport> Worker<T> {
             Pace::Thorough => self.transport.service(&mut self.router),
         }
         self.transport.poll(&mut self.router);
+        self.run_timers();
     }
 
     /// Gives out the entries that now have room.
@@ -160,7 +177,12 @@ impl<T: Transport> Driven for Worker<T> {
     fn arm(&mut self) -> Rest {
         self.transport.flush();
         self.router.cx.agenda.review();
-        if self.router.cx.agenda.is_due() { Rest::Busy } else { self.transport.arm() }
+        match if self.router.cx.agenda.is_due() { Rest::Busy } else { self.transport.arm() } {
+            Rest::Until(at) => {
+                Rest::Until(at.into_iter().chain(self.router.cx.timers.next()).min())
+            }
+            busy => busy,
+        }
     }
 
     fn take_deferred(&mut self) -> Option<DeferredDrops> {

@@ -44,6 +44,16 @@ impl Pacing {
         self.read_clock()
     }
 
+    /// Whether a while has passed since the last tick.
+    #[inline(always)]
+    pub fn has_paused(&self) -> bool {
+        Moment::now() != self.read_at
+    }
+
+    pub fn end_pause(&mut self) {
+        self.read_at = Moment::now();
+    }
+
     pub fn take_tick(&mut self) -> bool {
         mem::take(&mut self.is_due)
     }

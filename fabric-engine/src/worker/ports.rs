@@ -43,6 +43,10 @@ impl Ports {
         lanes.iter().find(|(number, _)| *number == lane).map(|(_, tenant)| (*tenant, address))
     }
 
+    pub fn is_bound(&self, port: PortId) -> bool {
+        self.0.contains_key(&port)
+    }
+
     pub fn open(&mut self, lane: Lane, tenant: Tenant) {
         self.0.entry(lane.port).and_modify(|port| port.lanes.push((lane.number, tenant)));
     }

@@ -1,23 +1,37 @@
 //! Takes the transport's news to the endpoint and the peer that it concerns.
 #![allow(unsafe_code)]
 
+use std::fmt::Display;
 use std::hint::cold_path;
 use std::ptr;
 use std::sync::Arc;
 
 use selvedge_core::provider::{Rejecter, Span};
-use selvedge_core::{Address, ConnectRequest, EndpointType, Event, EventKind, ObjectId};
+use selvedge_core::{
+    Address, CauseKind, ConnectRequest, EndpointType, Event, EventKind, Identity, Incarnation,
+    ObjectId,
+};
 
 use super::endpoints::EndpointIndex;
 use super::ports::{Ports, Tenant};
 use crate::endpoint::{Context, Endpoint};
 use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Subject, Ticket, sealed};
-use crate::util::{EndpointKey, PeerKey, StableMap, Word};
-use crate::wire::{Frame, FrameHeader};
+use crate::util::{EndpointKey, PeerKey, PendingKey, StableMap, Word};
+use crate::wire::{Frame, FrameHeader, Received, Role, SessionId};
 use crate::wireup::{Candidate, Greeting, Handshake, Introduction};
 
 /// Room for bytes that have nowhere to go, such as those of a refused write.
 const SPARE: usize = 64 << 10;
+
+const RESTARTED: Cause = Cause::fixed(CauseKind::Restarted, "another endpoint has its address now");
+const NOT_RESUMED: Cause = Cause::fixed(
+    CauseKind::Restarted,
+    "the connection broke, and it has since restarted or given it up",
+);
+
+fn incompatible(reason: impl Display) -> Cause {
+    Cause::new(CauseKind::Incompatible, reason)
+}
 
 /// All of a worker but its transport.
 pub(crate) struct Router {
@@ -51,18 +65,45 @@ impl Router {
     #[inline(never)]
     fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
         let Some((key, port, arrival)) = self.cx.pending.ungreeted(link) else { return };
-        let admitted = Greeting::parse(header, payload).and_then(|greeting| {
-            let introduction = Introduction { incarnation: greeting.incarnation, arrival };
-            self.admit(
-                port,
-                Candidate { key, link, address: greeting.address.clone(), introduction },
-                greeting,
-            )
-        });
-        if let Err(reason) = admitted {
-            tracing::warn!(reason, "turned a peer away");
-            self.cx.refuse(key, Frame::TurnAway, reason.into_bytes());
+        let admitted = match Frame::decode(header, payload) {
+            Some((Frame::Resume { session, from, received }, ..)) => {
+                self.resume((key, link), (session, from), received)
+            }
+            _ => Greeting::parse(header, payload).map_err(incompatible).and_then(|greeting| {
+                let Greeting { incarnation, session, awaits_answer, .. } = greeting;
+                let (address, introduction) =
+                    (greeting.address.clone(), Introduction { incarnation, arrival });
+                self.admit(
+                    port,
+                    Candidate { key, link, address, introduction, session, awaits_answer },
+                    greeting,
+                )
+            }),
+        };
+        if let Err(cause) = admitted {
+            tracing::warn!(%cause, "turned a peer away");
+            self.cx.turn_away(key, &cause);
         }
+    }
+
+    /// Takes a link that replaces a broken one. The error is what to tell its dialer.
+    fn resume(
+        &mut self,
+        (key, link): (PendingKey, LinkId),
+        (session, from): (SessionId, Role),
+        received: Received,
+    ) -> Result<(), Cause> {
+        let own = if from == Role::Dialer { Role::Acceptor } else { Role::Dialer };
+        let &(endpoint, peer) = self.cx.sessions.get(&(session, own)).ok_or(NOT_RESUMED)?;
+        if own == Role::Dialer {
+            // It has only to hear that the session lives. This side dials.
+            self.cx.pending.dismiss(key);
+            return Ok(());
+        }
+        self.endpoints[endpoint]
+            .handle_resume(&mut self.cx, peer, link, received)
+            .then_some(())
+            .ok_or(NOT_RESUMED)
     }
 
     /// The error is what to tell the dialer.
@@ -71,24 +112,34 @@ impl Router {
         port: PortId,
         candidate: Candidate,
         greeting: Greeting,
-    ) -> Result<(), String> {
-        let Greeting { endpoint_type, lane, address, private_data, .. } = greeting;
-        let (tenant, bound) =
-            self.ports.tenant(port, lane).ok_or_else(|| format!("its lane {lane} is not open"))?;
+    ) -> Result<(), Cause> {
+        let Greeting { endpoint_type, lane, wanted, address, private_data, .. } = greeting;
+        let (tenant, bound) = self
+            .ports
+            .tenant(port, lane)
+            .ok_or_else(|| incompatible(format_args!("its lane {lane} is not open")))?;
         let own_type = match tenant {
             Tenant::Endpoint(key) => self.endpoints[key].kind(),
             Tenant::Listener(_) => EndpointType::Msg,
         };
         match tenant {
             _ if own_type != endpoint_type => {
-                return Err(format!("its endpoint type is {own_type}, not {endpoint_type}"));
+                return Err(incompatible(format_args!(
+                    "its endpoint type is {own_type}, not {endpoint_type}"
+                )));
+            }
+            Tenant::Endpoint(key)
+                if ![Incarnation::default(), self.endpoints[key].incarnation()]
+                    .contains(&wanted) =>
+            {
+                return Err(RESTARTED);
             }
             Tenant::Endpoint(key) => {
                 tracing::debug!(%address, "peer connected");
                 self.endpoints[key].handle_greeting(&mut self.cx, candidate);
             }
             Tenant::Listener(events) => {
-                self.cx.pending.ask(candidate.key);
+                self.cx.pending.ask(candidate.key, candidate.session);
                 let (id, rejecter) =
                     (ObjectId::new(self.domain, candidate.key.word()), self.rejecter.clone());
                 let request =
@@ -109,7 +160,8 @@ impl Sink for Router {
 
     fn met(&mut self, link: LinkId, port: PortId, address: Address) {
         if let Some((Tenant::Endpoint(key), _)) = self.ports.tenant(port, 0) {
-            self.endpoints[key].attach(&mut self.cx, link, address, Handshake::default());
+            let identity = Identity::new(address, Incarnation::default());
+            self.endpoints[key].attach(&mut self.cx, link, identity, Handshake::default(), None);
         }
     }
 
@@ -137,6 +189,9 @@ impl Sink for Router {
         let mut rest = Remainder { frame, len: len.checked_sub(start.len())? + body.len() };
         rest.advance(body.len()).filter(|()| endpoint.is_open_to(peer))?;
         self.frame(link, header, start);
+        self.owner(link)
+            .into_iter()
+            .for_each(|(endpoint, _, peer)| endpoint.note_missing(peer, rest.len));
         Some(rest)
     }
 
@@ -157,6 +212,7 @@ impl Sink for Router {
         let take = |bytes: Span<'_>| {
             if let Some((endpoint, cx, peer)) = owner {
                 endpoint.handle_part(cx, peer, rest.frame, bytes);
+                endpoint.note_missing(peer, left - bytes.len());
             }
             rest.advance(bytes.len());
         };
@@ -194,6 +250,19 @@ impl Sink for Router {
         match self.owner(link) {
             Some((endpoint, _, peer)) => endpoint.awaits(peer),
             None => self.cx.pending.is_awaited(link),
+        }
+    }
+
+    fn interrupted(&mut self, link: LinkId) {
+        match self.owner(link) {
+            Some((endpoint, cx, peer)) => endpoint.handle_interrupted(cx, peer),
+            None => self.down(link, "its connection broke".into()),
+        }
+    }
+
+    fn unread(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        if let Some((endpoint, _, peer)) = self.owner(link) {
+            endpoint.handle_unread(peer, header, payload);
         }
     }
 

@@ -4,8 +4,10 @@ use std::mem;
 
 use super::Worker;
 use crate::endpoint::PULL_BURST;
+use crate::peer::Errand;
 use crate::transport::Transport;
-use crate::wire::{Frame, Grant};
+use crate::transport::cause::ENDED;
+use crate::wire::Grant;
 
 impl<T: Transport> Worker<T> {
     #[inline(never)]
@@ -15,6 +17,7 @@ impl<T: Transport> Worker<T> {
         }
         self.tear_down_failed();
         self.answer_pending();
+        self.run_errands();
         self.run_pulls();
         self.run_races();
         for _ in 0..self.router.cx.agenda.tasks().ready.len() {
@@ -36,6 +39,36 @@ impl<T: Transport> Worker<T> {
         }
     }
 
+    fn run_errands(&mut self) {
+        for errand in mem::take(&mut self.router.cx.agenda.tasks().errands) {
+            match errand {
+                Errand::Departure(vector, id) => self.review_departure(vector, id),
+                Errand::Watch(link) => {
+                    if self
+                        .router
+                        .owner(link)
+                        .is_some_and(|(endpoint, _, peer)| endpoint.awaits(peer))
+                    {
+                        self.transport.watch(link);
+                    }
+                }
+                Errand::ShowFull(port, is_full) => {
+                    if self.router.ports.is_bound(port) {
+                        self.transport.show_full(port, is_full);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn run_timers(&mut self) {
+        while let Some((key, timer)) = self.router.cx.timers.pop_due() {
+            if let Some(endpoint) = self.router.endpoints.get_mut(key) {
+                endpoint.handle_timer(&mut self.router.cx, &mut self.transport, timer);
+            }
+        }
+    }
+
     fn answer_pending(&mut self) {
         let cx = &mut self.router.cx;
         for key in mem::take(&mut cx.agenda.tasks().rivals) {
@@ -47,7 +80,7 @@ impl<T: Transport> Worker<T> {
                 .filter(|endpoint| endpoint.lane().is_some())
             {
                 Some(endpoint) => endpoint.handle_greeting(cx, candidate),
-                None => cx.refuse(key, Frame::TurnAway, b"it closed".into()),
+                None => cx.turn_away(key, &ENDED),
             }
         }
         for (key, frame, body) in cx.agenda.tasks().refusals.drain(..) {

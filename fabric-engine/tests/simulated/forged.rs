@@ -31,7 +31,7 @@ fn lie() -> impl Strategy<Value = Lie> {
         4 => (1..8usize, select(&EDGES)).prop_map(|(word, value)| Lie::Set { word, value }),
         4 => (1..8usize, -9..10i8).prop_map(|(word, amount)| Lie::Add { word, amount }),
         2 => prop_oneof![8..48usize, 0..512usize].prop_map(|bit| Lie::Flip { bit }),
-        2 => (0..16u8).prop_map(Lie::Kind),
+        2 => (0..21u8).prop_map(Lie::Kind),
         2 => prop_oneof![0..50usize, 0..2000usize].prop_map(Lie::Resize),
         2 => select(&[Lie::Omit, Lie::Repeat]),
     ]
@@ -99,8 +99,8 @@ fn each_violation_is_named_by_all_that_waits_on_the_peer() {
     assert_cut_off(malformed, |_| one(Kind::Read, &[0, 0, 0, 0], 7));
     assert_cut_off(malformed, |_| one(Kind::Rts, &[0, 0, 0, 1 << 63, 0, 0, 0], 0));
     assert_cut_off(malformed, |ids| one(Kind::Ack, &[ids.send, 4], 0));
-    assert_cut_off("a second greeting", |_| one(Kind::Hello, &[1, 0, 0], 0));
-    assert_cut_off("an answer to no request", |_| one(Kind::Accept, &[0, 0], 8));
+    assert_cut_off("a second greeting", |_| one(Kind::Hello, &[1, 0, 0, 0, 0], 0));
+    assert_cut_off("an answer to no request", |_| vec![Kind::Accept.frame(0, &[0, 0], &[0; 8]); 2]);
     assert_cut_off("an answer to no request", |_| one(Kind::Reject, &[0, 0], 0));
 
     let grant = Kind::Credit.frame(ONE_CREDIT, &[0, 0], &[]);

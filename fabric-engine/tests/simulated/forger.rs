@@ -56,7 +56,7 @@ pub fn words((header, payload): &Frame) -> [u64; 8] {
 pub fn hello(kind: EndpointType, address: &Address, identity: u64) -> Frame {
     let code = EndpointType::ALL.iter().position(|other| *other == kind).unwrap() as u64;
     let address = address.as_str().as_bytes();
-    Kind::Hello.frame(0, &[2, code << 32 | address.len() as u64, identity], address)
+    Kind::Hello.frame(0, &[3, code << 32 | address.len() as u64, identity, 0, 0], address)
 }
 
 fn pieces(kind: Kind, id: u64, len: u64) -> impl Iterator<Item = Frame> {

@@ -115,6 +115,10 @@ impl Host {
         self.network.0.lock().ends[index ^ 1].is_watched
     }
 
+    pub fn unwatch(&self, LinkId(index): LinkId) {
+        self.network.0.lock().ends[index ^ 1].is_watched = false;
+    }
+
     /// Sends a frame, whatever its length and however full the pipe.
     pub fn put(&self, LinkId(index): LinkId, frame: Frame) {
         self.network.0.lock().ends[index ^ 1].inbox.push_back(frame);

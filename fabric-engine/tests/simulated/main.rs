@@ -5,7 +5,9 @@ mod forger;
 mod link;
 mod node;
 mod peers;
+mod rule;
 mod scene;
+mod unsteady;
 
 use std::time::Duration;
 
@@ -189,7 +191,7 @@ fn another_protocol_version_is_refused_by_name() {
     network.damage(0, |hello| *hello = (FrameHeader([0xff01, 99, u64::MAX]), Vec::new()));
     assert!(run_until(&mut nodes, |nodes| nodes[0].is_done()));
     let error = nodes[0].entries[&context].error().unwrap().to_string();
-    assert!(error.contains("protocol version 2, not 99"), "{error}");
+    assert!(error.contains("protocol version 3, not 99"), "{error}");
 }
 
 #[test]

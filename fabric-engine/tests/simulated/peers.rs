@@ -20,7 +20,8 @@ fn probing_goes_on_when_one_of_a_peers_two_links_is_lost() {
     let (unanswered, _) = peer.links()[0];
     let own = peer.connect(None, endpoint.address()).unwrap();
     peer.put(own, hello(EndpointType::Rdm, &address, 1));
-    assert_eq!((read(), peer.is_watched(unanswered), peer.is_watched(own)), (0, true, false));
+    assert_eq!((read(), peer.is_watched(unanswered), peer.is_watched(own)), (0, true, true));
+    peer.unwatch(own);
     peer.close(unanswered);
     assert_eq!((read(), peer.is_watched(own)), (0, true));
 }

@@ -7,7 +7,7 @@ use std::mem;
 
 use selvedge_engine::cause::ENDED;
 use selvedge_engine::ring::Channel;
-use selvedge_engine::{Cause, PortId};
+use selvedge_engine::{Cause, CauseKind, PortId};
 
 use super::bulk::{BulkReceiver, BulkSender};
 use super::dial::Dial;
@@ -50,6 +50,16 @@ pub(super) struct Line {
     has_asked_for_bulk: bool,
     /// The peer's window, which its mapping keeps alive.
     far: Option<crate::PeerPages>,
+}
+
+/// Why a connect failed.
+pub(super) fn unreached(error: &Error) -> Cause {
+    let kind = if error.is(rustix::io::Errno::CONNREFUSED) {
+        CauseKind::Absent
+    } else {
+        CauseKind::Unreachable
+    };
+    Cause::new(kind, error.reason())
 }
 
 pub(super) fn cause(error: Error) -> Cause {

@@ -6,7 +6,7 @@ use selvedge_engine::cause::{cut_off, other_version};
 use crate::Token;
 
 /// The version of these notes and of the windows' layout. A greeting's first bytes never change.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const GREETING: &[u8] = b"selvedge";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use selvedge_core::provider::Signal;
 use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
-use super::link::{Line, Link, News, cause};
+use super::link::{Line, Link, News, cause, unreached};
 use super::transport::ScifTransport;
 
 pub(super) const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -90,8 +90,7 @@ impl ScifTransport {
                 continue;
             };
             self.links[index] = Link::Vacant;
-            match connected.map_err(|error| error.reason().to_owned().into()).and_then(Line::dialed)
-            {
+            match connected.map_err(|error| unreached(&error)).and_then(Line::dialed) {
                 Ok(line) => self.follow(index, line, sink),
                 Err(cause) => self.rings.fail(LinkId(index), cause),
             }

@@ -198,6 +198,10 @@ impl Transport for ScifTransport {
         Ok(LinkId(index))
     }
 
+    fn may_send_unanswered(&self, _: LinkId) -> bool {
+        false
+    }
+
     fn close(&mut self, LinkId(index): LinkId) {
         self.rings.remove(LinkId(index));
         if let Link::Connected(line) = self.links.remove(index) {

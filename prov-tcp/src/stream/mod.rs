@@ -1,6 +1,7 @@
 //! The transport of reliable endpoints: a TCP connection for each link.
 
 mod opening;
+mod outage;
 mod service;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -8,9 +9,9 @@ use std::io::ErrorKind;
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use selvedge_core::provider::Uninherited;
+use selvedge_core::provider::{Span, Uninherited};
 use selvedge_core::{Address, EndpointType, Result};
 use selvedge_engine::poller::Poller;
 use selvedge_engine::{LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
@@ -27,6 +28,7 @@ pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
     .share(512 << 10)
     .settles_later()
     .confirms()
+    .resumes()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
 
 pub(crate) struct TcpTransport {
@@ -86,6 +88,10 @@ impl Transport for TcpTransport {
         self.poller.as_fd()
     }
 
+    fn look_up(address: &Address) -> Result<Address> {
+        place::look_up(address)
+    }
+
     fn resolve(&self, address: &Address) -> Result<Address> {
         place::print(place::parse(address)?)
     }
@@ -114,9 +120,10 @@ impl Transport for TcpTransport {
         arriving.collect::<Vec<_>>().into_iter().for_each(|link| self.close(link));
     }
 
-    fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
+    fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let (to, patience) = (place::parse(address)?, self.settings.answer_timeout);
-        let call = Call { to, deadline: Instant::now() + patience, restarts: 0 };
+        let from = from.and_then(|port| place::local_place(&self.listeners[port.0]));
+        let call = Call { to, from, deadline: Instant::now() + patience, restarts: 0 };
         self.add(Link::dial(call, &self.settings)?, patience).map(LinkId)
     }
 
@@ -139,6 +146,11 @@ impl Transport for TcpTransport {
     fn close(&mut self, LinkId(index): LinkId) {
         self.set_timer(index, None);
         let mut link = self.links.remove(index);
+        if matches!(link.phase, Phase::Up) && !link.path.is_direct {
+            let _ = link
+                .outflow
+                .push(&link.socket, Outgoing::new(inflow::farewell(), &[], Span::EMPTY));
+        }
         // Sends at the inject level have completed, and may be all that is gathered.
         let _ = link.outflow.flush(&link.socket);
         self.forget(&link.socket);
@@ -148,8 +160,17 @@ impl Transport for TcpTransport {
     }
 
     fn hang_up(&mut self, LinkId(index): LinkId) {
-        self.write(index);
-        self.links[index].break_off(ErrorKind::ConnectionAborted.into());
+        self.links[index].is_hung_up = true;
+        if matches!(self.links[index].phase, Phase::Up) {
+            self.write(index);
+            self.links[index].break_off(ErrorKind::ConnectionAborted.into());
+        } else {
+            self.set_timer(index, Some(Duration::ZERO));
+        }
+    }
+
+    fn may_break(&self, link: LinkId) -> bool {
+        !self.links[link.0].path.is_local
     }
 
     #[inline]

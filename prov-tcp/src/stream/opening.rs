@@ -9,7 +9,7 @@ use selvedge_engine::{LinkId, PortId, Sink};
 
 use super::TcpTransport;
 use super::service::Source;
-use crate::handshake::Progress;
+use crate::handshake::{Progress, denied};
 use crate::link::{Call, Link, Origin, Phase};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -31,8 +31,9 @@ impl TcpTransport {
                 accepted => accepted.os("accept a peer"),
             };
             let origin = Origin::Accepted(PortId(listener));
-            let link = accepted.and_then(|(socket, _)| {
-                Link::new(Uninherited::new(socket), origin, &self.settings)
+            let link = accepted.and_then(|(socket, far)| {
+                let far = far.as_socket().unwrap_or((self.settings.ip, 0).into());
+                Link::new(Uninherited::new(socket), (origin, far), &self.settings)
             });
             match link.and_then(|link| self.add(link, self.settings.timeout)) {
                 Ok(index) => {
@@ -66,16 +67,19 @@ impl TcpTransport {
     pub(super) fn greet(&mut self, index: usize, sink: &mut impl Sink) {
         let progress = self.links[index].listen(&self.settings);
         if self.is_reflected(index) {
-            return self.end(index, "it relayed this domain's own greeting".into(), sink);
+            return self.end(index, denied("it relayed this domain's own greeting"), sink);
         }
         let link = &mut self.links[index];
         link.speak();
         match (progress, link.origin) {
-            (Err(cause), _) => return self.end(index, cause, sink),
+            (Err(cause), _) => return self.handle_failed_call(index, cause, sink),
             (Ok(Progress::StartAgain), Origin::Dialed(call)) => return self.pause(index, call),
             (Ok(Progress::Done), origin) => {
-                (link.phase, self.latest) = (Phase::Up, index);
-                self.set_timer(index, None);
+                link.come_up();
+                // A peer that lives now has to call, and this link is closed once it has.
+                let patience = link.is_probing().then_some(self.settings.timeout);
+                self.latest = index;
+                self.set_timer(index, patience);
                 self.callers.retain(|(other, _)| *other != index);
                 match origin {
                     Origin::Accepted(port) => sink.accepted(LinkId(index), port),
@@ -96,8 +100,8 @@ impl TcpTransport {
             && self.callers.iter().any(|(caller, _)| link.is_relayed_from(&self.links[*caller]))
     }
 
-    /// Makes a dismissed dialer wait, twice as long each time.
-    fn pause(&mut self, index: usize, mut call: Call) {
+    /// Makes a dialer wait before it calls again, twice as long each time.
+    pub(super) fn pause(&mut self, index: usize, mut call: Call) {
         let now = Instant::now();
         // This side was busy all that time, so the peer has yet to have its chance.
         if call.restarts == 0 && call.deadline <= now {
@@ -117,13 +121,14 @@ impl TcpTransport {
             self.poller.watch(Source::Link(index), &link.socket, link.watched).map(|()| link)
         };
         match Link::dial(call, &self.settings).and_then(watch) {
-            Ok(fresh) => {
+            Ok(mut fresh) => {
                 self.set_timer(index, None);
+                (fresh.path, fresh.outage) = (self.links[index].path, self.links[index].outage);
                 self.links[index] = fresh;
                 let left = call.deadline.saturating_duration_since(Instant::now());
                 self.set_timer(index, Some(left));
             }
-            Err(error) => self.end(index, error.to_string().into(), sink),
+            Err(error) => self.handle_failed_call(index, error.to_string().into(), sink),
         }
     }
 }

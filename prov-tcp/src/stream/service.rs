@@ -1,13 +1,13 @@
 //! Acts on the sockets' events, and on the timers.
 
 use std::io::ErrorKind;
-use std::mem::{self};
+use std::mem;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use selvedge_core::Result;
 use selvedge_engine::poller::{self, Key};
-use selvedge_engine::{Cause, LinkId, Sink, Transport};
+use selvedge_engine::{Cause, CauseKind, LinkId, Sink, Transport};
 
 use super::TcpTransport;
 use crate::link::{Link, Origin, Phase, cause, probe_period};
@@ -97,13 +97,17 @@ impl TcpTransport {
     pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
         self.latest = index;
         let link = &mut self.links[index];
-        link.inflow.drain(LinkId(index), &link.socket, &mut self.scratch, sink).unwrap_or_else(
-            |error| {
-                let error = self.links[index].broken.take().unwrap_or(error);
-                self.end(index, cause(&error, &self.settings), sink);
+        match link.inflow.drain(LinkId(index), &link.socket, &mut self.scratch, sink) {
+            Ok(is_busy) => {
+                link.outage.take_if(|outage| is_busy && !outage.is_probing);
+                is_busy
+            }
+            Err(error) => {
+                let error = link.broken.take().unwrap_or(error);
+                self.handle_break(index, &error, sink);
                 true
-            },
-        )
+            }
+        }
     }
 
     pub(super) fn write(&mut self, index: usize) {
@@ -158,6 +162,11 @@ impl TcpTransport {
         };
 
         let cause = match (&link.phase, link.origin) {
+            (Phase::Down, _) => return,
+            (Phase::Forsaken, _) => self.not_resumed(),
+            (phase, _) if link.is_hung_up || matches!(phase, Phase::Up) && link.is_probing() => {
+                self.not_resumed()
+            }
             (Phase::Greeting(..), Origin::Accepted(_)) => {
                 link.dismiss();
                 "its handshake took too long".into()
@@ -167,8 +176,12 @@ impl TcpTransport {
             }
             (Phase::Greeting(..) | Phase::Pausing, Origin::Dialed(_)) => {
                 let limit = self.settings.answer_timeout;
-                format!("it did not answer within {limit:?} (SELVEDGE_TCP_ANSWER_TIMEOUT_MS)")
-                    .into()
+                Cause::new(
+                    CauseKind::Unreachable,
+                    format_args!(
+                        "it did not answer within {limit:?} (SELVEDGE_TCP_ANSWER_TIMEOUT_MS)"
+                    ),
+                )
             }
             _ if link.has_gone_silent(&self.settings) => {
                 cause(&ErrorKind::TimedOut.into(), &self.settings)

@@ -55,6 +55,10 @@ struct Control {
     wants_frames: Apart<Doorbell>,
     wants_space: Apart<Doorbell>,
     closed: Apart<AtomicU64>,
+    /// How far it has read, to the frame. The other side looks only once this one has ended.
+    taken: Apart<AtomicU64>,
+    /// Whether it has taken back the buffers that it offered.
+    revoked: Apart<AtomicU64>,
 }
 
 /// Which end of a [`Channel`] this is.
@@ -276,10 +280,16 @@ impl Channel {
         fence(SeqCst);
     }
 
-    /// Whether the peer has closed. If not, whatever was copied from it before this call is sound.
-    pub fn is_peer_closed(&self) -> bool {
+    /// Tells the peer the same, and goes on. It then copies no buffer of this end again.
+    pub fn revoke(&self) {
+        self.ours().revoked.0.store(1, Relaxed);
         fence(SeqCst);
-        self.seems_closed()
+    }
+
+    /// Whether the peer has neither closed nor revoked, so that whatever was copied from it before this call is sound.
+    pub fn are_offers_good(&self) -> bool {
+        fence(SeqCst);
+        !self.seems_closed() && self.theirs().revoked.0.load(Relaxed) == 0
     }
 
     #[inline]

@@ -48,6 +48,8 @@ impl Channel {
     /// Notes that frames have been taken.
     #[inline(always)]
     pub(in crate::ring) fn heard(&mut self) {
+        // SAFETY: a channel that had frames is open.
+        unsafe { &*self.ours.control }.taken.0.store(self.read, Relaxed);
         self.rhythm.heard(self.write_line);
     }
 
@@ -101,6 +103,29 @@ impl Channel {
         }
         (self.read, self.read_line) = (position + LINE as u64, line.cast_mut().wrapping_add(LINE));
         Found::Short(ShortFrame { line, len: len as usize, ring: PhantomData })
+    }
+
+    /// Shows the frames that this end wrote, and that the peer never read. The peer must have ended.
+    pub(in crate::ring) fn unread(&self, mut show: impl FnMut(FrameHeader, Span<'_>)) {
+        let mut position = self.theirs().taken.0.load(Acquire);
+        if self.written.wrapping_sub(position) > RING as u64
+            || !position.is_multiple_of(LINE as u64)
+        {
+            return;
+        }
+        while position < self.written {
+            let (line, at) = (self.line(self.ours, position), position as usize % RING);
+            let len =
+                marked_len(self.mark_at(self.ours, position).load(Relaxed), position) as usize;
+            let size =
+                if len == WRAP as usize { Some(RING - at) } else { self.ours.footprint(len) };
+            let Some(size) = size.filter(|size| at + size <= RING) else { return };
+            if len <= Channel::MAX_PAYLOAD {
+                // SAFETY: the frame was just checked to lie in the ring.
+                unsafe { show(header_at(line), Span::from_raw(line.add(lead(len)), len)) };
+            }
+            position += size as u64;
+        }
     }
 
     /// Takes any frame, or steps over a mark that wraps. The payload stays in the ring until space is

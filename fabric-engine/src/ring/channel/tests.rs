@@ -111,6 +111,10 @@ impl Sink for Findings {
     fn frame(&mut self, _: LinkId, _: FrameHeader, payload: Span<'_>) {
         assert!(payload.to_vec().len() <= Channel::MAX_WIDE_PAYLOAD);
     }
+    fn interrupted(&mut self, _: LinkId) {}
+
+    fn unread(&mut self, _: LinkId, _: FrameHeader, _: Span<'_>) {}
+
     fn down(&mut self, link: LinkId, _: Cause) {
         self.corrupt.push(link);
     }
