@@ -4,17 +4,16 @@
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::{fmt, io, ptr};
 
 use crate::provider::{Mapping, Origin, OsContext, Span};
-use crate::sys::racing;
+use crate::sys::racing::{self, Width};
 use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
 
 /// Whole pages, zeroed at first, that can be [registered](crate::Domain::register).
 ///
-/// Clones share the pages. A copy that races with a write may see part of it; a completion, a
-/// counter or an atomic tells when the bytes are whole. A race detector reports such a copy.
+/// Clones share the pages. Copies and atomics of any sizes may race. A copy then sees each byte as it
+/// was before a write or after it; a completion, a counter or an atomic tells when all are whole.
 #[derive(Clone)]
 pub struct Memory {
     /// Exposed, since a caller's memory may be named by address alone.
@@ -146,24 +145,33 @@ impl Memory {
             let reason = format!("atomic {op:?} on {element:?} is not possible at offset {offset}");
             return Err(Error::invalid(reason));
         }
-        macro_rules! update {
-            ($atomic:ty) => {{
-                // SAFETY: the element is mapped and aligned, and no plain reference to it exists.
-                let cell = unsafe { <$atomic>::from_ptr(start.cast()) };
-                let changed = |old| {
-                    let new = element.apply(op, [u64::from(old), operand, compare]);
-                    // Even an unchanged value is stored, or earlier stores could pass it.
-                    (op != AtomicOp::Read).then_some(new as _)
-                };
-                u64::from(cell.try_update(SeqCst, SeqCst, changed).unwrap_or_else(|same| same))
-            }};
+        let width = Width::of(element.size());
+        // SAFETY: the element is mapped and aligned, and no reference to it exists.
+        let mut old = unsafe { racing::load(start, width) };
+        if op == AtomicOp::Read {
+            return Ok(old);
         }
-        Ok(match element.size() {
-            1 => update!(AtomicU8),
-            2 => update!(AtomicU16),
-            4 => update!(AtomicU32),
-            _ => update!(AtomicU64),
-        })
+        loop {
+            // Even an unchanged value is stored, or earlier stores could pass it.
+            let new = element.apply(op, [old, operand, compare]);
+            // SAFETY: as above, and it is writable.
+            match unsafe { racing::compare_exchange(start, width, old, new) } {
+                found if found == old => return Ok(old),
+                found => old = found,
+            }
+        }
+    }
+
+    /// Stores the word at `offset` in one piece, with no fence and no read-modify-write.
+    #[doc(hidden)]
+    pub fn store_word(&self, offset: usize, value: u64) -> Result<()> {
+        let start = self.locate(offset, size_of::<u64>())?;
+        if !start.addr().is_multiple_of(size_of::<u64>()) {
+            return Err(Error::invalid(format!("offset {offset} is not a multiple of 8")));
+        }
+        // SAFETY: the word is mapped, writable and aligned, and no reference to it exists.
+        unsafe { racing::store_word(start, value) };
+        Ok(())
     }
 
     /// One `read` from `fd` into up to `len` bytes at `offset`. Returns the bytes read.
