@@ -1,8 +1,8 @@
-//! Buffers, pools and registered memory, through their public methods.
+//! Buffers and registered memory, through their public methods.
 
 use std::io::{Read, Write};
 
-use selvedge_core::provider::{Arena, Carver, Chunk, HeapArena, Mapping, Pool};
+use selvedge_core::provider::Carver;
 use selvedge_core::{AtomicOp, Buffer, Error, Memory, SharedBuffer};
 
 fn text(bytes: &str) -> Buffer {
@@ -60,19 +60,6 @@ fn carved_pieces_are_apart_and_rejoin() {
 }
 
 #[test]
-fn a_pool_recycles_and_stops_at_its_cap() {
-    let pool = Pool::new(Box::new(HeapArena), 1 << 20);
-    let (first, second) = (pool.alloc(300_000).unwrap(), pool.alloc(1 << 19).unwrap());
-    assert!(matches!(pool.alloc(1), Err(Error::PoolExhausted { len: 1, cap: 0x10_0000, .. })));
-    assert!(pool.alloc(usize::MAX).is_err());
-    let place = first.as_ptr();
-    drop(first);
-    assert_eq!(pool.alloc(1).unwrap().as_ptr(), place);
-    drop(pool);
-    assert!(second.iter().all(|byte| *byte == 0), "a buffer outlives its pool");
-}
-
-#[test]
 fn memory_checks_range_and_alignment() {
     let memory = Memory::new(16).unwrap();
     assert_eq!(memory.atomic(8, AtomicOp::Diff, 2i32), Ok(0));
@@ -93,22 +80,33 @@ fn memory_moves_to_and_from_an_fd() {
 }
 
 #[test]
-fn a_pool_refuses_pages_that_others_can_write() {
-    struct Aliased;
-    impl Arena for Aliased {
-        fn grow(&self, len: usize) -> selvedge_core::Result<Chunk> {
-            Mapping::share("aliased", len, true).map(|(pages, _)| Chunk::new(pages, ()))
-        }
-    }
-    let error = Pool::new(Box::new(Aliased), 1 << 20).alloc(1).unwrap_err();
-    assert!(error.to_string().contains("others can write"), "{error}");
-}
-
-#[test]
 fn a_local_swap_needs_its_comparison() {
     let memory = Memory::new(8).unwrap();
     assert!(matches!(memory.atomic(0, AtomicOp::SwapIfEq, 5u64), Err(Error::Invalid(_))));
     let swap =
         |operand: u64, compare| memory.compare_atomic(0, AtomicOp::SwapIfEq, operand, compare);
     assert_eq!([swap(5, 1), swap(6, 0), memory.load(0)], [Ok(0), Ok(0), Ok(6)]);
+}
+
+#[test]
+fn copies_and_atomics_of_every_size_can_race() {
+    const ROUNDS: u64 = 50_000;
+    let memory = Memory::new(4096).unwrap();
+    std::thread::scope(|scope| {
+        // Both add to the word's lower half, in turns that neither may lose.
+        let low_half = if cfg!(target_endian = "little") { 0 } else { 4 };
+        let add_narrow = || memory.atomic(low_half, AtomicOp::Sum, 1u32).unwrap();
+        scope.spawn(|| (0..ROUNDS).map(|_| memory.atomic(0, AtomicOp::Sum, 1u64).unwrap()).max());
+        scope.spawn(|| {
+            for round in 0..ROUNDS {
+                memory.copy_in(8, &[if round % 2 == 0 { 0xff } else { 0 }; 4088]).unwrap();
+            }
+        });
+        for round in 0..ROUNDS as usize {
+            add_narrow();
+            let seen = memory.span(0, 8 + round % 4088).unwrap().to_vec();
+            assert!(seen[8..].iter().all(|byte| [0, 0xff].contains(byte)));
+        }
+    });
+    assert_eq!(memory.load(0), Ok(2 * ROUNDS));
 }

@@ -62,6 +62,8 @@ pub(crate) struct Packets {
 
 impl Packets {
     const SMALLEST: usize = 128;
+    /// Of each size. The rest go back to the pool, and from there to the system.
+    const SPARE_BYTES: usize = 1 << 20;
 
     pub fn new(device: &Arc<Device>) -> Self {
         let arena = RegisteredArena { device: device.clone(), remote_read: false };
@@ -102,7 +104,11 @@ impl Packets {
     /// Takes back a packet made by [`of`](Self::of), once the device has done with it.
     #[inline]
     pub fn recycle(&mut self, packet: Packet) {
-        self.spare[packet.buffer.len().ilog2() as usize].push(packet);
+        let size = packet.buffer.len();
+        let spare = &mut self.spare[size.ilog2() as usize];
+        if spare.len() < spare.capacity() || spare.len() * size < Self::SPARE_BYTES {
+            spare.push(packet);
+        }
     }
 }
 

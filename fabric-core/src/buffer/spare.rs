@@ -1,4 +1,5 @@
-//! Headers of raw buffers, kept by each thread: an adapter for C makes one for every post.
+//! Headers that own nothing, kept by each thread: an adapter for C needs one for every post, and a
+//! pool for every buffer that is on no shelf.
 
 use std::cell::RefCell;
 
