@@ -1,58 +1,29 @@
 //! Large messages in one copy, made by the receiver.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use selvedge_core::provider::{Arena, Chunk, Mapping};
-use selvedge_core::{Buffer, Result};
+use selvedge_core::Buffer;
 use selvedge_engine::Offer;
 
+use crate::chunks::{NO_CHUNK, SharedChunk};
 use crate::link::Link;
-use crate::note::Note;
 use crate::sys::read_process;
-
-/// In an offer, marks memory that is in no pool.
-const NO_CHUNK: u64 = 0;
-
-/// Pool memory that peers can map, but never write.
-pub(crate) struct SharedArena;
-
-struct SharedChunk {
-    id: u64,
-    fd: OwnedFd,
-}
-
-impl Arena for SharedArena {
-    fn grow(&self, len: usize) -> Result<Chunk> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(NO_CHUNK + 1);
-        let (pages, fd) = Mapping::share("selvedge-pool", len, false)?;
-        Ok(Chunk::new(pages, SharedChunk { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), fd }))
-    }
-}
 
 impl Link {
     /// An offer is the buffer's address, then its pool chunk and its offset there.
-    pub fn offer(&mut self, buffer: &Buffer) -> Option<Offer> {
+    pub fn offer(&self, buffer: &Buffer) -> Option<Offer> {
         if self.is_foreign || !buffer.is_contiguous() {
             return None;
         }
-        let site = buffer.site::<SharedChunk>().filter(|site| self.share(site.registration));
+        let site =
+            buffer.site::<SharedChunk>().filter(|site| site.registration.share(&self.socket));
         let (chunk, offset) =
             site.map_or((NO_CHUNK, 0), |site| (site.registration.id, site.offset));
         Some(Offer([buffer.span_at(0).as_ptr().expose_provenance() as u64, chunk, offset as u64]))
     }
 
-    /// Passes a chunk to the peer, once. Returns whether the peer has it.
-    fn share(&mut self, chunk: &SharedChunk) -> bool {
-        self.shared_chunks.contains(&chunk.id)
-            || Note::Chunk { id: chunk.id }.send(&self.socket, Some(chunk.fd.as_fd())).is_ok()
-                && self.shared_chunks.insert(chunk.id)
-    }
-
     /// Whether the offer names a chunk whose note has yet to be read.
     pub fn lacks_chunk(&self, Offer([_, chunk, _]): Offer) -> bool {
-        chunk != NO_CHUNK && !self.peer_chunks.contains_key(&chunk)
+        chunk != NO_CHUNK && self.peer_chunks.get(chunk).is_none()
     }
 
     /// Whether only the kernel can copy what is offered, which costs more than a copy here.
@@ -68,7 +39,7 @@ impl Link {
         into: &mut Buffer,
     ) -> Option<usize> {
         let Offer([address, chunk, offset]) = offer;
-        let Some(pages) = self.peer_chunks.get(&chunk) else {
+        let Some(pages) = self.peer_chunks.get(chunk) else {
             return self.read_heap(address.wrapping_add(at as u64), len, into, at);
         };
         let bytes = pages.span().skip(offset as usize).skip(at).take(len);

@@ -6,6 +6,7 @@
 
 mod aio;
 mod bell;
+mod chunks;
 mod copy;
 mod link;
 mod lookout;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use selvedge_core::{Capabilities, Domain, DomainOptions, Error, Info, Provider, Result, Setting};
 
+use crate::chunks::SharedArena;
 use crate::transport::{SHAPE, ShmTransport};
 
 const NAME: &str = "shm";
@@ -125,7 +127,7 @@ impl Provider for Shm {
         let settings = users_in(&ALLOW_USERS.text().unwrap_or_default())?
             .into_iter()
             .fold(self.clone(), Self::allow_user);
-        selvedge_engine::open_domain(ShmTransport::new(settings)?, copy::SharedArena, info, options)
+        selvedge_engine::open_domain(ShmTransport::new(settings)?, SharedArena, info, options)
     }
 
     fn settings(&self) -> &[Setting] {

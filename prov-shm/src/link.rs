@@ -1,8 +1,8 @@
 //! One connection: its socket, its channel, and the handshake between them.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
@@ -15,6 +15,7 @@ use selvedge_engine::{Cause, PortId};
 
 use crate::ALLOW_USERS;
 use crate::bell::QuickBell;
+use crate::chunks::PeerChunks;
 use crate::note::{Note, VERSION};
 
 pub(crate) enum Phase {
@@ -50,13 +51,13 @@ impl From<Error> for Setback {
     }
 }
 
-const MOST_CHUNKS: usize = 1024;
 /// Notes from one peer before the others get their turn.
 const BURST: usize = 64;
 
 pub(crate) struct Link {
     pub phase: Phase,
-    pub socket: OwnedFd,
+    /// Shared with the pool's chunks, which ring the peer when they are retired.
+    pub socket: Arc<OwnedFd>,
     /// A forked child can keep the socket open, so death is also watched here.
     pub pidfd: Option<OwnedFd>,
     pub watching_pidfd: bool,
@@ -68,15 +69,14 @@ pub(crate) struct Link {
     pub readable_pid: Option<Pid>,
     pub quick_bell: Option<QuickBell>,
     pub rings_heard: u32,
-    pub shared_chunks: FxHashSet<u64>,
-    pub peer_chunks: FxHashMap<u64, Mapping>,
+    pub peer_chunks: PeerChunks,
 }
 
 impl Link {
     pub fn new(socket: OwnedFd, phase: Phase) -> Self {
         Self {
             phase,
-            socket,
+            socket: Arc::new(socket),
             pidfd: None,
             watching_pidfd: false,
             exited: false,
@@ -84,8 +84,7 @@ impl Link {
             readable_pid: None,
             quick_bell: None,
             rings_heard: 0,
-            shared_chunks: FxHashSet::default(),
-            peer_chunks: FxHashMap::default(),
+            peer_chunks: PeerChunks::default(),
         }
     }
 
@@ -168,16 +167,15 @@ impl Link {
     pub fn read_notes(&mut self, own_bell: &EventFd) -> Result<bool, Cause> {
         for _ in 0..BURST {
             match Note::receive(&self.socket, RecvFlags::empty()) {
-                Err(Errno::AGAIN) => return Ok(false),
+                Err(Errno::AGAIN) => {
+                    self.peer_chunks.unmap_retired();
+                    return Ok(false);
+                }
                 Ok((Note::Bell, _)) => self.count_ring(own_bell),
                 Ok((Note::QuickBell, Some(fd))) if !self.is_foreign => {
                     self.quick_bell = QuickBell::keep(fd)
                 }
-                // Without a chunk, its messages come by a slower path.
-                Ok((Note::Chunk { .. }, _)) if self.peer_chunks.len() >= MOST_CHUNKS => {}
-                Ok((Note::Chunk { id }, Some(memfd))) => {
-                    self.peer_chunks.extend(Mapping::attach(memfd, false).map(|pages| (id, pages)));
-                }
+                Ok((Note::Chunk { id }, Some(memfd))) => self.peer_chunks.map(id, memfd),
                 Err(Errno::MFILE) => {}
                 Ok((Note::WantPidfd, _)) => {
                     let own = pidfd_open(getpid(), PidfdFlags::empty());

@@ -11,8 +11,9 @@ use rustix::net::{
 };
 use zerocopy::IntoBytes;
 
-/// The version of these notes and of the channel's layout. `Channel` and `Refused` never change.
-pub(crate) const VERSION: u64 = 3;
+/// The version of these notes and of the layouts of a channel and a chunk.
+/// `Channel` and `Refused` never change.
+pub(crate) const VERSION: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
@@ -20,7 +21,7 @@ pub(crate) enum Note {
     Channel { version: u64 },
     /// The acceptor has another version.
     Refused { version: u64 },
-    /// The channel has frames or space.
+    /// The channel has frames or space, or a chunk has been retired.
     Bell,
     /// Comes with a memfd of the sender's pool.
     Chunk { id: u64 },

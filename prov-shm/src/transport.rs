@@ -148,7 +148,7 @@ impl Transport for ShmTransport {
         self.rings.remove(LinkId(index));
         // A forked child may hold copies of these fds, so closing them would not be enough.
         let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Both);
-        for fd in link.pidfd.iter().chain([&link.socket]) {
+        for fd in link.pidfd.iter().chain([&*link.socket]) {
             self.poller.forget(fd);
         }
         self.retries.retain(|source| *source != Source::Socket(index));

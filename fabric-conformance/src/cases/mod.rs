@@ -51,6 +51,7 @@ mod lifecycle;
 mod matching;
 mod messages;
 mod peers;
+mod pool;
 mod readiness;
 mod receives;
 mod rma;
@@ -62,6 +63,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         messages::CASES,
         matching::CASES,
         receives::CASES,
+        pool::CASES,
         flow::CASES,
         peers::CASES,
         lifecycle::CASES,
