@@ -53,7 +53,11 @@ impl Access<'_> {
         if local.max(remote).saturating_add(self.len as u64) > i64::MAX as u64 {
             return Err(self.explain(Errno::NXIO));
         }
-        body(local, remote).map_err(|errno| self.explain(errno))
+        let witness = self.remote.filter(|_| self.len > 0).and_then(|(at, _)| at.token?.witness);
+        witness
+            .map_or(Ok(()), |witness| witness.check(&**endpoint))
+            .and_then(|()| body(local, remote))
+            .map_err(|errno| self.explain(errno))
     }
 
     fn explain(&self, errno: Errno) -> Error {

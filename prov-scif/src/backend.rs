@@ -22,8 +22,10 @@ pub(crate) trait Unconnected: AsFd + Send + Sync {
     fn listen(&self, backlog: u16) -> Result<()>;
     /// `EAGAIN` if it may not block and nobody waits.
     fn accept(&self, patience: Patience) -> Result<(Box<dyn Connected>, PortAddress)>;
-    /// Asks without blocking. Returns the event by which its fd shows the answer.
-    fn start_connect(&mut self, to: PortAddress) -> Result<PollFlags>;
+    /// Asks without blocking.
+    fn start_connect(&mut self, to: PortAddress) -> Result<()>;
+    /// Waits up to `timeout`, and returns whether the request has been answered or has timed out.
+    fn poll_answer(&self, timeout: Option<Duration>) -> Result<bool>;
     /// Asks, unless that was done already, and blocks until the answer.
     fn connect(self: Box<Self>, to: PortAddress) -> Result<Box<dyn Connected>>;
 }
@@ -57,8 +59,8 @@ pub(crate) trait Connected: AsFd + Send + Sync {
     fn send(&self, bytes: &[u8], patience: Patience) -> Result<usize>;
     fn recv(&self, room: &mut [u8], patience: Patience) -> Result<usize>;
     fn poll(&self, wanted: Ready, timeout: Option<Duration>) -> Result<Ready>;
-    /// Makes a window of `len` bytes, in whole pages. Returns its memory and its offset.
-    fn register(&self, len: usize, at: Option<u64>, rights: Protection) -> Result<(Mapping, u64)>;
+    /// Makes a window of `len` bytes, in whole pages, and returns its memory.
+    fn register(&self, len: usize, at: u64, rights: Protection) -> Result<Mapping>;
     fn unregister(&self, offset: u64, len: usize) -> Result<()>;
     fn transfer(&self, near: Near<'_>, remote: u64, flags: Transfer) -> Result<()>;
     fn mark(&self, initiator: Initiator) -> Result<i32>;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::backend::{Connected, Patience};
+use crate::fresh::FreshOffsets;
 use crate::identity::Identities;
 use crate::{Error, PortAddress, Result};
 
@@ -32,6 +33,7 @@ bitflags::bitflags! {
 pub struct Connection {
     pub(crate) endpoint: Arc<dyn Connected>,
     pub(crate) identities: Identities,
+    pub(crate) offsets: FreshOffsets,
     address: PortAddress,
     peer: PortAddress,
 }
@@ -43,7 +45,8 @@ impl Connection {
         peer: PortAddress,
     ) -> Result<Self> {
         let identities = Identities::publish(&*endpoint)?;
-        Ok(Self { endpoint: endpoint.into(), identities, address, peer })
+        let offsets = FreshOffsets::shared().map_err(|errno| Error::plain(errno, "map a page"))?;
+        Ok(Self { endpoint: endpoint.into(), identities, offsets, address, peer })
     }
 
     /// This end's node and port.
@@ -57,7 +60,7 @@ impl Connection {
     }
 
     /// Blocks until all of `bytes` are queued. The count is short only if a signal came, or the
-    /// peer went, after some were.
+    /// peer went, after some were. No other thread's bytes come between up to 4 MiB of them.
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
         self.endpoint.send(bytes, Patience::Block).map_err(|errno| self.failed(errno, "send to"))
     }

@@ -43,7 +43,8 @@ impl<'w> Signal<'w> {
         Self { local: None, remote: Some((at, value)) }
     }
 
-    /// Stores `value` in a window of the peer as well. If one store fails, the other may be made.
+    /// Stores `value` in a window of the peer as well. A driver makes the two stores one after
+    /// the other, so the first stays if the second fails.
     pub fn and_remote(self, at: RemoteOffset, value: u64) -> Self {
         Self { remote: Some((at, value)), ..self }
     }

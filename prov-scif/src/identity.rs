@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub(crate) struct Identity(pub u64);
 
 /// Each end shows its identity in a window here, which leaves the stream to the program.
-const IDENTITY_OFFSET: u64 = 0x3fff_ffff_0000_0000;
+pub(crate) const IDENTITY_OFFSET: u64 = 0x3fff_ffff_0000_0000;
 
 pub(crate) struct Identities {
     pub own: Identity,
@@ -27,11 +27,11 @@ impl Identities {
     pub fn publish(endpoint: &dyn Connected) -> Result<Self> {
         let publish = || {
             let own = random_u64().map_err(|error| errno_of(&error))? | 1;
-            match endpoint.register(page_size(), Some(IDENTITY_OFFSET), Protection::READ) {
+            match endpoint.register(page_size(), IDENTITY_OFFSET, Protection::READ) {
                 // What the peer sent before it went can still be received.
                 Err(Errno::CONNRESET) => {}
                 // The window keeps its page once that is unmapped, and ends with the connection.
-                registered => Memory::over(registered?.0, size_of::<u64>())
+                registered => Memory::over(registered?, size_of::<u64>())
                     .and_then(|page| page.copy_in(0, &own.to_le_bytes()))
                     .map_err(|error| errno_of(&error))?,
             }

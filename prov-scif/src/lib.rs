@@ -45,6 +45,7 @@ mod descriptor;
 mod device;
 mod error;
 mod fence;
+mod fresh;
 mod identity;
 mod node;
 mod offset;
@@ -53,6 +54,7 @@ mod provider;
 mod software;
 mod transfer;
 mod window;
+mod witness;
 mod word;
 
 pub use address::{NodeId, Port, PortAddress};

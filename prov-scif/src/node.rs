@@ -130,6 +130,10 @@ fn connect_error(errno: Errno, to: PortAddress, is_software: bool) -> Error {
     Error::new(errno, format_args!("connect to {to}"), reason)
 }
 
+fn poll_error(errno: Errno) -> Error {
+    Error::plain(errno, "poll an endpoint")
+}
+
 impl Bound {
     /// Its node and port.
     pub fn address(&self) -> PortAddress {
@@ -157,16 +161,10 @@ impl Bound {
 
     /// Asks the listener at `to`, without blocking.
     pub fn start_connect(mut self, to: PortAddress) -> Result<Connecting> {
-        let answer = self
-            .endpoint
+        self.endpoint
             .start_connect(to)
             .map_err(|errno| connect_error(errno, to, self.is_software))?;
-        Ok(Connecting { bound: self, to, answer })
-    }
-
-    fn shows(&self, event: PollFlags, timeout: Option<Duration>) -> Result<bool> {
-        let shown = poll(self.endpoint.as_fd(), event, timeout);
-        Ok(!shown.map_err(|errno| Error::plain(errno, "poll an endpoint"))?.is_empty())
+        Ok(Connecting { bound: self, to })
     }
 }
 
@@ -179,13 +177,13 @@ impl Bound {
 pub struct Connecting {
     bound: Bound,
     to: PortAddress,
-    answer: PollFlags,
 }
 
 impl Connecting {
-    /// Waits up to `timeout` for an answer, yes or no. Returns whether there is one.
+    /// Waits up to `timeout` for an answer, yes or no, or for the connect to time out. Returns
+    /// whether [`finish`](Self::finish) can tell which.
     pub fn poll(&self, timeout: Option<Duration>) -> Result<bool> {
-        self.bound.shows(self.answer, timeout)
+        self.bound.endpoint.poll_answer(timeout).map_err(poll_error)
     }
 
     /// Takes the answer, blocking until there is one.
@@ -227,7 +225,7 @@ impl Listener {
 
     /// Waits up to `timeout` for a request. Returns whether one waits.
     pub fn poll(&self, timeout: Option<Duration>) -> Result<bool> {
-        self.0.shows(PollFlags::IN, timeout)
+        Ok(!poll(self.as_fd(), PollFlags::IN, timeout).map_err(poll_error)?.is_empty())
     }
 
     fn welcome(

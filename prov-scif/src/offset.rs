@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::identity::Identity;
 use crate::window::whole_pages;
+use crate::witness::Witness;
 use crate::{Error, Protection, Result, Window};
 
 /// A place in a window of this side, made by [`Window::at`].
@@ -49,8 +50,14 @@ pub struct RemoteOffset {
 
 impl RemoteOffset {
     /// An offset that a peer written in C got from `scif_register`. It is never a pointer.
+    /// Unlike a token, it reaches whatever window is there at the time.
     pub fn from_raw(offset: u64) -> Self {
         Self { token: None, offset }
+    }
+
+    /// The witness of the window that this place lies in, if that has one.
+    pub(crate) fn own_witness(self) -> Option<Witness> {
+        self.token.filter(|token| self.offset - token.offset < token.len)?.witness
     }
 
     /// Whether `len` bytes from here touch the unused rest of the window's last page, which the
@@ -64,15 +71,16 @@ impl RemoteOffset {
     }
 }
 
-/// Describes a window to the peer. It is refused on any connection but the window's own.
-///
-/// Offsets are used again, so a token that outlives its window reaches the next one at its offset.
+/// Describes a window to the peer. It is refused on any connection but the window's own, and once
+/// the window is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token {
     pub(crate) owner: Identity,
     pub(crate) offset: u64,
     pub(crate) len: u64,
     pub(crate) protection: Protection,
+    /// Only a window at an offset of the program's choosing needs one.
+    pub(crate) witness: Option<Witness>,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -83,8 +91,7 @@ struct TokenBytes {
     owner: U64,
     offset: U64,
     len: U64,
-    /// For later releases: written as zeroes, and ignored.
-    spare: [u8; 6],
+    witness: [u8; Witness::LEN],
 }
 
 const TOKEN_VERSION: u8 = 1;
@@ -121,7 +128,7 @@ impl Token {
             owner: self.owner.0.into(),
             offset: self.offset.into(),
             len: self.len.into(),
-            spare: [0; 6],
+            witness: Witness::to_bytes(self.witness),
         })
     }
 
@@ -138,6 +145,7 @@ impl Token {
             offset: read.offset.get(),
             len: read.len.get(),
             protection: Protection::from_bits_truncate(read.protection),
+            witness: Witness::from_bytes(read.witness),
         })
     }
 }

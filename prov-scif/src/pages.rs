@@ -130,7 +130,12 @@ impl Connection {
         if len == 0 {
             return Err(Error::new(Errno::INVAL, access, "a mapping can't be empty"));
         }
-        access.run(self, |_, offset| self.endpoint.clone().map(offset, len, needs))
+        access.run(self, |_, offset| {
+            let (mapping, window) = self.endpoint.clone().map(offset, len, needs)?;
+            let witness = at.own_witness().map(|witness| witness.hold(self.endpoint.clone()));
+            // In this order, so that a witness never outlives its window.
+            Ok((mapping, Box::new((witness.transpose()?, window)) as Hold))
+        })
     }
 }
 

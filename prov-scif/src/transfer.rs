@@ -25,8 +25,8 @@ bitflags::bitflags! {
     }
 }
 
-/// A range may run on into an adjacent window, if its first is of whole pages. A transfer of no
-/// bytes succeeds. One that fails may have copied a part.
+/// A range can run on into a window that was [put](Self::register_at) next to its first, if that is
+/// of whole pages. A transfer of no bytes succeeds. A driver can fail one after it has copied a part.
 impl Connection {
     /// Copies `len` bytes from the peer's window to a local one.
     pub fn read_from(

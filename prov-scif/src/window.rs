@@ -8,11 +8,12 @@ use std::{fmt, thread};
 use rustix::io::Errno;
 use rustix::param::page_size;
 use rustix::process::Resource;
-use selvedge_core::provider::Origin;
+use selvedge_core::provider::{Mapping, Origin};
 
 use crate::backend::Connected;
 use crate::error::limit;
 use crate::software::MOST_WINDOWS;
+use crate::witness::Witness;
 use crate::{Connection, Error, LocalOffset, Pages, Ready, Result, Token};
 
 bitflags::bitflags! {
@@ -58,7 +59,10 @@ pub(crate) fn register_error(
             format!("protection {:#x} has bits other than READ and WRITE", rights.bits())
         }
         (Errno::ADDRINUSE, Some(at)) => {
-            format!("the range at offset {at:#x} overlaps a window, or reaches beyond 2^62")
+            format!(
+                "the range at offset {at:#x} overlaps a window or offsets that register has used, \
+                 or reaches beyond 2^62"
+            )
         }
         (Errno::INVAL, Some(at)) => format!("offset {at:#x} is not a page boundary below 2^63"),
         (Errno::NOMEM | Errno::AGAIN, _) => format!(
@@ -66,7 +70,10 @@ pub(crate) fn register_error(
             limit(Resource::Memlock)
         ),
         (Errno::NOSPC, _) => {
-            format!("the software node allows {MOST_WINDOWS} windows on an endpoint")
+            format!(
+                "the software node allows {MOST_WINDOWS} windows on an endpoint, \
+                 and one at a fixed offset counts twice"
+            )
         }
         _ => return Error::plain(errno, action),
     };
@@ -78,27 +85,48 @@ pub(crate) fn whole_pages(len: usize) -> Option<usize> {
 }
 
 impl Connection {
-    /// Makes a window of `len` bytes, at an offset that the node chooses.
-    ///
-    /// Each end of each connection has its own offset space, so equal offsets never collide.
+    /// Makes a window of `len` bytes, at an offset that no window has had, and that touches no other.
     pub fn register(&self, len: usize, protection: Protection) -> Result<Window> {
-        self.make_window(len, None, protection)
+        let place =
+            |size| self.offsets.place(size, |at| self.endpoint.register(size, at, protection));
+        let (mapping, offset) = (whole_pages(len).ok_or(Errno::NOMEM).and_then(place))
+            .map_err(|errno| register_error(errno, len, None, protection))?;
+        self.window(mapping, offset, len, protection)
     }
 
-    /// Makes a window at `offset`, a page boundary below 2<sup>62</sup>. The page at
-    /// `0x3fff_ffff_0000_0000` is taken: it tells tokens of this connection from others.
+    /// Makes a window at `offset`, a page boundary below 2<sup>62</sup>. Each end of each connection
+    /// has its own offset space, so equal offsets never collide.
+    ///
+    /// The page at `0x3fff_ffff_0000_0000` is taken, and so are the offsets that
+    /// [`register`](Self::register) has used, which run down from there.
+    ///
+    /// Since this offset can be used again, each access by the window's token first reads a byte
+    /// from this side, to learn that the window is still there. That and the access are two calls
+    /// to the driver, so let the peer's calls return before you put another window at its offset.
     pub fn register_at(&self, offset: u64, len: usize, protection: Protection) -> Result<Window> {
-        self.make_window(len, Some(offset), protection)
+        let failed = |errno| register_error(errno, len, Some(offset), protection);
+        let size = whole_pages(len).ok_or_else(|| failed(Errno::NOMEM))?;
+        if self.offsets.has_given(offset, size) {
+            return Err(failed(Errno::ADDRINUSE));
+        }
+        let mapping = self.endpoint.register(size, offset, protection).map_err(failed)?;
+        let mut window = self.window(mapping, offset, len, protection)?;
+        window.token.witness =
+            Some(Witness::register(&*self.endpoint, self.offsets).map_err(failed)?);
+        Ok(window)
     }
 
-    fn make_window(&self, len: usize, at: Option<u64>, protection: Protection) -> Result<Window> {
-        let register = |size| self.endpoint.register(size, at, protection);
-        let registered = whole_pages(len).ok_or(Errno::NOMEM).and_then(register);
-        let (mapping, offset) =
-            registered.map_err(|errno| register_error(errno, len, at, protection))?;
+    fn window(
+        &self,
+        pages: Mapping,
+        offset: u64,
+        len: usize,
+        protection: Protection,
+    ) -> Result<Window> {
+        let owner = self.identities.own;
         Ok(Window {
-            pages: Pages::over(mapping, len)?,
-            token: Token { owner: self.identities.own, offset, len: len as u64, protection },
+            pages: Pages::over(pages, len)?,
+            token: Token { owner, offset, len: len as u64, protection, witness: None },
             endpoint: Some(Arc::downgrade(&self.endpoint)),
             origin: Origin::current(),
         })
@@ -175,7 +203,10 @@ impl Window {
         if self.origin.is_inherited() {
             return Err(Errno::PERM);
         }
-        endpoint.unregister(self.token.offset, whole_pages(self.len()).ok_or(Errno::INVAL)?)
+        let size = whole_pages(self.len()).ok_or(Errno::INVAL)?;
+        // First, so that it never outlives its window.
+        let witness = self.token.witness.map_or(Ok(()), |witness| witness.unregister(&*endpoint));
+        endpoint.unregister(self.token.offset, size).and(witness)
     }
 }
 

@@ -13,8 +13,8 @@ use crate::mangle::{damage, garbage, seeded};
 use crate::unix::{Place, Socket};
 use crate::victim::fresh_name;
 
-const LEDGER: u64 = (1 << 62) + (1 << 48);
-const HEAD: usize = 64;
+const LEDGER: u64 = 1 << 62;
+const HEAD: usize = 72;
 const SLOTS: usize = 16384 * 32;
 const QUEUE: usize = 1024 * 40;
 const PAGE: usize = 4096;

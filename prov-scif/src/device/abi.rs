@@ -221,13 +221,13 @@ impl File {
         Ok(message.moved as usize)
     }
 
-    pub fn register(&self, pages: &Mapping, at: Option<u64>, rights: Protection) -> Result<u64> {
+    pub fn register(&self, pages: &Mapping, at: u64, rights: Protection) -> Result<u64> {
         let mut register = Register {
             memory: pages.as_ptr(),
             len: pages.size() as u64,
-            wanted: at.unwrap_or(0),
+            wanted: at,
             protection: rights.bits().into(),
-            flags: if at.is_some() { MAP_FIXED } else { 0 },
+            flags: MAP_FIXED,
             offset: 0,
         };
         // SAFETY: a mapping is never lent as a slice, and the driver holds the pages themselves,

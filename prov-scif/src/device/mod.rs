@@ -112,18 +112,22 @@ impl Unconnected for Endpoint {
         Ok((Box::new(fresh), peer))
     }
 
-    fn start_connect(&mut self, to: PortAddress) -> Result<PollFlags> {
+    fn start_connect(&mut self, to: PortAddress) -> Result<()> {
         fs::fcntl_setfl(&self.file, OFlags::NONBLOCK)?;
         self.has_asked = true;
         match self.file.connect(to) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(PollFlags::OUT),
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(()),
             Err(errno) => Err(errno),
         }
     }
 
+    fn poll_answer(&self, timeout: Option<Duration>) -> Result<bool> {
+        Ok(!poll(self.as_fd(), PollFlags::OUT, timeout)?.is_empty())
+    }
+
     fn connect(self: Box<Self>, to: PortAddress) -> Result<Box<dyn Connected>> {
         if self.has_asked {
-            rustix::io::retry_on_intr(|| poll(self.as_fd(), PollFlags::OUT, None))?;
+            rustix::io::retry_on_intr(|| self.poll_answer(None))?;
         }
         self.file.connect(to)?;
         Ok(Box::new(self.file))
@@ -184,16 +188,16 @@ impl Connected for File {
         Ok(ready)
     }
 
-    fn register(&self, len: usize, at: Option<u64>, rights: Protection) -> Result<(Mapping, u64)> {
+    fn register(&self, len: usize, at: u64, rights: Protection) -> Result<Mapping> {
         let pages = Mapping::anonymous(len).map_err(|error| errno_of(&error))?;
         let offset =
             File::register(self, &pages, at, rights).map_err(|errno| self.blame_peer(errno))?;
         // Mainline Linux moves a window that overlaps another.
-        if at.is_some_and(|at| at != offset) {
+        if offset != at {
             File::unregister(self, offset, len).map_err(|errno| self.blame_peer(errno))?;
             return Err(Errno::ADDRINUSE);
         }
-        Ok((pages, offset))
+        Ok(pages)
     }
 
     fn unregister(&self, offset: u64, len: usize) -> Result<()> {

@@ -145,7 +145,7 @@ impl Connected for Endpoint {
         self.poll_stream(wanted, timeout)
     }
 
-    fn register(&self, len: usize, at: Option<u64>, rights: Protection) -> Result<(Mapping, u64)> {
+    fn register(&self, len: usize, at: u64, rights: Protection) -> Result<Mapping> {
         self.check_connected()?;
         self.ours.register(len, at, rights)
     }

@@ -22,7 +22,7 @@ use crate::descriptor::{Descriptor, OnFork};
 use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 /// In its place, says that the acceptor's user has too many fds in flight to pass these.
 const CROWDED: u8 = 0;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -77,6 +77,10 @@ impl Door {
             }
             asked => asked.map(|()| Instant::now()),
         }
+    }
+
+    fn time_left(&self, asked: Instant) -> Duration {
+        self.node.connect_timeout.saturating_sub(asked.elapsed())
     }
 
     /// The acceptor's space, and then the connector's.
@@ -162,15 +166,21 @@ impl Unconnected for Door {
         }
     }
 
-    fn start_connect(&mut self, to: PortAddress) -> Result<PollFlags> {
+    fn start_connect(&mut self, to: PortAddress) -> Result<()> {
         self.request = Some(self.ask(to));
-        Ok(PollFlags::IN)
+        Ok(())
+    }
+
+    fn poll_answer(&self, timeout: Option<Duration>) -> Result<bool> {
+        let Some(Ok(asked)) = self.request else { return Ok(true) };
+        let left = self.time_left(asked);
+        let wait = timeout.map_or(left, |timeout| timeout.min(left));
+        Ok(!poll(self.as_fd(), PollFlags::IN, Some(wait))?.is_empty() || wait == left)
     }
 
     fn connect(self: Box<Self>, to: PortAddress) -> Result<Box<dyn Connected>> {
         let asked = self.request.unwrap_or_else(|| self.ask(to))?;
-        let left = self.node.connect_timeout.saturating_sub(asked.elapsed());
-        if poll(self.as_fd(), PollFlags::IN, Some(left))?.is_empty() {
+        if poll(self.as_fd(), PollFlags::IN, Some(self.time_left(asked)))?.is_empty() {
             return Err(Errno::NODEV);
         }
         let [theirs, ours] = self.take_answer()?.map(|file| Space::attach(file, self.on_fork));

@@ -19,9 +19,8 @@ use crate::Protection;
 use crate::descriptor::{Descriptor, OnFork};
 use crate::error::errno_of;
 
-/// As with MPSS 3, fixed offsets lie below these.
-const AUTOMATIC: Range<u64> = 1 << 62..(1 << 62) + (1 << 48);
-const LEDGER_OFFSET: u64 = AUTOMATIC.end;
+/// As with MPSS 3, windows at fixed offsets end by here.
+const LEDGER_OFFSET: u64 = 1 << 62;
 /// Where late writes from ordinary memory wait.
 pub(super) const SCRATCH: Range<u64> = LEDGER_OFFSET + (1 << 30)..LEDGER_OFFSET + (1 << 58);
 
@@ -69,45 +68,30 @@ impl Space {
         Mapping::of_range(self, offset, len, writable).map_err(|error| errno_of(&error))
     }
 
-    pub fn register(
-        &self,
-        len: usize,
-        at: Option<u64>,
-        rights: Protection,
-    ) -> Result<(Mapping, u64)> {
+    pub fn register(&self, len: usize, start: u64, rights: Protection) -> Result<Mapping> {
         if !Protection::all().contains(rights) {
             return Err(Errno::INVAL);
         }
         self.ledger.registering.with(|| {
-            let start = at
-                .map_or_else(|| self.lowest_gap(len as u64), |at| self.check_gap(at, len as u64))?;
+            self.check_gap(start, len as u64)?;
             let index = self.ledger.slots.iter().position(Slot::is_free).ok_or(Errno::NOSPC)?;
             let pages = self.map(start, len, true)?;
             self.ledger.slots_used.fetch_max(index + 1, SeqCst);
             self.ledger.slots[index].open(start..start + len as u64, rights);
-            Ok((pages, start))
+            Ok(pages)
         })
     }
 
-    fn lowest_gap(&self, len: u64) -> Result<u64> {
-        let mut taken: Vec<_> = self.windows().map(|window| window.range).collect();
-        taken.sort_unstable_by_key(|range| range.start);
-        let start = taken.into_iter().fold(AUTOMATIC.start, |start, range| {
-            if range.start < start.saturating_add(len) { start.max(range.end) } else { start }
-        });
-        if start.saturating_add(len) <= AUTOMATIC.end { Ok(start) } else { Err(Errno::NOMEM) }
-    }
-
-    fn check_gap(&self, start: u64, len: u64) -> Result<u64> {
+    fn check_gap(&self, start: u64, len: u64) -> Result<()> {
         if !start.is_multiple_of(page_size() as u64) || i64::try_from(start).is_err() {
             return Err(Errno::INVAL);
         }
         let end = start + len;
         let overlaps = |window: Entry<'_>| window.range.start < end && start < window.range.end;
-        if end > AUTOMATIC.start || self.windows().any(overlaps) {
+        if end > LEDGER_OFFSET || self.windows().any(overlaps) {
             return Err(Errno::ADDRINUSE);
         }
-        Ok(start)
+        Ok(())
     }
 
     pub fn unregister(&self, offset: u64) -> Result<()> {
@@ -142,7 +126,7 @@ impl Space {
 
     /// Holds the window at `offset`, and returns its end.
     fn hold_one(&self, offset: u64, needs: Protection) -> Result<u64> {
-        let window = self.window_at(offset).filter(|window| window.range.end <= AUTOMATIC.end);
+        let window = self.window_at(offset).filter(|window| window.range.end <= LEDGER_OFFSET);
         let window = window.ok_or(Errno::NXIO)?;
         if !window.protection.contains(needs) {
             return Err(Errno::PERM);

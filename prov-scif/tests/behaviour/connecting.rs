@@ -71,6 +71,15 @@ fn a_connect_that_is_never_accepted_times_out() {
 }
 
 #[test]
+fn a_poll_ends_when_its_started_connect_times_out() {
+    let rig = Rig::with(|software| software.connect_timeout(Duration::from_millis(100)));
+    let listener = rig.listener(1);
+    let connecting = rig.bind(Port::ANY).unwrap().start_connect(listener.address()).unwrap();
+    assert!(connecting.poll(None).unwrap());
+    fails(connecting.finish(), if rig.is_mpss4() { ECONNREFUSED } else { ENODEV });
+}
+
+#[test]
 fn closing_the_listener_refuses_those_who_wait() {
     let rig = Rig::new();
     let listener = rig.listener(1);

@@ -19,7 +19,7 @@ fn children_serve_their_connections_at_equal_offsets() {
         let mut client = Some(client);
         let child = Child::fork(|| {
             drop((listener.take(), client.take(), std::mem::take(&mut clients)));
-            let window = open_window(&accepted, MIB);
+            let window = window_at(&accepted, 0, MIB);
             accepted.send_all(&window.token().to_bytes()).unwrap();
             take(&accepted, 1);
             assert!(contents(&window) == pattern(MIB, seed));

@@ -22,24 +22,13 @@ fn a_window_has_any_length_and_starts_blank() {
 }
 
 #[test]
-fn chosen_offsets_are_adjacent_reused_and_alike_on_every_endpoint() {
-    let (rig, (left, right)) = paired();
-    let (other, _its_peer) = rig.pair();
-    for connection in [&left, &right, &other] {
-        for len in [10 * MIB, PAGE] {
-            let ([first, second], step) =
-                ([0; 2].map(|_| open_window(connection, len)), len as u64);
-            let top = (1 << 63) - PAGE as u64;
-            let expected = if rig.is_mpss4() {
-                [top - step, top - 2 * step]
-            } else {
-                [1 << 62, (1 << 62) + step]
-            };
-            assert_eq!([offset(&first), offset(&second)], expected);
-            first.unregister().unwrap();
-            assert_eq!(offset(&open_window(connection, len)), expected[0]);
-        }
-    }
+fn chosen_offsets_are_apart_and_pass_over_a_fixed_window() {
+    let (_rig, (left, _right)) = paired();
+    let first = open_window(&left, PAGE);
+    let in_the_way = window_at(&left, offset(&first) as usize - 10 * MIB, 10 * MIB);
+    let [second, third] = [0; 2].map(|_| open_window(&left, PAGE));
+    assert!(offset(&second) < offset(&in_the_way));
+    assert!(offset(&third) + (PAGE as u64) < offset(&second));
 }
 
 #[test]
@@ -216,11 +205,56 @@ fn the_rest_of_a_windows_last_page_is_out_of_reach() {
     left.write_to(short.at(0), token.at(0), 100, sync).unwrap();
 }
 
+fn assert_reaches_nothing(connection: &Connection, stale: Token) {
+    let (own, at, sync) = (filled(open_window(connection, 8), 1), stale.at(0), Transfer::SYNC);
+    for outcome in [
+        connection.vwrite_to(b"x", at, sync),
+        connection.vread_from(&mut [0], at, sync),
+        connection.write_to(own.at(0), at, 8, sync),
+        connection.read_from(own.at(0), at, 8, sync),
+        connection.signal(Initiator::This, Signal::remote(at, 1)),
+        connection.map(at, 8).map(drop),
+        connection.map_read_only(at, 8).map(drop),
+    ] {
+        assert!(fails(outcome, ENXIO).contains("unregistered"));
+    }
+}
+
 #[test]
-fn a_stale_token_reaches_the_next_window_at_its_offset() {
+fn a_stale_token_reaches_no_later_window() {
     let (_rig, (left, right)) = paired();
-    let stale = window_at(&right, 0, 1).token();
-    let next = window_at(&right, 0, 1);
-    left.vwrite_to(b"x", stale.at(0), Transfer::SYNC).unwrap();
-    assert_eq!(contents(&next), b"x");
+    let makers: [&dyn Fn() -> Window; 2] =
+        [&|| open_window(&right, PAGE), &|| window_at(&right, 0, PAGE)];
+    for make in makers {
+        let stale = Token::from_bytes(&make().token().to_bytes()).unwrap();
+        let next = make();
+        assert_reaches_nothing(&left, stale);
+        assert!(is_blank(&next));
+        left.vwrite_to(b"x", next.token().at(0), Transfer::SYNC).unwrap();
+    }
+}
+
+#[test]
+fn a_stale_token_reaches_no_window_of_another_process() {
+    let (_rig, (left, right)) = paired();
+    let child = Child::fork(|| {
+        take(&right, 1);
+        let window = open_window(&right, PAGE);
+        right.send_all(b".").unwrap();
+        take(&right, 1);
+        assert!(is_blank(&window));
+    });
+    let stale = open_window(&right, PAGE).token();
+    left.send_all(b".").unwrap();
+    take(&left, 1);
+    assert_reaches_nothing(&left, stale);
+    left.send_all(b".").unwrap();
+    child.succeeds();
+}
+
+#[test]
+fn an_offset_that_was_chosen_once_cannot_be_asked_for() {
+    let (_rig, (left, _right)) = paired();
+    let spent = offset(&open_window(&left, PAGE));
+    fails(left.register_at(spent, PAGE, Protection::all()), EADDRINUSE);
 }
