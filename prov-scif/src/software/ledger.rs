@@ -12,6 +12,7 @@ use selvedge_core::provider::Origin;
 
 use super::lock::Lock;
 use super::slot::Slot;
+use super::turn::Turn;
 use crate::descriptor::OnFork;
 
 pub(crate) const MOST_WINDOWS: usize = 16384;
@@ -23,6 +24,8 @@ pub(super) struct Book {
     pub queued: AtomicU32,
     pub registering: Lock,
     pub landing: Lock,
+    pub sending: Turn,
+    pub receiving: Turn,
     /// No slot from here on has ever been used.
     pub slots_used: AtomicUsize,
     pub late_count: AtomicUsize,

@@ -35,17 +35,55 @@ fn has_ended(process: Pid) -> bool {
     }
 }
 
+/// Sleeps that grow, since a lock can be held for as long as a call blocks.
+pub(super) struct Naps(Duration);
+
+impl Naps {
+    pub fn new() -> Self {
+        Self(Duration::from_micros(20))
+    }
+
+    pub fn take(&mut self) {
+        thread::sleep(self.0);
+        self.0 = (self.0 * 5 / 4).min(Duration::from_millis(2));
+    }
+}
+
+fn is_held(word: u64) -> bool {
+    holder_of(word).is_some_and(|holder| !has_ended(holder))
+}
+
+pub(super) struct Guard<'a>(&'a Lock);
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        self.0.0.store(0, SeqCst);
+    }
+}
+
 impl Lock {
-    pub fn with<R>(&self, body: impl FnOnce() -> R) -> R {
-        let (own, mut expected) = (word_of(getpid()), 0);
-        while let Err(word) = self.0.compare_exchange(expected, own, SeqCst, SeqCst) {
-            let is_free = holder_of(word).is_none_or(has_ended);
-            expected = if is_free { word } else { 0 };
-            thread::sleep(Duration::from_micros(20));
+    pub fn is_held(&self) -> bool {
+        is_held(self.0.load(SeqCst))
+    }
+
+    pub fn try_lock(&self) -> Option<Guard<'_>> {
+        let take = |word| (!is_held(word)).then(|| word_of(getpid()));
+        self.0.try_update(SeqCst, SeqCst, take).ok().map(|_| Guard(self))
+    }
+
+    pub fn lock(&self) -> Guard<'_> {
+        let mut naps = Naps::new();
+        loop {
+            match self.try_lock() {
+                Some(guard) => return guard,
+                None => naps.take(),
+            }
         }
-        let result = body();
-        self.0.store(0, SeqCst);
-        result
+    }
+
+    pub fn with<R>(&self, body: impl FnOnce() -> R) -> R {
+        let _guard = self.lock();
+        body()
     }
 }
 

@@ -13,6 +13,7 @@ mod slot;
 mod socket;
 mod space;
 mod stream;
+mod turn;
 
 use std::time::Duration;
 

@@ -52,7 +52,8 @@ fn lower(queued: &AtomicU32, count: usize) -> u32 {
 impl Endpoint {
     pub fn send_bytes(&self, bytes: &[u8], patience: Patience) -> Result<usize> {
         let step = |done| self.send_some(&bytes[done..]);
-        move_bytes(bytes.len(), patience, step, || self.await_room())
+        let send = || move_bytes(bytes.len(), patience, step, || self.await_room());
+        self.ours.ledger.sending.take(patience, send)
     }
 
     fn send_some(&self, bytes: &[u8]) -> Result<usize> {
@@ -84,7 +85,9 @@ impl Endpoint {
 
     pub fn recv_bytes(&self, room: &mut [u8], patience: Patience) -> Result<usize> {
         let wait = || poll(self.as_fd(), PollFlags::IN, None).map(drop);
-        move_bytes(room.len(), patience, |done| self.recv_some(&mut room[done..]), wait)
+        self.ours.ledger.receiving.take(patience, || {
+            move_bytes(room.len(), patience, |done| self.recv_some(&mut room[done..]), wait)
+        })
     }
 
     fn recv_some(&self, room: &mut [u8]) -> Result<usize> {

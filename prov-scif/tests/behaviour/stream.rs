@@ -177,6 +177,23 @@ fn a_driver_queues_a_try_behind_a_blocked_send() {
     });
 }
 
+#[test]
+fn the_bytes_of_one_blocking_call_stay_together() {
+    const RECORD: usize = 3 * CAPACITY;
+    const RECORDS: usize = 100;
+    let (_rig, (left, right)) = paired();
+    let send = |seed| (0..RECORDS).for_each(|_| left.send_all(&pattern(RECORD, seed)).unwrap());
+    let receive = || Vec::from_iter((0..RECORDS).map(|_| take(&right, RECORD)));
+    let records = thread::scope(|scope| {
+        let _senders = [1, 2].map(|seed| scope.spawn(move || send(seed)));
+        [0; 2].map(|_| scope.spawn(receive)).map(|receiver| receiver.join().unwrap()).concat()
+    });
+    for seed in [1, 2] {
+        let sent = pattern(RECORD, seed);
+        assert_eq!(records.iter().filter(|record| **record == sent).count(), RECORDS);
+    }
+}
+
 fn assert_ends_after_ten_bytes(connection: &Connection) {
     await_hang_up(connection);
     assert_eq!(connection.poll(Ready::all(), NOW), Ok(Ready::RECV | Ready::HUNG_UP));
