@@ -24,57 +24,86 @@ impl Place {
     }
 }
 
+/// Ordered by length first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Hole {
+    pub len: usize,
+    pub place: Place,
+}
+
+impl Hole {
+    fn end(self) -> Place {
+        self.place.plus(self.len)
+    }
+
+    fn padding_for(self, size: usize) -> usize {
+        self.place.offset.wrapping_neg() & (alignment(size) - 1)
+    }
+
+    fn holds(self, size: usize) -> bool {
+        self.padding_for(size) + size <= self.len
+    }
+}
+
 /// No two of them touch.
 #[derive(Default)]
 pub(super) struct Holes {
+    /// The last one to change is in neither index, since a run of blocks changes it again and again.
+    latest: Option<Hole>,
     by_place: BTreeMap<Place, usize>,
-    by_len: BTreeSet<(usize, Place)>,
+    by_len: BTreeSet<Hole>,
 }
 
 impl Holes {
     /// Takes `size` aligned bytes from the smallest hole that has them.
     pub fn take(&mut self, size: usize) -> Option<Place> {
-        let unit = alignment(size);
-        let padding = |place: Place| place.offset.next_multiple_of(unit) - place.offset;
-        let smallest = |len| self.by_len.range((len, Place::start_of(ChunkId(0)))..).next();
-        let (len, hole) = *smallest(size)
-            .filter(|(len, hole)| padding(*hole) + size <= *len)
-            .or_else(|| smallest(size + unit - LINE))?;
-        let place = hole.plus(padding(hole));
+        let first = Place::start_of(ChunkId(0));
+        let smallest = |len| self.by_len.range(Hole { len, place: first }..).next().copied();
+        let indexed = smallest(size).and_then(|hole| {
+            if hole.holds(size) { Some(hole) } else { smallest(size + alignment(size) - LINE) }
+        });
+        let hole = self.latest.filter(|hole| hole.holds(size)).into_iter().chain(indexed).min()?;
         self.remove(hole);
-        self.insert(hole, padding(hole));
-        self.insert(place.plus(size), len - padding(hole) - size);
+        let padding = hole.padding_for(size);
+        let place = hole.place.plus(padding);
+        self.insert(Hole { len: padding, ..hole });
+        self.insert(Hole { len: hole.len - padding - size, place: place.plus(size) });
         Some(place)
     }
 
     /// Frees a range, and joins it to its neighbours.
-    pub fn add(&mut self, place: Place, len: usize) {
-        let (place, len) = self.absorb_neighbours(place, len);
-        self.insert(place, len);
+    pub fn add(&mut self, range: Hole) {
+        let joined = self.absorb_neighbours(range);
+        self.insert(joined);
     }
 
     /// Removes the holes that touch a range, and returns the range with them.
-    pub fn absorb_neighbours(&mut self, place: Place, len: usize) -> (Place, usize) {
-        let len = len + self.remove(place.plus(len));
-        match self.by_place.range(..place).next_back() {
-            Some((&before, &gap)) if before.plus(gap) == place => {
-                (before, len + self.remove(before))
+    pub fn absorb_neighbours(&mut self, range: Hole) -> Hole {
+        let mut indexed =
+            self.by_place.range(..=range.end()).map(|(&place, &len)| Hole { len, place });
+        let mut joined = range;
+        for hole in [self.latest, indexed.next_back(), indexed.next_back()].into_iter().flatten() {
+            if hole.end() == range.place || hole.place == range.end() {
+                self.remove(hole);
+                joined = Hole { len: joined.len + hole.len, place: joined.place.min(hole.place) };
             }
-            _ => (place, len),
+        }
+        joined
+    }
+
+    fn insert(&mut self, hole: Hole) {
+        if hole.len > 0
+            && let Some(earlier) = self.latest.replace(hole)
+        {
+            self.by_place.insert(earlier.place, earlier.len);
+            self.by_len.insert(earlier);
         }
     }
 
-    fn insert(&mut self, place: Place, len: usize) {
-        if len > 0 {
-            self.by_place.insert(place, len);
-            self.by_len.insert((len, place));
+    fn remove(&mut self, hole: Hole) {
+        if self.latest.take_if(|latest| *latest == hole).is_none() {
+            self.by_place.remove(&hole.place);
+            self.by_len.remove(&hole);
         }
-    }
-
-    /// Returns its length, or 0 if no hole starts there.
-    fn remove(&mut self, place: Place) -> usize {
-        let Some(len) = self.by_place.remove(&place) else { return 0 };
-        self.by_len.remove(&(len, place));
-        len
     }
 }

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 
 const LARGEST_RESERVE: usize = 8 << 20;
 /// Bounds the headers, which outweigh the smallest buffers. A shelf's capacity doubles up to it.
-const LONGEST_SHELF: usize = 8192;
+const LONGEST_SHELF: usize = 1 << 15;
 
 /// Free buffers, indexed by class.
 pub(super) type Shelves = [Vec<Box<Header>>; CLASSES];

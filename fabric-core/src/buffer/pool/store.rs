@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Chunk;
-use super::holes::{ChunkId, Holes, Place};
+use super::holes::{ChunkId, Hole, Holes, Place};
 
 const SMALLEST_CHUNK: usize = 256 << 10;
 /// A longer chunk holds one block, so that a small one can't keep it mapped.
@@ -84,7 +84,7 @@ impl Store {
     fn first_block(&mut self, id: ChunkId, holding: Holding, size: usize) -> Block {
         let place = Place::start_of(id);
         if holding.len <= LARGEST_SHARED_CHUNK {
-            self.holes.add(place.plus(size), holding.len - size);
+            self.holes.add(Hole { len: holding.len - size, place: place.plus(size) });
         }
         self.in_use.insert(id, holding);
         self.block_at(place, size)
@@ -107,9 +107,9 @@ impl Store {
         let holding = self.holding(place.chunk);
         holding.blocks -= 1;
         if holding.blocks > 0 {
-            self.holes.add(place, size);
+            self.holes.add(Hole { len: size, place });
         } else if let Some(holding) = self.in_use.remove(&place.chunk) {
-            self.holes.absorb_neighbours(place, size);
+            self.holes.absorb_neighbours(Hole { len: size, place });
             self.idle_bytes += holding.len;
             self.idle.push_back((place.chunk, holding, Instant::now()));
         }
