@@ -16,6 +16,8 @@ use crate::buffer::{Header, Owner};
 use crate::{Error, Result};
 
 const LARGEST_RESERVE: usize = 8 << 20;
+/// Past the cap, a chunk is this fraction of it. Smaller ones would take too many fds on shm.
+const STEPS_PAST_CAP: usize = 64;
 /// Bounds the headers, which outweigh the smallest buffers. A shelf's capacity doubles up to it.
 const LONGEST_SHELF: usize = 1 << 15;
 
@@ -112,6 +114,14 @@ impl Stock {
         }
     }
 
+    fn mapped_bytes(&self) -> usize {
+        self.reserve.mapped_bytes() + self.overflow.mapped_bytes()
+    }
+
+    fn idle_bytes(&self) -> usize {
+        self.reserve.idle_bytes() + self.overflow.idle_bytes()
+    }
+
     /// What is left of the cap. The last buffer may have passed it by its rounding.
     fn room(&self) -> usize {
         self.cap.saturating_sub(self.reserve.cut_bytes() + self.overflow.cut_bytes())
@@ -161,12 +171,12 @@ impl Stock {
 
     /// Cuts a block from a new chunk, which is no longer than `most` unless the block is.
     fn grow(&mut self, tier: Tier, size: usize, most: usize, arena: &dyn Arena) -> Result<Block> {
-        let wanted = self.store(tier).next_chunk_len().min(most).min(self.room());
+        // Holes in other chunks can take the pool past its cap. It then grows by small steps.
+        let unmapped = self.cap.saturating_sub(self.mapped_bytes() - self.idle_bytes());
+        let most = most.min(self.room()).min(unmapped.max(self.cap / STEPS_PAST_CAP));
+        let wanted = self.store(tier).next_chunk_len().min(most);
         let len = (wanted / size * size).max(size).next_multiple_of(PAGE);
-        let room = self.cap.saturating_sub(len);
-        while self.reserve.mapped_bytes() + self.overflow.mapped_bytes() > room
-            && self.unmap_idle_chunk()
-        {}
+        while self.mapped_bytes() > self.cap.saturating_sub(len) && self.unmap_idle_chunk() {}
         let chunk = arena.grow(len)?;
         if chunk.pages.size() < len || !chunk.pages.is_sole_writer {
             return Err(Error::invalid(
