@@ -35,7 +35,7 @@ impl DomainOptions {
         Self { automatic_progress: true, ..self }
     }
 
-    /// Sets the most bytes that the buffer pool may hold.
+    /// Sets the most bytes of pool buffers that may be in use at once.
     pub fn pool_cap(self, pool_cap: usize) -> Self {
         Self { pool_cap, ..self }
     }

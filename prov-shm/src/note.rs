@@ -11,7 +11,8 @@ use rustix::net::{
 };
 use zerocopy::IntoBytes;
 
-/// The version of these notes and of the channel's layout. `Channel` and `Refused` never change.
+/// The version of these notes and of the layouts of a channel and a chunk.
+/// `Channel` and `Refused` never change.
 pub(crate) const VERSION: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ pub(crate) enum Note {
     Refused { version: u64 },
     /// The acceptor does not admit the connector's user.
     Denied,
-    /// The channel has frames or space.
+    /// The channel has frames or space, or a chunk has been retired.
     Bell,
     /// Comes with a memfd of the sender's pool.
     Chunk { id: u64 },

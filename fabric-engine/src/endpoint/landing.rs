@@ -131,12 +131,5 @@ impl Landing {
 
 /// A message that no pool buffer could ever hold is truncated, since waiting for room would be in vain.
 pub(super) fn alloc(pool: &Pool, len: usize) -> Result<Buffer, Error> {
-    match pool.alloc(len) {
-        Err(Error::PoolExhausted { len, cap, .. })
-            if len.checked_next_power_of_two().is_none_or(|size| size > cap) =>
-        {
-            Ok(Buffer::zeroed(0))
-        }
-        allocated => allocated,
-    }
+    if pool.can_ever_hold(len) { pool.alloc(len) } else { Ok(Buffer::zeroed(0)) }
 }

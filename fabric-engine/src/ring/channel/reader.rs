@@ -161,7 +161,7 @@ impl Channel {
 #[inline(always)]
 unsafe fn header_at(line: *const u8) -> FrameHeader {
     // SAFETY: the header follows the mark in that line.
-    let word = |index| unsafe { line.cast::<u64>().add(index).read_volatile() };
+    let word = |index| unsafe { &*line.cast::<AtomicU64>().add(index) }.load(Relaxed);
     FrameHeader([word(1), word(2), word(3)])
 }
 

@@ -1,6 +1,6 @@
 //! Writes a ring.
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use selvedge_core::provider::Span;
@@ -116,7 +116,7 @@ impl Channel {
                 Caching::Bypass => uncached::copy(back, body.add(front.len())),
             }
             for (index, word) in frame.header.0.into_iter().enumerate() {
-                line.cast::<u64>().add(1 + index).write_volatile(word);
+                (*line.cast::<AtomicU64>().add(1 + index)).store(word, Relaxed);
             }
             front.copy_to_raw(body);
             if !frame.prefix.is_empty() {
