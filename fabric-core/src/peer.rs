@@ -113,9 +113,10 @@ pub trait AddressVector: Send + Sync {
 
     /// Forgets an address. That is no death: what the peer has sent, or sends later, arrives as from a stranger.
     ///
-    /// Receives that wait for it fail at once. Operations that are under way go on, but once they have stood still
-    /// for a second they fail as [`Error::PeerGone`](crate::Error::PeerGone). So this also frees the buffers
-    /// that a stopped peer holds up.
+    /// Before this returns, the receives that name it have failed as [`Error::PeerGone`](crate::Error::PeerGone), and so
+    /// have RMA, atomics and messages over [`max_eager`](crate::Limits::max_eager), even if the peer is stopped.
+    /// Shorter messages, and receives from any source that it has matched, go on. Those that hold a buffer fail
+    /// once they have stood still for a second.
     fn remove(&self, peer: PeerId) -> Result<()>;
 
     /// Says that a peer is known to have started. A receive that names it then fails if nothing is at its address,

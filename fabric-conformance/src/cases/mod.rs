@@ -48,6 +48,7 @@ mod forks;
 mod groups;
 mod interruptions;
 mod lifecycle;
+mod losses;
 mod matching;
 mod messages;
 mod peers;
@@ -55,6 +56,7 @@ mod pool;
 mod readiness;
 mod receives;
 mod rma;
+mod servers;
 mod threads;
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
@@ -66,6 +68,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         pool::CASES,
         flow::CASES,
         peers::CASES,
+        losses::CASES,
+        servers::CASES,
         lifecycle::CASES,
         forks::CASES,
         interruptions::CASES,

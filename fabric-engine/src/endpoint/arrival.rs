@@ -146,13 +146,10 @@ impl Endpoint {
             }
             return;
         };
-        let is_pooled = self
-            .receiver
-            .posted
-            .get_mut(place)
-            .is_some_and(|(_, receive)| receive.pooled_cap().is_some());
+        let Some((filter, receive)) = self.receiver.posted.get_mut(place) else { return };
+        let (is_named, is_pooled) = (filter.source.is_some(), receive.pooled_cap().is_some());
         match if is_pooled { None } else { self.land_posted(cx, key, place, envelope) } {
-            Some(landing) => self.start_rndv(cx, key, rts, landing, envelope),
+            Some(landing) => self.start_rndv(cx, key, rts, (landing, is_named), envelope),
             None => self.bind_arrival(cx, place, Origin::Peer(key), envelope, Body::Rts(rts)),
         }
     }

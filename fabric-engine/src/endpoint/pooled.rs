@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, Destination, EndpointType, Error, Filter, Label};
+use selvedge_core::{Buffer, Destination, EndpointType, Error, Filter, Label, PeerId};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
@@ -396,7 +396,9 @@ impl Endpoint {
                         || posted.get_mut(place).is_some_and(|(_, receive)| receive.is_spent()),
                 );
                 match (landing, if is_over { posted.remove(place) } else { None }) {
-                    (Some(landing), _) => self.deliver_unexpected(cx, spot, landing),
+                    (Some(landing), _) => {
+                        self.deliver_unexpected(cx, spot, landing, filter.source.is_some())
+                    }
                     (None, Some((_, receive))) => {
                         self.bind_unexpected(cx, (Some(age), filter, receive), spot)
                     }
@@ -410,18 +412,29 @@ impl Endpoint {
         false
     }
 
-    /// Cancels a bound receive with this context, whose message goes back among the unexpected.
-    pub(super) fn cancel_bound(&mut self, cx: &mut Context, context: u64) -> bool {
+    /// Fails one of the chosen bound receives, whose message goes back among the unexpected. Returns whether there was one.
+    fn fail_bound(
+        &mut self,
+        cx: &mut Context,
+        is_chosen: impl Fn(&Bound) -> bool,
+        error: &Error,
+    ) -> bool {
         let all = &self.receiver.bound;
-        let found = all
-            .table
-            .iter()
-            .find(|(_, bound)| bound.context == context && !all.is_final(&bound.origin));
+        let found =
+            all.table.iter().find(|(_, bound)| is_chosen(bound) && !all.is_final(&bound.origin));
         let Some((key, origin)) = found.map(|(key, bound)| (key, bound.origin.clone())) else {
             return false;
         };
-        self.unbind(cx, &origin, Some((key, Error::Cancelled)));
+        self.unbind(cx, &origin, Some((key, error.clone())));
         true
+    }
+
+    pub(super) fn cancel_bound(&mut self, cx: &mut Context, context: u64) -> bool {
+        self.fail_bound(cx, |bound| bound.context == context, &Error::Cancelled)
+    }
+
+    pub(super) fn fail_bound_from(&mut self, cx: &mut Context, source: PeerId, error: &Error) {
+        while self.fail_bound(cx, |bound| bound.filter.source == Some(source), error) {}
     }
 
     /// Cancels those that still wait for the pool, once there are no peers.

@@ -240,7 +240,7 @@ impl Endpoint {
             Some(landing) => {
                 // It owns nothing now, and saying so spares a check.
                 mem::forget(receive);
-                self.deliver_unexpected(cx, spot, landing);
+                self.deliver_unexpected(cx, spot, landing, false);
             }
             None => self.recv_with_care(cx, transport, filter, receive, spot),
         }
@@ -277,7 +277,9 @@ impl Endpoint {
         let error = loop {
             let Receiver { unexpected, bound, .. } = &mut self.receiver;
             match land_unexpected(cx, (unexpected, bound), &filter, &mut receive, spot) {
-                Some(landing) => self.deliver_unexpected(cx, spot, landing),
+                Some(landing) => {
+                    self.deliver_unexpected(cx, spot, landing, filter.source.is_some())
+                }
                 None => return self.bind_unexpected(cx, (None, filter, receive), spot),
             }
             if receive.is_spent() {

@@ -1,18 +1,19 @@
 //! Keeps an endpoint in step with its address vector.
 //!
-//! Removal forgets an id, and leaves the link alone. What was under way goes on, unless it stands still: a program
-//! also removes a peer to get its buffers back from one that is stopped.
+//! Removal forgets an id, and leaves the link alone. A program also removes a peer to get its buffers back from one
+//! that is stopped. So what waits for that peer's answer ends at once, and the rest goes on unless it stands still.
 
 use std::mem;
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
 use selvedge_core::{Address, Cause, CauseKind, Error, Identity, Incarnation, PeerId};
 
 use super::{Context, Endpoint, Timer};
 use crate::peer::{Removal, Source};
-use crate::proto::{Stage, Work};
+use crate::proto::{Op, Stage, Work};
 use crate::transport::Transport;
-use crate::util::PeerKey;
+use crate::util::{OpKey, PeerKey, RndvKey};
 use crate::wire::Frame;
 
 /// How long a removed peer's operations may stand still.
@@ -79,52 +80,99 @@ impl Endpoint {
     }
 
     /// Its address vector has dropped `address`, which had this id.
-    pub fn handle_removed(&mut self, cx: &mut Context, address: &Address, id: PeerId) {
-        for key in self.peers.with_id(address, Some(id)) {
-            self.peers.unroute(key);
-            let (peer, ops) = (&mut self.peers[key], &self.sender.ops);
+    pub fn handle_removed(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        address: &Address,
+        id: PeerId,
+    ) {
+        let (error, keys) =
+            (Error::peer_gone(address.clone(), REMOVED), self.peers.with_id(address, Some(id)));
+        for key in &keys {
+            self.peers.unroute(*key);
+            (self.peers[*key].id, self.peers[*key].has_headway) = (None, false);
+        }
+        self.receiver.unexpected.forget_sender(address, &self.peers.at(address), id);
+        self.fail_bound_from(cx, id, &error);
+        self.handle_departed(cx, id, &error);
+        for key in keys {
+            let is_short = |op: &Op| op.is_send() && op.len <= cx.shape.max_eager;
+            let (mut ops, mut receives) = self.under_way(key);
+            ops.retain(|op| !is_short(&self.sender.ops[*op]));
+            receives.retain(|receive| self.receiver.rndv.is_named(*receive));
+            self.stop_waiting(cx, transport, key, Removal { ops, receives });
+            let (mut ops, receives) = self.under_way(key);
             // An inject holds no buffer of the program's, so it can wait as long as its peer lives.
-            let held: Vec<_> =
-                peer.all_ops(ops).into_iter().filter(|op| ops[*op].holds_the_program()).collect();
-            let removal = Removal { ops: held, receives: self.receiver.rndv.of(peer).collect() };
-            (peer.id, peer.has_headway) = (None, false);
-            if removal.ops.len() + removal.receives.len() > 0
-                && peer.removal.replace(removal.into()).is_none()
-            {
+            ops.retain(|op| {
+                self.sender.ops[*op].buffer.is_some() && !self.sender.ops[*op].is_copy()
+            });
+            let rest = Removal { ops, receives };
+            if !rest.is_empty() && self.peers[key].removal.replace(rest.into()).is_none() {
                 cx.timers.set(GRACE, self.key, Timer::Removal(key));
             }
         }
-        self.handle_departed(cx, id, &Error::peer_gone(address.clone(), REMOVED));
-        self.receiver.unexpected.forget_sender(address, &self.peers.at(address), id);
     }
 
-    /// Gives up what was under way when a peer was removed, if nothing has moved for a while.
+    fn under_way(&self, key: PeerKey) -> (Vec<OpKey>, Vec<RndvKey>) {
+        (
+            self.peers[key].all_ops(&self.sender.ops),
+            self.receiver.rndv.of(&self.peers[key]).collect(),
+        )
+    }
+
+    /// Gives up what went on when a peer was removed, if nothing has moved for a while.
     pub(super) fn review_removal(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         key: PeerKey,
     ) {
-        let Some(mut removal) = self.peers[key].removal.take() else { return };
-        removal.ops.retain(|op| self.sender.ops.get(*op).is_some());
-        removal.receives.retain(|receive| self.is_receiving(*receive));
-        let peer = &mut self.peers[key];
-        let error = Error::peer_gone(peer.address().clone(), REMOVED);
-        if removal.ops.len() + removal.receives.len() == 0 {
-            return;
-        }
-        // A device that reads an offer does not wait for its peer.
-        if mem::take(&mut peer.has_headway)
-            || removal.receives.iter().any(|receive| self.receiver.rndv.is_pulling(*receive))
-        {
-            peer.removal = Some(removal);
+        let Some(mut rest) = self.peers[key].removal.take() else { return };
+        rest.ops.retain(|op| self.sender.ops.get(*op).is_some());
+        rest.receives.retain(|receive| self.is_receiving(*receive));
+        if mem::take(&mut self.peers[key].has_headway) && !rest.is_empty() {
+            self.peers[key].removal = Some(rest);
             return cx.timers.set(GRACE, self.key, Timer::Removal(key));
         }
-        peer.has_strays = true;
-        if !removal.ops.is_empty() && !self.abort(cx, transport, key, &error) {
-            return self.peers[key].fail(&mut cx.agenda, REMOVED);
+        self.stop_waiting(cx, transport, key, *rest);
+    }
+
+    /// Fails these operations and receives, and tells the peer.
+    fn stop_waiting(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        key: PeerKey,
+        Removal { mut ops, receives }: Removal,
+    ) {
+        let (peer, all) = (&mut self.peers[key], &self.sender.ops);
+        let must_abort =
+            ops.iter().any(|op| all.has_left(*op) && all.stage(*op) != Stage::Settling);
+        if must_abort {
+            // The peer will then answer none.
+            let chosen: FxHashSet<_> = ops.into_iter().collect();
+            ops = peer.all_ops(all);
+            ops.retain(|op| {
+                chosen.contains(op) || all.stage(*op) == Stage::Sent || !all[*op].is_send()
+            });
         }
-        for receive in removal.receives {
+        let is_lent = |op: &OpKey| {
+            all.stage(*op) == Stage::Moving
+                || matches!(&all[*op].work, Work::Send { rndv, .. } if rndv.offer().is_some())
+        };
+        let must_revoke = ops.iter().any(is_lent)
+            || receives.iter().any(|receive| self.receiver.rndv.is_moving(*receive));
+        if must_revoke && !transport.revoke(peer.link()) {
+            return peer.fail(&mut cx.agenda, REMOVED);
+        }
+        if must_abort {
+            peer.tell(&mut cx.agenda, Frame::Abort, Vec::new());
+        }
+        peer.has_strays |= must_abort || !receives.is_empty();
+        let error = Error::peer_gone(peer.address().clone(), REMOVED);
+        ops.into_iter().for_each(|op| self.give_up(cx, op, &error));
+        for receive in receives {
             if let Some(rts) = self.receiver.rndv.rts(receive) {
                 self.peers[key].tell(
                     &mut cx.agenda,
@@ -134,32 +182,6 @@ impl Endpoint {
                 self.end_rndv(cx, receive, Some(error.clone()));
             }
         }
-    }
-
-    /// Ends the operations on a peer, and tells it so. False if only closing its link would free their buffers.
-    fn abort(
-        &mut self,
-        cx: &mut Context,
-        transport: &mut impl Transport,
-        key: PeerKey,
-        error: &Error,
-    ) -> bool {
-        let (peer, ops) = (&mut self.peers[key], &self.sender.ops);
-        let mut all = peer.all_ops(ops);
-        // Injects stay, unless they wait for an answer, which the peer will no longer give.
-        all.retain(|op| ops.stage(*op) == Stage::Sent || ops[*op].holds_the_program());
-        let is_lent = |op: &_| {
-            ops.stage(*op) == Stage::Moving
-                || matches!(&ops[*op].work, Work::Send { rndv, .. } if rndv.offer().is_some())
-        };
-        if all.iter().any(is_lent) && !transport.revoke(peer.link()) {
-            return false;
-        }
-        if all.iter().any(|op| ops.has_left(*op)) {
-            peer.tell(&mut cx.agenda, Frame::Abort, Vec::new());
-        }
-        all.into_iter().for_each(|op| self.give_up(cx, op, error));
-        true
     }
 
     /// The peer has given up all its operations that this side has yet to answer.

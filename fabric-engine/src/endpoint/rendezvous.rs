@@ -35,6 +35,10 @@ struct Matched {
     peer: PeerKey,
     /// With none, `landing` is the receive's, and its entry follows.
     sequel: Option<Sequel>,
+    /// Whether its receive names the sender.
+    is_named: bool,
+    /// Whether a device is writing its buffer.
+    is_moving: bool,
     landing: Landing,
     envelope: Envelope,
     rndv: RndvRecv,
@@ -56,10 +60,18 @@ impl RndvRecvs {
         Some(self.table.get(key)?.rndv.rts())
     }
 
-    /// Whether a device may be writing its buffer.
-    pub fn is_pulling(&self, key: RndvKey) -> bool {
-        let rndv = &self.table[key].rndv;
-        rndv.offer().is_some() && rndv.asked_for().is_none()
+    pub fn is_named(&self, key: RndvKey) -> bool {
+        self.table[key].is_named
+    }
+
+    pub fn is_moving(&self, key: RndvKey) -> bool {
+        self.table[key].is_moving
+    }
+
+    /// Hands a payload that is being fetched to a receive with a buffer of its own.
+    pub fn hand_over(&mut self, key: RndvKey, landing: Landing, is_named: bool) {
+        self.table[key].is_named = is_named;
+        self.redirect(key, Sequel::Receive(landing));
     }
 
     pub fn redirect(&mut self, key: RndvKey, sequel: Sequel) {
@@ -101,11 +113,12 @@ impl Endpoint {
         cx: &mut Context,
         peer: PeerKey,
         rts: Rts,
-        landing: Landing,
+        (landing, is_named): (Landing, bool),
         envelope: Envelope,
     ) {
         let is_empty = envelope.len.min(landing.buffer.len()) == 0;
         let key = self.fetch(cx, (peer, rts, envelope), landing, None);
+        self.receiver.rndv.table[key].is_named = is_named;
         if is_empty {
             self.end_rndv(cx, key, None);
         }
@@ -124,6 +137,8 @@ impl Endpoint {
         let key = table.insert(Matched {
             peer,
             sequel,
+            is_named: false,
+            is_moving: false,
             landing,
             envelope,
             rndv: RndvRecv::new(rts, len),
@@ -146,7 +161,9 @@ impl Endpoint {
     }
 
     fn give_up_offer(&mut self, cx: &mut Context, key: RndvKey) {
-        self.receiver.rndv.table[key].rndv.give_up_offer();
+        let Matched { rndv, is_moving, .. } = &mut self.receiver.rndv.table[key];
+        rndv.give_up_offer();
+        *is_moving = false;
         self.ask_for_chunks(cx, key, Caching::Usual);
     }
 
@@ -174,7 +191,8 @@ impl Endpoint {
         transport: &mut impl Transport,
         key: RndvKey,
     ) -> usize {
-        let Some(Matched { peer, landing, rndv, .. }) = self.receiver.rndv.table.get_mut(key)
+        let Some(Matched { peer, landing, rndv, is_moving, .. }) =
+            self.receiver.rndv.table.get_mut(key)
         else {
             return 0;
         };
@@ -188,6 +206,7 @@ impl Endpoint {
         let job =
             Move { ticket, direction: Direction::Read, far, len, buffer: &mut landing.buffer };
         if left == len && transport.start(link, job) {
+            *is_moving = true;
             return 0;
         }
         self.pull_tail(cx, transport, key, PULL_BURST);
@@ -268,7 +287,8 @@ impl Endpoint {
 
     pub(super) fn end_rndv(&mut self, cx: &mut Context, key: RndvKey, lost: Option<Error>) {
         let RndvRecvs { table, order } = &mut self.receiver.rndv;
-        let Some(Matched { peer: from, sequel, landing, envelope, rndv }) = table.remove(key)
+        let Some(Matched { peer: from, sequel, is_named, landing, envelope, rndv, .. }) =
+            table.remove(key)
         else {
             return;
         };
@@ -300,7 +320,7 @@ impl Endpoint {
             (Some(Sequel::Receive(own)), None)
                 if landing.buffer.len() < envelope.len.min(own.buffer.len()) =>
             {
-                self.start_rndv(cx, from, rts, own, envelope)
+                self.start_rndv(cx, from, rts, (own, is_named), envelope)
             }
             (Some(Sequel::Receive(own)), None) => {
                 peer.ack(&mut cx.agenda, rts.op, None);

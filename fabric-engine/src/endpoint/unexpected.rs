@@ -13,7 +13,7 @@ use selvedge_core::{
 use super::delivery::Envelope;
 use super::landing::Landing;
 use super::receiver::Receiver;
-use super::rendezvous::Sequel;
+
 use super::{Context, Endpoint};
 use crate::matching::{Age, Arrived, Place, UnexpectedQueue};
 use crate::peer::Directory;
@@ -461,7 +461,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub(super) fn deliver_unexpected(&mut self, cx: &mut Context, spot: Spot, landing: Landing) {
+    pub(super) fn deliver_unexpected(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        landing: Landing,
+        is_named: bool,
+    ) {
         let Receiver { unexpected: store, delivery, .. } = &mut self.receiver;
         // A short message owns nothing, and is delivered from where it lies.
         if let Spot::Queued(Place::Head) = spot
@@ -480,12 +486,18 @@ impl Endpoint {
             delivery.conclude(&mut cx.queues, placed, || &self.peers[*key].identity);
             return store.queue.forget_head();
         }
-        self.unstore_and_deliver(cx, spot, landing);
+        self.unstore_and_deliver(cx, spot, landing, is_named);
     }
 
     #[cold]
     #[inline(never)]
-    fn unstore_and_deliver(&mut self, cx: &mut Context, spot: Spot, landing: Landing) {
+    fn unstore_and_deliver(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        landing: Landing,
+        is_named: bool,
+    ) {
         let Some(UnexpectedMsg { envelope, origin, body, .. }) = self.unstore(cx, spot) else {
             return;
         };
@@ -494,10 +506,10 @@ impl Endpoint {
             (Body::Short(bytes), _) => Span::from(bytes).take(envelope.len),
             (Body::Long(bytes), _) => bytes.into(),
             (Body::Rts(rts), Origin::Peer(key)) => {
-                return self.start_rndv(cx, *key, *rts, landing, envelope);
+                return self.start_rndv(cx, *key, *rts, (landing, is_named), envelope);
             }
             (Body::Fetching(fetch), _) => {
-                return self.receiver.rndv.redirect(*fetch, Sequel::Receive(landing));
+                return self.receiver.rndv.hand_over(*fetch, landing, is_named);
             }
             (Body::Lost(error), _) => {
                 cold_path();

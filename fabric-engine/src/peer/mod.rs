@@ -70,6 +70,12 @@ pub(crate) struct Removal {
     pub receives: Vec<RndvKey>,
 }
 
+impl Removal {
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty() && self.receives.is_empty()
+    }
+}
+
 pub(crate) type PeerPtr = SlotPtr<Peer>;
 
 /// One incarnation of the endpoint at an address.

@@ -75,11 +75,6 @@ impl Op {
         matches!(self.work, Work::Send { is_copy: true, .. })
     }
 
-    /// Whether it holds up anything of the program's: a buffer, or the answer to an RMA or an atomic.
-    pub fn holds_the_program(&self) -> bool {
-        !self.is_send() || self.buffer.is_some() && !self.is_copy()
-    }
-
     /// The program's buffer. The engine's own copy is plain heap memory, which is safe to free under the lock.
     pub fn take_own_buffer(&mut self) -> Option<Buffer> {
         self.buffer.take().filter(|_| !self.is_copy())

@@ -86,7 +86,9 @@ impl<T: Transport> Worker<T> {
         let vector = &mut self.router.cx.vectors[key];
         if vector.departure(id).is_none() {
             let address = vector.remove(id)?.address;
-            self.router.each_user(key, |endpoint, cx| endpoint.handle_removed(cx, &address, id));
+            self.router.each_user(key, |endpoint, cx| {
+                endpoint.handle_removed(cx, &mut self.transport, &address, id)
+            });
         }
         Ok(())
     }

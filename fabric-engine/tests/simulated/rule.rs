@@ -12,6 +12,7 @@ use crate::node::bytes;
 use crate::unsteady::{Medium, Network};
 
 const SITES: usize = 3;
+const POOL: usize = 1 << 20;
 const LONGEST: usize = 3000;
 /// Marks a receive's context. A send's is its number.
 const RECEIVE: u64 = 1 << 40;
@@ -93,7 +94,7 @@ impl World {
     }
 
     fn start(&mut self, site: usize, kind: EndpointType) {
-        let (host, domain) = self.network.host(&DomainOptions::new());
+        let (host, domain) = self.network.host(&DomainOptions::new().pool_cap(POOL));
         let queue = domain.completion_queue(usize::MAX).unwrap();
         let options = EndpointOptions::new(&queue)
             .address(address(site))
