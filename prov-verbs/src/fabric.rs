@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
-use selvedge_core::{Address, Error, Result};
+use selvedge_core::{Address, Cause, CauseKind, Error, Result};
 use selvedge_engine::PortId;
 use selvedge_engine::poller::Key;
 use selvedge_engine::poller::Poller;
@@ -18,11 +18,19 @@ use crate::memory::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
 
-const PORT_DOWN: &str = "the port here went down";
+const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
+/// A kernel refuses alike when its listener has just closed, is on another of its addresses, or has a full backlog.
+pub(crate) const REFUSED: Cause =
+    Cause::fixed(CauseKind::Absent, "nothing listens there, or too many peers wait for it");
 
 /// How long a halted pair is given to drain. Cards take microseconds.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
 const POLL_BATCH: usize = 16;
+
+/// A fault on this side, as the cause of a link's end.
+pub(crate) fn local(error: Error) -> Cause {
+    Cause::new(CauseKind::Other, error)
+}
 
 /// Whose connection id an event is for.
 #[derive(Clone, Copy)]
@@ -61,7 +69,7 @@ pub(crate) struct Fabric {
     service: Service,
     poller: Poller,
     is_notifying: bool,
-    upsets: Vec<(Option<u32>, &'static str)>,
+    upsets: Vec<(Option<u32>, Cause)>,
     drained: FxHashSet<u32>,
     /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
     reports_draining: Option<bool>,
@@ -179,7 +187,7 @@ impl Fabric {
     }
 
     /// Clears the queue's fd, and returns what has broken: one queue pair, or with `None`, all.
-    pub fn take_upsets(&mut self) -> Vec<(Option<u32>, &'static str)> {
+    pub fn take_upsets(&mut self) -> Vec<(Option<u32>, Cause)> {
         self.is_notifying &= !self.completions.take_notices();
         self.collect_upsets();
         std::mem::take(&mut self.upsets)
@@ -187,21 +195,21 @@ impl Fabric {
 
     /// The cause of a failed request, which can come before the event that says that the port is down.
     #[cold]
-    pub fn blame(&self, failure: &'static str) -> &'static str {
+    pub fn blame(&self, failed: &WorkCompletion) -> Cause {
         let port = self.active.device.port(self.active.port.number);
-        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failure }
+        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failed.cause() }
     }
 
     fn collect_upsets(&mut self) {
         while let Some(upset) = self.active.device.next_upset() {
             match upset {
-                Upset::Device(cause) => self.upsets.push((None, cause)),
+                Upset::Device(cause) => self.upsets.push((None, cause.into())),
                 Upset::PortDown(port) if port == self.active.port.number => {
                     self.upsets.push((None, PORT_DOWN))
                 }
                 Upset::PortDown(_) => {}
                 Upset::QueuePair(number) => {
-                    self.upsets.push((Some(number), "its queue pair failed"))
+                    self.upsets.push((Some(number), "its queue pair failed".into()))
                 }
                 Upset::Drained(number) => {
                     self.drained.insert(number);

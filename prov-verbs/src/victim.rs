@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use selvedge_core::{
-    Address, Completion, CompletionLevel, CompletionQueue, DomainOptions, Endpoint,
+    Address, Cause, Completion, CompletionLevel, CompletionQueue, DomainOptions, Endpoint,
     EndpointOptions, EndpointType, Error, Message, Provider, Receive,
 };
 
@@ -71,7 +71,7 @@ impl Victim {
     }
 
     /// Waits for both to end, checks that the good peer is still served, and says why the bad one is gone.
-    pub fn cause(&self) -> String {
+    pub fn cause(&self) -> Cause {
         let mut ended = self.next_two();
         assert!(ended.iter_mut().all(|entry| entry.take_buffer().is_some()));
 
@@ -88,7 +88,7 @@ impl Victim {
         }
 
         let cause = ended.iter().find_map(|entry| match entry.error()? {
-            Error::PeerGone { cause, .. } => Some(cause.to_string()),
+            Error::PeerGone { cause, .. } => Some(cause.clone()),
             _ => None,
         });
         cause.expect("no operation failed")

@@ -1,27 +1,19 @@
 //! Sets links up through the connection manager.
 
 use selvedge_core::{Error, Result};
-use selvedge_engine::{LinkId, PortId, Sink, Transport};
+use selvedge_engine::{Cause, LinkId, PortId, Sink, Transport};
 
+use super::greeting::{Greeting, REFUSAL, read_refusal};
 use super::link::Link;
 use super::{Duty, PACKET, RcTransport};
-use crate::fabric::Label;
+use crate::fabric::{Label, local};
 use crate::memory::Inbox;
 use crate::sys::{CmEvent, CmId, QueuePair};
 
-/// A connection's private data is this, then the sender's window and its depth of RDMA reads.
-const GREETING: [u8; 4] = *b"slv1";
 /// The first few links get a wide window; a crowd gets a narrow one each.
 const WIDE_LINKS: usize = 8;
 const WIDE_WINDOW: usize = 64;
 const NARROW_WINDOW: usize = 8;
-
-fn read_greeting(data: &[u8]) -> Result<(usize, u8)> {
-    match data.split_first_chunk() {
-        Some((&GREETING, &[window @ 1..=u8::MAX, reads, ..])) => Ok((window.into(), reads)),
-        _ => Err(Error::invalid("it does not speak version 1 of the verbs provider's protocol")),
-    }
-}
 
 impl RcTransport {
     fn reads(&self) -> u8 {
@@ -29,11 +21,11 @@ impl RcTransport {
     }
 
     fn greeting(&self, index: usize) -> Vec<u8> {
-        [&GREETING[..], &[self.links[index].window as u8, self.reads()]].concat()
+        Greeting { window: self.links[index].window as u8, reads: self.reads() }.to_bytes()
     }
 
-    /// Makes a link's queue pair, and posts the receives that its peer will be promised.
-    pub(super) fn add_link(&mut self, id: CmId) -> Result<usize> {
+    /// Makes a link's queue pair, and posts the receives that its peer will be promised. Returns the window too.
+    pub(super) fn provision(&mut self) -> Result<(QueuePair, usize)> {
         let window = if self.links.len() < WIDE_LINKS { WIDE_WINDOW } else { NARROW_WINDOW };
         let promised = self.promised + Link::receives_for(window);
         // With the slack on top, every credit has a posted receive even while spent ones wait.
@@ -46,73 +38,67 @@ impl RcTransport {
         }
         self.inbox.grow_to(needed, PACKET, &self.fabric.packets)?;
         self.refill()?;
-        let pair = QueuePair::reliable(&self.fabric.completions, &self.receives, window)?;
+        Ok((QueuePair::reliable(&self.fabric.completions, &self.receives, window)?, window))
+    }
+
+    pub(super) fn add_link(&mut self, id: CmId, (pair, window): (QueuePair, usize)) -> usize {
         self.duties.insert(pair.number, (self.links.vacant_key(), Duty::Frames));
-        self.promised = promised;
-        Ok(self.links.insert(Link::new(id, pair, window)))
+        self.promised += Link::receives_for(window);
+        self.links.insert(Link::new(id, pair, window))
     }
 
     pub(super) fn on_cm_event(&mut self, label: Label, event: CmEvent, sink: &mut impl Sink) {
         match (label, event) {
             (Label::Door(door), CmEvent::Request { id, data }) => match self.accept(id, &data) {
                 Ok(index) => sink.accepted(LinkId(index), PortId(door)),
-                Err(error) => tracing::warn!(%error, "turned a peer away"),
+                Err(cause) => tracing::warn!(%cause, "turned a peer away"),
             },
-            (Label::Link(index), CmEvent::Ended(cause)) => self.fail(index, cause),
             (Label::Link(index), event) => {
-                if let Err(error) = self.advance(index, event, sink) {
-                    self.fail(index, error);
+                if let Err(cause) = self.advance(index, event, sink) {
+                    self.fail(index, cause);
                 }
             }
             (Label::Door(_), _) => {}
         }
     }
 
-    pub(super) fn accept(&mut self, mut id: CmId, data: &[u8]) -> Result<usize> {
-        let (credit, reads) = read_greeting(data)?;
+    pub(super) fn accept(&mut self, mut id: CmId, data: &[u8]) -> Result<usize, Cause> {
+        let (Greeting { window, reads }, provisions) = Greeting::read(data)
+            .and_then(|theirs| Ok((theirs, self.provision().map_err(local)?)))
+            .inspect_err(|_| drop(id.reject(REFUSAL)))?;
         id.relabel(Label::Link(self.links.vacant_key()).into());
-        let index = self.add_link(id)?;
+        let index = self.add_link(id, provisions);
         let (link, greeting) = (&self.links[index], self.greeting(index));
         let accepted = link
             .pair
             .connect(&link.id, None)
             .and_then(|()| link.id.accept(link.pair.number, reads.min(self.reads()), &greeting));
-        self.links[index].credit = credit;
-        accepted.map(|()| index).inspect_err(|_| self.close(LinkId(index)))
+        self.links[index].credit = window.into();
+        accepted.map(|()| index).map_err(local).inspect_err(|_| self.close(LinkId(index)))
     }
 
-    fn advance(&mut self, index: usize, event: CmEvent, sink: &mut impl Sink) -> Result<()> {
+    fn advance(&mut self, index: usize, event: CmEvent, sink: &mut impl Sink) -> Result<(), Cause> {
         let link = &self.links[index];
         match event {
-            CmEvent::AddressResolved => link.id.resolve_route(),
-            CmEvent::RouteResolved => {
-                link.id.connect(link.pair.number, self.reads(), &self.greeting(index))
-            }
+            CmEvent::AddressResolved => link.id.resolve_route().map_err(local),
+            CmEvent::RouteResolved => link
+                .id
+                .connect(link.pair.number, self.reads(), &self.greeting(index))
+                .map_err(local),
             CmEvent::Response { data } => {
-                let (credit, _) = read_greeting(&data)?;
-                link.pair.connect(&link.id, None)?;
-                link.id.establish()?;
-                self.links[index].credit = credit;
+                let Greeting { window, .. } = Greeting::read(&data)?;
+                link.pair
+                    .connect(&link.id, None)
+                    .and_then(|()| link.id.establish())
+                    .map_err(local)?;
+                self.links[index].credit = window.into();
                 self.touch(index);
                 sink.writable(LinkId(index));
                 Ok(())
             }
+            CmEvent::Refused { data } => Err(read_refusal(&data)),
+            CmEvent::Ended(cause) => Err(cause),
             _ => Ok(()),
-        }
-    }
-}
-
-#[test]
-fn only_a_whole_greeting_with_a_window_is_taken() {
-    // The connection manager pads private data with zeroes.
-    let valid = *b"slv1\x08\x10\0\0";
-    for (at, byte) in (0..valid.len()).flat_map(|at| (0..=u8::MAX).map(move |byte| (at, byte))) {
-        let mut data = valid;
-        data[at] = byte;
-        for len in 0..=data.len() {
-            let is_valid = len >= 6 && data.starts_with(b"slv1") && data[4] > 0;
-            let read = read_greeting(&data[..len]).ok();
-            assert_eq!(read, is_valid.then_some((data[4].into(), data[5])));
         }
     }
 }

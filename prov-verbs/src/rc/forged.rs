@@ -1,8 +1,10 @@
 //! Sends that no honest peer makes. These tests need a device.
 
+use selvedge_engine::CauseKind;
+
 use super::*;
 use crate::Verbs;
-use crate::sys::{Action, CmEvent, Request};
+use crate::sys::{Action, CmEvent, CmId, Request};
 use crate::victim::{Victim, eventually, garbage, port, rounds};
 
 struct Forger {
@@ -28,13 +30,19 @@ impl Forger {
         });
     }
 
-    /// Has the victim connect, sends each immediate word with its bytes, and hangs up.
-    fn misbehave(&mut self, victim: &Victim, sends: &[(u32, Vec<u8>)]) -> String {
+    /// Has the victim dial, and returns its request with the private data.
+    fn await_request(&mut self, victim: &Victim) -> (CmId, Vec<u8>) {
         victim.engage(&self.address);
-        let index = eventually(|| match self.transport.fabric.channel.next_event()? {
-            (_, CmEvent::Request { id, data }) => Some(self.transport.accept(id, &data).unwrap()),
+        eventually(|| match self.transport.fabric.channel.next_event()? {
+            (_, CmEvent::Request { id, data }) => Some((id, data)),
             _ => None,
-        });
+        })
+    }
+
+    /// Has the victim connect, sends each immediate word with its bytes, and hangs up.
+    fn misbehave(&mut self, victim: &Victim, sends: &[(u32, Vec<u8>)]) -> Cause {
+        let (id, data) = self.await_request(victim);
+        let index = self.transport.accept(id, &data).unwrap();
         self.await_completion(index, true);
 
         let own = &mut self.transport;
@@ -57,8 +65,20 @@ fn an_unknown_kind_and_a_short_frame_or_note_are_named() {
     let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
     for (kind, len) in [(4, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0)] {
         let cause = forger.misbehave(&victim, &[(kind, vec![6; len])]);
-        assert_eq!(cause, "it was cut off, having sent a malformed packet", "kind {kind}");
+        assert_eq!(cause, cut_off("a malformed packet"), "kind {kind}");
     }
+}
+
+#[test]
+fn a_listener_that_refuses_says_why() {
+    let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
+    forger.await_request(&victim).0.reject(b"slv9").unwrap();
+    assert_eq!(victim.cause().kind(), CauseKind::Incompatible);
+
+    forger.transport.promised = forger.transport.receives.capacity;
+    let (id, data) = forger.await_request(&victim);
+    forger.transport.accept(id, &data).unwrap_err();
+    assert_eq!(victim.cause().kind(), CauseKind::Rejected);
 }
 
 #[test]

@@ -153,7 +153,7 @@ impl Link {
         immediate: u32,
         bytes: Span<'a>,
     ) -> Result<Message<'a>, &'static str> {
-        const MALFORMED: &str = "it was cut off, having sent a malformed packet";
+        const MALFORMED: &str = "a malformed packet";
         let kind = [Kind::Credit, Kind::Frame, Kind::OpenRdma, Kind::RdmaOpened]
             .get(immediate as u8 as usize)
             .ok_or(MALFORMED)?;

@@ -7,6 +7,7 @@
 mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
+mod greeting;
 mod link;
 mod rdma;
 
@@ -18,12 +19,13 @@ use link::{Link, Message, Note};
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
+use selvedge_engine::cause::cut_off;
 use selvedge_engine::{
     Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
 };
 use slab::Slab;
 
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, local};
 use crate::memory::Inbox;
 use crate::ports::ActivePort;
 use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
@@ -73,8 +75,8 @@ impl RcTransport {
         }
     }
 
-    fn fail(&mut self, index: usize, cause: impl ToString) {
-        self.dying.push((index, cause.to_string().into()));
+    fn fail(&mut self, index: usize, cause: Cause) {
+        self.dying.push((index, cause));
     }
 
     fn refill(&mut self) -> Result<()> {
@@ -100,8 +102,7 @@ impl RcTransport {
         if self.inbox.is_due()
             && let Err(error) = self.refill()
         {
-            self.dying
-                .extend(self.links.iter().map(|(index, _)| (index, error.to_string().into())));
+            self.dying.extend(self.links.iter().map(|(index, _)| (index, local(error.clone()))));
         }
     }
 
@@ -109,15 +110,15 @@ impl RcTransport {
         let received = self.inbox.spend(&done).then(|| self.inbox.bytes(&done));
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
         let link = &mut self.links[index];
-        let outcome = match (duty, done.failure(), received) {
+        let outcome = match (duty, done.has_failed(), received) {
             (Duty::Rdma, _, None) => return self.on_rdma_done(index, done, sink),
-            (Duty::Rdma, _, Some(_)) => Err("it sent on a queue pair that is for RDMA"),
-            (_, Some(cause), _) => Err(cause),
-            (_, None, None) => {
+            (Duty::Rdma, _, Some(_)) => Err("a message on a queue pair that is for RDMA"),
+            (_, true, _) => return self.fail(index, self.fabric.blame(&done)),
+            (_, false, None) => {
                 sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
                 Ok(None)
             }
-            (_, None, Some(bytes)) => {
+            (_, false, Some(bytes)) => {
                 link.on_received(done.immediate(), bytes).map(|message| match message {
                     Message::Frame(header, payload) => {
                         sink.frame(LinkId(index), header, payload);
@@ -137,7 +138,7 @@ impl RcTransport {
             Ok(Some(Note::OpenRdma(number))) => self.open_target(index, number),
             Ok(Some(Note::RdmaOpened(number))) => self.on_rdma_opened(index, number, sink),
             Ok(None) => {}
-            Err(cause) => self.fail(index, cause),
+            Err(violation) => self.fail(index, cut_off(violation)),
         }
     }
 
@@ -180,7 +181,7 @@ impl Transport for RcTransport {
 
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let id = self.fabric.seek(self.links.vacant_key(), self.fabric.parse(address)?)?;
-        self.add_link(id).map(LinkId)
+        self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
@@ -202,8 +203,9 @@ impl Transport for RcTransport {
             frame.prefix.into(),
             frame.body,
         ]);
-        let staged =
-            packet.map(|packet| link.stage_frame(packet)).map_err(|error| self.fail(index, error));
+        let staged = packet
+            .map(|packet| link.stage_frame(packet))
+            .map_err(|error| self.fail(index, local(error)));
         self.touch(index);
         staged.is_ok()
     }
@@ -216,7 +218,7 @@ impl Transport for RcTransport {
                 .post(&mut self.fabric.packets)
                 .and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
             {
-                self.fail(index, error);
+                self.fail(index, local(error));
             }
         }
     }
@@ -239,7 +241,7 @@ impl Transport for RcTransport {
                 .links
                 .iter()
                 .filter(|(_, link)| pair.is_none_or(|number| number == link.pair.number));
-            self.dying.extend(hit.map(|(index, _)| (index, cause.into())));
+            self.dying.extend(hit.map(|(index, _)| (index, cause.clone())));
         }
         while let Some((label, event)) = self.fabric.channel.next_event() {
             self.on_cm_event(label.into(), event, sink);

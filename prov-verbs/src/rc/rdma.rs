@@ -218,8 +218,8 @@ impl RcTransport {
         done: WorkCompletion,
         sink: &mut impl Sink,
     ) {
-        if let Some(cause) = done.failure() {
-            tracing::debug!(cause, "RDMA failed; repeating it in frames");
+        if done.has_failed() {
+            tracing::debug!(cause = %done.cause(), "RDMA failed; repeating it in frames");
             sink.retried(selvedge_engine::LinkId(index));
             return self.abandon_rdma(index, sink);
         }

@@ -5,9 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
-use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Uninherited};
-
+use selvedge_core::{Cause, CauseKind, Result};
+use selvedge_engine::cause::{ABSENT, ENDED};
 use socket2::SockAddr;
 
 use super::abi::*;
@@ -16,6 +16,10 @@ use super::library::{Functions, done, functions, made};
 use super::pair::RETRIES;
 
 const RESOLVE_MILLISECONDS: i32 = 4000;
+/// How a listener's refusal shows, for a connection and for a lookup: `IB_CM_REJ_CONSUMER_DEFINED`
+/// and `IB_SIDR_REJECT`, which only the kernel's headers declare.
+const CONNECTION_REFUSED: i32 = 28;
+const LOOKUP_REFUSED: i32 = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Service {
@@ -41,7 +45,11 @@ pub(crate) enum CmEvent {
         path: AhAttr,
         queue_pair: u32,
     },
-    Ended(&'static str),
+    /// Something listens there, and said no. `data` is from [`CmId::reject`], or else zeroes.
+    Refused {
+        data: Vec<u8>,
+    },
+    Ended(Cause),
     Other,
 }
 
@@ -109,6 +117,7 @@ impl CmChannel {
                 false => slice::from_raw_parts(event.private_data, event.private_data_len.into())
                     .to_vec(),
             };
+            let ended = |kind, text| CmEvent::Ended(Cause::fixed(kind, text));
             let translated = match event.event {
                 RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
                 RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
@@ -121,17 +130,25 @@ impl CmChannel {
                     CmEvent::Established { path: event.ah_attr, queue_pair: event.qp_num }
                 }
                 RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => {
-                    CmEvent::Ended("no RDMA route leads there from this domain")
+                    ended(CauseKind::Unreachable, "no RDMA route leads there from this domain")
                 }
                 RDMA_CM_EVENT_UNREACHABLE if event.status == -libc::ETIMEDOUT => {
-                    CmEvent::Ended("it did not answer")
+                    ended(CauseKind::Unreachable, "it did not answer")
                 }
-                RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_REJECTED => {
-                    CmEvent::Ended("nothing listens there, or it can take no more peers")
+                RDMA_CM_EVENT_REJECTED if event.status == CONNECTION_REFUSED => {
+                    CmEvent::Refused { data: data() }
                 }
-                RDMA_CM_EVENT_CONNECT_ERROR => CmEvent::Ended("the connection could not be set up"),
-                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended("it closed or its process ended"),
-                RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended("the device here was removed"),
+                RDMA_CM_EVENT_UNREACHABLE if event.status == LOOKUP_REFUSED => {
+                    CmEvent::Refused { data: data() }
+                }
+                RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_REJECTED => CmEvent::Ended(ABSENT),
+                RDMA_CM_EVENT_CONNECT_ERROR => {
+                    ended(CauseKind::Other, "the connection could not be set up")
+                }
+                RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ENDED),
+                RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                    ended(CauseKind::Other, "the device here was removed")
+                }
                 _ => CmEvent::Other,
             };
             let label = (*event.id).context.addr();
@@ -235,6 +252,10 @@ impl CmId {
 
     pub fn accept(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
         call!(self.rdma_accept(&mut Self::parameters(queue_pair, reads, data))).os("accept a peer")
+    }
+
+    pub fn reject(&self, data: &[u8]) -> Result<()> {
+        call!(self.rdma_reject(data.as_ptr(), data.len() as u8)).os("turn a peer away")
     }
 
     pub fn establish(&self) -> Result<()> {

@@ -75,6 +75,7 @@ functions! {
         rdma_resolve_route(*mut Id, c_int) -> c_int;
         rdma_connect(*mut Id, *mut ConnParam) -> c_int;
         rdma_accept(*mut Id, *mut ConnParam) -> c_int;
+        rdma_reject(*mut Id, *const u8, u8) -> c_int;
         rdma_establish(*mut Id) -> c_int;
         rdma_init_qp_attr(*mut Id, *mut QpAttr, *mut c_int) -> c_int;
         rdma_get_cm_event(*mut EventChannel, *mut *mut IdEvent) -> c_int;

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 
-use selvedge_core::Result;
 use selvedge_core::provider::OsContext;
+use selvedge_core::{Cause, CauseKind, Result};
 
 use super::Device;
 use super::abi::*;
@@ -41,14 +41,21 @@ const STATUSES: [&str; IBV_WC_TM_RNDV_INCOMPLETE as usize + 1] = [
 ];
 
 impl WorkCompletion {
-    /// What went wrong, in plain words.
-    pub fn failure(&self) -> Option<&'static str> {
-        (self.status != 0).then(|| {
-            STATUSES
-                .get(self.status as usize)
-                .copied()
-                .unwrap_or("the device reported an unknown status")
-        })
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.status != 0
+    }
+
+    /// What went wrong with one that has failed.
+    #[cold]
+    pub fn cause(&self) -> Cause {
+        let kind = match self.status {
+            IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => CauseKind::Unreachable,
+            IBV_WC_BAD_RESP_ERR | IBV_WC_RNR_RETRY_EXC_ERR => CauseKind::Faulty,
+            _ => CauseKind::Other,
+        };
+        let text = STATUSES.get(self.status as usize);
+        Cause::fixed(kind, text.unwrap_or(&"the device reported an unknown status"))
     }
 
     pub fn immediate(&self) -> u32 {

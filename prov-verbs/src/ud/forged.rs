@@ -72,11 +72,11 @@ fn another_version_and_a_short_frame_are_named() {
     let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
     let (route, lead) = forger.meet(&victim);
     forger.send(route, Lead { version: VERSION + 1, ..lead }.as_bytes(), &[]);
-    assert_eq!(victim.cause(), "it speaks verbs-ud version 2, not 1");
+    assert_eq!(victim.cause(), other_version("verbs-ud", VERSION + 1, VERSION));
 
     let (route, lead) = forger.meet(&victim);
     forger.send(route, lead.as_bytes(), &[6; FrameHeader::LEN - 1]);
-    assert_eq!(victim.cause(), "it was cut off, having sent a malformed packet");
+    assert_eq!(victim.cause(), cut_off("a malformed packet"));
 }
 
 #[test]

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use selvedge_core::Result;
 use selvedge_engine::reliable::Header;
-use selvedge_engine::{Cause, LinkId, PortId, Sink};
+use selvedge_engine::{Cause, CauseKind, LinkId, PortId, Sink};
 
 use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, VERSION, Way};
+use crate::fabric::{REFUSED, local};
 use crate::sys::{AddressHandle, AhAttr, CmEvent, WorkCompletion};
 
 const LOOKUPS: u32 = 15;
@@ -69,10 +70,11 @@ impl UdTransport {
                     self.touch(index);
                 })
             }
-            CmEvent::Ended(cause) => return Err(cause.into()),
+            CmEvent::Refused { .. } => return Err(REFUSED),
+            CmEvent::Ended(cause) => return Err(cause),
             _ => Ok(()),
         };
-        stepped.map_err(|error| error.to_string().into())
+        stepped.map_err(local)
     }
 
     pub(super) fn on_timer(
@@ -85,17 +87,23 @@ impl UdTransport {
         match &mut link.way {
             Way::Known(_) => {
                 let repeats = link.session.on_timer(now, || sink.is_awaited(LinkId(index)));
-                let repeats =
-                    repeats.map_err(|_| format!("it was silent for {:?}", self.patience))?;
+                let repeats = repeats.map_err(|_| {
+                    Cause::new(
+                        CauseKind::Unreachable,
+                        format_args!("it was silent for {:?}", self.patience),
+                    )
+                })?;
                 (0..repeats).for_each(|_| sink.retried(LinkId(index)));
                 self.touch(index);
             }
-            Way::Seeking { lookups: LOOKUPS, .. } => return Err("it did not answer".into()),
+            Way::Seeking { lookups: LOOKUPS, .. } => {
+                return Err(Cause::fixed(CauseKind::Unreachable, "it did not answer"));
+            }
             Way::Seeking { id, to, again, lookups } => {
                 if *again <= now {
                     sink.retried(LinkId(index));
                     *id = None;
-                    *id = Some(self.fabric.seek(index, *to).map_err(|error| error.to_string())?);
+                    *id = Some(self.fabric.seek(index, *to).map_err(local)?);
                     (*again, *lookups) = (now + LOOKUP_AGAIN * (1 + *lookups / 2), *lookups + 1);
                 }
                 let again = *again;

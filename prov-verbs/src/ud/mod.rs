@@ -17,14 +17,14 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{Address, EndpointType, Error, Result};
-use selvedge_engine::cause::ENDED;
+use selvedge_engine::cause::{ENDED, cut_off, other_version};
 use selvedge_engine::reliable::{Header, Session};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::fabric::{Fabric, Label};
+use crate::fabric::{Fabric, Label, local};
 use crate::memory::{Inbox, Packet};
 use crate::ports::ActivePort;
 use crate::sys::{
@@ -100,7 +100,7 @@ pub(crate) struct UdTransport {
     shape: Shape,
     patience: Duration,
     /// Why the queue pair has stopped for good, if it has.
-    broken: Option<String>,
+    broken: Option<Cause>,
 }
 
 impl UdTransport {
@@ -206,24 +206,24 @@ impl UdTransport {
         // SAFETY: the packets stay in `sends` until their batch completes; they and the handles outlive the pair.
         let posted = unsafe { self.pair.post(batch.map(request), count) };
         self.posted = self.sends.len();
-        posted.unwrap_or_else(|error| self.break_down(&error.to_string()));
+        posted.unwrap_or_else(|error| self.break_down(local(error)));
     }
 
-    fn break_down(&mut self, cause: &str) {
-        self.broken.get_or_insert_with(|| cause.to_owned());
+    fn break_down(&mut self, cause: Cause) {
+        self.broken.get_or_insert_with(|| cause.clone());
         self.fail_all(cause);
     }
 
-    fn fail_all(&mut self, cause: &str) {
-        self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.to_owned().into())));
+    fn fail_all(&mut self, cause: Cause) {
+        self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.clone())));
     }
 
     fn handle_polled(&mut self, sink: &mut impl Sink) {
         let mut now = None;
         for next in 0..self.fabric.polled.len() {
             let done = self.fabric.polled[next];
-            if let Some(cause) = done.failure() {
-                self.break_down(self.fabric.blame(cause));
+            if done.has_failed() {
+                self.break_down(self.fabric.blame(&done));
             } else if self.inbox.spend(&done) {
                 self.on_received(done, *now.get_or_insert_with(Instant::now), sink);
             } else {
@@ -232,7 +232,7 @@ impl UdTransport {
         }
         self.fabric.polled.clear();
         if self.inbox.is_due() {
-            self.refill().unwrap_or_else(|error| self.break_down(&error.to_string()));
+            self.refill().unwrap_or_else(|error| self.break_down(local(error)));
         }
     }
 
@@ -253,8 +253,7 @@ impl UdTransport {
         };
         let index = match self.names.get(&lead.name.get()) {
             Some(&index) if lead.version != VERSION => {
-                let cause = format!("it speaks verbs-ud version {}, not {VERSION}", lead.version);
-                return self.dying.push((index, cause.into()));
+                return self.dying.push((index, other_version("verbs-ud", lead.version, VERSION)));
             }
             Some(&index) => index,
             None => {
@@ -268,9 +267,7 @@ impl UdTransport {
         link.door = 0;
         let deliver = |frame: Span<'_>| match FrameHeader::split_off(frame) {
             Some((header, rest)) => sink.frame(LinkId(index), header, rest),
-            None => {
-                self.dying.push((index, "it was cut off, having sent a malformed packet".into()))
-            }
+            None => self.dying.push((index, cut_off("a malformed packet"))),
         };
         if let settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
             sink.settled(LinkId(index), settled);
