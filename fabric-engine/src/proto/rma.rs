@@ -1,7 +1,8 @@
 //! Reads and writes of a peer's region.
 //!
 //! A device may move the bytes by itself. Whatever it declines or fails to move goes in frames. The
-//! target then checks it, and so can name the fault, which a device's error does not.
+//! target then checks it, and so can name the fault, which a device's error does not. But a write that
+//! may have landed is never repeated.
 
 use selvedge_core::provider::Span;
 use selvedge_core::{Access, AccessFault, Memory};

@@ -89,6 +89,9 @@ pub trait Sink: sealed::Engine {
     /// A [`Move`] is over. If it failed, the engine moves the bytes in frames.
     fn moved(&mut self, ticket: Ticket, succeeded: bool);
 
+    /// A [`Move`] failed, and may have been carried out all the same. A write is then not repeated.
+    fn moved_in_doubt(&mut self, ticket: Ticket, cause: Cause);
+
     /// Whether the link's peer is worth probing: an operation waits on it, or it has yet to greet,
     /// or to hang up after a refusal.
     fn is_awaited(&mut self, link: LinkId) -> bool;

@@ -190,6 +190,13 @@ impl Sink for Router {
         }
     }
 
+    fn moved_in_doubt(&mut self, ticket: Ticket, cause: Cause) {
+        match (self.endpoints.get_mut(ticket.0), ticket.1) {
+            (Some(endpoint), Subject::Op(key)) => endpoint.handle_doubt(&mut self.cx, key, cause),
+            _ => self.moved(ticket, false),
+        }
+    }
+
     fn is_awaited(&mut self, link: LinkId) -> bool {
         match self.owner(link) {
             Some((endpoint, _, peer)) => endpoint.awaits(peer),

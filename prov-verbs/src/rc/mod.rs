@@ -8,6 +8,7 @@ mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
 mod greeting;
+mod jobs;
 mod link;
 mod rdma;
 

@@ -1,37 +1,29 @@
 //! Native reads and writes, on queue pairs of their own.
 //!
-//! The side that has work opens a pair to its peer. Any error ends that pair and fails its jobs,
-//! which the engine then repeats in frames: that names the exact fault, and spares the innocent
-//! jobs. The next job opens a new pair.
+//! The side that has work opens a pair to its peer. Any error ends that pair and fails its jobs.
+//! The engine repeats in frames those that can't land twice: that names the exact fault, and spares
+//! the innocent jobs. The next job opens a new pair.
 
-use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use selvedge_core::{Access, Buffer, Memory, Result, Token};
-use selvedge_engine::{Direction, Far, Move, Offer, Sink, Ticket};
+use selvedge_engine::{Cause, Direction, Far, LinkId, Move, Offer, Sink, Ticket};
 
+use super::jobs::{Job, Jobs};
 use super::link::Note;
 use super::{Duty, RcTransport};
 use crate::memory::registration;
-use crate::sys::{
-    Action, Device, QueuePair, Registration, Request, Rights, Segment, WorkCompletion,
-};
+use crate::sys::{Device, QueuePair, Registration, Rights, Segment, WorkCompletion};
 
 const DEPTH: usize = 8;
 /// Below this, copying a heap buffer into frames costs less than registering it.
 const WORTH_REGISTERING: usize = 32 << 10;
 
-struct Job {
+/// A job's ticket, and the registration of its buffer if that is on the heap.
+struct Owner {
     ticket: Ticket,
-    direction: Direction,
-    near: Segment,
-    address: u64,
-    key: u32,
-    len: usize,
-    posted: usize,
-    /// Parts that have been posted and have not completed.
-    parts: usize,
     _heap: Option<Registration>,
 }
 
@@ -41,8 +33,7 @@ pub(super) struct Rdma {
     initiator: Option<QueuePair>,
     target: Option<QueuePair>,
     is_connected: bool,
-    jobs: VecDeque<Job>,
-    parts: usize,
+    jobs: Jobs<Owner>,
     /// Heap buffers that the peer may read, by key.
     offered: FxHashMap<u32, Registration>,
 }
@@ -107,28 +98,10 @@ impl Rdma {
         let Some(pair) = self.initiator.as_mut().filter(|_| self.is_connected) else {
             return Ok(());
         };
-        for job in &mut self.jobs {
-            while job.posted < job.len {
-                if self.parts == pair.depth {
-                    return Ok(());
-                }
-                let (len, address, key) = (
-                    (job.len - job.posted).min(max_message),
-                    job.address.wrapping_add(job.posted as u64),
-                    job.key,
-                );
-                let action = if job.direction == Direction::Read {
-                    Action::Read { address, key }
-                } else {
-                    Action::Write { address, key }
-                };
-                let request = Request { action, bytes: Some(job.near.part(job.posted, len)) };
-                // SAFETY: the engine keeps the buffer until the job is reported or the link is closed,
-                // and either follows the completion or the pair's end.
-                unsafe { pair.post([request].into_iter(), 1) }?;
-                (job.posted, job.parts, self.parts) =
-                    (job.posted + len, job.parts + 1, self.parts + 1);
-            }
+        while let Some(request) = self.jobs.next_part(pair.depth, max_message) {
+            // SAFETY: the engine keeps the buffer until the job is reported or the link is closed,
+            // and either follows the completion or the pair's end.
+            unsafe { pair.post([request].into_iter(), 1) }?;
         }
         Ok(())
     }
@@ -170,17 +143,8 @@ impl RcTransport {
             _ => return false,
         };
         let near = Segment::new(buffer.span_at(0), local_key);
-        self.links[index].rdma.jobs.push_back(Job {
-            ticket,
-            direction,
-            near,
-            address,
-            key,
-            len,
-            posted: 0,
-            parts: 0,
-            _heap,
-        });
+        let owner = Owner { ticket, _heap };
+        self.links[index].rdma.jobs.push(Job { owner, direction, near, address, key, len });
         self.touch(index);
         true
     }
@@ -208,7 +172,11 @@ impl RcTransport {
                 .as_ref()
                 .is_some_and(|pair| pair.connect(&link.id, Some(theirs)).is_ok());
         if !link.rdma.is_connected {
-            self.abandon_rdma(index, sink);
+            self.abandon_rdma(
+                index,
+                Some("its queue pair for RDMA could not be opened".into()),
+                sink,
+            );
         }
     }
 
@@ -219,25 +187,29 @@ impl RcTransport {
         sink: &mut impl Sink,
     ) {
         if done.has_failed() {
-            tracing::debug!(cause = %done.cause(), "RDMA failed; repeating it in frames");
-            sink.retried(selvedge_engine::LinkId(index));
-            return self.abandon_rdma(index, sink);
+            let cause = self.fabric.blame(&done);
+            tracing::debug!(%cause, "RDMA failed");
+            sink.retried(LinkId(index));
+            // Nothing after a refused job took place. And if part of that job did, its region has
+            // gone since, so its frames will be refused too.
+            return self.abandon_rdma(index, (!done.was_refused()).then_some(cause), sink);
         }
-        let rdma = &mut self.links[index].rdma;
-        let Some(job) = rdma.jobs.front_mut().filter(|job| job.parts > 0) else { return };
-        (job.parts, rdma.parts) = (job.parts - 1, rdma.parts - 1);
-        if let Some(Job { ticket, .. }) =
-            rdma.jobs.pop_front_if(|job| job.parts == 0 && job.posted == job.len)
-        {
+        if let Some(Owner { ticket, .. }) = self.links[index].rdma.jobs.complete_part() {
             sink.moved(ticket, true);
         }
         self.touch(index);
     }
 
-    fn abandon_rdma(&mut self, index: usize, sink: &mut impl Sink) {
+    /// Ends the pair and fails its jobs. `doubt` is why those that were posted may have taken place.
+    fn abandon_rdma(&mut self, index: usize, doubt: Option<Cause>, sink: &mut impl Sink) {
         self.links[index].rdma.initiator.take().iter().for_each(|pair| self.retire(pair));
         let rdma = &mut self.links[index].rdma;
-        (rdma.is_connected, rdma.parts) = (false, 0);
-        rdma.jobs.drain(..).for_each(|job| sink.moved(job.ticket, false));
+        rdma.is_connected = false;
+        for (Owner { ticket, .. }, was_posted) in mem::take(&mut rdma.jobs).abandon() {
+            match doubt.clone().filter(|_| was_posted) {
+                Some(cause) => sink.moved_in_doubt(ticket, cause),
+                None => sink.moved(ticket, false),
+            }
+        }
     }
 }

@@ -58,6 +58,11 @@ impl WorkCompletion {
         Cause::fixed(kind, text.unwrap_or(&"the device reported an unknown status"))
     }
 
+    /// Whether the peer's device refused this request, and so carried out none after it.
+    pub fn was_refused(&self) -> bool {
+        self.status == IBV_WC_REM_ACCESS_ERR
+    }
+
     pub fn immediate(&self) -> u32 {
         u32::from_be(self.imm_data)
     }
