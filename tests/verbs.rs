@@ -4,9 +4,10 @@
 mod common;
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use common::Node;
+use common::{Node, WATCHDOG};
 use selvedge::*;
 
 const LEN: usize = 100_000;
@@ -26,6 +27,138 @@ impl Node {
                 .unwrap()
         };
         (0..60_000).find_map(step).expect("no entry came")
+    }
+
+    /// A node on `rxe0` that has reached one on `rxe1`.
+    fn linked(provider: &str) -> (Self, PeerId, Self) {
+        let (node, other) = (Self::on(provider, "rxe0"), Self::on(provider, "rxe1"));
+        let peer = node.know(&other);
+        let message = Message::new(vec![1]).to(peer).level(CompletionLevel::Delivery);
+        node.endpoint.send(message).unwrap();
+        node.next_with(&other).into_result().unwrap();
+        (node, peer, other)
+    }
+}
+
+/// While it lives, nothing leaves `rxe1`.
+struct Cut;
+
+impl Cut {
+    fn new() -> Self {
+        Self::tc("add dev roce1 root netem loss 100%");
+        Self
+    }
+
+    fn tc(words: &str) {
+        assert!(Command::new("tc").arg("qdisc").args(words.split(' ')).status().unwrap().success());
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        Self::tc("del dev roce1 root");
+    }
+}
+
+#[track_caller]
+fn eventually(mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < WATCHDOG, "it never came about");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[track_caller]
+fn cause_kind(entry: &Completion) -> CauseKind {
+    match entry.error() {
+        Some(Error::PeerGone { cause, .. }) => cause.kind(),
+        other => panic!("the peer is not gone: {other:?}"),
+    }
+}
+
+fn packets_sent() -> String {
+    fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts").unwrap()
+}
+
+#[test]
+fn an_address_that_nobody_holds_is_absent() {
+    for provider in ["verbs", "verbs-ud"] {
+        let node = Node::on(provider, "rxe0");
+        let nobody = node.insert(&format!("{provider}://192.0.2.2:7001").parse().unwrap());
+        node.endpoint.send(Message::new(vec![1]).to(nobody)).unwrap();
+        assert_eq!(cause_kind(&node.next()), CauseKind::Absent, "{provider}");
+    }
+}
+
+#[test]
+fn a_receive_probes_its_peer_only_while_it_waits_and_notices_a_dead_host() {
+    // The peer makes no call, and has no thread.
+    let connected = Node::linked("verbs");
+    let (node, peer, _) = &connected;
+    let is_still = || {
+        let before = packets_sent();
+        assert!(node.queue.next(Some(Duration::from_millis(1500))).unwrap().is_none());
+        before == packets_sent()
+    };
+    node.endpoint.recv(Receive::pooled(1).from(*peer)).unwrap();
+    assert!((0..10).any(|_| !is_still()), "it was never probed");
+    assert!(node.endpoint.cancel(0).unwrap());
+    assert_eq!(node.next().error(), Some(&Error::Cancelled));
+    assert!((0..10).any(|_| is_still()), "the probes go on");
+
+    let (pairs, _cut) = ([connected, Node::linked("verbs-ud")], Cut::new());
+    for (node, peer, _) in &pairs {
+        node.endpoint.recv(Receive::pooled(1).from(*peer)).unwrap();
+    }
+    for (node, ..) in &pairs {
+        assert_eq!(cause_kind(&node.next()), CauseKind::Unreachable);
+    }
+}
+
+#[test]
+fn a_write_whose_answer_is_lost_lands_once_and_says_that_it_may_have() {
+    let (initiator, peer, target) = Node::linked("verbs");
+    let region = target.domain.register(Memory::new(LEN).unwrap(), Access::all()).unwrap();
+    let rma = |byte| Rma::new(vec![byte; LEN], region.token().at(0)).to(peer);
+    initiator.endpoint.write(rma(0)).unwrap();
+    initiator.next_with(&target).into_result().unwrap();
+
+    let (cut, mut entries) = (Cut::new(), Vec::new());
+    initiator.endpoint.write(rma(1)).unwrap();
+    eventually(|| region.load(LEN - 1) == Ok(1u8));
+    region.copy_in(LEN - 1, &[2]).unwrap();
+    eventually(|| {
+        entries.extend(initiator.read());
+        initiator.endpoint.statistics().unwrap().retries > 0
+    });
+    drop(cut);
+    let write = entries.pop().unwrap_or_else(|| initiator.next_with(&target));
+
+    initiator.endpoint.read(rma(0)).unwrap();
+    let read = initiator.next_with(&target).into_result().unwrap();
+    assert_eq!(read.bytes()[LEN - 2..], [1, 2], "it landed again");
+    assert_eq!(cause_kind(&write), CauseKind::Unreachable);
+    assert!(matches!(write.error(), Some(Error::PeerGone { may_have_arrived: true, .. })));
+}
+
+#[test]
+fn accesses_on_either_side_of_a_refused_one_succeed() {
+    let (initiator, peer, target) = Node::linked("verbs");
+    let register = || target.domain.register(Memory::new(2 * LEN).unwrap(), Access::all()).unwrap();
+    let (region, stale) = (register(), register().token());
+    let endpoint = &initiator.endpoint;
+    for (byte, is_read) in [(1, false), (2, true)] {
+        let rma = |token: Token, at| Rma::new(vec![byte; LEN], token.at(at as u64)).to(peer);
+        let refused = rma(stale, 0).context(1);
+        endpoint.write(rma(region.token(), 0)).unwrap();
+        if is_read { endpoint.read(refused) } else { endpoint.write(refused) }.unwrap();
+        endpoint.write(rma(region.token(), LEN)).unwrap();
+        for entry in [0; 3].map(|_| initiator.next_with(&target)) {
+            let fault = (entry.context() == 1).then_some(&Error::Access(AccessFault::Key));
+            assert_eq!(entry.error(), fault);
+        }
+        assert_eq!([region.load(LEN - 1), region.load(2 * LEN - 1)], [Ok(byte), Ok(byte)]);
     }
 }
 
@@ -74,18 +207,15 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
 #[test]
 fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
     let pairs = ["verbs", "verbs-ud"].map(|provider| {
-        let (node, other) = (Node::on(provider, "rxe0"), Node::on(provider, "rxe1"));
-        let peer = node.know(&other);
-        node.endpoint
-            .send(Message::new(vec![1]).to(peer).level(CompletionLevel::Delivery))
-            .unwrap();
-        node.next_with(&other).into_result().unwrap();
+        let (node, peer, other) = Node::linked(provider);
         node.endpoint.recv(Receive::pooled(1).from(peer)).unwrap();
         (node, other)
     });
     assert!(Command::new("ip").args(["link", "set", "roce0", "down"]).status().unwrap().success());
     for (node, _) in &pairs {
-        let error = node.next().error().unwrap().to_string();
+        let entry = node.next();
+        assert_eq!(cause_kind(&entry), CauseKind::Unreachable);
+        let error = entry.error().unwrap().to_string();
         assert!(error.contains("the port here went down"), "{error}");
     }
     for provider in ["verbs", "verbs-ud"] {

@@ -92,8 +92,13 @@ impl RcTransport {
                     .and_then(|()| link.id.establish())
                     .map_err(local)?;
                 self.links[index].credit = window.into();
+                self.hear(index);
                 self.touch(index);
                 sink.writable(LinkId(index));
+                Ok(())
+            }
+            CmEvent::Established { .. } => {
+                self.hear(index);
                 Ok(())
             }
             CmEvent::Refused { data } => Err(read_refusal(&data)),

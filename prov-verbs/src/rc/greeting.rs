@@ -6,7 +6,7 @@ use selvedge_engine::{Cause, CauseKind};
 use crate::fabric::REFUSED;
 
 /// Leads all private data. Its last byte is the version's digit.
-const GREETING: [u8; 4] = *b"slv1";
+const GREETING: [u8; 4] = *b"slv2";
 const FOREIGN: Cause =
     Cause::fixed(CauseKind::Incompatible, "it does not speak the verbs provider's protocol");
 const FULL: Cause = Cause::fixed(CauseKind::Rejected, "it can take no more peers");

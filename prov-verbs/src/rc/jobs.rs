@@ -45,6 +45,10 @@ impl<T> Jobs<T> {
         self.queue.push_back(Entry { job, posted: 0, parts: 0 });
     }
 
+    pub fn are_with_device(&self) -> bool {
+        self.parts > 0
+    }
+
     /// The next part to post on a pair of this `depth`, cut to the port's longest message.
     pub fn next_part(&mut self, depth: usize, max_message: usize) -> Option<Request<'static>> {
         let Entry { job, posted, parts } =

@@ -9,6 +9,7 @@ use selvedge_core::provider::Span;
 use selvedge_engine::FrameHeader;
 
 use super::rdma::Rdma;
+use super::vigil::Vigil;
 use crate::memory::{Packet, Packets};
 use crate::sys::{Action, CmId, QueuePair, Request};
 
@@ -21,6 +22,8 @@ enum Kind {
     Frame,
     OpenRdma,
     RdmaOpened,
+    /// No send, and so never received.
+    Probe,
 }
 
 /// What the transports tell each other. Each names a queue pair; 0 says that there is none.
@@ -54,6 +57,7 @@ pub(super) struct Link {
     pub blocked: bool,
     pub unflushed: bool,
     pub is_down: bool,
+    pub vigil: Vigil,
     owed: usize,
     /// Sends that have not completed; those from `posted` on wait for the next flush.
     sends: VecDeque<Send>,
@@ -73,6 +77,7 @@ impl Link {
             blocked: false,
             unflushed: false,
             is_down: false,
+            vigil: Vigil::Connecting,
             owed: 0,
             sends,
             posted: 0,
@@ -94,13 +99,20 @@ impl Link {
 
     #[inline]
     fn stage(&mut self, kind: Kind, packet: Option<Packet>) {
-        self.credit -= usize::from(kind != Kind::Credit);
+        self.credit -= usize::from(packet.is_some());
         self.sends.push_back(Send { kind, packet });
     }
 
     #[inline]
     pub fn stage_frame(&mut self, packet: Packet) {
         self.stage(Kind::Frame, Some(packet));
+    }
+
+    /// Makes sure that the device awaits some answer from the peer's.
+    pub fn probe(&mut self) {
+        if self.sends.is_empty() && !self.rdma.is_with_device() {
+            self.stage(Kind::Probe, None);
+        }
     }
 
     /// Posts what is staged as one batch.
@@ -120,12 +132,16 @@ impl Link {
             }
             self.stage(Kind::Credit, None);
         }
-        let (batch, mut owed) =
-            (self.sends.range(self.posted..), std::mem::take(&mut self.owed) as u32);
+        let batch = self.sends.range(self.posted..);
         let count = batch.len() as u64;
         self.posted = self.sends.len();
         let request = |send: &Send| Request {
-            action: Action::Send { immediate: std::mem::take(&mut owed) << 8 | send.kind as u32 },
+            action: match send.kind {
+                Kind::Probe => Action::Write { address: 0, key: 0 },
+                kind => Action::Send {
+                    immediate: (std::mem::take(&mut self.owed) as u32) << 8 | kind as u32,
+                },
+            },
             bytes: send.packet.as_ref().map(|packet| packet.segment),
         };
         // SAFETY: the packets stay in `sends` until their batch completes, and outlive the pair.
@@ -162,7 +178,7 @@ impl Link {
         let number =
             || bytes.split_off().map(|(number, _)| u32::from_le_bytes(number)).ok_or(MALFORMED);
         Ok(match kind {
-            Kind::Credit => Message::Credit,
+            Kind::Credit | Kind::Probe => Message::Credit,
             Kind::Frame => FrameHeader::split_off(bytes)
                 .map(|(header, payload)| Message::Frame(header, payload))
                 .ok_or(MALFORMED)?,

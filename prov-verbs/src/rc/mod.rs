@@ -11,10 +11,12 @@ mod greeting;
 mod jobs;
 mod link;
 mod rdma;
+mod vigil;
 
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use link::{Link, Message, Note};
 use rustc_hash::FxHashMap;
@@ -35,6 +37,7 @@ const PACKET: usize = 8 << 10;
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
     .settles_later()
+    .probes_hosts()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
 const COMPLETIONS: usize = 64 << 10;
 
@@ -58,6 +61,8 @@ pub(crate) struct RcTransport {
     /// Links with something to post.
     unflushed: Vec<usize>,
     dying: Vec<(usize, Cause)>,
+    /// When to look for links to probe, unless none is watched.
+    next_look: Option<Instant>,
 }
 
 impl RcTransport {
@@ -66,7 +71,18 @@ impl RcTransport {
         // A link's sends and RDMA can leave no more completions than twice its receives.
         let receives = SharedReceives::new(&fabric.active.device, fabric.completions.capacity / 3)?;
         let (links, inbox, regions, duties, unflushed, dying) = Default::default();
-        Ok(Self { links, receives, inbox, regions, fabric, duties, promised: 0, unflushed, dying })
+        Ok(Self {
+            links,
+            receives,
+            inbox,
+            regions,
+            fabric,
+            duties,
+            promised: 0,
+            unflushed,
+            dying,
+            next_look: None,
+        })
     }
 
     #[inline]
@@ -108,8 +124,10 @@ impl RcTransport {
     }
 
     fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
-        let received = self.inbox.spend(&done).then(|| self.inbox.bytes(&done));
+        let is_receive = self.inbox.spend(&done);
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
+        self.hear(index);
+        let received = is_receive.then(|| self.inbox.bytes(&done));
         let link = &mut self.links[index];
         let outcome = match (duty, done.has_failed(), received) {
             (Duty::Rdma, _, None) => return self.on_rdma_done(index, done, sink),
@@ -197,6 +215,7 @@ impl Transport for RcTransport {
         let link = &mut self.links[index];
         link.blocked = !link.has_room();
         if link.blocked {
+            self.attend(index);
             return false;
         }
         let packet = self.fabric.packets.of([
@@ -249,10 +268,19 @@ impl Transport for RcTransport {
         }
         // A notice stands for any number of completions.
         self.fabric.drain();
+        self.look_if_due(sink);
     }
 
     fn arm(&mut self) -> Rest {
-        if self.fabric.arm() || !self.dying.is_empty() { Rest::Busy } else { Rest::Until(None) }
+        if self.fabric.arm() || !self.dying.is_empty() {
+            Rest::Busy
+        } else {
+            Rest::Until(self.next_look)
+        }
+    }
+
+    fn watch(&mut self, link: LinkId) {
+        self.attend(link.0);
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {

@@ -71,6 +71,10 @@ impl Rdma {
         self.initiator.iter().chain(&self.target)
     }
 
+    pub fn is_with_device(&self) -> bool {
+        self.jobs.are_with_device()
+    }
+
     /// An offer is the buffer's address and key, then whether that key is the buffer's alone.
     pub fn offer(&mut self, device: &Arc<Device>, buffer: &Buffer) -> Option<Offer> {
         let address = buffer.span_at(0).as_ptr().addr() as u64;
@@ -145,6 +149,7 @@ impl RcTransport {
         let near = Segment::new(buffer.span_at(0), local_key);
         let owner = Owner { ticket, _heap };
         self.links[index].rdma.jobs.push(Job { owner, direction, near, address, key, len });
+        self.attend(index);
         self.touch(index);
         true
     }

@@ -149,8 +149,7 @@ impl QueuePair {
             .os("change a queue pair's state")
     }
 
-    /// Connects along the path that `id` negotiated. `other` names a further pair at that peer,
-    /// and then the peer may read and write through this one.
+    /// Connects along the path that `id` negotiated. `other` names a further pair at that peer.
     pub fn connect(&self, id: &CmId, other: Option<u32>) -> Result<()> {
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mut mask) = id.pair_attributes(state)?;
@@ -160,8 +159,9 @@ impl QueuePair {
             attributes.max_dest_rd_atomic =
                 attributes.max_dest_rd_atomic.min(self.device().read_depth());
             if state == IBV_QPS_INIT {
+                // The first pair is never read through, and its only writes are empty probes.
                 attributes.qp_access_flags =
-                    other.map_or(0, |_| IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+                    IBV_ACCESS_REMOTE_WRITE | other.map_or(0, |_| IBV_ACCESS_REMOTE_READ);
                 mask |= IBV_QP_ACCESS_FLAGS;
             }
             if let Some(number) = other {

@@ -1,0 +1,65 @@
+//! Probes quiet peers while something waits on them, since a dead host says nothing.
+//!
+//! A probe is an empty RDMA write. The peer's device answers it, with no receive and no help from
+//! its process, and the device here gives up if it does not.
+
+use std::time::{Duration, Instant};
+
+use selvedge_engine::{LinkId, Sink};
+
+use super::RcTransport;
+
+/// The time between looks. A link is probed at the second look after it was last heard from.
+const PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Vigil {
+    /// The peer's pair can't answer yet. Until it can, the connection manager keeps the time.
+    Connecting,
+    /// It has been heard from since the last look.
+    Heard,
+    Quiet,
+    /// Nothing waited on it at the last look.
+    Off,
+}
+
+impl RcTransport {
+    #[inline]
+    pub(super) fn hear(&mut self, index: usize) {
+        if self.links[index].vigil != Vigil::Heard {
+            self.keep_vigil(index, Vigil::Heard);
+        }
+    }
+
+    /// Something may now wait on the peer.
+    #[inline]
+    pub(super) fn attend(&mut self, index: usize) {
+        if self.links[index].vigil == Vigil::Off {
+            self.keep_vigil(index, Vigil::Quiet);
+        }
+    }
+
+    #[cold]
+    fn keep_vigil(&mut self, index: usize, vigil: Vigil) {
+        self.links[index].vigil = vigil;
+        self.next_look.get_or_insert_with(|| Instant::now() + PERIOD);
+    }
+
+    pub(super) fn look_if_due(&mut self, sink: &mut impl Sink) {
+        if self.next_look.take_if(|at| *at <= Instant::now()).is_none() {
+            return;
+        }
+        for index in Vec::from_iter(self.links.iter().map(|(index, _)| index)) {
+            match self.links[index].vigil {
+                Vigil::Heard => self.keep_vigil(index, Vigil::Quiet),
+                Vigil::Quiet if sink.is_awaited(LinkId(index)) => {
+                    self.links[index].probe();
+                    self.touch(index);
+                    self.keep_vigil(index, Vigil::Quiet);
+                }
+                Vigil::Quiet => self.links[index].vigil = Vigil::Off,
+                Vigil::Connecting | Vigil::Off => {}
+            }
+        }
+    }
+}
