@@ -219,12 +219,11 @@ impl Fabric {
         }
     }
 
-    /// Stops a pair that is about to be destroyed, and collects its last completions: a driver may
-    /// drop them otherwise, and shared receive buffers with them. Its own are marked as nobody's.
-    pub fn retire(&mut self, pair: &QueuePair) {
+    /// Stops a pair, so that it acknowledges no more, and adds its last completions to `polled`.
+    pub fn halt(&mut self, pair: &QueuePair) {
         pair.halt();
-        let deadline = Instant::now() + DRAIN_PATIENCE;
-        while pair.is_connected.get() && self.reports_draining != Some(false) {
+        let (was_connected, deadline) = (pair.is_connected.take(), Instant::now() + DRAIN_PATIENCE);
+        while was_connected && self.reports_draining != Some(false) {
             self.collect_upsets();
             if self.drained.contains(&pair.number) {
                 break;
@@ -237,6 +236,12 @@ impl Fabric {
         }
         self.drained.remove(&pair.number);
         self.drain();
+    }
+
+    /// Halts a pair that is about to be destroyed: a driver may drop its last completions otherwise,
+    /// and shared receive buffers with them. Its own are marked as nobody's.
+    pub fn retire(&mut self, pair: &QueuePair) {
+        self.halt(pair);
         self.polled
             .iter_mut()
             .filter(|done| done.qp_num == pair.number)

@@ -5,6 +5,8 @@
 //! librdmacm at run time, and name endpoints by IP address: `verbs://192.0.2.1:7000`.
 
 mod fabric;
+#[cfg(all(test, feature = "guest-tests"))]
+mod meddled;
 mod memory;
 mod ports;
 mod rc;

@@ -11,7 +11,7 @@ use selvedge_core::{
 
 use crate::ports::ActivePort;
 
-const WATCHDOG: Duration = Duration::from_secs(120);
+pub(crate) const WATCHDOG: Duration = Duration::from_secs(120);
 
 pub(crate) fn port() -> ActivePort {
     ActivePort::all(None).unwrap().remove(0)

@@ -4,6 +4,8 @@ use selvedge_engine::CauseKind;
 
 use super::*;
 use crate::Verbs;
+use crate::meddled::{LINK, Meddled};
+use crate::memory::RegisteredArena;
 use crate::sys::{Action, CmEvent, CmId, Request};
 use crate::victim::{Victim, eventually, garbage, port, rounds};
 
@@ -93,4 +95,15 @@ fn garbage_ends_only_its_own_link() {
         };
         forger.misbehave(&victim, &Vec::from_iter((0..count).map(&mut send)));
     }
+}
+
+fn meddled() -> Meddled<RcTransport> {
+    let transport = RcTransport::new("verbs", port()).unwrap();
+    let arena = RegisteredArena::readable(&transport.fabric.active.device);
+    Meddled::new(Verbs, transport, arena)
+}
+
+#[test]
+fn a_link_that_is_down_acknowledges_nothing() {
+    meddled().assert_a_late_send_fails(|own| own.fail(LINK.0, "a test ended it".into()));
 }

@@ -161,15 +161,13 @@ impl RcTransport {
         }
     }
 
+    /// What the device has acknowledged counts as arrived at its sender, so all that goes first.
     fn report_deaths(&mut self, sink: &mut impl Sink) {
-        let dead = mem::take(&mut self.dying);
-        self.fabric.drain();
+        let mut dead = mem::take(&mut self.dying);
+        dead.retain(|(index, _)| !mem::replace(&mut self.links[*index].is_down, true));
+        dead.iter().for_each(|(index, _)| self.fabric.halt(&self.links[*index].pair));
         self.handle_polled(sink);
-        for (index, cause) in dead {
-            if !mem::replace(&mut self.links[index].is_down, true) {
-                sink.down(LinkId(index), cause);
-            }
-        }
+        dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
     }
 }
 

@@ -2,10 +2,12 @@
 
 use fastrand::Rng;
 use rustc_hash::FxHashSet;
+use selvedge_core::provider::HeapArena;
 
 use super::*;
 use crate::VerbsUd;
-use crate::victim::{Victim, eventually, garbage, port, rounds};
+use crate::meddled::Meddled;
+use crate::victim::{Victim, WATCHDOG, eventually, garbage, port, rounds};
 
 struct Forger {
     transport: UdTransport,
@@ -110,4 +112,11 @@ fn a_link_whose_opener_never_greets_is_ended() {
     let opening = Lead { door: forger.door_of(&victim), name: 2.into(), ..honest };
     forger.send(route, opening.as_bytes(), &[]);
     eventually(|| forger.hear().filter(|(_, lead)| lead.name == 3 && lead.is_reset == 1));
+}
+
+#[test]
+fn a_link_that_is_down_acknowledges_nothing() {
+    let transport = UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], WATCHDOG).unwrap();
+    Meddled::new(VerbsUd, transport, HeapArena)
+        .assert_a_late_send_fails(|own| own.fail_all("a test ended it".into()));
 }

@@ -79,6 +79,8 @@ struct Link {
     way: Way,
     blocked: bool,
     unflushed: bool,
+    /// Once the engine has been told so it takes no frames, and so none may be acknowledged.
+    is_down: bool,
 }
 
 pub(crate) struct UdTransport {
@@ -157,8 +159,9 @@ impl UdTransport {
 
     fn add_link(&mut self, name: u64, door: u16, way: Way) -> usize {
         let session = Session::new(self.patience);
+        let (blocked, unflushed, is_down) = Default::default();
         let index =
-            self.links.insert(Link { session, name, door, way, blocked: false, unflushed: false });
+            self.links.insert(Link { session, name, door, way, blocked, unflushed, is_down });
         self.names.insert(name, index);
         index
     }
@@ -236,6 +239,14 @@ impl UdTransport {
         }
     }
 
+    fn report_deaths(&mut self, sink: &mut impl Sink) {
+        for (index, cause) in self.dying.drain(..) {
+            if !mem::replace(&mut self.links[index].is_down, true) {
+                sink.down(LinkId(index), cause);
+            }
+        }
+    }
+
     /// Ends a batch of `count` sends.
     fn on_sent(&mut self, count: u64) {
         let count = (count as usize).min(self.posted);
@@ -255,6 +266,7 @@ impl UdTransport {
             Some(&index) if lead.version != VERSION => {
                 return self.dying.push((index, other_version("verbs-ud", lead.version, VERSION)));
             }
+            Some(&index) if self.links[index].is_down => return,
             Some(&index) => index,
             None => {
                 let Some(index) = self.greet(lead, done, sink) else { return };
@@ -382,7 +394,7 @@ impl Transport for UdTransport {
             self.handle_polled(sink);
         }
         if !self.dying.is_empty() {
-            self.dying.drain(..).for_each(|(index, cause)| sink.down(LinkId(index), cause));
+            self.report_deaths(sink);
         }
         busy
     }
