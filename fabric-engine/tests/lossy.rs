@@ -176,3 +176,36 @@ fn an_awaited_peer_is_probed_and_given_up_in_time() {
     );
     assert!((PATIENCE * 3 / 4..PATIENCE * 9 / 8).contains(&(world.now - cut)));
 }
+
+#[test]
+fn a_pause_on_this_side_is_not_blamed_on_the_peer() {
+    let mut world = World::new([1, 0]);
+    world.is_awaited = true;
+    assert_eq!(world.run(Faults::default(), PATIENCE / 8, || 50), Ok(false));
+    world.now += 15 * PATIENCE;
+    assert_eq!(world.run(Faults::default(), 10 * PATIENCE, || 50), Ok(false));
+}
+
+#[test]
+fn an_answer_that_is_read_after_a_pause_does_not_hold_up_later_repeats() {
+    let ([mut own, mut peer], start) = ([0; 2].map(|_| Session::new(PATIENCE)), Instant::now());
+    own.push(&[b"x".into()]);
+    own.transmit(start, |header, frame| peer.receive(start, header, frame.into(), |_| {}) == 0);
+    let resumed = start + 15 * PATIENCE;
+    assert_eq!(own.receive(resumed, peer.acknowledgement(), b"".into(), |_| {}), 1);
+    own.push(&[b"y".into()]);
+    own.transmit(resumed, |_, _| true);
+    assert_eq!(own.on_timer(resumed + PATIENCE * 7 / 8, || true), Ok(1));
+}
+
+#[test]
+fn a_silent_peer_is_waited_for_while_it_is_vouched_for() {
+    let (mut world, cut) = (World::new([100, 0]), Faults { loss: 100, ..Faults::default() });
+    for _ in 0..30 {
+        assert_eq!(world.run(cut, PATIENCE / 2, || 50), Ok(false));
+        assert!(world.sessions[0].unanswered_probes() > 1);
+        world.sessions[0].vouch(world.now);
+    }
+    assert_eq!(world.run(Faults::default(), 10 * PATIENCE, || 50), Ok(true));
+    assert!(world.delivered[1].iter().copied().eq(0..100));
+}

@@ -16,6 +16,9 @@ const FIRST_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAST_TIMEOUT: Duration = Duration::from_millis(2);
 /// In a packet that has no frame, a sequence number that asks for an answer.
 const PROBE: u64 = u64::MAX;
+/// A quarter of the patience passes before the first probe, and a sixteenth after each of these.
+/// They are counted rather than timed, so that a pause on this side is not blamed on the peer.
+const PROBES: u32 = 12;
 
 /// Leads every packet, so acknowledgements ride on data.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
@@ -61,6 +64,14 @@ impl RoundTrip {
     }
 }
 
+/// A silence of the peer's.
+#[derive(Clone, Copy)]
+struct Vigil {
+    since: Instant,
+    next_look: Instant,
+    probes: u32,
+}
+
 /// One end of a reliable link.
 pub struct Session {
     outgoing: VecDeque<Unacknowledged>,
@@ -84,8 +95,7 @@ pub struct Session {
     grace: Duration,
     /// Whether anything may be waiting on the peer.
     is_watched: bool,
-    /// The start of the present silence, and the time of the next look at it.
-    vigil: Option<(Instant, Instant)>,
+    vigil: Option<Vigil>,
     owes_probe: bool,
 }
 
@@ -136,6 +146,23 @@ impl Session {
         !std::mem::replace(&mut self.is_watched, true)
     }
 
+    /// The probes that the peer has been sent since it was last known to live.
+    pub fn unanswered_probes(&self) -> u32 {
+        self.vigil.map_or(0, |vigil| vigil.probes)
+    }
+
+    /// The peer is known to live, so its silence starts again.
+    #[inline]
+    pub fn vouch(&mut self, now: Instant) {
+        if self.vigil.is_some_and(|vigil| vigil.since != now) {
+            self.start_vigil(now);
+        }
+    }
+
+    fn start_vigil(&mut self, now: Instant) {
+        self.vigil = Some(Vigil { since: now, next_look: now + self.grace, probes: 0 });
+    }
+
     /// The header of a packet that only acknowledges.
     #[inline]
     pub fn acknowledgement(&self) -> Header {
@@ -147,7 +174,7 @@ impl Session {
     /// Offers `send` each packet that is due, until it returns false. Returns whether all went.
     pub fn transmit(&mut self, now: Instant, mut send: impl FnMut(Header, &[u8]) -> bool) -> bool {
         if self.is_watched && self.vigil.is_none() {
-            self.vigil = Some((now, now + self.grace));
+            self.start_vigil(now);
         }
         let header = self.acknowledgement();
         while let Some(packet) = self.outgoing.get_mut(self.due_from) {
@@ -181,9 +208,7 @@ impl Session {
         frame: Span<'_>,
         mut deliver: impl FnMut(Span<'_>),
     ) -> u64 {
-        if let Some(vigil) = self.vigil.as_mut().filter(|(since, _)| *since != now) {
-            *vigil = (now, now + self.grace);
-        }
+        self.vouch(now);
         self.owes_answer |= !frame.is_empty() || header.sequence == PROBE;
         let place = header.sequence.get().wrapping_sub(self.expected);
         if !frame.is_empty() && place < WINDOW as u64 {
@@ -224,7 +249,9 @@ impl Session {
         }
         if let Some(sent) = sample {
             self.overtaken = self.overtaken.max(sample);
-            let round_trip = RoundTrip::after(self.round_trip, now.saturating_duration_since(sent));
+            // Any longer, and one side was stopped, which says nothing of the path.
+            let taken = now.saturating_duration_since(sent).min(self.grace);
+            let round_trip = RoundTrip::after(self.round_trip, taken);
             (self.round_trip, self.timeout) = (Some(round_trip), round_trip.timeout());
         }
         for packet in (0..settled).map_while(|_| self.outgoing.pop_front()) {
@@ -264,9 +291,9 @@ impl Session {
                 .filter_map(|(index, packet)| self.expiry(index, packet))
                 .min(),
         };
-        match (expiry, self.vigil) {
-            (Some(expiry), Some((_, next))) => Some(expiry.min(next)),
-            (expiry, vigil) => expiry.or(vigil.map(|(_, next)| next)),
+        match (expiry, self.vigil.map(|vigil| vigil.next_look)) {
+            (Some(expiry), Some(look)) => Some(expiry.min(look)),
+            (expiry, look) => expiry.or(look),
         }
     }
 
@@ -277,15 +304,18 @@ impl Session {
         now: Instant,
         is_awaited: impl FnOnce() -> bool,
     ) -> Result<usize, Silent> {
-        if let Some((since, _)) = self.vigil.take_if(|(_, next)| *next <= now) {
+        if let Some(Vigil { since, probes, .. }) =
+            self.vigil.take_if(|vigil| vigil.next_look <= now)
+        {
             // A quiet peer should cost little memory.
             self.spare = Vec::new();
             self.is_watched = !self.outgoing.is_empty() || is_awaited();
-            if self.is_watched && now - since >= self.patience {
+            if self.is_watched && probes == PROBES {
                 return Err(Silent);
             }
             self.owes_probe = self.is_watched;
-            self.vigil = self.is_watched.then(|| (since, now + self.patience / 16));
+            let next_look = now + self.patience / 16;
+            self.vigil = self.is_watched.then_some(Vigil { since, next_look, probes: probes + 1 });
         }
         let mut repeats = 0;
         for index in 0..self.outgoing.len() {
