@@ -19,7 +19,8 @@ use crate::ports::ActivePort;
 use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
 
 const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
-/// A kernel refuses alike when its listener has just closed, is on another of its addresses, or has a full backlog.
+/// A kernel refuses alike when its listener has just closed, is on another of its addresses, or has
+/// a full backlog.
 pub(crate) const REFUSED: Cause =
     Cause::fixed(CauseKind::Absent, "nothing listens there, or too many peers wait for it");
 
@@ -37,20 +38,26 @@ pub(crate) fn local(error: Error) -> Cause {
 pub(crate) enum Label {
     Door(usize),
     Link(usize),
+    Inquiry(usize),
 }
 
 impl From<Label> for usize {
     fn from(label: Label) -> Self {
         match label {
-            Label::Door(index) => index << 1,
-            Label::Link(index) => index << 1 | 1,
+            Label::Door(index) => index << 2,
+            Label::Link(index) => index << 2 | 1,
+            Label::Inquiry(index) => index << 2 | 2,
         }
     }
 }
 
 impl From<usize> for Label {
     fn from(word: usize) -> Self {
-        if word & 1 == 0 { Self::Door(word >> 1) } else { Self::Link(word >> 1) }
+        match word & 3 {
+            0 => Self::Door(word >> 2),
+            1 => Self::Link(word >> 2),
+            _ => Self::Inquiry(word >> 2),
+        }
     }
 }
 
@@ -139,7 +146,7 @@ impl Fabric {
         let bound = match id
             .allow_reuse()
             .and_then(|()| id.bind(wanted))
-            .and_then(|bound| id.listen().map(|()| bound))
+            .and_then(|bound| id.listen(i32::MAX).map(|()| bound))
         {
             Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => {
                 return Err(Error::AddressInUse(named(wanted)?));
@@ -150,9 +157,9 @@ impl Fabric {
         Ok((PortId(self.doors.insert((id, bound.port()))), address))
     }
 
-    /// Starts to look for the way to `to`, for the link at `index`.
-    pub fn seek(&self, index: usize, to: SocketAddr) -> Result<CmId> {
-        let id = self.channel.id(self.service, Label::Link(index).into())?;
+    /// Starts to look for the way to `to`.
+    pub fn seek(&self, label: Label, to: SocketAddr) -> Result<CmId> {
+        let id = self.channel.id(self.service, label.into())?;
         id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
         Ok(id)
     }

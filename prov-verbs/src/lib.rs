@@ -35,7 +35,7 @@ const GID_INDEX: Setting = Setting::new(
 const PATIENCE: Setting = Setting::new(
     "SELVEDGE_VERBS_UD_TIMEOUT_MS",
     "Integer",
-    "Over datagram queue pairs, how long an awaited peer may be silent before it is gone (default: 4000)",
+    "Over datagram queue pairs, how long an awaited peer's host may be silent before the peer is gone (default: 4000)",
 );
 
 fn offers(provider: &str, shapes: impl Fn(&ActivePort) -> Vec<Shape>) -> Result<Vec<Info>> {

@@ -3,11 +3,12 @@
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use selvedge::*;
 
 use crate::idle::assert_a_close_is_silent;
 use crate::namespaces::{a_full_dev_shm_is_harmless, run};
-use crate::process::{Node, await_success, on_each_provider, part, start};
+use crate::process::{Node, await_ready, await_success, on_each_provider, part, say_ready, start};
 use crate::restrictions::a_low_memlock_is_harmless_or_named;
 use crate::why_not::{assert_reasons, impossible};
 
@@ -39,6 +40,74 @@ fn the_routable_gid_is_chosen_unless_overridden() {
     }
     let test = "guest::the_routable_gid_is_chosen_unless_overridden";
     await_success(start(&["env", "SELVEDGE_VERBS_GID_INDEX=0"], test, "overrider"));
+}
+
+/// The peer dialed one node, was dialed by another, and is first called by a third while it is stopped.
+#[test]
+fn a_stopped_ud_peer_is_waited_for_and_a_killed_one_is_not() {
+    const TEST: &str = "guest::a_stopped_ud_peer_is_waited_for_and_a_killed_one_is_not";
+    /// More than an address gets if its host is silent. They take over 15 time-outs.
+    const LOOKUPS: u64 = 19;
+    let address = |port: u16| format!("verbs-ud://192.0.2.1:{port}").parse::<Address>().unwrap();
+    let open = |port| Node::open("verbs-ud", Some(&address(port))).unwrap();
+    match part().as_deref() {
+        None => {
+            let shortened = ["env", "SELVEDGE_VERBS_UD_TIMEOUT_MS=800"];
+            return await_success(start(&shortened, TEST, "caller"));
+        }
+        Some("echoer") => {
+            let node = open(7100);
+            let [dialed, ..] = [7101, 7102, 7103].map(|port| node.insert(&address(port)));
+            node.endpoint.send(Message::new(vec![0]).to(dialed)).unwrap();
+            node.next().into_result().unwrap();
+            say_ready();
+            loop {
+                node.endpoint.recv(Receive::pooled(1)).unwrap();
+                let call = node.next().into_result().unwrap();
+                let echo = Message::new(call.bytes().to_vec()).to(call.peer().unwrap());
+                node.endpoint.send(echo.silent()).unwrap();
+            }
+        }
+        Some(_) => {}
+    }
+    let nodes = [7101, 7102, 7103].map(open);
+    let [dialed, dialer, newcomer] = &nodes;
+    let mut echoer = start(&[], TEST, "echoer");
+    await_ready(&mut echoer);
+    let signal = |signal| kill_process(Pid::from_child(&echoer), signal).unwrap();
+    let listen = |node: &Node| {
+        node.endpoint.recv(Receive::pooled(1).from(node.insert(&address(7100)))).unwrap();
+    };
+    let call = |node: &Node, byte| {
+        let message = Message::new(vec![byte]).to(node.insert(&address(7100)));
+        node.endpoint.send(message.silent()).unwrap();
+        listen(node);
+    };
+    let hear = |node: &Node, byte| assert_eq!(node.next().into_result().unwrap().bytes(), [byte]);
+    listen(dialed);
+    hear(dialed, 0);
+    call(dialer, 1);
+    hear(dialer, 1);
+
+    signal(Signal::STOP);
+    waitid(WaitId::Pid(Pid::from_child(&echoer)), WaitIdOptions::STOPPED).unwrap();
+    nodes.iter().for_each(|node| call(node, 2));
+    while newcomer.endpoint.statistics().unwrap().retries < LOOKUPS {
+        for node in &nodes {
+            let entry = node.queue.next(Some(Duration::from_millis(50))).unwrap();
+            assert!(entry.is_none(), "{entry:?}");
+        }
+    }
+    signal(Signal::CONT);
+    nodes.iter().for_each(|node| hear(node, 2));
+
+    nodes.iter().for_each(listen);
+    signal(Signal::KILL);
+    for entry in nodes.iter().map(Node::next) {
+        let Some(Error::PeerGone { cause, .. }) = entry.error() else { panic!("{entry:?}") };
+        assert_eq!(cause.kind(), CauseKind::Ended, "{cause}");
+    }
+    echoer.wait().unwrap();
 }
 
 fn node_on(provider: &str, domain: &str, kind: EndpointType) -> Node {

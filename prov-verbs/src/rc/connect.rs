@@ -58,7 +58,7 @@ impl RcTransport {
                     self.fail(index, cause);
                 }
             }
-            (Label::Door(_), _) => {}
+            (Label::Door(_) | Label::Inquiry(_), _) => {}
         }
     }
 

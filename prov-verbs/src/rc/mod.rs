@@ -28,7 +28,7 @@ use selvedge_engine::{
 };
 use slab::Slab;
 
-use crate::fabric::{Fabric, local};
+use crate::fabric::{Fabric, Label, local};
 use crate::memory::Inbox;
 use crate::ports::ActivePort;
 use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
@@ -197,7 +197,8 @@ impl Transport for RcTransport {
     }
 
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
-        let id = self.fabric.seek(self.links.vacant_key(), self.fabric.parse(address)?)?;
+        let id =
+            self.fabric.seek(Label::Link(self.links.vacant_key()), self.fabric.parse(address)?)?;
         self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
     }
 

@@ -40,10 +40,11 @@ pub(crate) enum CmEvent {
     Response {
         data: Vec<u8>,
     },
-    /// For a datagram lookup, `path` and `queue_pair` are the answer.
+    /// For a datagram lookup, the fields are the answer.
     Established {
         path: AhAttr,
         queue_pair: u32,
+        data: Vec<u8>,
     },
     /// Something listens there, and said no. `data` is from [`CmId::reject`], or else zeroes.
     Refused {
@@ -126,9 +127,11 @@ impl CmChannel {
                     data: data(),
                 },
                 RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response { data: data() },
-                RDMA_CM_EVENT_ESTABLISHED => {
-                    CmEvent::Established { path: event.ah_attr, queue_pair: event.qp_num }
-                }
+                RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established {
+                    path: event.ah_attr,
+                    queue_pair: event.qp_num,
+                    data: data(),
+                },
                 RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => {
                     ended(CauseKind::Unreachable, "no RDMA route leads there from this domain")
                 }
@@ -213,8 +216,9 @@ impl CmId {
         call!(self.rdma_set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &1, size_of::<i32>()))
     }
 
-    pub fn listen(&self) -> io::Result<()> {
-        call!(self.rdma_listen(i32::MAX))
+    /// Past `backlog` unread requests, or its own limit, the kernel refuses them.
+    pub fn listen(&self, backlog: i32) -> io::Result<()> {
+        call!(self.rdma_listen(backlog))
     }
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr) -> Result<()> {

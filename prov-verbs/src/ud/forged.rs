@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use rustc_hash::FxHashSet;
 use selvedge_core::provider::HeapArena;
+use selvedge_engine::CauseKind;
 
 use super::*;
 use crate::VerbsUd;
@@ -119,4 +120,26 @@ fn a_link_that_is_down_acknowledges_nothing() {
     let transport = UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], WATCHDOG).unwrap();
     Meddled::new(VerbsUd, transport, HeapArena)
         .assert_a_late_send_fails(|own| own.fail_all("a test ended it".into()));
+}
+
+#[test]
+fn another_mtu_is_named_before_any_packet_is_sent() {
+    let (victim, forger) = (Victim::new(VerbsUd), Forger::new());
+    let own = &forger.transport;
+    let mut introduction = own.witnesses.introduction;
+    introduction.mtu = 512.into();
+    victim.engage(&forger.address);
+    let cause = std::thread::scope(|scope| {
+        let (victim, channel) = (scope.spawn(|| victim.cause()), &own.fabric.channel);
+        // A slow answer is asked for again.
+        while !victim.is_finished() {
+            if let Some((_, CmEvent::Request { id, .. })) = channel.next_event() {
+                id.accept(own.pair.number, 0, introduction.as_bytes()).unwrap();
+            }
+            std::thread::yield_now();
+        }
+        victim.join().unwrap()
+    });
+    assert_eq!(cause.kind(), CauseKind::Incompatible);
+    assert!(cause.contains("MTU is 512 bytes"), "{cause}");
 }

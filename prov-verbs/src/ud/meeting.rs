@@ -1,17 +1,46 @@
-//! How links begin, and how a peer that never answers, or falls silent, is given up.
+//! How links begin.
 
 use std::collections::hash_map::Entry;
-use std::time::Instant;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use selvedge_core::Result;
 use selvedge_engine::reliable::Header;
 use selvedge_engine::{Cause, CauseKind, LinkId, PortId, Sink};
 
-use super::{LOOKUP_AGAIN, Lead, Route, UdTransport, VERSION, Way};
-use crate::fabric::{REFUSED, local};
-use crate::sys::{AddressHandle, AhAttr, CmEvent, WorkCompletion};
+use super::witness::Introduction;
+use super::{Lead, Opening, Route, UdTransport, VERSION, Way};
+use crate::fabric::{Label, REFUSED, local};
+use crate::sys::{AddressHandle, AhAttr, CmEvent, CmId, WorkCompletion};
 
-const LOOKUPS: u32 = 15;
+/// The connection manager takes seconds to repeat a lost lookup, so a new one is made sooner.
+const LOOKUP_AGAIN: Duration = Duration::from_secs(1);
+/// These take a minute, at the usual patience.
+const LOOKUPS: u32 = 18;
+/// Nothing can listen on it, so a host that lives says so at once.
+const VACANT_PORT: u16 = 0;
+
+/// The lookups for a link's queue pair.
+pub(super) struct Search {
+    /// The latest, unless it was refused.
+    id: Option<CmId>,
+    to: SocketAddr,
+    again: Instant,
+    made: u32,
+    /// Those made since the host last showed that a listener has them, and has yet to read them.
+    fruitless: u32,
+}
+
+impl Search {
+    pub fn new(to: SocketAddr) -> Self {
+        Self { id: None, to, again: Instant::now(), made: 0, fruitless: 0 }
+    }
+
+    /// A host that answers would have turned the lookups down, had it no listener.
+    pub fn handle_host_answer(&mut self) {
+        self.fruitless = 0;
+    }
+}
 
 impl UdTransport {
     pub(super) fn learn(&mut self, mut path: AhAttr, queue_pair: u32) -> Result<Route> {
@@ -52,7 +81,7 @@ impl UdTransport {
             self.reset(route, name, Header::default());
             return None;
         };
-        let index = self.add_link(name, 0, Way::Known(route));
+        let index = self.add_link(name, 0, Way::Known(route), Opening::Awaited);
         // Its opener may fall silent before it has sent a frame.
         self.links[index].session.watch();
         sink.accepted(LinkId(index), PortId(door));
@@ -60,21 +89,51 @@ impl UdTransport {
     }
 
     pub(super) fn on_cm_event(&mut self, index: usize, event: CmEvent) -> Result<(), Cause> {
-        let Way::Seeking { id: Some(id), .. } = &self.links[index].way else { return Ok(()) };
-        let stepped = match event {
-            CmEvent::AddressResolved => id.resolve_route(),
-            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]),
-            CmEvent::Established { path, queue_pair } => {
-                self.learn(path, queue_pair).map(|route| {
-                    self.links[index].way = Way::Known(route);
-                    self.touch(index);
-                })
+        let Way::Seeking(search) = &mut self.links[index].way else { return Ok(()) };
+        let Some(id) = &search.id else { return Ok(()) };
+        match event {
+            CmEvent::AddressResolved => id.resolve_route().map_err(local)?,
+            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]).map_err(local)?,
+            CmEvent::Established { path, queue_pair, data } => {
+                let peer = Introduction::read((&data).into());
+                peer.map_or(Ok(()), |peer| self.check_mtu(peer))?;
+                let route = self.learn(path, queue_pair).map_err(local)?;
+                (self.links[index].way, self.links[index].peer) = (Way::Known(route), peer);
+                self.end_inquiries(index);
+                self.touch(index);
             }
-            CmEvent::Refused { .. } => return Err(REFUSED),
+            // A listener's backlog fills while it is stopped, so this is tried again.
+            CmEvent::Refused { .. } => search.id = None,
             CmEvent::Ended(cause) => return Err(cause),
-            _ => Ok(()),
-        };
-        stepped.map_err(local)
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// One packet that is too long for its receive would break the queue pair for every peer.
+    fn check_mtu(&self, peer: Introduction) -> Result<(), Cause> {
+        let (theirs, ours) = (peer.mtu, self.witnesses.introduction.mtu);
+        if theirs == ours {
+            return Ok(());
+        }
+        let text = format_args!("its port's MTU is {theirs} bytes, not {ours}");
+        Err(Cause::new(CauseKind::Incompatible, text))
+    }
+
+    /// Makes a link's next lookup.
+    pub(super) fn look_up(&mut self, index: usize, now: Instant) -> Result<()> {
+        let Way::Seeking(search) = &mut self.links[index].way else { return Ok(()) };
+        let was_unanswered = search.id.take().is_some();
+        search.id = Some(self.fabric.seek(Label::Link(index), search.to)?);
+        let steps = (1 + search.made / 2).min(4);
+        search.again = now + LOOKUP_AGAIN.min(self.patience / 4) * steps;
+        (search.made, search.fruitless) = (search.made + 1, search.fruitless + 1);
+        let (again, host) = (search.again, SocketAddr::new(search.to.ip(), VACANT_PORT));
+        self.wake_by(Some(again));
+        if was_unanswered {
+            self.inquire(index, host);
+        }
+        Ok(())
     }
 
     pub(super) fn on_timer(
@@ -83,33 +142,20 @@ impl UdTransport {
         now: Instant,
         sink: &mut impl Sink,
     ) -> Result<(), Cause> {
-        let link = &mut self.links[index];
-        match &mut link.way {
-            Way::Known(_) => {
-                let repeats = link.session.on_timer(now, || sink.is_awaited(LinkId(index)));
-                let repeats = repeats.map_err(|_| {
-                    Cause::new(
-                        CauseKind::Unreachable,
-                        format_args!("it was silent for {:?}", self.patience),
-                    )
-                })?;
-                (0..repeats).for_each(|_| sink.retried(LinkId(index)));
-                self.touch(index);
-            }
-            Way::Seeking { lookups: LOOKUPS, .. } => {
-                return Err(Cause::fixed(CauseKind::Unreachable, "it did not answer"));
-            }
-            Way::Seeking { id, to, again, lookups } => {
-                if *again <= now {
-                    sink.retried(LinkId(index));
-                    *id = None;
-                    *id = Some(self.fabric.seek(index, *to).map_err(local)?);
-                    (*again, *lookups) = (now + LOOKUP_AGAIN * (1 + *lookups / 2), *lookups + 1);
-                }
-                let again = *again;
+        match &self.links[index].way {
+            Way::Known(_) => self.tend(index, now, sink),
+            &Way::Seeking(Search { again, .. }) if now < again => {
                 self.wake_by(Some(again));
+                Ok(())
+            }
+            Way::Seeking(Search { fruitless: LOOKUPS, id: None, .. }) => Err(REFUSED),
+            Way::Seeking(Search { fruitless: LOOKUPS, .. }) => {
+                Err(Cause::fixed(CauseKind::Unreachable, "it did not answer"))
+            }
+            Way::Seeking(_) => {
+                sink.retried(LinkId(index));
+                self.look_up(index, now).map_err(local)
             }
         }
-        Ok(())
     }
 }

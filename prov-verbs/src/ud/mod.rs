@@ -1,26 +1,31 @@
 //! Links over one datagram queue pair. The engine's [`Session`] makes each one reliable.
 //!
 //! The connection manager only looks up the queue pair behind an address. A link's first packet
-//! then opens it at the other side, under the random number that both sides know it by.
+//! then opens it at the other side, under the random number that both sides know it by. The answer
+//! to the lookup and the opener's first frame each hold an [`Introduction`].
 #![allow(unsafe_code)]
 
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
 mod meeting;
+mod silence;
+mod witness;
 
 use std::collections::VecDeque;
 use std::mem;
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use meeting::Search;
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{Address, EndpointType, Error, Result};
-use selvedge_engine::cause::{ENDED, cut_off, other_version};
+use selvedge_engine::cause::{ABSENT, ENDED, cut_off, other_version};
 use selvedge_engine::reliable::{Header, Session};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use silence::Inquiry;
 use slab::Slab;
+use witness::{Introduction, Witnesses};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -28,13 +33,11 @@ use crate::fabric::{Fabric, Label, local};
 use crate::memory::{Inbox, Packet};
 use crate::ports::ActivePort;
 use crate::sys::{
-    Action, AddressHandle, AhAttr, CmEvent, CmId, QueuePair, Request, Service, WorkCompletion,
+    Action, AddressHandle, AhAttr, CmEvent, QueuePair, Request, Service, WorkCompletion,
 };
 
 const DEPTH: usize = 512;
-const VERSION: u8 = 1;
-/// The connection manager takes seconds to repeat a lost lookup, so a new one is made sooner.
-const LOOKUP_AGAIN: Duration = Duration::from_secs(1);
+const VERSION: u8 = 2;
 /// Closed links are remembered, so that a late copy of a first packet opens nothing.
 const REMEMBERED: usize = 4096;
 
@@ -68,8 +71,16 @@ struct Route {
 }
 
 enum Way {
-    Seeking { id: Option<CmId>, to: SocketAddr, again: Instant, lookups: u32 },
+    Seeking(Search),
     Known(Route),
+}
+
+/// Where the opener's first frame is, which is no frame of the engine's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opening {
+    Unacknowledged,
+    Awaited,
+    Over,
 }
 
 struct Link {
@@ -77,6 +88,11 @@ struct Link {
     name: u64,
     door: u16,
     way: Way,
+    opening: Opening,
+    peer: Option<Introduction>,
+    inquiries: Vec<usize>,
+    /// How often the peer's witnesses have vouched for it.
+    testimonies: usize,
     blocked: bool,
     unflushed: bool,
     /// Once the engine has been told so it takes no frames, and so none may be acknowledged.
@@ -93,6 +109,8 @@ pub(crate) struct UdTransport {
     handles: Vec<AddressHandle>,
     paths: FxHashMap<AhAttr, usize>,
     links: Slab<Link>,
+    inquiries: Slab<Inquiry>,
+    witnesses: Witnesses,
     fabric: Fabric,
     names: FxHashMap<u64, usize>,
     closed: VecDeque<u64>,
@@ -135,6 +153,8 @@ impl UdTransport {
             handles,
             paths,
             links,
+            inquiries: Slab::new(),
+            witnesses: Witnesses::new(&fabric.active)?,
             fabric,
             names,
             closed,
@@ -157,11 +177,20 @@ impl UdTransport {
         unsafe { self.pair.post_receives(&mut self.inbox.spent) }
     }
 
-    fn add_link(&mut self, name: u64, door: u16, way: Way) -> usize {
-        let session = Session::new(self.patience);
-        let (blocked, unflushed, is_down) = Default::default();
-        let index =
-            self.links.insert(Link { session, name, door, way, blocked, unflushed, is_down });
+    fn add_link(&mut self, name: u64, door: u16, way: Way, opening: Opening) -> usize {
+        let index = self.links.insert(Link {
+            session: Session::new(self.patience),
+            name,
+            door,
+            way,
+            opening,
+            peer: None,
+            inquiries: Vec::new(),
+            testimonies: 0,
+            blocked: false,
+            unflushed: false,
+            is_down: false,
+        });
         self.names.insert(name, index);
         index
     }
@@ -214,6 +243,7 @@ impl UdTransport {
 
     fn break_down(&mut self, cause: Cause) {
         self.broken.get_or_insert_with(|| cause.clone());
+        self.witnesses.dismiss();
         self.fail_all(cause);
     }
 
@@ -277,17 +307,31 @@ impl UdTransport {
         };
         let link = &mut self.links[index];
         link.door = 0;
-        let deliver = |frame: Span<'_>| match FrameHeader::split_off(frame) {
-            Some((header, rest)) => sink.frame(LinkId(index), header, rest),
-            None => self.dying.push((index, cut_off("a malformed packet"))),
+        let deliver = |frame: Span<'_>| {
+            if link.opening == Opening::Awaited {
+                (link.peer, link.opening) = (Introduction::read(frame), Opening::Over);
+            } else if let Some((header, rest)) = FrameHeader::split_off(frame) {
+                sink.frame(LinkId(index), header, rest);
+            } else {
+                self.dying.push((index, cut_off("a malformed packet")));
+            }
         };
-        if let settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
-            sink.settled(LinkId(index), settled);
+        if let mut settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
+            if link.opening == Opening::Unacknowledged {
+                (settled, link.opening) = (settled - 1, Opening::Over);
+            }
+            if settled > 0 {
+                sink.settled(LinkId(index), settled);
+            }
             if mem::take(&mut link.blocked) {
                 sink.writable(LinkId(index));
             }
         }
-        if lead.is_reset == 0 { self.touch(index) } else { self.dying.push((index, ENDED)) }
+        match (lead.is_reset, link.opening) {
+            (0, _) => self.touch(index),
+            (_, Opening::Unacknowledged) => self.dying.push((index, ABSENT)),
+            _ => self.dying.push((index, ENDED)),
+        }
     }
 }
 
@@ -322,13 +366,16 @@ impl Transport for UdTransport {
                 "the queue pair has failed ({cause}); open a new domain"
             )));
         }
-        let (to, again) = (self.fabric.parse(address)?, Instant::now() + LOOKUP_AGAIN);
-        let (name, id) = (random_u64()?, Some(self.fabric.seek(self.links.vacant_key(), to)?));
-        self.wake_by(Some(again));
-        Ok(LinkId(self.add_link(name, to.port(), Way::Seeking { id, to, again, lookups: 1 })))
+        let to = self.fabric.parse(address)?;
+        let way = Way::Seeking(Search::new(to));
+        let index = self.add_link(random_u64()?, to.port(), way, Opening::Unacknowledged);
+        self.links[index].session.push(&[self.witnesses.introduction.as_bytes().into()]);
+        let link = LinkId(index);
+        self.look_up(index, Instant::now()).map(|()| link).inspect_err(|_| self.close(link))
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
+        self.end_inquiries(index);
         let link = self.links.remove(index);
         self.names.remove(&link.name);
         self.closed.push_front(link.name);
@@ -406,12 +453,13 @@ impl Transport for UdTransport {
         while let Some((label, event)) = self.fabric.channel.next_event() {
             match (label.into(), event) {
                 (Label::Door(_), CmEvent::Request { id, .. }) => {
-                    drop(id.accept(self.pair.number, 0, &[]))
+                    drop(id.accept(self.pair.number, 0, self.witnesses.introduction.as_bytes()))
                 }
                 (Label::Link(index), event) => {
                     let failure = self.on_cm_event(index, event).err();
                     self.dying.extend(failure.map(|cause| (index, cause)));
                 }
+                (Label::Inquiry(inquiry), event) => self.on_inquiry_event(inquiry, event),
                 (Label::Door(_), _) => {}
             }
         }
