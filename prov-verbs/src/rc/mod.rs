@@ -202,6 +202,10 @@ impl Transport for RcTransport {
         self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
     }
 
+    fn may_send_unanswered(&self, _: LinkId) -> bool {
+        false
+    }
+
     fn close(&mut self, LinkId(index): LinkId) {
         let link = self.links.remove(index);
         self.promised -= link.promised();

@@ -374,6 +374,10 @@ impl Transport for UdTransport {
         self.look_up(index, Instant::now()).map(|()| link).inspect_err(|_| self.close(link))
     }
 
+    fn may_send_unanswered(&self, _: LinkId) -> bool {
+        false
+    }
+
     fn close(&mut self, LinkId(index): LinkId) {
         self.end_inquiries(index);
         let link = self.links.remove(index);
