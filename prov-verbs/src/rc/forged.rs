@@ -1,5 +1,8 @@
 //! Sends that no honest peer makes. These tests need a device.
 
+use std::time::Duration;
+
+use selvedge_core::{Message, Peek, Receive};
 use selvedge_engine::CauseKind;
 
 use super::*;
@@ -65,7 +68,7 @@ impl Forger {
 #[test]
 fn an_unknown_kind_and_a_short_frame_or_note_are_named() {
     let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
-    for (kind, len) in [(4, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0)] {
+    for (kind, len) in [(5, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0), (4, 1)] {
         let cause = forger.misbehave(&victim, &[(kind, vec![6; len])]);
         assert_eq!(cause, cut_off("a malformed packet"), "kind {kind}");
     }
@@ -90,7 +93,7 @@ fn garbage_ends_only_its_own_link() {
         let count = random.usize(1..8);
         let mut send = |_| {
             let credit = if random.bool() { 0 } else { random.u32(..) << 8 };
-            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..4) };
+            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..5) };
             (credit | u32::from(kind), garbage(&mut random, PACKET))
         };
         forger.misbehave(&victim, &Vec::from_iter((0..count).map(&mut send)));
@@ -106,4 +109,41 @@ fn meddled() -> Meddled<RcTransport> {
 #[test]
 fn a_link_that_is_down_acknowledges_nothing() {
     meddled().assert_a_late_send_fails(|own| own.fail(LINK.0, "a test ended it".into()));
+}
+
+/// While the transport is locked, a message can arrive only by the peer's reading it.
+#[test]
+fn a_revoked_offer_is_not_read_and_a_later_one_is() {
+    const LEN: usize = 100_000;
+    let pair = meddled();
+    let (own, honest) = (&pair.own, &pair.honest);
+    let offer = |tag: u8| {
+        let mut buffer = own.domain.alloc(LEN).unwrap();
+        buffer.fill(tag);
+        own.endpoint.send(Message::new(buffer).to(own.know(honest)).tag(u64::from(tag))).unwrap();
+        eventually(|| honest.endpoint.peek(Peek::new().tag(u64::from(tag))).unwrap());
+    };
+    let receive = |tag: u8| honest.endpoint.recv(Receive::pooled(LEN).tag(u64::from(tag))).unwrap();
+    let expect = |tag| assert!(honest.next().into_result().unwrap().bytes() == [tag; LEN]);
+    offer(1);
+    assert!(pair.transport().revoke(LINK));
+    pair.transport().flush();
+    [2, 3, 4].into_iter().for_each(offer);
+    // This opens a pair, through which the first could be read too.
+    receive(3);
+    expect(3);
+
+    let locked = pair.transport();
+    [1, 4].into_iter().for_each(receive);
+    expect(4);
+    drop(locked);
+    expect(1);
+
+    let mut locked = pair.transport();
+    assert!(locked.revoke(LINK));
+    receive(2);
+    assert!(honest.queue.next(Some(Duration::from_millis(300))).unwrap().is_none());
+    locked.flush();
+    drop(locked);
+    expect(2);
 }

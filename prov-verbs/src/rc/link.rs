@@ -22,15 +22,20 @@ enum Kind {
     Frame,
     OpenRdma,
     RdmaOpened,
+    Revoked,
     /// No send, and so never received.
     Probe,
 }
 
-/// What the transports tell each other. Each names a queue pair; 0 says that there is none.
+/// What the transports tell each other.
 #[derive(Clone, Copy)]
 pub(super) enum Note {
+    /// The number of its new queue pair.
     OpenRdma(u32),
+    /// The number of the pair that serves that one, or 0 if there is none.
     RdmaOpened(u32),
+    /// The new epoch of its offers.
+    Revoked(u32),
 }
 
 pub(super) enum Message<'a> {
@@ -123,6 +128,7 @@ impl Link {
             let (kind, number) = match note {
                 Note::OpenRdma(number) => (Kind::OpenRdma, number),
                 Note::RdmaOpened(number) => (Kind::RdmaOpened, number),
+                Note::Revoked(epoch) => (Kind::Revoked, epoch),
             };
             self.stage(kind, Some(packets.of([Span::from(&number.to_le_bytes())])?));
         }
@@ -170,7 +176,7 @@ impl Link {
         bytes: Span<'a>,
     ) -> Result<Message<'a>, &'static str> {
         const MALFORMED: &str = "a malformed packet";
-        let kind = [Kind::Credit, Kind::Frame, Kind::OpenRdma, Kind::RdmaOpened]
+        let kind = [Kind::Credit, Kind::Frame, Kind::OpenRdma, Kind::RdmaOpened, Kind::Revoked]
             .get(immediate as u8 as usize)
             .ok_or(MALFORMED)?;
         self.credit += immediate as usize >> 8;
@@ -184,6 +190,7 @@ impl Link {
                 .ok_or(MALFORMED)?,
             Kind::OpenRdma => Message::Note(Note::OpenRdma(number()?)),
             Kind::RdmaOpened => Message::Note(Note::RdmaOpened(number()?)),
+            Kind::Revoked => Message::Note(Note::Revoked(number()?)),
         })
     }
 }

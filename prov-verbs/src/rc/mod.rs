@@ -10,6 +10,7 @@ mod forged;
 mod greeting;
 mod jobs;
 mod link;
+mod offers;
 mod rdma;
 mod vigil;
 
@@ -156,6 +157,7 @@ impl RcTransport {
         match outcome {
             Ok(Some(Note::OpenRdma(number))) => self.open_target(index, number),
             Ok(Some(Note::RdmaOpened(number))) => self.on_rdma_opened(index, number, sink),
+            Ok(Some(Note::Revoked(epoch))) => self.on_revoked(index, epoch, sink),
             Ok(None) => {}
             Err(violation) => self.fail(index, cut_off(violation)),
         }
@@ -287,11 +289,16 @@ impl Transport for RcTransport {
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
-        self.links[link.0].rdma.offer(&self.fabric.active.device, buffer)
+        self.links[link.0].rdma.offers.make(&self.fabric.active.device, buffer)
     }
 
     fn retract(&mut self, link: LinkId, offer: Offer) {
-        self.links[link.0].rdma.retract(offer);
+        self.links[link.0].rdma.offers.retract(offer);
+    }
+
+    fn revoke(&mut self, link: LinkId) -> bool {
+        self.revoke_rdma(link.0);
+        true
     }
 
     fn start(&mut self, link: LinkId, job: Move<'_>) -> bool {

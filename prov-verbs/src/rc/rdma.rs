@@ -7,12 +7,12 @@
 use std::mem;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use selvedge_core::{Access, Buffer, Memory, Result, Token};
-use selvedge_engine::{Cause, Direction, Far, LinkId, Move, Offer, Sink, Ticket};
+use selvedge_engine::{Cause, Direction, Far, LinkId, Move, Sink, Ticket};
 
 use super::jobs::{Job, Jobs};
 use super::link::Note;
+use super::offers::{Offers, Terms};
 use super::{Duty, RcTransport};
 use crate::memory::registration;
 use crate::sys::{Device, QueuePair, Registration, Rights, Segment, WorkCompletion};
@@ -34,8 +34,9 @@ pub(super) struct Rdma {
     target: Option<QueuePair>,
     is_connected: bool,
     jobs: Jobs<Owner>,
-    /// Heap buffers that the peer may read, by key.
-    offered: FxHashMap<u32, Registration>,
+    pub offers: Offers,
+    /// The epoch of the peer's offers. It has taken back those of any other.
+    their_epoch: u32,
 }
 
 /// A region starts at an address made from its secret key, so a guessed or reused device key is
@@ -57,12 +58,16 @@ pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Res
 }
 
 /// Registers a heap buffer for as long as an operation holds it, if that is worth it.
-fn register_heap(device: &Arc<Device>, buffer: &Buffer, rights: Rights) -> Option<Registration> {
+pub(super) fn register_heap(
+    device: &Arc<Device>,
+    buffer: &Buffer,
+    rights: Rights,
+) -> Option<Registration> {
     let bytes = buffer.span_at(0);
     let is_worth_it =
         buffer.is_contiguous() && bytes.len() >= WORTH_REGISTERING && device.can_register_heap();
     is_worth_it.then_some(())?;
-    // SAFETY: the engine keeps the buffer until the offer is retracted, the job ends or the link closes.
+    // SAFETY: the engine keeps the buffer until the offer or the job ends, or the link closes.
     unsafe { device.register(bytes, bytes.as_ptr().addr() as u64, rights) }.ok()
 }
 
@@ -75,36 +80,14 @@ impl Rdma {
         self.jobs.are_with_device()
     }
 
-    /// An offer is the buffer's address and key, then whether that key is the buffer's alone.
-    pub fn offer(&mut self, device: &Arc<Device>, buffer: &Buffer) -> Option<Offer> {
-        let address = buffer.span_at(0).as_ptr().addr() as u64;
-        if let Some(pooled) = registration(buffer, device) {
-            return Some(Offer([address, pooled.remote_key.into(), 0]));
-        }
-        let heap = register_heap(
-            device,
-            buffer,
-            Rights { local_write: false, remote_read: true, remote_write: false },
-        )?;
-        let key = heap.remote_key;
-        self.offered.insert(key, heap);
-        Some(Offer([address, key.into(), 1]))
-    }
-
-    pub fn retract(&mut self, Offer([_, key, is_own]): Offer) {
-        if is_own == 1 {
-            self.offered.remove(&(key as u32));
-        }
-    }
-
     /// Posts what fits, cutting jobs to the port's longest message.
     pub fn post(&mut self, max_message: usize) -> Result<()> {
         let Some(pair) = self.initiator.as_mut().filter(|_| self.is_connected) else {
             return Ok(());
         };
         while let Some(request) = self.jobs.next_part(pair.depth, max_message) {
-            // SAFETY: the engine keeps the buffer until the job is reported or the link is closed,
-            // and either follows the completion or the pair's end.
+            // SAFETY: the engine keeps the buffer until the job is reported or revoked or the link is
+            // closed, and each follows the completion or the pair's end.
             unsafe { pair.post([request].into_iter(), 1) }?;
         }
         Ok(())
@@ -121,6 +104,20 @@ impl RcTransport {
         index: usize,
         Move { ticket, direction, far, len, buffer, .. }: Move<'_>,
     ) -> bool {
+        let (address, key) = match far {
+            Far::Offered(offer) => match offer.into() {
+                Terms { address, key, epoch, .. }
+                    if epoch == self.links[index].rdma.their_epoch =>
+                {
+                    (address, key)
+                }
+                _ => return false,
+            },
+            Far::Region { key, device_key, offset, .. } => {
+                (region_start(key).wrapping_add(offset), device_key)
+            }
+            _ => return false,
+        };
         let device = &self.fabric.active.device;
         let rights = Rights {
             local_write: direction == Direction::Read,
@@ -139,13 +136,6 @@ impl RcTransport {
             self.links[index].notes.push_back(Note::OpenRdma(pair.number));
             self.links[index].rdma.initiator = Some(pair);
         }
-        let (address, key) = match far {
-            Far::Offered(Offer([address, key, _])) => (address, key as u32),
-            Far::Region { key, device_key, offset, .. } => {
-                (region_start(key).wrapping_add(offset), device_key)
-            }
-            _ => return false,
-        };
         let near = Segment::new(buffer.span_at(0), local_key);
         let owner = Owner { ticket, _heap };
         self.links[index].rdma.jobs.push(Job { owner, direction, near, address, key, len });
@@ -177,11 +167,8 @@ impl RcTransport {
                 .as_ref()
                 .is_some_and(|pair| pair.connect(&link.id, Some(theirs)).is_ok());
         if !link.rdma.is_connected {
-            self.abandon_rdma(
-                index,
-                Some("its queue pair for RDMA could not be opened".into()),
-                sink,
-            );
+            self.close_initiator(index);
+            self.fail_jobs(index, Some("its queue pair for RDMA could not be opened".into()), sink);
         }
     }
 
@@ -197,7 +184,8 @@ impl RcTransport {
             sink.retried(LinkId(index));
             // Nothing after a refused job took place. And if part of that job did, its region has
             // gone since, so its frames will be refused too.
-            return self.abandon_rdma(index, (!done.was_refused()).then_some(cause), sink);
+            self.close_initiator(index);
+            return self.fail_jobs(index, (!done.was_refused()).then_some(cause), sink);
         }
         if let Some(Owner { ticket, .. }) = self.links[index].rdma.jobs.complete_part() {
             sink.moved(ticket, true);
@@ -205,11 +193,37 @@ impl RcTransport {
         self.touch(index);
     }
 
-    /// Ends the pair and fails its jobs. `doubt` is why those that were posted may have taken place.
-    fn abandon_rdma(&mut self, index: usize, doubt: Option<Cause>, sink: &mut impl Sink) {
+    /// Ends every job here, and every offer.
+    pub(super) fn revoke_rdma(&mut self, index: usize) {
+        if self.links[index].rdma.is_with_device() {
+            self.close_initiator(index);
+        }
+        self.links[index].rdma.jobs = Jobs::default();
+        if let Some(epoch) = self.links[index].rdma.offers.revoke() {
+            self.links[index].rdma.target.take().iter().for_each(|pair| self.retire(pair));
+            self.links[index].notes.push_back(Note::Revoked(epoch));
+            self.touch(index);
+        }
+    }
+
+    /// The peer has taken back its offers, and closed the pair that served this side.
+    pub(super) fn on_revoked(&mut self, index: usize, epoch: u32, sink: &mut impl Sink) {
+        self.links[index].rdma.their_epoch = epoch;
+        // A pair that is still being opened will be answered by a new one.
+        if self.links[index].rdma.is_connected {
+            self.close_initiator(index);
+        }
+        self.fail_jobs(index, Some("it closed its queue pair for RDMA".into()), sink);
+    }
+
+    fn close_initiator(&mut self, index: usize) {
         self.links[index].rdma.initiator.take().iter().for_each(|pair| self.retire(pair));
+        self.links[index].rdma.is_connected = false;
+    }
+
+    /// No device may have the jobs any more. `doubt` is why those that one had may have taken place.
+    fn fail_jobs(&mut self, index: usize, doubt: Option<Cause>, sink: &mut impl Sink) {
         let rdma = &mut self.links[index].rdma;
-        rdma.is_connected = false;
         for (Owner { ticket, .. }, was_posted) in mem::take(&mut rdma.jobs).abandon() {
             match doubt.clone().filter(|_| was_posted) {
                 Some(cause) => sink.moved_in_doubt(ticket, cause),
