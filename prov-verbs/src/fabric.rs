@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
-use selvedge_core::{Address, Error, Result};
+use selvedge_core::{Address, Cause, CauseKind, Error, Result};
 use selvedge_engine::PortId;
 use selvedge_engine::poller::Key;
 use selvedge_engine::poller::Poller;
@@ -18,31 +18,46 @@ use crate::memory::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
 
-const PORT_DOWN: &str = "the port here went down";
+const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
+/// A kernel refuses alike when its listener has just closed, is on another of its addresses, or has
+/// a full backlog.
+pub(crate) const REFUSED: Cause =
+    Cause::fixed(CauseKind::Absent, "nothing listens there, or too many peers wait for it");
 
 /// How long a halted pair is given to drain. Cards take microseconds.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
 const POLL_BATCH: usize = 16;
+
+/// A fault on this side, as the cause of a link's end.
+pub(crate) fn local(error: Error) -> Cause {
+    Cause::new(CauseKind::Other, error)
+}
 
 /// Whose connection id an event is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Label {
     Door(usize),
     Link(usize),
+    Inquiry(usize),
 }
 
 impl From<Label> for usize {
     fn from(label: Label) -> Self {
         match label {
-            Label::Door(index) => index << 1,
-            Label::Link(index) => index << 1 | 1,
+            Label::Door(index) => index << 2,
+            Label::Link(index) => index << 2 | 1,
+            Label::Inquiry(index) => index << 2 | 2,
         }
     }
 }
 
 impl From<usize> for Label {
     fn from(word: usize) -> Self {
-        if word & 1 == 0 { Self::Door(word >> 1) } else { Self::Link(word >> 1) }
+        match word & 3 {
+            0 => Self::Door(word >> 2),
+            1 => Self::Link(word >> 2),
+            _ => Self::Inquiry(word >> 2),
+        }
     }
 }
 
@@ -61,7 +76,7 @@ pub(crate) struct Fabric {
     service: Service,
     poller: Poller,
     is_notifying: bool,
-    upsets: Vec<(Option<u32>, &'static str)>,
+    upsets: Vec<(Option<u32>, Cause)>,
     drained: FxHashSet<u32>,
     /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
     reports_draining: Option<bool>,
@@ -131,7 +146,7 @@ impl Fabric {
         let bound = match id
             .allow_reuse()
             .and_then(|()| id.bind(wanted))
-            .and_then(|bound| id.listen().map(|()| bound))
+            .and_then(|bound| id.listen(i32::MAX).map(|()| bound))
         {
             Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => {
                 return Err(Error::AddressInUse(named(wanted)?));
@@ -142,9 +157,9 @@ impl Fabric {
         Ok((PortId(self.doors.insert((id, bound.port()))), address))
     }
 
-    /// Starts to look for the way to `to`, for the link at `index`.
-    pub fn seek(&self, index: usize, to: SocketAddr) -> Result<CmId> {
-        let id = self.channel.id(self.service, Label::Link(index).into())?;
+    /// Starts to look for the way to `to`.
+    pub fn seek(&self, label: Label, to: SocketAddr) -> Result<CmId> {
+        let id = self.channel.id(self.service, label.into())?;
         id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
         Ok(id)
     }
@@ -179,7 +194,7 @@ impl Fabric {
     }
 
     /// Clears the queue's fd, and returns what has broken: one queue pair, or with `None`, all.
-    pub fn take_upsets(&mut self) -> Vec<(Option<u32>, &'static str)> {
+    pub fn take_upsets(&mut self) -> Vec<(Option<u32>, Cause)> {
         self.is_notifying &= !self.completions.take_notices();
         self.collect_upsets();
         std::mem::take(&mut self.upsets)
@@ -187,21 +202,21 @@ impl Fabric {
 
     /// The cause of a failed request, which can come before the event that says that the port is down.
     #[cold]
-    pub fn blame(&self, failure: &'static str) -> &'static str {
+    pub fn blame(&self, failed: &WorkCompletion) -> Cause {
         let port = self.active.device.port(self.active.port.number);
-        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failure }
+        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failed.cause() }
     }
 
     fn collect_upsets(&mut self) {
         while let Some(upset) = self.active.device.next_upset() {
             match upset {
-                Upset::Device(cause) => self.upsets.push((None, cause)),
+                Upset::Device(cause) => self.upsets.push((None, cause.into())),
                 Upset::PortDown(port) if port == self.active.port.number => {
                     self.upsets.push((None, PORT_DOWN))
                 }
                 Upset::PortDown(_) => {}
                 Upset::QueuePair(number) => {
-                    self.upsets.push((Some(number), "its queue pair failed"))
+                    self.upsets.push((Some(number), "its queue pair failed".into()))
                 }
                 Upset::Drained(number) => {
                     self.drained.insert(number);
@@ -211,12 +226,11 @@ impl Fabric {
         }
     }
 
-    /// Stops a pair that is about to be destroyed, and collects its last completions: a driver may
-    /// drop them otherwise, and shared receive buffers with them. Its own are marked as nobody's.
-    pub fn retire(&mut self, pair: &QueuePair) {
+    /// Stops a pair, so that it acknowledges no more, and adds its last completions to `polled`.
+    pub fn halt(&mut self, pair: &QueuePair) {
         pair.halt();
-        let deadline = Instant::now() + DRAIN_PATIENCE;
-        while pair.is_connected.get() && self.reports_draining != Some(false) {
+        let (was_connected, deadline) = (pair.is_connected.take(), Instant::now() + DRAIN_PATIENCE);
+        while was_connected && self.reports_draining != Some(false) {
             self.collect_upsets();
             if self.drained.contains(&pair.number) {
                 break;
@@ -229,6 +243,12 @@ impl Fabric {
         }
         self.drained.remove(&pair.number);
         self.drain();
+    }
+
+    /// Halts a pair that is about to be destroyed: a driver may drop its last completions otherwise,
+    /// and shared receive buffers with them. Its own are marked as nobody's.
+    pub fn retire(&mut self, pair: &QueuePair) {
+        self.halt(pair);
         self.polled
             .iter_mut()
             .filter(|done| done.qp_num == pair.number)

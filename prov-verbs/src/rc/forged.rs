@@ -1,8 +1,15 @@
 //! Sends that no honest peer makes. These tests need a device.
 
+use std::time::Duration;
+
+use selvedge_core::{Message, Peek, Receive};
+use selvedge_engine::CauseKind;
+
 use super::*;
 use crate::Verbs;
-use crate::sys::{Action, CmEvent, Request};
+use crate::meddled::{LINK, Meddled};
+use crate::memory::RegisteredArena;
+use crate::sys::{Action, CmEvent, CmId, Request};
 use crate::victim::{Victim, eventually, garbage, port, rounds};
 
 struct Forger {
@@ -28,13 +35,19 @@ impl Forger {
         });
     }
 
-    /// Has the victim connect, sends each immediate word with its bytes, and hangs up.
-    fn misbehave(&mut self, victim: &Victim, sends: &[(u32, Vec<u8>)]) -> String {
+    /// Has the victim dial, and returns its request with the private data.
+    fn await_request(&mut self, victim: &Victim) -> (CmId, Vec<u8>) {
         victim.engage(&self.address);
-        let index = eventually(|| match self.transport.fabric.channel.next_event()? {
-            (_, CmEvent::Request { id, data }) => Some(self.transport.accept(id, &data).unwrap()),
+        eventually(|| match self.transport.fabric.channel.next_event()? {
+            (_, CmEvent::Request { id, data }) => Some((id, data)),
             _ => None,
-        });
+        })
+    }
+
+    /// Has the victim connect, sends each immediate word with its bytes, and hangs up.
+    fn misbehave(&mut self, victim: &Victim, sends: &[(u32, Vec<u8>)]) -> Cause {
+        let (id, data) = self.await_request(victim);
+        let index = self.transport.accept(id, &data).unwrap();
         self.await_completion(index, true);
 
         let own = &mut self.transport;
@@ -55,10 +68,22 @@ impl Forger {
 #[test]
 fn an_unknown_kind_and_a_short_frame_or_note_are_named() {
     let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
-    for (kind, len) in [(4, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0)] {
+    for (kind, len) in [(5, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0), (4, 1)] {
         let cause = forger.misbehave(&victim, &[(kind, vec![6; len])]);
-        assert_eq!(cause, "it was cut off, having sent a malformed packet", "kind {kind}");
+        assert_eq!(cause, cut_off("a malformed packet"), "kind {kind}");
     }
+}
+
+#[test]
+fn a_listener_that_refuses_says_why() {
+    let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
+    forger.await_request(&victim).0.reject(b"slv9").unwrap();
+    assert_eq!(victim.cause().kind(), CauseKind::Incompatible);
+
+    forger.transport.promised = forger.transport.receives.capacity;
+    let (id, data) = forger.await_request(&victim);
+    forger.transport.accept(id, &data).unwrap_err();
+    assert_eq!(victim.cause().kind(), CauseKind::Rejected);
 }
 
 #[test]
@@ -68,9 +93,57 @@ fn garbage_ends_only_its_own_link() {
         let count = random.usize(1..8);
         let mut send = |_| {
             let credit = if random.bool() { 0 } else { random.u32(..) << 8 };
-            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..4) };
+            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..5) };
             (credit | u32::from(kind), garbage(&mut random, PACKET))
         };
         forger.misbehave(&victim, &Vec::from_iter((0..count).map(&mut send)));
     }
+}
+
+fn meddled() -> Meddled<RcTransport> {
+    let transport = RcTransport::new("verbs", port()).unwrap();
+    let arena = RegisteredArena::readable(&transport.fabric.active.device);
+    Meddled::new(Verbs, transport, arena)
+}
+
+#[test]
+fn a_link_that_is_down_acknowledges_nothing() {
+    meddled().assert_a_late_send_fails(|own| own.fail(LINK.0, "a test ended it".into()));
+}
+
+/// While the transport is locked, a message can arrive only by the peer's reading it.
+#[test]
+fn a_revoked_offer_is_not_read_and_a_later_one_is() {
+    const LEN: usize = 100_000;
+    let pair = meddled();
+    let (own, honest) = (&pair.own, &pair.honest);
+    let offer = |tag: u8| {
+        let mut buffer = own.domain.alloc(LEN).unwrap();
+        buffer.fill(tag);
+        own.endpoint.send(Message::new(buffer).to(own.know(honest)).tag(u64::from(tag))).unwrap();
+        eventually(|| honest.endpoint.peek(Peek::new().tag(u64::from(tag))).unwrap());
+    };
+    let receive = |tag: u8| honest.endpoint.recv(Receive::pooled(LEN).tag(u64::from(tag))).unwrap();
+    let expect = |tag| assert!(honest.next().into_result().unwrap().bytes() == [tag; LEN]);
+    offer(1);
+    assert!(pair.transport().revoke(LINK));
+    pair.transport().flush();
+    [2, 3, 4].into_iter().for_each(offer);
+    // This opens a pair, through which the first could be read too.
+    receive(3);
+    expect(3);
+
+    let locked = pair.transport();
+    [1, 4].into_iter().for_each(receive);
+    expect(4);
+    drop(locked);
+    expect(1);
+
+    let mut locked = pair.transport();
+    assert!(locked.revoke(LINK));
+    receive(2);
+    assert!(honest.queue.next(Some(Duration::from_millis(300))).unwrap().is_none());
+    locked.flush();
+    drop(locked);
+    expect(2);
 }

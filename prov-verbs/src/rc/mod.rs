@@ -7,23 +7,29 @@
 mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
+mod greeting;
+mod jobs;
 mod link;
+mod offers;
 mod rdma;
+mod vigil;
 
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use link::{Link, Message, Note};
 use rustc_hash::FxHashMap;
 use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
+use selvedge_engine::cause::cut_off;
 use selvedge_engine::{
     Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
 };
 use slab::Slab;
 
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, Label, local};
 use crate::memory::Inbox;
 use crate::ports::ActivePort;
 use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
@@ -32,6 +38,7 @@ const PACKET: usize = 8 << 10;
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
     .settles_later()
+    .probes_hosts()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
 const COMPLETIONS: usize = 64 << 10;
 
@@ -55,6 +62,8 @@ pub(crate) struct RcTransport {
     /// Links with something to post.
     unflushed: Vec<usize>,
     dying: Vec<(usize, Cause)>,
+    /// When to look for links to probe, unless none is watched.
+    next_look: Option<Instant>,
 }
 
 impl RcTransport {
@@ -63,7 +72,18 @@ impl RcTransport {
         // A link's sends and RDMA can leave no more completions than twice its receives.
         let receives = SharedReceives::new(&fabric.active.device, fabric.completions.capacity / 3)?;
         let (links, inbox, regions, duties, unflushed, dying) = Default::default();
-        Ok(Self { links, receives, inbox, regions, fabric, duties, promised: 0, unflushed, dying })
+        Ok(Self {
+            links,
+            receives,
+            inbox,
+            regions,
+            fabric,
+            duties,
+            promised: 0,
+            unflushed,
+            dying,
+            next_look: None,
+        })
     }
 
     #[inline]
@@ -73,8 +93,8 @@ impl RcTransport {
         }
     }
 
-    fn fail(&mut self, index: usize, cause: impl ToString) {
-        self.dying.push((index, cause.to_string().into()));
+    fn fail(&mut self, index: usize, cause: Cause) {
+        self.dying.push((index, cause));
     }
 
     fn refill(&mut self) -> Result<()> {
@@ -100,24 +120,25 @@ impl RcTransport {
         if self.inbox.is_due()
             && let Err(error) = self.refill()
         {
-            self.dying
-                .extend(self.links.iter().map(|(index, _)| (index, error.to_string().into())));
+            self.dying.extend(self.links.iter().map(|(index, _)| (index, local(error.clone()))));
         }
     }
 
     fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
-        let received = self.inbox.spend(&done).then(|| self.inbox.bytes(&done));
+        let is_receive = self.inbox.spend(&done);
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
+        self.hear(index);
+        let received = is_receive.then(|| self.inbox.bytes(&done));
         let link = &mut self.links[index];
-        let outcome = match (duty, done.failure(), received) {
+        let outcome = match (duty, done.has_failed(), received) {
             (Duty::Rdma, _, None) => return self.on_rdma_done(index, done, sink),
-            (Duty::Rdma, _, Some(_)) => Err("it sent on a queue pair that is for RDMA"),
-            (_, Some(cause), _) => Err(cause),
-            (_, None, None) => {
+            (Duty::Rdma, _, Some(_)) => Err("a message on a queue pair that is for RDMA"),
+            (_, true, _) => return self.fail(index, self.fabric.blame(&done)),
+            (_, false, None) => {
                 sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
                 Ok(None)
             }
-            (_, None, Some(bytes)) => {
+            (_, false, Some(bytes)) => {
                 link.on_received(done.immediate(), bytes).map(|message| match message {
                     Message::Frame(header, payload) => {
                         sink.frame(LinkId(index), header, payload);
@@ -136,20 +157,19 @@ impl RcTransport {
         match outcome {
             Ok(Some(Note::OpenRdma(number))) => self.open_target(index, number),
             Ok(Some(Note::RdmaOpened(number))) => self.on_rdma_opened(index, number, sink),
+            Ok(Some(Note::Revoked(epoch))) => self.on_revoked(index, epoch, sink),
             Ok(None) => {}
-            Err(cause) => self.fail(index, cause),
+            Err(violation) => self.fail(index, cut_off(violation)),
         }
     }
 
+    /// What the device has acknowledged counts as arrived at its sender, so all that goes first.
     fn report_deaths(&mut self, sink: &mut impl Sink) {
-        let dead = mem::take(&mut self.dying);
-        self.fabric.drain();
+        let mut dead = mem::take(&mut self.dying);
+        dead.retain(|(index, _)| !mem::replace(&mut self.links[*index].is_down, true));
+        dead.iter().for_each(|(index, _)| self.fabric.halt(&self.links[*index].pair));
         self.handle_polled(sink);
-        for (index, cause) in dead {
-            if !mem::replace(&mut self.links[index].is_down, true) {
-                sink.down(LinkId(index), cause);
-            }
-        }
+        dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
     }
 }
 
@@ -179,8 +199,13 @@ impl Transport for RcTransport {
     }
 
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
-        let id = self.fabric.seek(self.links.vacant_key(), self.fabric.parse(address)?)?;
-        self.add_link(id).map(LinkId)
+        let id =
+            self.fabric.seek(Label::Link(self.links.vacant_key()), self.fabric.parse(address)?)?;
+        self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
+    }
+
+    fn may_send_unanswered(&self, _: LinkId) -> bool {
+        false
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
@@ -195,6 +220,7 @@ impl Transport for RcTransport {
         let link = &mut self.links[index];
         link.blocked = !link.has_room();
         if link.blocked {
+            self.attend(index);
             return false;
         }
         let packet = self.fabric.packets.of([
@@ -202,8 +228,9 @@ impl Transport for RcTransport {
             frame.prefix.into(),
             frame.body,
         ]);
-        let staged =
-            packet.map(|packet| link.stage_frame(packet)).map_err(|error| self.fail(index, error));
+        let staged = packet
+            .map(|packet| link.stage_frame(packet))
+            .map_err(|error| self.fail(index, local(error)));
         self.touch(index);
         staged.is_ok()
     }
@@ -216,7 +243,7 @@ impl Transport for RcTransport {
                 .post(&mut self.fabric.packets)
                 .and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
             {
-                self.fail(index, error);
+                self.fail(index, local(error));
             }
         }
     }
@@ -239,25 +266,39 @@ impl Transport for RcTransport {
                 .links
                 .iter()
                 .filter(|(_, link)| pair.is_none_or(|number| number == link.pair.number));
-            self.dying.extend(hit.map(|(index, _)| (index, cause.into())));
+            self.dying.extend(hit.map(|(index, _)| (index, cause.clone())));
         }
         while let Some((label, event)) = self.fabric.channel.next_event() {
             self.on_cm_event(label.into(), event, sink);
         }
         // A notice stands for any number of completions.
         self.fabric.drain();
+        self.look_if_due(sink);
     }
 
     fn arm(&mut self) -> Rest {
-        if self.fabric.arm() || !self.dying.is_empty() { Rest::Busy } else { Rest::Until(None) }
+        if self.fabric.arm() || !self.dying.is_empty() {
+            Rest::Busy
+        } else {
+            Rest::Until(self.next_look)
+        }
+    }
+
+    fn watch(&mut self, link: LinkId) {
+        self.attend(link.0);
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
-        self.links[link.0].rdma.offer(&self.fabric.active.device, buffer)
+        self.links[link.0].rdma.offers.make(&self.fabric.active.device, buffer)
     }
 
     fn retract(&mut self, link: LinkId, offer: Offer) {
-        self.links[link.0].rdma.retract(offer);
+        self.links[link.0].rdma.offers.retract(offer);
+    }
+
+    fn revoke(&mut self, link: LinkId) -> bool {
+        self.revoke_rdma(link.0);
+        true
     }
 
     fn start(&mut self, link: LinkId, job: Move<'_>) -> bool {

@@ -1,37 +1,29 @@
 //! Native reads and writes, on queue pairs of their own.
 //!
-//! The side that has work opens a pair to its peer. Any error ends that pair and fails its jobs,
-//! which the engine then repeats in frames: that names the exact fault, and spares the innocent
-//! jobs. The next job opens a new pair.
+//! The side that has work opens a pair to its peer. Any error ends that pair and fails its jobs.
+//! The engine repeats in frames those that can't land twice: that names the exact fault, and spares
+//! the innocent jobs. The next job opens a new pair.
 
-use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use selvedge_core::{Access, Buffer, Memory, Result, Token};
-use selvedge_engine::{Direction, Far, Move, Offer, Sink, Ticket};
+use selvedge_engine::{Cause, Direction, Far, LinkId, Move, Sink, Ticket};
 
+use super::jobs::{Job, Jobs};
 use super::link::Note;
+use super::offers::{Offers, Terms};
 use super::{Duty, RcTransport};
 use crate::memory::registration;
-use crate::sys::{
-    Action, Device, QueuePair, Registration, Request, Rights, Segment, WorkCompletion,
-};
+use crate::sys::{Device, QueuePair, Registration, Rights, Segment, WorkCompletion};
 
 const DEPTH: usize = 8;
 /// Below this, copying a heap buffer into frames costs less than registering it.
 const WORTH_REGISTERING: usize = 32 << 10;
 
-struct Job {
+/// A job's ticket, and the registration of its buffer if that is on the heap.
+struct Owner {
     ticket: Ticket,
-    direction: Direction,
-    near: Segment,
-    address: u64,
-    key: u32,
-    len: usize,
-    posted: usize,
-    /// Parts that have been posted and have not completed.
-    parts: usize,
     _heap: Option<Registration>,
 }
 
@@ -41,10 +33,10 @@ pub(super) struct Rdma {
     initiator: Option<QueuePair>,
     target: Option<QueuePair>,
     is_connected: bool,
-    jobs: VecDeque<Job>,
-    parts: usize,
-    /// Heap buffers that the peer may read, by key.
-    offered: FxHashMap<u32, Registration>,
+    jobs: Jobs<Owner>,
+    pub offers: Offers,
+    /// The epoch of the peer's offers. It has taken back those of any other.
+    their_epoch: u32,
 }
 
 /// A region starts at an address made from its secret key, so a guessed or reused device key is
@@ -66,12 +58,16 @@ pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Res
 }
 
 /// Registers a heap buffer for as long as an operation holds it, if that is worth it.
-fn register_heap(device: &Arc<Device>, buffer: &Buffer, rights: Rights) -> Option<Registration> {
+pub(super) fn register_heap(
+    device: &Arc<Device>,
+    buffer: &Buffer,
+    rights: Rights,
+) -> Option<Registration> {
     let bytes = buffer.span_at(0);
     let is_worth_it =
         buffer.is_contiguous() && bytes.len() >= WORTH_REGISTERING && device.can_register_heap();
     is_worth_it.then_some(())?;
-    // SAFETY: the engine keeps the buffer until the offer is retracted, the job ends or the link closes.
+    // SAFETY: the engine keeps the buffer until the offer or the job ends, or the link closes.
     unsafe { device.register(bytes, bytes.as_ptr().addr() as u64, rights) }.ok()
 }
 
@@ -80,26 +76,8 @@ impl Rdma {
         self.initiator.iter().chain(&self.target)
     }
 
-    /// An offer is the buffer's address and key, then whether that key is the buffer's alone.
-    pub fn offer(&mut self, device: &Arc<Device>, buffer: &Buffer) -> Option<Offer> {
-        let address = buffer.span_at(0).as_ptr().addr() as u64;
-        if let Some(pooled) = registration(buffer, device) {
-            return Some(Offer([address, pooled.remote_key.into(), 0]));
-        }
-        let heap = register_heap(
-            device,
-            buffer,
-            Rights { local_write: false, remote_read: true, remote_write: false },
-        )?;
-        let key = heap.remote_key;
-        self.offered.insert(key, heap);
-        Some(Offer([address, key.into(), 1]))
-    }
-
-    pub fn retract(&mut self, Offer([_, key, is_own]): Offer) {
-        if is_own == 1 {
-            self.offered.remove(&(key as u32));
-        }
+    pub fn is_with_device(&self) -> bool {
+        self.jobs.are_with_device()
     }
 
     /// Posts what fits, cutting jobs to the port's longest message.
@@ -107,28 +85,10 @@ impl Rdma {
         let Some(pair) = self.initiator.as_mut().filter(|_| self.is_connected) else {
             return Ok(());
         };
-        for job in &mut self.jobs {
-            while job.posted < job.len {
-                if self.parts == pair.depth {
-                    return Ok(());
-                }
-                let (len, address, key) = (
-                    (job.len - job.posted).min(max_message),
-                    job.address.wrapping_add(job.posted as u64),
-                    job.key,
-                );
-                let action = if job.direction == Direction::Read {
-                    Action::Read { address, key }
-                } else {
-                    Action::Write { address, key }
-                };
-                let request = Request { action, bytes: Some(job.near.part(job.posted, len)) };
-                // SAFETY: the engine keeps the buffer until the job is reported or the link is closed,
-                // and either follows the completion or the pair's end.
-                unsafe { pair.post([request].into_iter(), 1) }?;
-                (job.posted, job.parts, self.parts) =
-                    (job.posted + len, job.parts + 1, self.parts + 1);
-            }
+        while let Some(request) = self.jobs.next_part(pair.depth, max_message) {
+            // SAFETY: the engine keeps the buffer until the job is reported or revoked or the link is
+            // closed, and each follows the completion or the pair's end.
+            unsafe { pair.post([request].into_iter(), 1) }?;
         }
         Ok(())
     }
@@ -144,6 +104,20 @@ impl RcTransport {
         index: usize,
         Move { ticket, direction, far, len, buffer, .. }: Move<'_>,
     ) -> bool {
+        let (address, key) = match far {
+            Far::Offered(offer) => match offer.into() {
+                Terms { address, key, epoch, .. }
+                    if epoch == self.links[index].rdma.their_epoch =>
+                {
+                    (address, key)
+                }
+                _ => return false,
+            },
+            Far::Region { key, device_key, offset, .. } => {
+                (region_start(key).wrapping_add(offset), device_key)
+            }
+            _ => return false,
+        };
         let device = &self.fabric.active.device;
         let rights = Rights {
             local_write: direction == Direction::Read,
@@ -162,25 +136,10 @@ impl RcTransport {
             self.links[index].notes.push_back(Note::OpenRdma(pair.number));
             self.links[index].rdma.initiator = Some(pair);
         }
-        let (address, key) = match far {
-            Far::Offered(Offer([address, key, _])) => (address, key as u32),
-            Far::Region { key, device_key, offset, .. } => {
-                (region_start(key).wrapping_add(offset), device_key)
-            }
-            _ => return false,
-        };
         let near = Segment::new(buffer.span_at(0), local_key);
-        self.links[index].rdma.jobs.push_back(Job {
-            ticket,
-            direction,
-            near,
-            address,
-            key,
-            len,
-            posted: 0,
-            parts: 0,
-            _heap,
-        });
+        let owner = Owner { ticket, _heap };
+        self.links[index].rdma.jobs.push(Job { owner, direction, near, address, key, len });
+        self.attend(index);
         self.touch(index);
         true
     }
@@ -208,7 +167,8 @@ impl RcTransport {
                 .as_ref()
                 .is_some_and(|pair| pair.connect(&link.id, Some(theirs)).is_ok());
         if !link.rdma.is_connected {
-            self.abandon_rdma(index, sink);
+            self.close_initiator(index);
+            self.fail_jobs(index, Some("its queue pair for RDMA could not be opened".into()), sink);
         }
     }
 
@@ -218,26 +178,57 @@ impl RcTransport {
         done: WorkCompletion,
         sink: &mut impl Sink,
     ) {
-        if let Some(cause) = done.failure() {
-            tracing::debug!(cause, "RDMA failed; repeating it in frames");
-            sink.retried(selvedge_engine::LinkId(index));
-            return self.abandon_rdma(index, sink);
+        if done.has_failed() {
+            let cause = self.fabric.blame(&done);
+            tracing::debug!(%cause, "RDMA failed");
+            sink.retried(LinkId(index));
+            // Nothing after a refused job took place. And if part of that job did, its region has
+            // gone since, so its frames will be refused too.
+            self.close_initiator(index);
+            return self.fail_jobs(index, (!done.was_refused()).then_some(cause), sink);
         }
-        let rdma = &mut self.links[index].rdma;
-        let Some(job) = rdma.jobs.front_mut().filter(|job| job.parts > 0) else { return };
-        (job.parts, rdma.parts) = (job.parts - 1, rdma.parts - 1);
-        if let Some(Job { ticket, .. }) =
-            rdma.jobs.pop_front_if(|job| job.parts == 0 && job.posted == job.len)
-        {
+        if let Some(Owner { ticket, .. }) = self.links[index].rdma.jobs.complete_part() {
             sink.moved(ticket, true);
         }
         self.touch(index);
     }
 
-    fn abandon_rdma(&mut self, index: usize, sink: &mut impl Sink) {
+    /// Ends every job here, and every offer.
+    pub(super) fn revoke_rdma(&mut self, index: usize) {
+        if self.links[index].rdma.is_with_device() {
+            self.close_initiator(index);
+        }
+        self.links[index].rdma.jobs = Jobs::default();
+        if let Some(epoch) = self.links[index].rdma.offers.revoke() {
+            self.links[index].rdma.target.take().iter().for_each(|pair| self.retire(pair));
+            self.links[index].notes.push_back(Note::Revoked(epoch));
+            self.touch(index);
+        }
+    }
+
+    /// The peer has taken back its offers, and closed the pair that served this side.
+    pub(super) fn on_revoked(&mut self, index: usize, epoch: u32, sink: &mut impl Sink) {
+        self.links[index].rdma.their_epoch = epoch;
+        // A pair that is still being opened will be answered by a new one.
+        if self.links[index].rdma.is_connected {
+            self.close_initiator(index);
+        }
+        self.fail_jobs(index, Some("it closed its queue pair for RDMA".into()), sink);
+    }
+
+    fn close_initiator(&mut self, index: usize) {
         self.links[index].rdma.initiator.take().iter().for_each(|pair| self.retire(pair));
+        self.links[index].rdma.is_connected = false;
+    }
+
+    /// No device may have the jobs any more. `doubt` is why those that one had may have taken place.
+    fn fail_jobs(&mut self, index: usize, doubt: Option<Cause>, sink: &mut impl Sink) {
         let rdma = &mut self.links[index].rdma;
-        (rdma.is_connected, rdma.parts) = (false, 0);
-        rdma.jobs.drain(..).for_each(|job| sink.moved(job.ticket, false));
+        for (Owner { ticket, .. }, was_posted) in mem::take(&mut rdma.jobs).abandon() {
+            match doubt.clone().filter(|_| was_posted) {
+                Some(cause) => sink.moved_in_doubt(ticket, cause),
+                None => sink.moved(ticket, false),
+            }
+        }
     }
 }

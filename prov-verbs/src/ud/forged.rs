@@ -2,10 +2,13 @@
 
 use fastrand::Rng;
 use rustc_hash::FxHashSet;
+use selvedge_core::provider::HeapArena;
+use selvedge_engine::CauseKind;
 
 use super::*;
 use crate::VerbsUd;
-use crate::victim::{Victim, eventually, garbage, port, rounds};
+use crate::meddled::Meddled;
+use crate::victim::{Victim, WATCHDOG, eventually, garbage, port, rounds};
 
 struct Forger {
     transport: UdTransport,
@@ -72,11 +75,11 @@ fn another_version_and_a_short_frame_are_named() {
     let (victim, mut forger) = (Victim::new(VerbsUd), Forger::new());
     let (route, lead) = forger.meet(&victim);
     forger.send(route, Lead { version: VERSION + 1, ..lead }.as_bytes(), &[]);
-    assert_eq!(victim.cause(), "it speaks verbs-ud version 2, not 1");
+    assert_eq!(victim.cause(), other_version("verbs-ud", VERSION + 1, VERSION));
 
     let (route, lead) = forger.meet(&victim);
     forger.send(route, lead.as_bytes(), &[6; FrameHeader::LEN - 1]);
-    assert_eq!(victim.cause(), "it was cut off, having sent a malformed packet");
+    assert_eq!(victim.cause(), cut_off("a malformed packet"));
 }
 
 #[test]
@@ -110,4 +113,33 @@ fn a_link_whose_opener_never_greets_is_ended() {
     let opening = Lead { door: forger.door_of(&victim), name: 2.into(), ..honest };
     forger.send(route, opening.as_bytes(), &[]);
     eventually(|| forger.hear().filter(|(_, lead)| lead.name == 3 && lead.is_reset == 1));
+}
+
+#[test]
+fn a_link_that_is_down_acknowledges_nothing() {
+    let transport = UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], WATCHDOG).unwrap();
+    Meddled::new(VerbsUd, transport, HeapArena)
+        .assert_a_late_send_fails(|own| own.fail_all("a test ended it".into()));
+}
+
+#[test]
+fn another_mtu_is_named_before_any_packet_is_sent() {
+    let (victim, forger) = (Victim::new(VerbsUd), Forger::new());
+    let own = &forger.transport;
+    let mut introduction = own.witnesses.introduction;
+    introduction.mtu = 512.into();
+    victim.engage(&forger.address);
+    let cause = std::thread::scope(|scope| {
+        let (victim, channel) = (scope.spawn(|| victim.cause()), &own.fabric.channel);
+        // A slow answer is asked for again.
+        while !victim.is_finished() {
+            if let Some((_, CmEvent::Request { id, .. })) = channel.next_event() {
+                id.accept(own.pair.number, 0, introduction.as_bytes()).unwrap();
+            }
+            std::thread::yield_now();
+        }
+        victim.join().unwrap()
+    });
+    assert_eq!(cause.kind(), CauseKind::Incompatible);
+    assert!(cause.contains("MTU is 512 bytes"), "{cause}");
 }
