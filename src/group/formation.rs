@@ -1,90 +1,128 @@
 //! Every member greets rank 0, which answers with the list of addresses.
 
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use selvedge_core::{
-    Address, Buffer, CompletionLevel, Error, Message, Receive, Result, SharedBuffer,
+    Address, Completion, CompletionLevel, Error, Message, PeerId, Receive, Result, SharedBuffer,
 };
 
-use super::lane::{Lane, Step};
+use super::call::Step;
+use super::lane::Lane;
+use super::reach::{self, Member, socket};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_HELLO: usize = 8 + 2 * Address::MAX_LEN;
 
 pub(super) fn form(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
-    if lane.rank == 0 {
-        enrol(lane, gather(lane, size)?)?;
-        let list = lane.addresses.iter().map(Address::as_str).collect::<Vec<_>>().join("\n");
-        return lane.send(1..size, Step::Members, &SharedBuffer::new(list.into_bytes()));
-    }
-    enrol(lane, vec![first.clone()])?;
-    let list = greet(lane, size)?;
-    let addresses: Vec<_> =
-        String::from_utf8_lossy(&list).lines().map(str::parse).collect::<Result<_>>()?;
+    if lane.rank == 0 { lead(lane, size) } else { follow(lane, size, first) }
+}
+
+fn lead(lane: &mut Lane, size: usize) -> Result<()> {
+    let members = gather(lane, size)?;
+    members.iter().try_for_each(|member| lane.enrol(&member.heard).map(drop))?;
+    lane.addresses = reach::publish(&members)?;
+    let list = lane.addresses.iter().map(Address::as_str).collect::<Vec<_>>().join("\n");
+    let (list, id) = (SharedBuffer::new(list.into_bytes()), RandomState::new().hash_one(()) as u32);
+    let ranks = lane.post((1..size).map(|rank| (rank, list.view())), id.into());
+    // Even if one has left, so that those who have the list hear of it.
+    lane.adopt_id(id)?;
+    lane.await_sends(ranks?)
+}
+
+fn follow(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
+    let leader = lane.enrol(first)?;
+    let answer = greet(lane, leader, size)?;
+    let addresses: Vec<Address> =
+        String::from_utf8_lossy(answer.bytes()).lines().map(str::parse).collect::<Result<_>>()?;
+    lane.adopt_id(answer.data().unwrap_or_default() as u32)?;
     if addresses.len() != size {
         return Err(Error::invalid("rank 0 sent a list of another size"));
     }
-    enrol(lane, addresses)
-}
-
-fn enrol(lane: &mut Lane, addresses: Vec<Address>) -> Result<()> {
-    lane.peers = addresses
-        .iter()
-        .map(|address| lane.endpoint.peers().insert(address))
-        .collect::<Result<_>>()?;
+    addresses[1..].iter().try_for_each(|address| lane.enrol(address).map(drop))?;
     lane.addresses = addresses;
     Ok(())
 }
 
+/// A greeting's body: the group's size and, on tcp, where the member is bound and found rank 0.
+fn hello(lane: &Lane, leader: PeerId, size: usize) -> Result<Vec<u8>> {
+    let called = socket(&lane.endpoint.peers().lookup(leader)?);
+    let sockets = socket(lane.endpoint.address()).into_iter().chain(called);
+    let text: String = sockets.map(|socket| format!("{socket}\n")).collect();
+    Ok([&(size as u64).to_le_bytes(), text.as_bytes()].concat())
+}
+
+/// Who sent a greeting's `body` from `heard`, if it is for a group of this size.
+fn read_hello(heard: &Address, body: &[u8], size: usize) -> Option<Member> {
+    let text = str::from_utf8(body.strip_prefix(&(size as u64).to_le_bytes())?).ok()?;
+    let sockets: Vec<SocketAddr> =
+        text.lines().map(|line| line.parse().ok()).collect::<Option<_>>()?;
+    Some(Member {
+        heard: heard.clone(),
+        bound: sockets.first().copied(),
+        called: sockets.get(1).copied(),
+    })
+}
+
 /// Tries until rank 0 answers. It may not have started, or its lane may still be an earlier group's.
-fn greet(lane: &mut Lane, size: usize) -> Result<Buffer> {
+fn greet(lane: &mut Lane, leader: PeerId, size: usize) -> Result<Completion> {
     let mut pause = FIRST_PAUSE;
     loop {
-        lane.forget_departures()?;
-        let hello = Message::new((size as u64).to_le_bytes().to_vec()).data(lane.rank as u64);
-        let hello =
-            hello.to(lane.peers[0]).tag(Step::Hello as u64).level(CompletionLevel::Delivery);
+        lane.forget_failures()?;
+        let hello = Message::new(hello(lane, leader, size)?).data(lane.rank as u64);
+        let hello = hello.to(leader).tag(Step::Hello as u64).level(CompletionLevel::Delivery);
         let delivered = lane
             .endpoint
             .send(hello)
             .map_err(Error::from)
             .and_then(|()| Ok(lane.next(|| "rank 0".to_owned())?.into_result()?));
-        let refused = match delivered.and_then(|_| lane.receive(0, Step::Members)) {
+        let refused = match delivered.and_then(|_| lane.hear(0)) {
             Err(refused @ Error::PeerGone { .. }) => refused,
             answer => return answer,
         };
-        let left = lane.time_left().unwrap_or(pause);
-        if left.is_zero() {
+        if lane.time_left() == Some(Duration::ZERO) {
             return Err(Error::TimedOut(
                 format!("waiting for rank 0 of the group: {refused}").into(),
             ));
         }
         // Waiting on the empty queue keeps the program's own traffic moving.
-        lane.queue.next(Some(pause.min(left)))?;
+        lane.forget_failures()?;
+        lane.next_within(Some(pause))?;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 
-fn gather(lane: &Lane, size: usize) -> Result<Vec<Address>> {
-    let mut members = std::collections::BTreeMap::from([(0, lane.endpoint.address().clone())]);
+fn gather(lane: &mut Lane, size: usize) -> Result<Vec<Member>> {
+    let own = lane.endpoint.address();
+    let own = Member { heard: own.clone(), bound: socket(own), called: None };
+    let mut members = BTreeMap::from([(0, own)]);
     while members.len() < size {
-        lane.endpoint.recv(Receive::new(vec![0; 8]).tag(Step::Hello as u64))?;
+        lane.endpoint.recv(Receive::new(vec![0; LONGEST_HELLO]).tag(Step::Hello as u64))?;
         let absent = || {
             let first = (0..size).find(|rank| !members.contains_key(rank)).unwrap_or_default();
             format!("{} members, rank {first} among them,", size - members.len())
         };
         let hello = lane.next(absent)?.into_result()?;
         let (Some(address), Some(rank)) = (hello.unknown_sender(), hello.data()) else { continue };
-        if hello.bytes() != (size as u64).to_le_bytes() || rank >= size as u64 {
-            return Err(Error::invalid(format!(
-                "{address} joins a group whose size is not {size}"
-            )));
+        let member = read_hello(address, hello.bytes(), size).filter(|_| rank < size as u64);
+        let objection = match (member, members.get(&(rank as usize))) {
+            (None, _) => format!("{address} joins a group whose size is not {size}"),
+            (_, Some(Member { heard: other, .. })) if other != address => {
+                format!("both {other} and {address} join as rank {rank}")
+            }
+            (Some(member), _) => {
+                members.insert(rank as usize, member);
+                continue;
+            }
+        };
+        // So that those who have come are told why.
+        for address in members.values().map(|member| &member.heard).chain([address]) {
+            lane.enrol(address)?;
         }
-        if let Some(other) =
-            members.insert(rank as usize, address.clone()).filter(|other| other != address)
-        {
-            return Err(Error::invalid(format!("both {other} and {address} join as rank {rank}")));
-        }
+        return Err(Error::invalid(objection));
     }
     Ok(members.into_values().collect())
 }

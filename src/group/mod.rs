@@ -1,14 +1,20 @@
 //! Collective operations among a fixed set of processes.
 
+mod call;
 mod formation;
 mod lane;
+mod reach;
+mod tree;
 
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, iter};
 
-use lane::{Lane, Step};
-use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Error, Result, SharedBuffer};
+use call::{Call, Step};
+use lane::Lane;
+use selvedge_core::{
+    Address, AtomicOp, Buffer, Domain, Element, Endpoint, Error, Result, SharedBuffer,
+};
 
 /// How to form a [`Group`].
 #[derive(Clone, Debug)]
@@ -53,7 +59,11 @@ impl GroupOptions {
 /// vector of its own, so it never matches the program's receives or takes its entries.
 ///
 /// A failure ends the group. A member's death is an [`Error::PeerGone`] that names it on every
-/// survivor: at once in a call that waits for everyone, and otherwise in a later call.
+/// survivor: at once in a call that waits for everyone, and otherwise in a later call. So is
+/// a disagreement, which is an [`Error::Invalid`] that names two ranks and what each called: the
+/// collective, its root, and its operation, type and length. Every call but a fan-in waits for everyone.
+///
+/// A call that is refused for its own arguments is not made, and the group goes on.
 pub struct Group {
     lane: Lane,
     timeout: Option<Duration>,
@@ -78,13 +88,16 @@ impl Group {
         let rank =
             rank.ok_or_else(|| Error::invalid(format!("{own} is not in the group's list")))?;
         let group = Self::join(domain, endpoint, rank, addresses.len(), &addresses[0], options)?;
-        if group.addresses() != addresses {
+        if !iter::zip(group.addresses(), addresses).all(|(a, b)| reach::stands_for(a, b)) {
             return Err(Error::invalid("the members were given different lists of addresses"));
         }
         Ok(group)
     }
 
     /// Forms a group knowing only rank 0's address. The members may start in any order.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if members on several hosts include one that listens on loopback.
     pub fn join(
         domain: &Arc<dyn Domain>,
         endpoint: &Arc<dyn Endpoint>,
@@ -97,7 +110,8 @@ impl Group {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }
         let mut lane = Lane::open(domain, endpoint, options.lane, rank)?;
-        lane.run(Some(options.join_timeout), |lane| formation::form(lane, size, first))?;
+        let (call, timeout) = (Call::plain(Step::Members), Some(options.join_timeout));
+        lane.run(call, timeout, |lane| formation::form(lane, size, first))?;
         Ok(Self { lane, timeout: options.timeout })
     }
 
@@ -108,27 +122,26 @@ impl Group {
 
     /// The number of members.
     pub fn size(&self) -> usize {
-        self.lane.addresses.len()
+        self.lane.size()
     }
 
-    /// The members' addresses, by rank.
+    /// The members' addresses, by rank, at which every member reaches them. One that listens on
+    /// `0.0.0.0` is listed with an address of its host.
     pub fn addresses(&self) -> &[Address] {
         &self.lane.addresses
     }
 
     /// Returns once every member has called it.
     pub fn barrier(&mut self) -> Result<()> {
-        self.lane
-            .run(self.timeout, |lane| up_and_down(lane, Step::Barrier, Vec::new(), |_, _| Ok(())))
-            .map(drop)
+        let meet = |lane: &mut Lane| tree::combine(lane, Vec::new(), |_, _| Ok(()));
+        self.lane.run(Call::plain(Step::Barrier), self.timeout, meet).map(drop)
     }
 
     /// On rank 0, returns once every member has called it. The others do not wait.
     pub fn fan_in(&mut self) -> Result<()> {
-        self.lane.run(self.timeout, |lane| match lane.rank {
-            0 => (1..lane.addresses.len())
-                .try_for_each(|rank| lane.receive(rank, Step::FanIn).map(drop)),
-            _ => lane.send([0], Step::FanIn, &SharedBuffer::new(Vec::new())),
+        self.lane.run(Call::plain(Step::FanIn), self.timeout, |lane| match lane.rank {
+            0 => (1..lane.size()).try_for_each(|rank| lane.receive(rank).map(drop)),
+            _ => lane.send([(0, Buffer::zeroed(0))]),
         })
     }
 
@@ -140,7 +153,7 @@ impl Group {
                 "a broadcast's root is a member, and the only one to pass bytes",
             ));
         }
-        self.lane.run(self.timeout, |lane| spread(lane, Step::Broadcast, root, bytes))
+        self.lane.run(Call::broadcast(root), self.timeout, |lane| tree::spread(lane, root, bytes))
     }
 
     /// Gives every member each member's bytes, by rank. Their lengths may differ.
@@ -152,14 +165,14 @@ impl Group {
             all.extend_from_slice(more);
             Ok(())
         };
-        self.lane.run(self.timeout, |lane| {
-            let all = up_and_down(lane, Step::Allgather, own, append)?;
-            unpack(&all, lane.addresses.len())
-                .ok_or(Error::invalid("a member sent a malformed allgather"))
+        self.lane.run(Call::plain(Step::Allgather), self.timeout, |lane| {
+            let all = tree::combine(lane, own, append)?;
+            unpack(&all, lane.size()).ok_or(Error::invalid("a member sent a malformed allgather"))
         })
     }
 
     /// Replaces each value by `op` applied across the members. All get the very same result.
+    /// A failure leaves the values as they were.
     pub fn allreduce<T: Element>(&mut self, op: AtomicOp, values: &mut [T]) -> Result<()> {
         if op.compares()
             || matches!(op, AtomicOp::Read | AtomicOp::Write | AtomicOp::Diff)
@@ -167,7 +180,8 @@ impl Group {
         {
             return Err(Error::invalid(format!("{op:?} is no reduction on {:?}", T::TYPE)));
         }
-        let (own, mut theirs) = (T::bytes_of(values).to_vec(), values.to_vec());
+        let own = T::bytes_of(values).to_vec();
+        let (mut ours, mut theirs) = (values.to_vec(), values.to_vec());
         let len = own.len();
         let check = |other: &[u8]| match other.len() == len {
             true => Ok(()),
@@ -176,70 +190,19 @@ impl Group {
         let combine = |own: &mut Vec<u8>, other: &[u8]| {
             check(other)?;
             T::bytes_of_mut(&mut theirs).copy_from_slice(other);
-            iter::zip(&mut *values, &theirs)
+            iter::zip(&mut ours, &theirs)
                 .for_each(|(own, other)| *own = op.apply(*own, *other, *other));
-            own.copy_from_slice(T::bytes_of(values));
+            own.copy_from_slice(T::bytes_of(&ours));
             Ok(())
         };
-        let all = self.lane.run(self.timeout, |lane| {
-            let all = up_and_down(lane, Step::Allreduce, own, combine)?;
+        let call = Call::allreduce(op, T::TYPE, values.len());
+        let all = self.lane.run(call, self.timeout, |lane| {
+            let all = tree::combine(lane, own, combine)?;
             check(&all).map(|()| all)
         })?;
         T::bytes_of_mut(values).copy_from_slice(&all);
         Ok(())
     }
-}
-
-// Every operation but fan-in uses one binary tree, with rank 0 at the top.
-
-fn parent(rank: usize) -> Option<usize> {
-    rank.checked_sub(1).map(|rank| rank / 2)
-}
-
-fn children(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    2 * rank + 1..size.min(2 * rank + 3)
-}
-
-fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    parent(rank).into_iter().chain(children(rank, size))
-}
-
-/// Combines the members' bytes on their way up the tree, and spreads the result.
-fn up_and_down(
-    lane: &mut Lane,
-    step: Step,
-    mut own: Vec<u8>,
-    mut combine: impl FnMut(&mut Vec<u8>, &[u8]) -> Result<()>,
-) -> Result<SharedBuffer> {
-    for child in children(lane.rank, lane.addresses.len()) {
-        combine(&mut own, &lane.receive(child, step)?)?;
-    }
-    let own = SharedBuffer::new(own);
-    lane.send(parent(lane.rank), step, &own)?;
-    spread(lane, step, 0, (lane.rank == 0).then_some(own))
-}
-
-/// Passes bytes along the tree's edges, away from `root`.
-fn spread(
-    lane: &mut Lane,
-    step: Step,
-    root: usize,
-    bytes: Option<SharedBuffer>,
-) -> Result<SharedBuffer> {
-    let rank = lane.rank;
-    let below = iter::successors(Some(root), |rank| parent(*rank))
-        .find(|above| parent(*above) == Some(rank));
-    let source = below.or(parent(rank)).unwrap_or(root);
-    let (bytes, source) = match bytes {
-        Some(bytes) => (bytes, None),
-        None => (SharedBuffer::new(lane.receive(source, step)?), Some(source)),
-    };
-    lane.send(
-        neighbours(rank, lane.addresses.len()).filter(|next| Some(*next) != source),
-        step,
-        &bytes,
-    )?;
-    Ok(bytes)
 }
 
 /// Splits records of rank, length and bytes. There must be one for each rank, and nothing more.

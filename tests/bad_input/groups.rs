@@ -10,9 +10,13 @@ use crate::victim::{Node, WATCHDOG};
 
 const HELLO: u64 = 0;
 const MEMBERS: u64 = 1;
-const ALLGATHER: u64 = 5;
-const ALLREDUCE: u64 = 6;
-const ABORT: u64 = 7;
+const ALLGATHER: u64 = FIRST_CALL | 5;
+const ALLREDUCE: u64 = FIRST_CALL | 6;
+const ABORT: u64 = 0x80;
+/// The part of a tag that numbers the first call of a group whose id is 0.
+const FIRST_CALL: u64 = 1 << 32;
+/// The CQ data of a sum of one `u64`.
+const SUM_OF_ONE: u64 = 1 << 16 | (ElementType::U64 as u64) << 8 | AtomicOp::Sum as u64;
 
 struct Pair {
     real: Node,
@@ -51,7 +55,9 @@ impl Pair {
             self.lane.queue.next(Some(WATCHDOG)).unwrap().unwrap();
             let peer = self.lane.insert(self.real.endpoint.address());
             for (tag, bytes) in messages {
-                self.lane.endpoint.inject(Message::borrowed(bytes).to(peer).tag(*tag)).unwrap();
+                let message = Message::borrowed(bytes).to(peer).tag(*tag);
+                let arguments = if *tag == ALLREDUCE { SUM_OF_ONE } else { 0 };
+                self.lane.endpoint.inject(message.data(arguments)).unwrap();
             }
             member.join().unwrap()
         })
@@ -134,4 +140,10 @@ fn a_reduction_of_another_length_is_not_taken_for_the_result() {
         let error = Pair::answer(ALLREDUCE, &vec![0; len], reduce).unwrap_err();
         assert!(error.to_string().contains("different numbers of values"), "{error}");
     }
+}
+
+#[test]
+fn a_message_of_no_known_call_is_not_taken_for_this_one() {
+    let error = Pair::answer(FIRST_CALL | 99, &[], |mut group| group.barrier()).unwrap_err();
+    assert!(error.to_string().contains("rank 0 sent a malformed message"), "{error}");
 }

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod descriptors;
+#[cfg(feature = "root-tests")]
+mod group_namespaces;
 #[cfg(all(feature = "root-tests", feature = "guest-tests"))]
 mod guest;
 mod heap;

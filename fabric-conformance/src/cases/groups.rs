@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use selvedge::{
-    Address, AtomicOp, CompletionQueue, Domain, Endpoint, EndpointOptions, Error, Group,
+    Address, AtomicOp, CompletionQueue, Domain, Element, Endpoint, EndpointOptions, Error, Group,
     GroupOptions, Peek, SharedBuffer,
 };
 
@@ -16,7 +16,10 @@ cases! {
     a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
     members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV;
     a_lane_serves_one_group_after_another: RDM, TAGGED, DIRECTED_RECV;
- forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
+    forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
+    a_disagreement_is_named_on_every_member: RDM, TAGGED, DIRECTED_RECV;
+    a_member_is_told_that_its_size_is_wrong: RDM, TAGGED, DIRECTED_RECV;
+    a_member_that_died_unreached_is_not_awaited: RDM, TAGGED, DIRECTED_RECV;
     a_dead_member_is_an_error_on_every_survivor: RDM, TAGGED, DIRECTED_RECV;
 }
 
@@ -219,5 +222,115 @@ fn a_lane_serves_one_group_after_another(rig: &Rig) {
             play(0, member.endpoint.address());
         },
         |rank, partner| play(rank, &parse_address(&partner.hear())),
+    );
+}
+
+type Call = fn(&mut Group) -> Result<(), Error>;
+
+fn reduce<T: Element + From<u8>>(group: &mut Group, op: AtomicOp, len: usize) -> Result<(), Error> {
+    let mut values = vec![T::from(1); len];
+    group.allreduce(op, &mut values).inspect_err(|_| {
+        assert!(values.iter().all(|value| *value == T::from(1)), "a failure changed the values");
+    })
+}
+
+fn broadcast(group: &mut Group, root: usize, len: usize) -> Result<(), Error> {
+    let own = (group.rank() == root).then(|| SharedBuffer::new(vec![0; len]));
+    group.broadcast(root, own).map(drop)
+}
+
+fn a_disagreement_is_named_on_every_member(rig: &Rig) {
+    let sum: (Call, _) = (|group| reduce::<u64>(group, AtomicOp::Sum, 2), "Sum on 2 of U64");
+    let from_0: (Call, _) = (|group| broadcast(group, 0, 8), "broadcast from rank 0");
+    let long_from_5: (Call, _) = (|group| broadcast(group, 5, 300_000), "broadcast from rank 5");
+    let barrier: (Call, _) = (Group::barrier, "barrier");
+    let fan_in: (Call, _) = (Group::fan_in, "fan_in");
+    // The rank that differs, its call, and that of the others.
+    let disagreements: [(usize, (Call, _), _); _] = [
+        (4, (|group| reduce::<f64>(group, AtomicOp::Sum, 2), "Sum on 2 of F64"), sum),
+        (0, (|group| reduce::<u64>(group, AtomicOp::Max, 2), "Max on 2 of U64"), sum),
+        (2, (|group| reduce::<u64>(group, AtomicOp::Sum, 3), "Sum on 3 of U64"), sum),
+        (5, long_from_5, from_0),
+        (5, from_0, long_from_5),
+        (3, from_0, barrier),
+        (1, (|group| group.allgather(&[]).map(drop), "allgather"), barrier),
+        (4, fan_in, barrier),
+        (4, barrier, fan_in),
+    ];
+    let member = Member::new(rig, None);
+    let play = |rank, first: &Address, sync: &mut dyn FnMut()| {
+        for (lane, (odd_rank, odd, usual)) in (1..).zip(disagreements) {
+            let mut group =
+                member.join(rank, SIZE, first, &GroupOptions::new().lane(lane)).unwrap();
+            group.barrier().unwrap();
+            let (call, name) = if rank == odd_rank { odd } else { usual };
+            match call(&mut group) {
+                Ok(()) => assert!(name == "fan_in" && rank != 0, "rank {rank} passed {name}"),
+                Err(error) => {
+                    let names_both = [odd.1, usual.1].map(|name| error.to_string().contains(name));
+                    assert!(
+                        matches!(error, Error::Invalid(_)) && names_both == [true; 2],
+                        "{error}"
+                    );
+                }
+            }
+            // Those who did not wait stay, and make no call that would show up the difference.
+            (0..2).for_each(|_| sync());
+        }
+    };
+    rig.crowd(
+        SIZE - 1,
+        |partners| {
+            let first = member.endpoint.address();
+            partners.iter_mut().for_each(|partner| partner.tell(first.as_str().as_bytes()));
+            play(0, first, &mut || partners.iter_mut().for_each(Partner::sync));
+        },
+        |rank, partner| play(rank, &parse_address(&partner.hear()), &mut || partner.sync()),
+    );
+}
+
+fn a_member_is_told_that_its_size_is_wrong(rig: &Rig) {
+    let member = Member::new(rig, None);
+    let play = |rank, first: &Address| {
+        let error = member.join(rank, 2 + rank, first, &GroupOptions::new()).unwrap_err();
+        assert!(error.to_string().contains("whose size is not 2"), "{error}");
+    };
+    rig.bare_pair(
+        |partner| {
+            partner.tell(member.endpoint.address().as_str().as_bytes());
+            play(0, member.endpoint.address());
+        },
+        |partner| play(1, &parse_address(&partner.hear())),
+    );
+}
+
+fn a_member_that_died_unreached_is_not_awaited(rig: &Rig) {
+    // Forming links a member with rank 0 alone, so its parent has never heard from it.
+    const VICTIM: usize = 4;
+    const PARENT: usize = 1;
+    in_group(
+        rig,
+        |_, partners| {
+            partners.iter_mut().for_each(Partner::sync);
+            partners[VICTIM - 1].kill();
+            partners[PARENT - 1].sync();
+            let others = partners.iter_mut().enumerate().filter(|(index, _)| index + 1 != VICTIM);
+            others.for_each(|(_, partner)| partner.sync());
+        },
+        |group, partner| {
+            partner.sync();
+            match group.rank() {
+                VICTIM => hang(),
+                3 => assert!(group.barrier().is_err()),
+                PARENT => {
+                    partner.sync();
+                    let error = group.barrier().unwrap_err();
+                    let victim = &group.addresses()[VICTIM];
+                    assert!(matches!(&error, Error::PeerGone { address, .. } if address == victim));
+                }
+                _ => {}
+            }
+            partner.sync();
+        },
     );
 }
