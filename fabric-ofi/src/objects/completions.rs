@@ -62,7 +62,7 @@ fn code_of(entry: &Completion, error: &Error) -> Code {
     match (error, entry.peer(), entry.kind()) {
         // When a connection ends, programs expect its receives to be flushed, as verbs does.
         (Error::PeerGone { .. }, None, CompletionKind::Recv) => Code::ECANCELED,
-        (Error::PeerGone { .. }, None, _) => Code::ENOTCONN,
+        (Error::PeerGone { .. } | Error::Undelivered { .. }, None, _) => Code::ENOTCONN,
         _ => Code::of(error),
     }
 }
@@ -201,6 +201,9 @@ impl CompletionQueue {
             if let Error::Truncated { len, capacity, .. } = error { len - capacity } else { 0 };
         *self.last_error.lock() = Some((err, error));
         let CqEntry { op_context, flags, len, buf, data, tag } = translate(&mut entry);
+        // A report of undelivered messages is about no one post.
+        let is_report = matches!(entry.error(), Some(Error::Undelivered { .. }));
+        let op_context = if is_report { 0 } else { op_context };
         let start = CqError {
             op_context,
             flags,

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Limits, Statistics};
+use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Error, Limits, Statistics};
 
 use super::listener::check_private_data;
 use super::{CompletionQueue, Counter, Domain, EventQueue, Request, Shared, Vector};
@@ -18,8 +18,8 @@ use crate::discovery::{Description, is_served_by_device};
 use crate::naming::Name;
 use crate::settings;
 
-/// How long closing waits for injects to leave.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long closing waits for operations that have no completion, while their peers live.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 
 const COUNTED: [(Flags, Counted); 6] = [
     (Flags::SEND, Counted::Sends),
@@ -242,6 +242,8 @@ impl Object<Endpoint> {
         let mut options = EndpointOptions::new(&sends.queue.inner)
             .recv_queue(&receives.queue.inner)
             .endpoint_type(self.kind)
+            // Sends lie in the program's memory, and pin none of ours.
+            .peer_bytes(usize::MAX)
             .context(self.fid() as u64);
         options.counters.extend(
             bindings.counters.iter().map(|(class, counter)| (*class, counter.inner.clone())),
@@ -310,7 +312,11 @@ impl Object<Endpoint> {
 
     pub fn close(&self) -> Result<()> {
         let Some(Active { inner, bindings }) = self.active.get() else { return Ok(()) };
-        inner.abandon(FLUSH_TIMEOUT)?;
+        match inner.abandon(FLUSH_TIMEOUT) {
+            // Printed even with no log, since no entry or code is left to tell the program.
+            Err(loss @ Error::TimedOut(_)) => settings::print(loss),
+            outcome => outcome?,
+        }
         if settings::prints_statistics() {
             let Statistics { messages_sent, bytes_sent, messages_received, bytes_received, .. } =
                 inner.statistics()?;

@@ -108,8 +108,6 @@ impl Endpoint {
         let is_selective = outlet(&bindings.sends)?.is_selective;
         post.silent =
             matches!(call, Call::Inject) || is_selective && !flags.contains(Flags::COMPLETION);
-        // Open MPI asserts that every error entry has a context.
-        post.unreported = post.silent && context == 0;
         post.peer = bindings.vector.as_ref().map(|vector| vector.peer(peer)).transpose()?;
         (post.context, post.fence, post.more) =
             (context as u64, flags.contains(Flags::FENCE), flags.contains(Flags::MORE));

@@ -6,7 +6,7 @@
 #include <rdma/providers/fi_prov.h>
 
 #define ALL_CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SOURCE | FI_DIRECTED_RECV)
-enum { LARGE = 1 << 20, CANARY = 0xa5 };
+enum { LARGE = 1 << 20, CANARY = 0xa5, NAME_ROOM = 128 };
 
 static struct fi_info *info;
 static struct fid_fabric *fabric;
@@ -18,12 +18,21 @@ static char in[LARGE], out[LARGE];
 struct side { struct fid_ep *ep; struct fid_cq *cq; struct fid_cntr *sends; fi_addr_t at; };
 static struct side alice, bob;
 
-static struct side open_side(enum fi_cq_format format) {
+static fi_addr_t insert(struct fid *endpoint) {
+    char name[NAME_ROOM], *names[] = {name};
+    fi_addr_t at;
+    OK(fi_getname(endpoint, name, &(size_t){sizeof name}));
+    GIVES(fi_av_insert(av, info->addr_format == FI_ADDR_STR ? (void *)names : name, 1, &at, 0, NULL), 1);
+    return at;
+}
+
+// At `place`, if there is one.
+static struct side open_side_at(enum fi_cq_format format, void *place) {
     struct side s;
-    char name[128], *names[] = {name};
     OK(fi_cq_open(domain, &(struct fi_cq_attr){.size = 1, .format = format, .wait_obj = FI_WAIT_FD}, &s.cq, NULL));
     OK(fi_cntr_open(domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_FD}, &s.sends, NULL));
     OK(fi_endpoint(domain, info, &s.ep, NULL));
+    if (place) OK(fi_setname(&s.ep->fid, place, NAME_ROOM));
     GIVES(fi_enable(s.ep), -FI_ENOCQ);
     OK(fi_ep_bind(s.ep, &s.cq->fid, FI_TRANSMIT | FI_RECV));
     GIVES(fi_enable(s.ep), -FI_ENOAV);
@@ -31,10 +40,11 @@ static struct side open_side(enum fi_cq_format format) {
     OK(fi_ep_bind(s.ep, &av->fid, 0));
     OK(fi_ep_bind(s.ep, &s.sends->fid, FI_SEND));
     OK(fi_enable(s.ep));
-    OK(fi_getname(&s.ep->fid, name, &(size_t){sizeof name}));
-    GIVES(fi_av_insert(av, info->addr_format == FI_ADDR_STR ? (void *)names : name, 1, &s.at, 0, NULL), 1);
+    s.at = insert(&s.ep->fid);
     return s;
 }
+
+static struct side open_side(enum fi_cq_format format) { return open_side_at(format, NULL); }
 
 static void start_with(struct fi_info *hints) {
     info = best(hints);
@@ -122,19 +132,100 @@ static void closing_discards_what_is_outstanding(void) {
     for (int i = 0; i < 5; i++) OK(fi_close(fids[i]));
 }
 
-static void every_error_entry_has_a_context(void) {
+static void a_failure_has_an_entry_with_its_posts_context(void) {
     start();
     OK(fi_close(&bob.ep->fid));
-    OK(fi_inject(alice.ep, out, 8, bob.at));
-    GIVES(fi_cntr_wait(alice.sends, 1, -1), -FI_EAVAIL);
-    WANT(fi_cntr_readerr(alice.sends) == 1 && !readable(fd_of(&alice.cq->fid), QUIET_MS));
     OK(fi_send(alice.ep, out, 8, NULL, bob.at, out));
+    GIVES(fi_cntr_wait(alice.sends, 1, -1), -FI_EAVAIL);
     struct fi_cq_err_entry error = next_error(alice);
     WANT(error.op_context == out && error.err == FI_EHOSTUNREACH && error.flags == (FI_SEND | FI_MSG));
     OK(fi_trecv(alice.ep, in, 8, NULL, FI_ADDR_UNSPEC, 1, 0, in));
     OK(fi_cancel(&alice.ep->fid, in));
     error = next_error(alice);
-    WANT(error.op_context == in && error.err == FI_ECANCELED && fi_cntr_readerr(alice.sends) == 2);
+    WANT(error.op_context == in && error.err == FI_ECANCELED && fi_cntr_readerr(alice.sends) == 1);
+}
+
+static void a_failed_inject_has_an_entry_with_no_context(void) {
+    const uint64_t kinds[] = {FI_SEND | FI_MSG, FI_SEND | FI_TAGGED, FI_RMA | FI_WRITE, FI_ATOMIC | FI_WRITE};
+    start();
+    OK(fi_close(&bob.ep->fid));
+    for (int i = 0; i < 4; i++) {
+        OK(i == 0   ? fi_inject(alice.ep, out, 8, bob.at)
+           : i == 1 ? fi_tinject(alice.ep, out, 8, bob.at, 7)
+           : i == 2 ? fi_inject_write(alice.ep, out, 8, bob.at, 0, 1)
+                    : fi_inject_atomic(alice.ep, out, 1, bob.at, 0, 1, FI_UINT64, FI_SUM));
+        struct fi_cq_err_entry error = next_error(alice);
+        WANT(!error.op_context && error.err == FI_EHOSTUNREACH && error.flags == kinds[i]);
+    }
+    WANT(fi_cntr_readerr(alice.sends) == 2 && !readable(fd_of(&alice.cq->fid), QUIET_MS));
+}
+
+// An endpoint in the same domain, with an address vector of its own that holds only itself.
+static struct side open_stranger(void) {
+    OK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL));
+    return open_side(FI_CQ_FORMAT_TAGGED);
+}
+
+static void a_removed_senders_messages_arrive(void) {
+    start();
+    struct fid_av *bobs_av = av;
+    struct side carol = open_stranger();
+    fi_addr_t to_bob = insert(&bob.ep->fid);
+    av = bobs_av;
+    // Removed at once, and then with both messages waiting unmatched.
+    for (int pause_ms = 0; pause_ms <= QUIET_MS; pause_ms += QUIET_MS) {
+        fi_addr_t from_carol = insert(&carol.ep->fid);
+        OK(fi_inject(carol.ep, out, 8, to_bob));
+        OK(fi_send(carol.ep, out, LARGE, NULL, to_bob, out));
+        if (pause_ms) GIVES(fi_cq_sread(bob.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, pause_ms), -FI_EAGAIN);
+        OK(fi_av_remove(av, &from_carol, 1, 0));
+        for (int i = 0; i < 2; i++) {
+            memset(in, 0, LARGE);
+            OK(fi_recv(bob.ep, in, LARGE, NULL, FI_ADDR_UNSPEC, in));
+            size_t len = next(bob).len;
+            WANT(len == (i ? LARGE : 8) && !memcmp(in, out, len));
+        }
+        WANT(next(carol).op_context == out);
+    }
+}
+
+static void a_receive_waits_for_a_peer_that_has_yet_to_start(void) {
+    char place[NAME_ROOM] = {0};
+    start();
+    OK(fi_getname(&bob.ep->fid, place, &(size_t){sizeof place}));
+    OK(fi_close(&bob.ep->fid));
+    OK(fi_trecv(alice.ep, in, 8, NULL, bob.at, 1, 0, in));
+    WANT(!readable(fd_of(&alice.cq->fid), 4 * QUIET_MS));
+    bob = open_side_at(FI_CQ_FORMAT_TAGGED, place);
+    OK(fi_tinject(bob.ep, out, 8, alice.at, 1));
+    WANT(next(alice).op_context == in && !memcmp(in, out, 8));
+}
+
+static void *receive_late(void *unused) {
+    usleep(1200 * 1000);
+    OK(fi_recv(bob.ep, in, LARGE, NULL, FI_ADDR_UNSPEC, in));
+    return (void *)next(bob).len;
+}
+
+// The receiver is later than the second that a send with a completion would get.
+static void closing_waits_for_a_send_that_has_no_completion(void) {
+    struct fid_ep *selective;
+    pthread_t receiver;
+    void *len;
+    start();
+    OK(fi_endpoint(domain, info, &selective, NULL));
+    OK(fi_ep_bind(selective, &alice.cq->fid, FI_TRANSMIT | FI_SELECTIVE_COMPLETION));
+    OK(fi_ep_bind(selective, &av->fid, 0) | fi_enable(selective));
+    OK(fi_sendmsg(selective, &(struct fi_msg){&(struct iovec){out, LARGE}, NULL, 1, bob.at}, 0));
+    OK(pthread_create(&receiver, NULL, receive_late, NULL));
+    OK(fi_close(&selective->fid));
+    OK(pthread_join(receiver, &len));
+    WANT((size_t)len == LARGE && !memcmp(in, out, LARGE));
+}
+
+static void sends_are_not_limited_in_bytes(void) {
+    start();
+    for (int i = 0; i < 200; i++) OK(fi_send(alice.ep, out, LARGE, NULL, bob.at, out));
 }
 
 static void *sleep_on_bob(void *unused) {
@@ -328,7 +419,12 @@ int main(void) {
         TEST(the_fd_is_readable_until_an_error_is_read),
         TEST(a_queue_holds_more_than_its_size),
         TEST(closing_discards_what_is_outstanding),
-        TEST(every_error_entry_has_a_context),
+        TEST(a_failure_has_an_entry_with_its_posts_context),
+        TEST(a_failed_inject_has_an_entry_with_no_context),
+        TEST(a_removed_senders_messages_arrive),
+        TEST(a_receive_waits_for_a_peer_that_has_yet_to_start),
+        TEST(closing_waits_for_a_send_that_has_no_completion),
+        TEST(sends_are_not_limited_in_bytes),
         TEST(a_signal_ends_a_blocking_read_whoever_else_reads),
         TEST(a_counters_fd_shows_what_is_unread),
         TEST(vectors_and_multi_receives_place_their_bytes),
