@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::closers::Closers;
 use super::driver::{Driver, Shared};
 use super::watched::{Watched, current_runtime};
 use super::{Endpoint, Events};
@@ -153,8 +154,8 @@ impl Parts {
     fn start(self, events: Option<Events>, private_data: Vec<u8>) -> Result<Endpoint> {
         let (Self { shared, completions }, runtime) = (self, current_runtime()?);
         let connection = events.is_some().then_some(private_data);
-        shared.with(|ledger| ledger.is_connection = connection.is_some());
-        runtime.spawn(Driver { shared: shared.clone(), completions, events }.run());
+        let closers = Closers::of(&runtime);
+        runtime.spawn(Driver { shared: shared.clone(), completions, events, closers }.run());
         Ok(Endpoint::new(shared, runtime, connection))
     }
 }

@@ -10,13 +10,16 @@ use tokio::sync::watch;
 use tokio::task::coop;
 
 use super::Events;
+use super::closers::Closers;
 use super::ledger::{Ledger, OpId};
 use super::request::Request;
 use super::watched::Watched;
 use crate::{Buffer, Completion, CompletionQueue, Endpoint, Error, EventKind, Result};
 
-/// How long a close that the program did not ask for waits for sends.
-pub(super) const LINGER: Duration = Duration::from_secs(1);
+/// How long a close that the program did not ask for waits for posts, while their peers live.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// The same with no post in flight, when at most answers to peers have yet to leave.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
     pub endpoint: Arc<dyn Endpoint>,
@@ -40,12 +43,11 @@ impl Shared {
         result
     }
 
-    /// Starts operations with `body`. Many end at once, and need not wait for the driver.
+    /// Starts operations with `body`.
     pub fn start<R>(&self, body: impl FnOnce(&mut Ledger) -> R) -> R {
         self.with(|ledger| {
             let started = body(ledger);
-            // The driver meets the same error, and closes the endpoint.
-            let _ = ledger.read_queue();
+            ledger.read_early();
             started
         })
     }
@@ -78,6 +80,21 @@ impl Shared {
         flushed
     }
 
+    /// Closes for a program that did not ask, and so can't be told how it went. A close that has
+    /// posts to wait for is given to `elsewhere`, since their peer may be a task on this very thread.
+    pub fn close_unasked(self: &Arc<Self>, elsewhere: impl FnOnce(Box<dyn FnOnce() + Send>)) {
+        let shared = self.clone();
+        let close = move |timeout| {
+            if let Err(error @ Error::TimedOut(_)) = shared.close(timeout) {
+                tracing::warn!(%error, "a dropped endpoint's posts did not finish");
+            }
+        };
+        match self.with(|ledger| ledger.has_posts_in_flight()) {
+            true => elsewhere(Box::new(move || close(PATIENCE))),
+            false => close(LINGER),
+        }
+    }
+
     fn end(&self, cause: Error) {
         self.ending.send_modify(|ending| {
             ending.get_or_insert(cause);
@@ -89,7 +106,7 @@ struct Abandon<'a>(&'a Shared, OpId);
 
 impl Drop for Abandon<'_> {
     fn drop(&mut self) {
-        self.0.with(|ledger| ledger.abandon(&[self.1]));
+        self.0.with(|ledger| ledger.abandon(self.1));
     }
 }
 
@@ -99,6 +116,7 @@ pub(super) struct Driver {
     pub completions: Watched,
     /// Those of a connection.
     pub events: Option<Events>,
+    pub closers: Arc<Closers>,
 }
 
 impl Driver {
@@ -134,7 +152,6 @@ impl Driver {
 /// If the runtime shuts down first, futures that other runtimes poll must not wait for ever.
 impl Drop for Driver {
     fn drop(&mut self) {
-        // Sends that did not make it are reported by their own results.
-        let _ = self.shared.close(LINGER);
+        self.shared.close_unasked(|close| self.closers.spawn(close));
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::driver::{LINGER, Shared};
+use super::driver::Shared;
 use super::request::Request;
 use super::terms::Terms;
 use super::{Completions, EndpointBuilder, Receiver};
@@ -23,13 +23,13 @@ use crate::{
 ///
 /// # Dropping a future
 ///
-/// A **receive** that has not matched is cancelled. One that has leaves its message with the
-/// endpoint, for the oldest receive or [`Receiver`] that wants it, waiting or yet to come. So no
-/// message is lost. One that was too long for the dropped receive stays truncated.
+/// A **receive** is cancelled. If it has a message, that goes to the oldest receive or [`Receiver`]
+/// that wants it, waiting or yet to come, and ahead of later ones that they hold. So no message is
+/// lost or overtaken. One that was too long for the dropped receive stays truncated.
 ///
-/// A loop that repeats one receive keeps the order too, with one exception. If the receive takes
-/// any sender's messages, one that was still arriving is overtaken by those that finish sooner, even
-/// its own sender's. Otherwise a stalled sender would stop all others.
+/// A message that has begun to fill the receive's own buffer goes on doing so, and those that the
+/// receive would have taken next wait for it. Where senders may stall, use [pooled](Receive::pooled)
+/// receives.
 ///
 /// A **send, RMA or atomic** that still waits for room never happens. One that was posted goes on,
 /// and if it fails, that shows in [`completions`](Self::completions).
@@ -38,8 +38,9 @@ use crate::{
 ///
 /// One task serves the endpoint, in the runtime where it was made. Both end on
 /// [`close`](Self::close), when that runtime shuts down, or when the last clone and stream are
-/// dropped. In the last two cases, posts in flight get a second to finish; a drop waits for them on
-/// tokio's blocking pool, and the address stays in use until then.
+/// dropped. In the last two cases, posts in flight get up to a minute while their peer lives. They
+/// are waited for on another thread, which the runtime's end waits for in turn, and the address stays
+/// in use until then.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Owner>);
 
@@ -91,7 +92,7 @@ impl Endpoint {
         self.shared().endpoint.statistics()
     }
 
-    /// [Whom to answer](crate::Endpoint::insert_sender). It stays in [`peers`](Self::peers) until removed.
+    /// [Whom to answer](crate::Endpoint::insert_sender). An unknown sender is forgotten again when it leaves.
     pub fn insert_sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
         self.shared().endpoint.insert_sender(entry)
     }
@@ -163,12 +164,13 @@ impl Endpoint {
         self.transfer(Request::Atomic(atomic)).await
     }
 
-    /// The entries that no future waits for: peers' writes with [data](Rma::data), and failures of
-    /// sends, RMA and atomics whose futures were dropped. It ends when the endpoint is closed.
+    /// The entries that no future waits for: peers' writes with [data](Rma::data), failures of
+    /// sends, RMA and atomics whose futures were dropped, and reports of
+    /// [undelivered](Error::Undelivered) messages. It ends when the endpoint is closed.
     ///
     /// While such a stream exists none is lost: with [`queue_size`](EndpointBuilder::queue_size) of them
-    /// unread, the whole endpoint waits. While none exists, only that many of the newest are kept.
-    /// Several streams share the entries between them.
+    /// unread, the whole endpoint waits. While none exists, only that many of the newest are kept, and
+    /// each failure is logged at `warn`. Several streams share the entries between them.
     ///
     /// ```
     /// # use selvedge::tokio::Endpoint;
@@ -238,14 +240,7 @@ impl Endpoint {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let shared = self.shared.clone();
-        let close = move || drop(shared.close(LINGER));
-        // The peer that those posts wait for may be a task on this very thread.
-        if self.shared.with(|ledger| ledger.has_posts_in_flight()) {
-            self.runtime.spawn_blocking(close);
-        } else {
-            close();
-        }
+        self.shared.close_unasked(|close| drop(self.runtime.spawn_blocking(close)));
     }
 }
 

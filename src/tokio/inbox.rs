@@ -14,6 +14,12 @@ pub(super) struct Inbox {
     readers: Slab<Option<Waker>>,
 }
 
+fn warn_if_failure(entry: &Completion) {
+    if let Some(error) = entry.error() {
+        tracing::warn!(%error, "a post failed, and nothing reads Endpoint::completions");
+    }
+}
+
 impl Inbox {
     pub fn new(size: usize) -> Self {
         Self { entries: VecDeque::new(), size, readers: Slab::new() }
@@ -27,6 +33,9 @@ impl Inbox {
     pub fn push(&mut self, entry: Completion, deferred: &mut Deferred) {
         if self.readers.is_empty() && self.entries.len() >= self.size {
             deferred.buffers.extend(self.entries.pop_front().and_then(|mut old| old.take_buffer()));
+        }
+        if self.readers.is_empty() {
+            warn_if_failure(&entry);
         }
         self.entries.push_back(entry);
         self.wake_readers(deferred);
@@ -42,6 +51,9 @@ impl Inbox {
 
     pub fn remove_reader(&mut self, reader: usize) {
         self.readers.remove(reader);
+        if self.readers.is_empty() {
+            self.entries.iter().for_each(warn_if_failure);
+        }
     }
 
     /// Takes the oldest entry, or arranges to wake the reader at the next.

@@ -28,6 +28,7 @@
 //! runtime is an error; in a runtime without I/O, tokio panics.
 
 mod builder;
+mod closers;
 mod driver;
 mod endpoint;
 mod inbox;

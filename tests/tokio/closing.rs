@@ -116,6 +116,61 @@ fn a_runtimes_end_fails_the_futures_that_outlive_it() {
 }
 
 #[test]
+fn a_dropped_send_outlasts_its_endpoint_or_runtime_for_a_late_receiver() {
+    let late_receiver = |name: String, keeps_endpoint: bool| {
+        let (home, away, fabric) = (current_thread(), multi_thread(), Fabric(name));
+        let open = async || Endpoint::open(&fabric.domain(EndpointType::Rdm)?);
+        let (alice, bob) = (home.block_on(open())?, away.block_on(open())?);
+        let to_bob = alice.peers().insert(bob.address())?;
+        home.block_on(async { start(pin!(alice.send(numbered(1, LONG).to(to_bob)))).await });
+        let received = away.spawn(async move {
+            // Later than the second that an endpoint with nothing to lose gets.
+            tokio::time::sleep(Duration::from_millis(1500)).await;
+            bob.recv(Receive::pooled(LONG)).await
+        });
+        let _kept = keeps_endpoint.then_some(alice);
+        drop(home);
+        assert_eq!(number_in(away.block_on(received).unwrap()?.bytes()), 1);
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        for (name, keeps) in provider_names().iter().flat_map(|name| [(name, false), (name, true)])
+        {
+            let (case, name) = (format!("{name}, {keeps}"), name.clone());
+            scope.spawn(move || watched(&case, move || late_receiver(name, keeps)));
+        }
+    });
+}
+
+#[test]
+fn endpoints_of_a_runtime_that_ends_do_not_wait_for_each_other() {
+    for name in provider_names() {
+        watched(&name.clone(), move || {
+            let home = current_thread();
+            let pairs = home.block_on(async {
+                // Whichever endpoint closes first, some sender's comes before its receiver's.
+                let pairs = [Fabric(name.clone()).pair()?, Fabric(name).pair()?];
+                for (Pair { alice, bob, .. }, swap) in pairs.iter().zip([false, true]) {
+                    let (from, to) = if swap { (bob, alice) } else { (alice, bob) };
+                    let peer = from.peers().insert(to.address())?;
+                    start(pin!(from.send(numbered(1, LONG).to(peer)))).await;
+                    until(|| to.statistics().unwrap().unexpected_bytes > 0).await;
+                }
+                Ok::<_, Error>(pairs)
+            })?;
+            let (done, ended) = std::sync::mpsc::channel();
+            std::thread::spawn(move || done.send(drop(home)));
+            assert!(
+                ended.recv_timeout(Duration::from_secs(50)).is_ok(),
+                "it waited out its minute"
+            );
+            drop(pairs);
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn closing_does_not_wait_to_greet_a_busy_peer() {
     everywhere(|fabric| async move {
         let Pair { alice, .. } = fabric.pair()?;

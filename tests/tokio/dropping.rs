@@ -1,11 +1,13 @@
 //! What becomes of an operation whose future is dropped.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use futures_util::future::poll_immediate;
+use selvedge::tokio::Endpoint;
 use selvedge::{
-    Access, Buffer, CompletionKind, EndpointOptions, EndpointType, Error, Memory, Message, Receive,
-    Rma, SharedBuffer,
+    Access, Buffer, CompletionKind, CompletionQueue, EndpointOptions, EndpointType, Error, Memory,
+    Message, Receive, Result, Rma, SharedBuffer,
 };
 
 use crate::rig::*;
@@ -157,6 +159,140 @@ fn dropped_rma_takes_effect_and_a_dropped_posts_failure_is_reported() {
         let refused = failed.into_result().unwrap_err();
         assert_eq!(number_in(refused.buffer.as_ref().unwrap()), 4);
         assert!(is_peer_gone(refused));
+        Ok(())
+    });
+}
+
+/// A sender that moves only while it is driven.
+struct Manual {
+    queue: Arc<dyn CompletionQueue>,
+    endpoint: Arc<dyn selvedge::Endpoint>,
+}
+
+impl Manual {
+    /// Sends `bob` a message of `2 * LONG` bytes with the number 1, and a short one with 2. It
+    /// returns when `bob` has heard of both, and the first can't arrive until this is driven.
+    async fn stall(fabric: &Fabric, bob: &Endpoint) -> Result<Self> {
+        let domain = fabric.domain(EndpointType::Rdm)?;
+        let queue = domain.completion_queue(8)?;
+        let endpoint = domain.endpoint(EndpointOptions::new(&queue))?;
+        let (to_bob, this) = (endpoint.peers().insert(bob.address())?, Self { queue, endpoint });
+        // A chain can't be copied in one step, on any provider.
+        let halves = [numbered(1, LONG).payload, vec![1; LONG].into()];
+        for message in [Message::new(Buffer::chain(halves)), numbered(2, 8), numbered(0, 8).tag(9)]
+        {
+            this.endpoint.send(message.to(to_bob))?;
+        }
+        this.drive(bob.recv(Receive::pooled(8).tag(9))).await?;
+        Ok(this)
+    }
+
+    async fn drive<T>(&self, future: impl Future<Output = T>) -> T {
+        let drive = until(|| self.queue.read(&mut Vec::new(), 8).is_err());
+        tokio::select! {
+            output = future => output,
+            () = drive => panic!("the queue can't be read"),
+        }
+    }
+}
+
+#[test]
+fn a_stalled_senders_message_holds_up_no_receiver() {
+    everywhere(|fabric| async move {
+        for depth in [1, 4] {
+            let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+            let stalled = Manual::stall(&fabric, &bob).await?;
+            let mut receiver = bob.receiver(Receive::pooled(2 * LONG), depth)?;
+            alice.send(numbered(3, 8).to(to_bob)).await?;
+            assert_eq!(number_in(receiver.next().await.unwrap()?.bytes()), 3);
+            for number in [1, 2] {
+                assert_eq!(
+                    number_in(stalled.drive(receiver.next()).await.unwrap()?.bytes()),
+                    number
+                );
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_receiver_dropped_in_mid_transfer_keeps_the_order() {
+    everywhere(|fabric| async move {
+        let Pair { bob, .. } = fabric.pair()?;
+        let stalled = Manual::stall(&fabric, &bob).await?;
+        drop(bob.receiver(Receive::pooled(2 * LONG), 4)?);
+        let mut receiver = bob.receiver(Receive::pooled(2 * LONG), 4)?;
+        for number in [1, 2] {
+            assert_eq!(number_in(stalled.drive(receiver.next()).await.unwrap()?.bytes()), number);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_dropped_in_mid_transfer_keeps_the_order() {
+    everywhere(|fabric| async move {
+        let own = || Receive::new(vec![0; 2 * LONG]);
+        let pooled = || Receive::pooled(2 * LONG);
+        for next in [own, pooled] {
+            let Pair { bob, .. } = fabric.pair()?;
+            let stalled = Manual::stall(&fabric, &bob).await?;
+            start(pin!(bob.recv(own()))).await;
+            for number in [1, 2] {
+                assert_eq!(number_in(stalled.drive(bob.recv(next())).await?.bytes()), number);
+            }
+        }
+        let Pair { bob, .. } = fabric.pair()?;
+        let stalled = Manual::stall(&fabric, &bob).await?;
+        start(pin!(bob.recv(own()))).await;
+        let mut receiver = bob.receiver(pooled(), 4)?;
+        for number in [1, 2] {
+            assert_eq!(number_in(stalled.drive(receiver.next()).await.unwrap()?.bytes()), number);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_receivers_messages_go_ahead_of_those_that_others_hold() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        let first = bob.receiver(Receive::pooled(8), 2)?;
+        let mut own = pin!(bob.recv(Receive::new(vec![0; 32])));
+        start(own.as_mut()).await;
+        let mut second = bob.receiver(Receive::pooled(8), 2)?;
+        for number in 0..6 {
+            alice.send(numbered(number, 8).to(to_bob)).await?;
+        }
+        until_received(&bob, 5).await;
+        drop(first);
+
+        let mut entry = own.await?;
+        assert_eq!((number_in(entry.bytes()), entry.take_buffer().unwrap().len()), (0, 32));
+        for number in 1..6 {
+            assert_eq!(number_in(second.next().await.unwrap()?.bytes()), number);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_report_of_undelivered_messages_is_no_posts_result() {
+    everywhere(|fabric| async move {
+        // The endpoint's context is 0, as is the adapter's for its first operation.
+        let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair()?;
+        let mut receive = pin!(alice.recv(Receive::pooled(8)));
+        start(receive.as_mut()).await;
+        // A listener turns a connectionless caller away. Until it looks, a send may complete.
+        let listener = bobs_domain.listen(None, &bobs_domain.event_queue()?)?;
+        let wrong = alice.peers().insert(listener.address())?;
+        if alice.send(numbered(1, 8).to(wrong)).await.is_ok() {
+            let report = alice.completions().next().await.unwrap()?;
+            assert!(matches!(report.error(), Some(Error::Undelivered { messages: 1, .. })));
+        }
+        bob.send(numbered(2, 8).to(bob.peers().insert(alice.address())?)).await?;
+        assert_eq!(receive.await?.peer(), Some(to_bob));
         Ok(())
     });
 }

@@ -1,6 +1,5 @@
 //! Receives raced against time-outs and each other.
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -11,23 +10,15 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::rig::*;
 
-/// Which messages must come in the order sent.
-#[derive(Clone, Copy, PartialEq)]
-enum InOrder {
-    All,
-    Short,
-}
-
-/// The source for Bob's receives that promises `order`.
-fn source_for(order: InOrder, pair: &Pair) -> Result<Option<PeerId>> {
-    (order == InOrder::All).then(|| pair.bob.peers().insert(pair.alice.address())).transpose()
+/// The source for Bob's receives: Alice if she is to be `named`, or else anyone.
+fn source_for(named: bool, pair: &Pair) -> Result<Option<PeerId>> {
+    named.then(|| pair.bob.peers().insert(pair.alice.address())).transpose()
 }
 
 /// Sends numbered messages, a few of them long, and lets the receiving side run dry between bursts.
 async fn race_against_time_outs(
     Pair { alice, bob, to_bob, .. }: Pair,
     count: u64,
-    order: InOrder,
     mut receive_by: impl AsyncFnMut(Instant) -> Option<Result<Completion, Failure>>,
 ) -> Result<()> {
     const BURST: u64 = 50;
@@ -46,15 +37,11 @@ async fn race_against_time_outs(
 
     let long_ago = Instant::now() - Duration::from_secs(1);
     let (mut received, mut time_outs, mut in_a_row) = (0, 0, 0);
-    let mut missing: BTreeSet<_> = (0..count).collect();
     while received < count {
         // A deadline that has passed fires at the first wait. The others race the arrival.
         let deadline = if in_a_row < 8 { long_ago } else { Instant::now() };
         if let Some(message) = receive_by(deadline).await {
-            let number = number_in(message?.bytes());
-            assert!(missing.remove(&number), "{number} came twice");
-            let may_be_late = |other: &u64| order == InOrder::Short && len(*other) > 8;
-            assert!(missing.range(..number).all(may_be_late), "{number} came early");
+            assert_eq!(number_in(message?.bytes()), received);
             (received, in_a_row) = (received + 1, 0);
         } else {
             (time_outs, in_a_row) = (time_outs + 1, in_a_row + 1);
@@ -76,36 +63,53 @@ fn a_receiver_raced_against_time_outs_loses_and_doubles_nothing() {
         let pair = fabric.pair()?;
         let mut receiver = pair.bob.receiver(Receive::pooled(LONG), 16)?;
         let next = async move |deadline| timeout_at(deadline, receiver.next()).await.ok().flatten();
-        race_against_time_outs(pair, 100_000, InOrder::All, next).await
+        race_against_time_outs(pair, 100_000, next).await
     });
 }
 
 #[test]
 fn single_receives_raced_against_time_outs_lose_and_double_nothing() {
     everywhere(|fabric| async move {
-        for order in [InOrder::All, InOrder::Short] {
+        for named in [true, false] {
             let pair = fabric.pair()?;
-            let (bob, source) = (pair.bob.clone(), source_for(order, &pair)?);
+            let (bob, source) = (pair.bob.clone(), source_for(named, &pair)?);
             let next = async move |deadline| {
                 timeout_at(deadline, bob.recv(Receive::pooled(LONG).from(source))).await.ok()
             };
-            race_against_time_outs(pair, 100_000, order, next).await?;
+            race_against_time_outs(pair, 100_000, next).await?;
         }
         Ok(())
     });
 }
 
 #[test]
+fn receives_of_every_kind_raced_in_turn_keep_the_order() {
+    everywhere(|fabric| async move {
+        let pair = fabric.pair()?;
+        let (bob, mut random) = (pair.bob.clone(), fastrand::Rng::with_seed(1));
+        let next = async move |deadline| match random.u8(..3) {
+            0 => timeout_at(deadline, bob.recv(Receive::new(vec![0; LONG / 4]))).await.ok(),
+            1 => timeout_at(deadline, bob.recv(Receive::pooled(LONG))).await.ok(),
+            _ => {
+                let mut receiver = bob.receiver(Receive::pooled(LONG), 4).unwrap();
+                timeout_at(deadline, receiver.next()).await.ok().flatten()
+            }
+        };
+        race_against_time_outs(pair, 5000, next).await
+    });
+}
+
+#[test]
 fn a_new_receiver_for_each_message_loses_and_doubles_nothing() {
     everywhere(|fabric| async move {
-        for order in [InOrder::All, InOrder::Short] {
+        for named in [true, false] {
             let pair = fabric.pair()?;
-            let (bob, source) = (pair.bob.clone(), source_for(order, &pair)?);
+            let (bob, source) = (pair.bob.clone(), source_for(named, &pair)?);
             let next = async move |deadline| {
                 let mut receiver = bob.receiver(Receive::pooled(LONG).from(source), 4).unwrap();
                 timeout_at(deadline, receiver.next()).await.ok().flatten()
             };
-            race_against_time_outs(pair, 10_000, order, next).await?;
+            race_against_time_outs(pair, 10_000, next).await?;
         }
         Ok(())
     });

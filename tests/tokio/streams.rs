@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use crate::rig::*;
 
 #[test]
-fn a_receiver_goes_on_after_a_truncation_and_a_full_pool() {
+fn a_receiver_waits_out_a_full_pool_and_goes_on_after_a_truncation() {
     everywhere(|fabric| async move {
         let Pair { alice, .. } = fabric.pair()?;
         let offer = discover(&Hints::new().provider(&fabric.0));
@@ -24,17 +24,10 @@ fn a_receiver_goes_on_after_a_truncation_and_a_full_pool() {
         let mut send = pin!(alice.send(numbered(1, LONG + 1).to(to_bob)));
         start(send.as_mut()).await;
         until(|| bob.statistics().unwrap().unexpected_bytes > 0).await;
-        let full = receiver.next().await.unwrap().unwrap_err();
-        assert!(matches!(full.error, Error::PoolExhausted { .. }));
+        assert!(timeout(Duration::from_millis(20), receiver.next()).await.is_err());
         drop(hoard);
 
-        // Entries that the driver had yet to read may say so again.
-        let cut = loop {
-            match receiver.next().await.unwrap().unwrap_err().error {
-                Error::PoolExhausted { .. } => {}
-                other => break other,
-            }
-        };
+        let cut = receiver.next().await.unwrap().unwrap_err().error;
         assert_eq!(cut, Error::truncated(LONG + 1, LONG));
         send.await?;
         alice.send(numbered(2, LONG).to(to_bob)).await?;

@@ -1,21 +1,13 @@
-//! Messages that matched a receive which was then dropped. A match can't be undone, so the ledger
-//! gives them to other receives itself.
+//! Messages that a receive took before it was dropped. The endpoint can't take those back, so the
+//! ledger gives them to other receives itself, ahead of any later message.
 
-use super::{BATCH, Ledger, Op, OpId, Stage};
+use std::mem;
+
+use super::outcome::Outcome;
+use super::{Ledger, Op, OpId, Owner, Stage};
+use crate::tokio::request::failure;
+use crate::tokio::terms::relabel;
 use crate::{Buffer, Completion, Error, Filter};
-
-/// Whether the entry tells of a message, even a lost one, and not only of its receive's end.
-fn tells_of_a_message(entry: &Completion, filter: Option<Filter>) -> bool {
-    match entry.error() {
-        None | Some(Error::Truncated { .. }) => true,
-        // A receive that names the dead peer will learn of it anyway.
-        Some(Error::PeerGone { .. }) => {
-            let names_sender = entry.peer().is_some() || entry.unknown_sender().is_some();
-            names_sender && filter.is_some_and(|filter| filter.source.is_none())
-        }
-        Some(_) => false,
-    }
-}
 
 impl Ledger {
     fn admits(&self, filter: &Filter, message: &Completion) -> bool {
@@ -28,78 +20,136 @@ impl Ledger {
         filter.admits(message.label(), message.peer().or(inserted))
     }
 
-    /// The oldest stray that a new receive can take. Until a message has all arrived, its tag and
-    /// sender are unknown, so only a receive with the same filter is sure to want it. If that admits
-    /// many senders it does not wait, since this one may have stalled.
-    pub(super) fn stray_for(&mut self, filter: &Filter) -> Option<OpId> {
-        self.catch_up_with_strays();
-        // While the inbox holds the queue back, no other message could be had either.
-        let waits = filter.source.is_some() || self.is_connection || self.inbox.holds_back();
-        self.strays.iter().copied().find(|id| {
-            self.ops.get(id).is_some_and(|op| match &op.stage {
-                Stage::Done(message) => self.admits(filter, message),
-                _ => waits && op.filter == Some(*filter),
-            })
+    /// The dropped receives whose messages are still to come, oldest first.
+    fn unsettled(&self) -> impl Iterator<Item = (OpId, super::Wanted)> {
+        self.unsettled.iter().filter_map(|id| Some((*id, self.ops.get(id)?.wanted?)))
+    }
+
+    /// Whether a dropped receive's buffer may be filling with a message that was sent before this.
+    /// Its sender is not known until it is whole.
+    pub(super) fn must_wait(&self, outcome: &Outcome) -> bool {
+        self.unsettled().any(|(id, wanted)| {
+            id < outcome.op
+                && !wanted.is_pooled
+                && outcome.is_message()
+                && self.admits(&wanted.filter, &outcome.entry)
         })
     }
 
-    /// Reads the entries that strays may already have, so that no message that is here is overtaken.
-    fn catch_up_with_strays(&mut self) {
-        // The queue holds no more than this, and peers that refill it must not keep us here.
-        for _ in 0..=self.ops.len().saturating_add(self.inbox.size) / BATCH {
-            let is_unfinished = |id| self.ops.get(id).is_some_and(|op| op.entry().is_none());
-            let may_gain = self.strays.iter().any(is_unfinished) && !self.inbox.holds_back();
-            if !may_gain || self.read_queue() != Ok(true) {
-                break;
+    /// Reads as far as the entries of the pooled receives that were too late to cancel. A new receive
+    /// would otherwise take the message after theirs, for which it might be too short.
+    pub(super) fn catch_up(&mut self) {
+        while self.unsettled().any(|(_, wanted)| wanted.is_pooled)
+            && !self.inbox.holds_back()
+            && self.read_queue() == Ok(true)
+        {}
+    }
+
+    /// Takes the first stray that passes `filter`.
+    pub(super) fn take_stray(&mut self, filter: &Filter) -> Option<Outcome> {
+        let place = self.strays.iter().position(|stray| self.admits(filter, &stray.entry))?;
+        self.strays.remove(place)
+    }
+
+    /// Lets a new receive carry on a dropped one with the same filter, unless a stray comes first.
+    pub(super) fn resumable(&self, filter: &Filter) -> Option<OpId> {
+        let (id, _) = self.unsettled().find(|(_, wanted)| wanted.filter == *filter)?;
+        let comes_first = |stray: &Outcome| stray.op < id && self.admits(filter, &stray.entry);
+        (!self.strays.iter().any(comes_first)).then_some(id)
+    }
+
+    /// A dropped receive has ended, or has an owner again.
+    pub(super) fn settle(&mut self, id: OpId) {
+        let is_pooled = self.ops[&id].wanted.is_some_and(|wanted| wanted.is_pooled);
+        if self.unsettled.remove(&id) && !is_pooled {
+            let finished = self.ops.values_mut().filter(|op| matches!(op.stage, Stage::Done(_)));
+            self.deferred.wakers.extend(finished.filter_map(Op::take_waker));
+            self.deferred.wakers.extend(self.feeds.values_mut().filter_map(|f| f.waker.take()));
+        }
+    }
+
+    /// Gives a message to the oldest receive or feed that wants it, or else keeps it for a later one.
+    /// A receive that has a later message takes this instead, and passes its own on.
+    pub(super) fn rehome(&mut self, mut message: Outcome) {
+        let mut first = 0;
+        while message.is_message() {
+            let feed = self.feed_for(&message);
+            let Some((heir, is_cancelled)) =
+                self.recall_receive_for(&message, first, feed.unwrap_or(OpId::MAX))
+            else {
+                let Some(feed) = feed.map(|id| self.feed(id)) else {
+                    return message.insert_in(&mut self.strays);
+                };
+                message.insert_in(&mut feed.ready);
+                let waker = feed.waker.take();
+                return self.deferred.wakers.extend(waker);
+            };
+            let Some(displaced) = self.hand_over(message, heir, is_cancelled) else { return };
+            (message, first) = (displaced, heir + 1);
+        }
+        self.deferred.buffers.extend(message.entry.take_buffer());
+    }
+
+    fn feed_for(&self, message: &Outcome) -> Option<OpId> {
+        self.feeds.iter().find_map(|(id, feed)| {
+            let has_later = feed.ready.back().is_some_and(|last| message.precedes(last));
+            let has_room = has_later || !feed.unfinished.is_empty();
+            (has_room && self.admits(&feed.filter, &message.entry)).then_some(*id)
+        })
+    }
+
+    /// Finds the first future in `first..end` that is to have the message, and keeps it from matching.
+    /// Also returns whether that cancelled its post.
+    fn recall_receive_for(
+        &self,
+        message: &Outcome,
+        first: OpId,
+        end: OpId,
+    ) -> Option<(OpId, bool)> {
+        self.ops.range(first..).take_while(|(id, _)| **id < end).find_map(|(id, op)| {
+            let wanted = op.wanted.filter(|_| matches!(op.owner, Owner::Future(_)))?;
+            let takes_it = match &op.stage {
+                _ if !self.admits(&wanted.filter, &message.entry) => false,
+                Stage::AwaitingRoom(_) => true,
+                Stage::Posted if self.endpoint.cancel(*id) == Ok(true) => return Some((*id, true)),
+                // It has a message whose entry is still to come.
+                Stage::Posted => *id > message.op || wanted.is_pooled && message.is_pooled(),
+                Stage::Recalled { message: held, .. } | Stage::Done(held) => message.precedes(held),
+            };
+            takes_it.then_some((*id, false))
+        })
+    }
+
+    /// Returns what the heir had before.
+    fn hand_over(&mut self, message: Outcome, heir: OpId, is_cancelled: bool) -> Option<Outcome> {
+        let op = self.ops.get_mut(&heir)?;
+        match &mut op.stage {
+            Stage::Recalled { message: held, .. } => return Some(mem::replace(held, message)),
+            Stage::Done(held) => {
+                let displaced = mem::replace(held, message);
+                return Some(op.reclaim_buffer(displaced));
             }
+            Stage::AwaitingRoom(_) | Stage::Posted => {}
         }
-    }
-
-    pub(super) fn adopt(&mut self, stray: OpId, own_buffer: Option<Buffer>) {
-        self.strays.remove(&stray);
-        if let Some(op) = self.ops.get_mut(&stray) {
-            (op.abandoned, op.own_buffer) = (false, own_buffer);
-        }
-    }
-
-    /// Gives a finished stray to a receive that already waits, or else keeps it for a later one.
-    pub(super) fn rehome(&mut self, stray: OpId) {
-        let Some(op) = self.ops.get(&stray) else { return };
-        let heir = match op.entry().filter(|entry| tells_of_a_message(entry, op.filter)) {
-            Some(message) => match self.recall_receive_for(message) {
-                None => return,
-                heir => heir,
-            },
-            None => None,
-        };
-        self.strays.remove(&stray);
-        if let Some(Op { stage: Stage::Done(message), .. }) = self.ops.remove(&stray)
-            && let Some(heir) = heir
-        {
-            self.hand_over(message, heir);
-        }
-    }
-
-    /// Finds the oldest unmatched receive that wants the message, and keeps it from matching.
-    fn recall_receive_for(&self, message: &Completion) -> Option<OpId> {
-        let mut wanting = self.ops.iter().filter(|(_, op)| {
-            !op.abandoned && op.filter.is_some_and(|filter| self.admits(&filter, message))
-        });
-        wanting.find_map(|(id, op)| match op.stage {
-            Stage::AwaitingRoom(_) => Some(*id),
-            Stage::Posted if self.endpoint.cancel(*id) == Ok(true) => Some(*id),
-            _ => None,
-        })
-    }
-
-    fn hand_over(&mut self, message: Completion, heir: OpId) {
-        let Some(op) = self.ops.get_mut(&heir) else { return };
-        // A posted heir goes on when the entry of its cancellation brings its buffer back.
-        if let Stage::AwaitingRoom(request) =
-            std::mem::replace(&mut op.stage, Stage::Recalled(message))
-        {
+        // A posted heir goes on when its own entry brings its buffer back.
+        let recalled = Stage::Recalled { message, is_cancelled };
+        if let Stage::AwaitingRoom(request) = mem::replace(&mut op.stage, recalled) {
             self.lines.remove(&(request.line(), heir));
-            self.finish(heir, super::failure(Error::Cancelled, request.into_buffer()));
+            self.finish(heir, failure(Error::Cancelled, request.into_buffer()));
         }
+        None
+    }
+}
+
+impl Op {
+    /// Takes the future's buffer out of an outcome that it will not get, and leaves a copy there.
+    pub(super) fn reclaim_buffer(&mut self, mut outcome: Outcome) -> Outcome {
+        if mem::take(&mut self.has_lent_buffer) {
+            let entry = &mut outcome.entry;
+            let copy = Buffer::from(entry.bytes().to_vec());
+            self.own_buffer = entry.take_buffer();
+            *entry = relabel(entry, entry.context(), entry.len(), Some(copy));
+        }
+        outcome
     }
 }
