@@ -31,7 +31,11 @@ impl Closers {
         let close = Arc::new(Mutex::new(Some(close)));
         let run = move || close.lock().take().into_iter().for_each(|close| close());
         match thread::Builder::new().name("selvedge-close".into()).spawn(run.clone()) {
-            Ok(thread) => self.0.lock().push(thread),
+            Ok(thread) => {
+                let mut threads = self.0.lock();
+                threads.retain(|other| !other.is_finished());
+                threads.push(thread);
+            }
             Err(_) => run(),
         }
     }

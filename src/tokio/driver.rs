@@ -1,7 +1,7 @@
 //! The state that an endpoint's handles share, and the task that feeds it from the wait fd.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use crate::{Buffer, Completion, CompletionQueue, Endpoint, Error, EventKind, Res
 
 /// How long a close that the program did not ask for waits for posts, while their peers live.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// The same with no post in flight, when at most answers to peers have yet to leave.
+/// With no post in flight such a close is nearly always instant. It is awaited for so long, so that the
+/// address can be bound again at once.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
@@ -80,18 +81,20 @@ impl Shared {
         flushed
     }
 
-    /// Closes for a program that did not ask, and so can't be told how it went. A close that has
-    /// posts to wait for is given to `elsewhere`, since their peer may be a task on this very thread.
+    /// Closes for a program that did not ask, and so can't be told how it went. The work is done
+    /// `elsewhere`, since a peer that it waits for may be a task on this very thread.
     pub fn close_unasked(self: &Arc<Self>, elsewhere: impl FnOnce(Box<dyn FnOnce() + Send>)) {
-        let shared = self.clone();
-        let close = move |timeout| {
-            if let Err(error @ Error::TimedOut(_)) = shared.close(timeout) {
-                tracing::warn!(%error, "a dropped endpoint's posts did not finish");
+        let is_busy = |ledger: &mut Ledger| (!ledger.closed).then(|| ledger.has_posts_in_flight());
+        let Some(is_busy) = self.with(is_busy) else { return };
+        let (shared, (done, end)) = (self.clone(), mpsc::channel::<()>());
+        elsewhere(Box::new(move || {
+            if let Err(error) = shared.close(PATIENCE) {
+                tracing::warn!(%error, "a dropped endpoint's posts did not all finish");
             }
-        };
-        match self.with(|ledger| ledger.has_posts_in_flight()) {
-            true => elsewhere(Box::new(move || close(PATIENCE))),
-            false => close(LINGER),
+            drop((shared, done));
+        }));
+        if !is_busy {
+            let _ = end.recv_timeout(LINGER);
         }
     }
 

@@ -314,7 +314,7 @@ impl Object<Endpoint> {
         let Some(Active { inner, bindings }) = self.active.get() else { return Ok(()) };
         match inner.abandon(FLUSH_TIMEOUT) {
             // Printed even with no log, since no entry or code is left to tell the program.
-            Err(loss @ Error::TimedOut(_)) => settings::print(loss),
+            Err(loss @ (Error::TimedOut(_) | Error::Undelivered { .. })) => settings::print(loss),
             outcome => outcome?,
         }
         if settings::prints_statistics() {

@@ -25,12 +25,12 @@ impl Ledger {
         self.unsettled.iter().filter_map(|id| Some((*id, self.ops.get(id)?.wanted?)))
     }
 
-    /// Whether a dropped receive's buffer may be filling with a message that was sent before this.
-    /// Its sender is not known until it is whole.
+    /// Whether a dropped receive may yet bring a message that was sent before this one. Its sender is not
+    /// known until it is whole, and the endpoint keeps the order only among pooled receives.
     pub(super) fn must_wait(&self, outcome: &Outcome) -> bool {
         self.unsettled().any(|(id, wanted)| {
             id < outcome.op
-                && !wanted.is_pooled
+                && !(wanted.is_pooled && outcome.is_pooled())
                 && outcome.is_message()
                 && self.admits(&wanted.filter, &outcome.entry)
         })
@@ -60,8 +60,7 @@ impl Ledger {
 
     /// A dropped receive has ended, or has an owner again.
     pub(super) fn settle(&mut self, id: OpId) {
-        let is_pooled = self.ops[&id].wanted.is_some_and(|wanted| wanted.is_pooled);
-        if self.unsettled.remove(&id) && !is_pooled {
+        if self.unsettled.remove(&id) {
             let finished = self.ops.values_mut().filter(|op| matches!(op.stage, Stage::Done(_)));
             self.deferred.wakers.extend(finished.filter_map(Op::take_waker));
             self.deferred.wakers.extend(self.feeds.values_mut().filter_map(|f| f.waker.take()));
