@@ -1,7 +1,7 @@
 //! The state that an endpoint's handles share, and the task that feeds it from the wait fd.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -10,13 +10,17 @@ use tokio::sync::watch;
 use tokio::task::coop;
 
 use super::Events;
+use super::closers::Closers;
 use super::ledger::{Ledger, OpId};
 use super::request::Request;
 use super::watched::Watched;
 use crate::{Buffer, Completion, CompletionQueue, Endpoint, Error, EventKind, Result};
 
-/// How long a close that the program did not ask for waits for sends.
-pub(super) const LINGER: Duration = Duration::from_secs(1);
+/// How long a close that the program did not ask for waits for posts, while their peers live.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// With no post in flight such a close is nearly always instant. It is awaited for so long, so that the
+/// address can be bound again at once.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
     pub endpoint: Arc<dyn Endpoint>,
@@ -40,12 +44,11 @@ impl Shared {
         result
     }
 
-    /// Starts operations with `body`. Many end at once, and need not wait for the driver.
+    /// Starts operations with `body`.
     pub fn start<R>(&self, body: impl FnOnce(&mut Ledger) -> R) -> R {
         self.with(|ledger| {
             let started = body(ledger);
-            // The driver meets the same error, and closes the endpoint.
-            let _ = ledger.read_queue();
+            ledger.read_early();
             started
         })
     }
@@ -78,6 +81,23 @@ impl Shared {
         flushed
     }
 
+    /// Closes for a program that did not ask, and so can't be told how it went. The work is done
+    /// `elsewhere`, since a peer that it waits for may be a task on this very thread.
+    pub fn close_unasked(self: &Arc<Self>, elsewhere: impl FnOnce(Box<dyn FnOnce() + Send>)) {
+        let is_busy = |ledger: &mut Ledger| (!ledger.closed).then(|| ledger.has_posts_in_flight());
+        let Some(is_busy) = self.with(is_busy) else { return };
+        let (shared, (done, end)) = (self.clone(), mpsc::channel::<()>());
+        elsewhere(Box::new(move || {
+            if let Err(error) = shared.close(PATIENCE) {
+                tracing::warn!(%error, "a dropped endpoint's posts did not all finish");
+            }
+            drop((shared, done));
+        }));
+        if !is_busy {
+            let _ = end.recv_timeout(LINGER);
+        }
+    }
+
     fn end(&self, cause: Error) {
         self.ending.send_modify(|ending| {
             ending.get_or_insert(cause);
@@ -89,7 +109,7 @@ struct Abandon<'a>(&'a Shared, OpId);
 
 impl Drop for Abandon<'_> {
     fn drop(&mut self) {
-        self.0.with(|ledger| ledger.abandon(&[self.1]));
+        self.0.with(|ledger| ledger.abandon(self.1));
     }
 }
 
@@ -99,6 +119,7 @@ pub(super) struct Driver {
     pub completions: Watched,
     /// Those of a connection.
     pub events: Option<Events>,
+    pub closers: Arc<Closers>,
 }
 
 impl Driver {
@@ -134,7 +155,6 @@ impl Driver {
 /// If the runtime shuts down first, futures that other runtimes poll must not wait for ever.
 impl Drop for Driver {
     fn drop(&mut self) {
-        // Sends that did not make it are reported by their own results.
-        let _ = self.shared.close(LINGER);
+        self.shared.close_unasked(|close| self.closers.spawn(close));
     }
 }
