@@ -147,3 +147,20 @@ fn a_revoked_offer_is_not_read_and_a_later_one_is() {
     drop(locked);
     expect(2);
 }
+
+#[test]
+fn a_message_whose_read_is_revoked_comes_in_frames() {
+    const LEN: usize = 100_000;
+    let pair = meddled();
+    let (own, honest) = (&pair.own, &pair.honest);
+    honest.endpoint.send(Message::new(vec![7; LEN]).to(honest.know(own))).unwrap();
+    eventually(|| own.endpoint.peek(Peek::new()).unwrap());
+    // With no credit, the pair for the read can't be opened.
+    let credit = mem::take(&mut pair.transport().links[LINK.0].credit);
+    own.endpoint.recv(Receive::pooled(LEN)).unwrap();
+    eventually(|| pair.transport().links[LINK.0].notes.front().copied());
+    assert!(pair.transport().revoke(LINK));
+    pair.transport().links[LINK.0].credit += credit;
+    pair.transport().flush();
+    assert!(own.next().into_result().unwrap().bytes() == [7; LEN]);
+}

@@ -25,7 +25,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
 use selvedge_engine::cause::cut_off;
 use selvedge_engine::{
-    Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport,
+    Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Ticket, Transport,
 };
 use slab::Slab;
 
@@ -62,6 +62,8 @@ pub(crate) struct RcTransport {
     /// Links with something to post.
     unflushed: Vec<usize>,
     dying: Vec<(usize, Cause)>,
+    /// Moves that have yet to be reported, each with whether the device had it.
+    revoked: Vec<(Ticket, bool)>,
     /// When to look for links to probe, unless none is watched.
     next_look: Option<Instant>,
 }
@@ -71,7 +73,7 @@ impl RcTransport {
         let fabric = Fabric::new(scheme, active, Service::Connections, COMPLETIONS)?;
         // A link's sends and RDMA can leave no more completions than twice its receives.
         let receives = SharedReceives::new(&fabric.active.device, fabric.completions.capacity / 3)?;
-        let (links, inbox, regions, duties, unflushed, dying) = Default::default();
+        let (links, inbox, regions, duties, unflushed, dying, revoked) = Default::default();
         Ok(Self {
             links,
             receives,
@@ -82,6 +84,7 @@ impl RcTransport {
             promised: 0,
             unflushed,
             dying,
+            revoked,
             next_look: None,
         })
     }
@@ -254,6 +257,9 @@ impl Transport for RcTransport {
         if busy {
             self.handle_polled(sink);
         }
+        if !self.revoked.is_empty() {
+            self.report_revoked(sink);
+        }
         if !self.dying.is_empty() {
             self.report_deaths(sink);
         }
@@ -277,7 +283,7 @@ impl Transport for RcTransport {
     }
 
     fn arm(&mut self) -> Rest {
-        if self.fabric.arm() || !self.dying.is_empty() {
+        if self.fabric.arm() || !self.dying.is_empty() || !self.revoked.is_empty() {
             Rest::Busy
         } else {
             Rest::Until(self.next_look)

@@ -8,7 +8,7 @@ use std::mem;
 use std::sync::Arc;
 
 use selvedge_core::{Access, Buffer, Memory, Result, Token};
-use selvedge_engine::{Cause, Direction, Far, LinkId, Move, Sink, Ticket};
+use selvedge_engine::{Cause, CauseKind, Direction, Far, LinkId, Move, Sink, Ticket};
 
 use super::jobs::{Job, Jobs};
 use super::link::Note;
@@ -20,6 +20,8 @@ use crate::sys::{Device, QueuePair, Registration, Rights, Segment, WorkCompletio
 const DEPTH: usize = 8;
 /// Below this, copying a heap buffer into frames costs less than registering it.
 const WORTH_REGISTERING: usize = 32 << 10;
+const REVOKED: Cause =
+    Cause::fixed(CauseKind::Removed, "a removal from an address vector cut the RDMA short");
 
 /// A job's ticket, and the registration of its buffer if that is on the heap.
 struct Owner {
@@ -69,6 +71,13 @@ pub(super) fn register_heap(
     is_worth_it.then_some(())?;
     // SAFETY: the engine keeps the buffer until the offer or the job ends, or the link closes.
     unsafe { device.register(bytes, bytes.as_ptr().addr() as u64, rights) }.ok()
+}
+
+fn report_failure(ticket: Ticket, doubt: Option<Cause>, sink: &mut impl Sink) {
+    match doubt {
+        Some(cause) => sink.moved_in_doubt(ticket, cause),
+        None => sink.moved(ticket, false),
+    }
 }
 
 impl Rdma {
@@ -182,9 +191,9 @@ impl RcTransport {
             let cause = self.fabric.blame(&done);
             tracing::debug!(%cause, "RDMA failed");
             sink.retried(LinkId(index));
+            self.close_initiator(index);
             // Nothing after a refused job took place. And if part of that job did, its region has
             // gone since, so its frames will be refused too.
-            self.close_initiator(index);
             return self.fail_jobs(index, (!done.was_refused()).then_some(cause), sink);
         }
         if let Some(Owner { ticket, .. }) = self.links[index].rdma.jobs.complete_part() {
@@ -193,16 +202,24 @@ impl RcTransport {
         self.touch(index);
     }
 
-    /// Ends every job here, and every offer.
+    /// Ends every offer, and every job here. The next poll reports those as failed.
     pub(super) fn revoke_rdma(&mut self, index: usize) {
         if self.links[index].rdma.is_with_device() {
             self.close_initiator(index);
         }
-        self.links[index].rdma.jobs = Jobs::default();
+        let jobs = mem::take(&mut self.links[index].rdma.jobs).abandon();
+        self.revoked.extend(jobs.map(|(owner, was_posted)| (owner.ticket, was_posted)));
         if let Some(epoch) = self.links[index].rdma.offers.revoke() {
             self.links[index].rdma.target.take().iter().for_each(|pair| self.retire(pair));
             self.links[index].notes.push_back(Note::Revoked(epoch));
             self.touch(index);
+        }
+    }
+
+    #[cold]
+    pub(super) fn report_revoked(&mut self, sink: &mut impl Sink) {
+        for (ticket, was_posted) in self.revoked.drain(..) {
+            report_failure(ticket, was_posted.then_some(REVOKED), sink);
         }
     }
 
@@ -213,7 +230,7 @@ impl RcTransport {
         if self.links[index].rdma.is_connected {
             self.close_initiator(index);
         }
-        self.fail_jobs(index, Some("it closed its queue pair for RDMA".into()), sink);
+        self.fail_jobs(index, Some(REVOKED), sink);
     }
 
     fn close_initiator(&mut self, index: usize) {
@@ -225,10 +242,7 @@ impl RcTransport {
     fn fail_jobs(&mut self, index: usize, doubt: Option<Cause>, sink: &mut impl Sink) {
         let rdma = &mut self.links[index].rdma;
         for (Owner { ticket, .. }, was_posted) in mem::take(&mut rdma.jobs).abandon() {
-            match doubt.clone().filter(|_| was_posted) {
-                Some(cause) => sink.moved_in_doubt(ticket, cause),
-                None => sink.moved(ticket, false),
-            }
+            report_failure(ticket, doubt.clone().filter(|_| was_posted), sink);
         }
     }
 }
