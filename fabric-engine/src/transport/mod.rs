@@ -90,7 +90,10 @@ pub trait Sink: sealed::Engine {
     fn moved(&mut self, ticket: Ticket, succeeded: bool);
 
     /// A [`Move`] failed, and may have been carried out all the same. A write is then not repeated.
-    fn moved_in_doubt(&mut self, ticket: Ticket, cause: Cause);
+    fn moved_in_doubt(&mut self, ticket: Ticket, cause: Cause) {
+        let _ = cause;
+        self.moved(ticket, false);
+    }
 
     /// Whether the link's peer is worth probing: an operation waits on it, or it has yet to greet,
     /// or to hang up after a refusal.
