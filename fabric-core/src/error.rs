@@ -60,7 +60,8 @@ pub enum Error {
     /// A fenced post was not sent, because an RMA or atomic that it waited for had failed.
     #[error("it was not sent, since an RMA or atomic before its fence failed")]
     FenceBroken,
-    /// A remote access broke its region's rules. The region is unchanged.
+    /// A remote access broke its region's rules. The region is unchanged, unless it was deregistered
+    /// in the middle of the write.
     #[error("remote access refused: {0}")]
     Access(AccessFault),
     /// The endpoint is closed.

@@ -235,7 +235,8 @@ impl EndpointOptions {
     }
 
     /// Refuses further sends to a peer while so many bytes of sends to it are outstanding; 64 MiB by default.
-    /// That bounds what a peer which never receives can pin here. One message may be longer.
+    /// That bounds what a peer which never receives can pin here. One message may be longer. Messages over
+    /// [`max_eager`](crate::Limits::max_eager) are counted apart from the others, and so never keep those out.
     pub fn peer_bytes(self, peer_bytes: usize) -> Self {
         Self { peer_bytes, ..self }
     }

@@ -239,7 +239,7 @@ fn a_stopped_peer_delays_no_other_and_can_be_removed(rig: &Rig) {
             node.send(Message::new(vec![1; len]).to(node.peer).tag(1).context(1));
             node.send_whole(node.message(8, 0));
             node.post(room(8).from(node.peer).context(2));
-            // Made beforehand, since a provider that probes gives a stopped peer only so long.
+
             let backlog: Vec<_> = (0..rig.load(5000)).map(|_| node.message(2000, 3)).collect();
             node.sync();
             node.partner.stop();

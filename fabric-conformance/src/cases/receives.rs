@@ -103,12 +103,12 @@ fn an_exhausted_pool_keeps_the_message(rig: &Rig) {
             let hog = node.domain.alloc(1024).unwrap();
             node.post(Receive::pooled(100));
             node.sync();
-            assert!(matches!(node.next().error(), Some(Error::PoolExhausted { .. })));
-            node.post(Receive::pooled(100));
-            assert!(matches!(node.next().error(), Some(Error::PoolExhausted { .. })));
-            node.expect_message(100, 1);
-            drop(hog);
-            // One that could never fit costs one receive, and holds up no other message.
+            node.expect_nothing();
+assert_eq!(node.endpoint.cancel(0), Ok(true));
+assert_eq!(node.next().error(), Some(&Error::Cancelled));
+node.expect_message(100, 1);
+drop(hog);
+// One that could never fit costs one receive, and holds up no other message.
             (0..2).for_each(|_| node.post(Receive::pooled(usize::MAX)));
             node.sync();
             let mut entries = node.sorted(2);

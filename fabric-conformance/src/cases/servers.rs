@@ -111,8 +111,9 @@ fn a_client_that_never_receives_is_bounded_in_bytes(rig: &Rig) {
         |node| {
             let accepted = LIMIT.div_ceil(node.large());
             (0..accepted).for_each(|_| node.send(node.message(node.large(), 0)));
-            let refused = node.endpoint.send(node.message(8, 0)).unwrap_err();
+            let refused = node.endpoint.send(node.message(node.large(), 0)).unwrap_err();
             assert_eq!(refused.error, Error::WouldBlock(Backpressure::PeerBytes(LIMIT)));
+            node.send_whole(node.message(8, 2));
             node.sync();
             node.expect_successes(accepted);
             // Any one message may be longer.
@@ -122,6 +123,7 @@ fn a_client_that_never_receives_is_bounded_in_bytes(rig: &Rig) {
             node.sync();
             (0..LIMIT.div_ceil(node.large()))
                 .for_each(|_| drop(node.expect_message(node.large(), 0)));
+            node.expect_message(8, 2);
             node.expect_message(2 * LIMIT, 1);
         },
     );

@@ -25,7 +25,7 @@ impl Endpoint {
         let Some(peer) = self.sender.ops.get(key).map(|op| op.peer) else { return };
         match self.sender.ops.at_stage(key, peer, Stage::Moving) {
             Some(Op { work: Work::Rma(rma), .. }) if rma.direction() == Direction::Write => {
-                let error = Error::peer_gone(self.peers[peer].address.clone(), cause);
+                let error = Error::peer_gone(self.peers[peer].address().clone(), cause);
                 self.finish(cx, key, Some(error.in_flight()));
             }
             _ => self.handle_moved(cx, key, false),

@@ -104,7 +104,8 @@ impl Endpoint {
         let may_wait = self.receiver.delivery.outstanding < self.receiver.ceiling
             && is_plain(receive)
             && cx.queues.completions(self.receiver.delivery.queue).backpressure().is_none()
-            && receive.filter.source.is_none_or(|source| self.attends(shape, Some(source)));
+            && (receive.filter.source.is_none() && !shape.probes
+                || self.attends(shape, receive.filter.source));
         let Receiver { posted, delivery, .. } = &mut self.receiver;
         may_wait.then(|| Some(Vacancy { slot: posted.spare_slot()?, delivery }))?
     }
@@ -133,7 +134,11 @@ impl Endpoint {
     #[inline(always)]
     fn attends(&self, shape: Shape, source: Option<PeerId>) -> bool {
         match source {
-            None => !matches!(self.connection, Connection::Ended(_)),
+            None => match self.connection {
+                Connection::Ended(_) => false,
+                Connection::Unused => true,
+                _ => !shape.probes,
+            },
             named => self.peers.route(named).is_some() && !shape.probes,
         }
     }

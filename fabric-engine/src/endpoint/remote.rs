@@ -93,7 +93,7 @@ impl Endpoint {
         if self.kind == EndpointType::Dgram {
             return Err(Error::unsupported("RMA and atomics on datagram endpoints"));
         }
-        self.admit(cx, transport, post)
+        self.admit(cx, transport, post, None)
     }
 
     /// Queues a remote access, or completes it with an error if its own token forbids it.

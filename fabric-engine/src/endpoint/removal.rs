@@ -11,7 +11,7 @@ use selvedge_core::{Address, Cause, CauseKind, Error, Identity, Incarnation, Pee
 
 use super::{Context, Endpoint, Timer};
 use crate::peer::{Removal, Source};
-use crate::proto::{Op, Stage, Work};
+use crate::proto::{Class, Stage, Work};
 use crate::transport::Transport;
 use crate::util::{OpKey, PeerKey, RndvKey};
 use crate::wire::Frame;
@@ -97,9 +97,8 @@ impl Endpoint {
         self.fail_bound_from(cx, id, &error);
         self.handle_departed(cx, id, &error);
         for key in keys {
-            let is_short = |op: &Op| op.is_send() && op.len <= cx.shape.max_eager;
             let (mut ops, mut receives) = self.under_way(key);
-            ops.retain(|op| !is_short(&self.sender.ops[*op]));
+            ops.retain(|op| self.sender.ops[*op].class() != Some(Class::Short));
             receives.retain(|receive| self.receiver.rndv.is_named(*receive));
             self.stop_waiting(cx, transport, key, Removal { ops, receives });
             let (mut ops, receives) = self.under_way(key);

@@ -6,12 +6,13 @@ use std::mem;
 use selvedge_core::{Backpressure, Completion, CompletionKind, Error, PeerId};
 
 use super::{Context, Endpoint};
+use crate::proto::Class;
 use crate::util::PeerKey;
 
 /// A refused post that is owed a room entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Want {
-    Send(Option<PeerId>),
+    Send(Option<PeerId>, Option<Class>),
     Recv,
 }
 
@@ -63,7 +64,11 @@ impl Endpoint {
         limit: Backpressure,
     ) -> Error {
         self.stall(cx);
-        if self.room.gives_entries && !self.room.wants.contains(&want) {
+        let is_alike = |other: &Want| match (*other, want) {
+            (Want::Send(theirs, _), Want::Send(ours, _)) => theirs == ours,
+            (other, want) => other == want,
+        };
+        if self.room.gives_entries && !self.room.wants.iter().any(is_alike) {
             self.room.wants.push(want);
             self.mark_backpressured(cx);
         }
@@ -104,9 +109,9 @@ impl Endpoint {
         let mut wants = mem::take(&mut self.room.wants);
         wants.retain(|want| {
             let (limit, queue, id) = match *want {
-                Want::Send(id) => {
+                Want::Send(id, class) => {
                     let peer = self.peers.route(id).map(|key| &self.peers[key]);
-                    (self.sender.backpressure(&cx.queues, peer), self.sender.queue, id)
+                    (self.sender.backpressure(&cx.queues, peer, class), self.sender.queue, id)
                 }
                 Want::Recv => {
                     (self.receiver.backpressure(&cx.queues), self.receiver.delivery.queue, None)

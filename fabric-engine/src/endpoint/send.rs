@@ -10,7 +10,7 @@ use super::sender::Summary;
 use super::{Context, Endpoint};
 use crate::peer::PeerPtr;
 use crate::proto::rndv::RndvSend;
-use crate::proto::{Op, Stage, Work, eager};
+use crate::proto::{Class, Op, Stage, Work, eager};
 use crate::transport::{Shape, Transport};
 use crate::util::{OpKey, PeerKey};
 use crate::wire::Handling;
@@ -97,13 +97,13 @@ impl Endpoint {
             return None;
         }
         let is_free = if peer.has_budget(cost) {
-            self.sender.backpressure(&cx.queues, None).is_none()
+            self.sender.backpressure(&cx.queues, None, None).is_none()
         } else {
             // Only where frames settle later is it usual to have operations outstanding.
             let may_look = shape.settles_later || !handling.is_hurried;
             may_look
                 && peer.has_room(cost)
-                && self.sender.backpressure(&cx.queues, Some(peer)).is_none()
+                && self.sender.backpressure(&cx.queues, Some(peer), Some(Class::Short)).is_none()
         };
         // The others name an operation on the wire, or wait for earlier ones.
         let is_plain = message.level != CompletionLevel::Delivery && !message.post.fence;
@@ -125,7 +125,13 @@ impl Endpoint {
         let (len, Message { payload, label, level, post, .. }) = (message.payload.size(), message);
         let buffer = (!P::IS_BORROWED).then(|| payload.into());
         if eager::settles_later(level, shape) {
-            let work = Work::Send { label, level, is_copy: false, rndv: RndvSend::default() };
+            let work = Work::Send {
+                label,
+                level,
+                is_copy: false,
+                class: Class::Short,
+                rndv: RndvSend::default(),
+            };
             let peer = &mut self.peers[peer];
             let op = Op::new(peer.key(), post, work, len, buffer);
             peer.add_op(&mut self.sender.ops, op, Stage::Settling);
@@ -143,13 +149,16 @@ impl Endpoint {
         transport: &mut impl Transport,
         message: Message<P>,
     ) -> Result<(), Refused<P>> {
-        let checked = self.check_message(cx, &message);
-        let key = match checked.and_then(|()| self.admit(cx, transport, message.post)) {
+        let (checked, class) =
+            (self.check_message(cx, &message), Class::of(message.payload.size(), cx.shape));
+        let key = match checked.and_then(|()| self.admit(cx, transport, message.post, Some(class)))
+        {
             Ok(key) => key,
             Err(error) => return Err(Refused { error, message }),
         };
         let Message { payload, label, level, post, .. } = message;
-        let work = Work::Send { label, level, is_copy: P::IS_BORROWED, rndv: RndvSend::default() };
+        let work =
+            Work::Send { label, level, is_copy: P::IS_BORROWED, class, rndv: RndvSend::default() };
         let len = payload.size();
         self.queue(cx, transport, Op::new(key, post, work, len, Some(payload.into())));
         Ok(())
@@ -177,14 +186,15 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
         post: Post,
+        class: Option<Class>,
     ) -> Result<PeerKey> {
         let key = match self.route_post(cx, transport, post.peer) {
             Err(Error::UnknownPeer(id)) if cx.vectors[self.vector].departure(id).is_some() => None,
             routed => Some(routed?),
         };
-        match self.sender.backpressure(&cx.queues, key.map(|key| &self.peers[key])) {
+        match self.sender.backpressure(&cx.queues, key.map(|key| &self.peers[key]), class) {
             None => Ok(key.unwrap_or_default()),
-            Some(limit) => Err(self.would_block(cx, Want::Send(post.peer), limit)),
+            Some(limit) => Err(self.would_block(cx, Want::Send(post.peer, class), limit)),
         }
     }
 
@@ -201,6 +211,10 @@ impl Endpoint {
         self.pump(cx, transport, key);
         if self.peers[key].has_backlog() {
             self.stall(cx);
+            // It may be waiting for credit, of which the transport knows nothing.
+            if cx.shape.probes {
+                transport.watch(self.peers[key].link());
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use selvedge_core::{
 
 use super::{Bindings, Counters};
 use crate::peer::{MAX_COPIED_BYTES, Ops, Peer};
-use crate::proto::{Op, Work};
+use crate::proto::{Class, Op, Work};
 use crate::queue::{QueuePtr, Queues};
 use crate::transport::Direction;
 
@@ -81,7 +81,12 @@ impl Sender {
 
     /// The limit that stops a post to this peer now, if any.
     #[inline(always)]
-    pub fn backpressure(&self, queues: &Queues, peer: Option<&Peer>) -> Option<Backpressure> {
+    pub fn backpressure(
+        &self,
+        queues: &Queues,
+        peer: Option<&Peer>,
+        class: Option<Class>,
+    ) -> Option<Backpressure> {
         if let Some(full) = queues.completions(self.queue).backpressure() {
             return Some(full);
         }
@@ -91,7 +96,7 @@ impl Sender {
             Some(Backpressure::SendDepth(self.send_depth))
         } else if peer.outstanding() >= self.peer_depth {
             Some(Backpressure::PeerDepth(self.peer_depth))
-        } else if peer.message_bytes() >= self.peer_bytes {
+        } else if class.is_some_and(|class| peer.message_bytes(class) >= self.peer_bytes) {
             Some(Backpressure::PeerBytes(self.peer_bytes))
         } else {
             (peer.copied_bytes() >= MAX_COPIED_BYTES)

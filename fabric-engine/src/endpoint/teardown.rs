@@ -12,7 +12,7 @@ use super::unexpected::Origin;
 use super::{Connection, Context, Endpoint};
 use crate::peer::Errand;
 use crate::proto::rndv::RndvSend;
-use crate::proto::{Op, Work};
+use crate::proto::{Class, Op, Work};
 use crate::transport::{Cause, Transport};
 use crate::util::PeerKey;
 use crate::wire::{Frame, FrameHeader};
@@ -23,6 +23,7 @@ impl Endpoint {
     pub fn awaits(&mut self, key: PeerKey) -> bool {
         let peer = &self.peers[key];
         peer.outstanding() + peer.inbound.receives.len() > 0
+            || self.kind == EndpointType::Msg && self.receiver.delivery.outstanding > 0
             || self.kind == EndpointType::Rdm && peer.id.is_some_and(|id| self.receiver.names(id))
     }
 
@@ -162,6 +163,7 @@ impl Endpoint {
                 label,
                 level: CompletionLevel::Transmit,
                 is_copy: true,
+                class: Class::Short,
                 rndv: RndvSend::default(),
             };
             let mut op = Op::new(key, post, work, bytes.len(), Some(bytes.into()));

@@ -6,7 +6,7 @@ use selvedge_core::Error;
 use slotmap::SlotMap;
 
 use super::Peer;
-use crate::proto::{Op, Stage};
+use crate::proto::{Class, Op, Stage};
 use crate::util::{IndexList, LazyLists, Neighbours, OpKey, PeerKey};
 
 struct Entry {
@@ -89,7 +89,8 @@ pub(super) struct SendQueue {
     in_flight: IndexList<OpKey>,
     last_fence: Option<OpKey>,
     copied_bytes: usize,
-    message_bytes: usize,
+    /// By class.
+    message_bytes: [usize; 2],
 }
 
 impl SendQueue {
@@ -121,8 +122,8 @@ impl Peer {
     }
 
     /// Bytes of outstanding sends.
-    pub fn message_bytes(&self) -> usize {
-        self.queue.message_bytes
+    pub fn message_bytes(&self, class: Class) -> usize {
+        self.queue.message_bytes[class as usize]
     }
 
     /// Dooms the fenced operations that wait, since one before them has failed. Returns whether there are any.
@@ -160,7 +161,7 @@ impl Peer {
         ops.sequence += 1;
         ops.silent += usize::from(op.post.silent);
         self.queue.copied_bytes += op.copied_bytes();
-        self.queue.message_bytes += if op.is_send() { op.len } else { 0 };
+        op.class().into_iter().for_each(|class| self.queue.message_bytes[class as usize] += op.len);
         let (context, is_fence) = (op.post.context, op.is_fence);
         let key = ops.table.insert(Entry { op, stage, sequence: ops.sequence });
         ops.by_context.push(|| context, key);
@@ -211,7 +212,7 @@ impl Peer {
         self.queue.list(stage).remove(&mut ops.order, key);
         ops.silent -= usize::from(op.post.silent);
         self.queue.copied_bytes -= op.copied_bytes();
-        self.queue.message_bytes -= if op.is_send() { op.len } else { 0 };
+        op.class().into_iter().for_each(|class| self.queue.message_bytes[class as usize] -= op.len);
         ops.by_context.remove(|| op.post.context, key);
         self.reset_budget();
         Some(op)

@@ -8,5 +8,5 @@ mod regions;
 pub(crate) mod rma;
 pub(crate) mod rndv;
 
-pub(crate) use op::{Op, Stage, Work};
+pub(crate) use op::{Class, Op, Stage, Work};
 pub(crate) use regions::Regions;

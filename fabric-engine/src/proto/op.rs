@@ -6,7 +6,7 @@ use selvedge_core::{Buffer, CompletionLevel, Error, Label, Post};
 use super::atomic::AtomicRequest;
 use super::rma::RmaInitiator;
 use super::rndv::RndvSend;
-use crate::transport::Direction;
+use crate::transport::{Direction, Shape};
 use crate::util::PeerKey;
 use crate::wire::Violation;
 
@@ -16,6 +16,7 @@ pub(crate) enum Work {
         level: CompletionLevel,
         /// Whether the buffer is the engine's copy of borrowed bytes.
         is_copy: bool,
+        class: Class,
         rndv: RndvSend,
     },
     Rma(RmaInitiator),
@@ -32,6 +33,20 @@ pub(crate) enum Stage {
     Moving,
     /// The peer will answer.
     Sent,
+}
+
+/// Short and long messages each have their own limit in bytes, so that a few long ones never keep a short one out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    Short,
+    Long,
+}
+
+impl Class {
+    #[inline]
+    pub fn of(len: usize, shape: Shape) -> Self {
+        if len <= shape.max_eager { Self::Short } else { Self::Long }
+    }
 }
 
 pub(crate) struct Op {
@@ -80,8 +95,13 @@ impl Op {
         self.buffer.take().filter(|_| !self.is_copy())
     }
 
+    /// `None` for an RMA or an atomic.
+    pub fn class(&self) -> Option<Class> {
+        if let Work::Send { class, .. } = self.work { Some(class) } else { None }
+    }
+
     pub fn is_send(&self) -> bool {
-        matches!(self.work, Work::Send { .. })
+        self.class().is_some()
     }
 
     /// Bytes that the engines hold for it, here or in a reply.

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 
 use parking_lot::Mutex;
 use selvedge_core::provider::{EventFd, HeapArena};
@@ -14,6 +14,9 @@ use selvedge_engine::{
 
 const PIPE_FRAMES: usize = 3;
 const SHAPE: Shape = Shape::new(Shape::MIN_PAYLOAD).share(0).settles_later();
+
+/// A look-up of `sim://slow` waits here twice.
+pub static SLOW_LOOK_UP: Barrier = Barrier::new(2);
 
 pub type Frame = (FrameHeader, Vec<u8>);
 
@@ -134,7 +137,12 @@ impl Transport for Host {
         self.fd.as_fd()
     }
 
-    fn resolve(&self, address: &Address) -> Result<Address> {
+    fn look_up(address: &Address) -> Result<Address> {
+ if address.location() == "slow" { (0..2).for_each(|_| _ = SLOW_LOOK_UP.wait()); }
+ Ok(address.clone())
+}
+
+fn resolve(&self, address: &Address) -> Result<Address> {
         Ok(address.clone())
     }
 

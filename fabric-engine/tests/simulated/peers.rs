@@ -4,7 +4,7 @@ use selvedge_core::{EndpointOptions, EndpointType, Error, Peek, Receive};
 use selvedge_engine::Transport;
 
 use crate::forger::{Kind, hello};
-use crate::link::Network;
+use crate::link::{Network, SLOW_LOOK_UP};
 
 #[test]
 fn probing_goes_on_when_one_of_a_peers_two_links_is_lost() {
@@ -73,4 +73,23 @@ fn a_senders_messages_keep_their_order_when_the_first_of_its_links_ends() {
         endpoint.recv(Receive::pooled(8).from(source)).unwrap();
         assert_eq!(queue.next(None).unwrap().unwrap().bytes(), expected);
     }
+}
+
+#[test]
+fn a_name_is_looked_up_while_the_domain_goes_on() {
+    let (domain, slow) = (Network::default().domain(), "sim://slow".parse().unwrap());
+    let (queue, events) = (domain.completion_queue(8).unwrap(), domain.event_queue().unwrap());
+    let options = || EndpointOptions::new(&queue).endpoint_type(EndpointType::Msg);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            domain.address_vector().unwrap().insert(&slow).unwrap();
+            domain.listen(Some(&slow), &events).unwrap();
+            domain.endpoint(options().address(slow.clone())).unwrap().connect(&slow, &[]).unwrap();
+        });
+        for _ in 0..4 {
+            SLOW_LOOK_UP.wait();
+            assert_eq!(queue.read(&mut Vec::new(), 1), Ok(0));
+            SLOW_LOOK_UP.wait();
+        }
+    });
 }

@@ -6,4 +6,5 @@ mod namesakes;
 #[cfg(feature = "root-tests")]
 mod namespaces;
 mod node;
+mod resets;
 mod strangers;

@@ -72,3 +72,19 @@ fn a_namesake_need_not_wait_for_a_peer_that_makes_no_progress() {
     second.send(tunnel(server.place(), rename), &[100]).unwrap();
     (0..=100).for_each(|number| assert_eq!(server.receive().bytes()[0], number));
 }
+
+#[test]
+fn strangers_that_share_an_address_each_get_their_own_reply() {
+    let [server, first, second] = [0; 3].map(|_| Node::new(Tcp::new()));
+    first.send(server.endpoint.address(), b"first").unwrap();
+    let early = server.receive();
+    let rename = [second.endpoint.address(), first.endpoint.address()];
+    second.send(tunnel(server.place(), rename), b"second").unwrap();
+    let late = server.receive();
+    assert_eq!(early.unknown_sender(), late.unknown_sender());
+    for (request, client) in [(late, &second), (early, &first)] {
+        let sender = server.endpoint.insert_sender(&request).unwrap();
+        server.endpoint.inject(Message::borrowed(request.bytes()).to(sender)).unwrap();
+        assert_eq!(client.receive().bytes(), request.bytes());
+    }
+}
