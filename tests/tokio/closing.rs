@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use selvedge::tokio::{Endpoint, Events, Listener};
 use selvedge::{EndpointOptions, EndpointType, Error, EventKind, Receive, Result};
-use tokio::runtime::Handle;
+use tokio::runtime::{Handle, Runtime};
 
 use crate::rig::*;
 
@@ -158,12 +158,7 @@ fn endpoints_of_a_runtime_that_ends_do_not_wait_for_each_other() {
                 }
                 Ok::<_, Error>(pairs)
             })?;
-            let (done, ended) = std::sync::mpsc::channel();
-            std::thread::spawn(move || done.send(drop(home)));
-            assert!(
-                ended.recv_timeout(Duration::from_secs(50)).is_ok(),
-                "it waited out its minute"
-            );
+            assert_ends_before_its_patience(home);
             drop(pairs);
             Ok(())
         });
@@ -181,4 +176,13 @@ fn closing_does_not_wait_to_greet_a_busy_peer() {
         // A drop closes in the same way, but on the runtime's thread.
         alice.close(2 * WATCHDOG).await
     });
+}
+
+fn assert_ends_before_its_patience(runtime: Runtime) {
+    let (done, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        drop(runtime);
+        done.send(())
+    });
+    assert!(ended.recv_timeout(Duration::from_secs(50)).is_ok(), "it waited out its minute");
 }

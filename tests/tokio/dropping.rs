@@ -284,7 +284,7 @@ fn a_report_of_undelivered_messages_is_no_posts_result() {
         let Pair { alice, bob, to_bob, bobs_domain } = fabric.pair()?;
         let mut receive = pin!(alice.recv(Receive::pooled(8)));
         start(receive.as_mut()).await;
-        // A listener turns a connectionless caller away. Until it looks, a send may complete.
+        // A listener turns a connectionless caller away. On shm, a send completes before that.
         let listener = bobs_domain.listen(None, &bobs_domain.event_queue()?)?;
         let wrong = alice.peers().insert(listener.address())?;
         if alice.send(numbered(1, 8).to(wrong)).await.is_ok() {
@@ -293,6 +293,34 @@ fn a_report_of_undelivered_messages_is_no_posts_result() {
         }
         bob.send(numbered(2, 8).to(bob.peers().insert(alice.address())?)).await?;
         assert_eq!(receive.await?.peer(), Some(to_bob));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_receivers_message_stays_its_senders_after_another_takes_the_address() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        let mut receiver = bob.receiver(Receive::pooled(8), 4)?;
+        for number in 0..2 {
+            alice.send(numbered(number, 8).to(to_bob)).await?;
+        }
+        until_received(&bob, 2).await;
+        let from_alice = bob.insert_sender(&receiver.next().await.unwrap()?)?;
+        drop(receiver);
+
+        let address = alice.address().clone();
+        alice.close(WATCHDOG).await?;
+        until(|| bob.peers().lookup(from_alice.unwrap()).is_err()).await;
+        let carol = Endpoint::bind(&fabric.domain(EndpointType::Rdm)?, &address)?;
+        let to_bob = carol.peers().insert(bob.address())?;
+        for tag in [Some(1), None] {
+            carol.send(numbered(2, 8).to(to_bob).tag(tag)).await?;
+        }
+        let from_carol = bob.insert_sender(&bob.recv(Receive::pooled(8).tag(1)).await?)?;
+        for (sender, number) in [(from_carol, 2), (from_alice, 1)] {
+            assert_eq!(number_in(bob.recv(Receive::pooled(8).from(sender)).await?.bytes()), number);
+        }
         Ok(())
     });
 }

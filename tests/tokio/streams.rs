@@ -23,7 +23,9 @@ fn a_receiver_waits_out_a_full_pool_and_goes_on_after_a_truncation() {
         let hoard: Vec<_> = std::iter::from_fn(|| domain.alloc(LONG).ok()).collect();
         let mut send = pin!(alice.send(numbered(1, LONG + 1).to(to_bob)));
         start(send.as_mut()).await;
-        until(|| bob.statistics().unwrap().unexpected_bytes > 0).await;
+        // This one arrives behind it, and needs no pool.
+        alice.send(numbered(0, 8).to(to_bob).tag(9)).await?;
+        bob.recv(Receive::new(vec![0; 8]).tag(9)).await?;
         assert!(timeout(Duration::from_millis(20), receiver.next()).await.is_err());
         drop(hoard);
 

@@ -3,21 +3,31 @@
 
 use std::mem;
 
+use selvedge_core::Identity;
+
 use super::outcome::Outcome;
 use super::{Ledger, Op, OpId, Owner, Stage};
 use crate::tokio::request::failure;
 use crate::tokio::terms::relabel;
-use crate::{Buffer, Completion, Error, Filter};
+use crate::{Buffer, Completion, Error, Filter, PeerId};
 
 impl Ledger {
     fn admits(&self, filter: &Filter, message: &Completion) -> bool {
         // The sender may have been inserted since its message came.
         let inserted = filter.source.filter(|source| {
-            message.unknown_sender().is_some_and(|stranger| {
-                self.endpoint.peers().lookup(*source).is_ok_and(|address| address == *stranger)
-            })
+            message.stranger().is_some_and(|stranger| self.stands_for(*source, &stranger))
         });
         filter.admits(message.label(), message.peer().or(inserted))
+    }
+
+    fn stands_for(&self, id: PeerId, stranger: &Identity) -> bool {
+        let peers = self.endpoint.peers();
+        let has_its_address = peers.lookup(id).map(|address| address == *stranger.address());
+        if !id.is_transient() {
+            return has_its_address == Ok(true);
+        }
+        // An id from `insert_sender` is for one holder of an address, which may have left.
+        has_its_address != Ok(false) && peers.insert_stranger(stranger) == Ok(id)
     }
 
     /// The dropped receives whose messages are still to come, oldest first.
