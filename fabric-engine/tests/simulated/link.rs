@@ -138,11 +138,13 @@ impl Transport for Host {
     }
 
     fn look_up(address: &Address) -> Result<Address> {
- if address.location() == "slow" { (0..2).for_each(|_| _ = SLOW_LOOK_UP.wait()); }
- Ok(address.clone())
-}
+        if address.location() == "slow" {
+            (0..2).for_each(|_| _ = SLOW_LOOK_UP.wait());
+        }
+        Ok(address.clone())
+    }
 
-fn resolve(&self, address: &Address) -> Result<Address> {
+    fn resolve(&self, address: &Address) -> Result<Address> {
         Ok(address.clone())
     }
 

@@ -3,11 +3,13 @@
 
 use std::mem;
 
+use selvedge_core::Identity;
+
 use super::outcome::Outcome;
 use super::{Ledger, Op, OpId, Owner, Stage};
 use crate::tokio::request::failure;
 use crate::tokio::terms::relabel;
-use crate::{Buffer, Completion, Error, Filter, Identity, PeerId};
+use crate::{Buffer, Completion, Error, Filter, PeerId};
 
 impl Ledger {
     fn admits(&self, filter: &Filter, message: &Completion) -> bool {
