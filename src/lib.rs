@@ -55,6 +55,7 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/concepts.md")]
+#[doc = include_str!("../docs/delivery.md")]
 #[doc = include_str!("../docs/providers.md")]
 #[doc = include_str!("../docs/scif.md")]
 #[doc = include_str!("../docs/tcp.md")]

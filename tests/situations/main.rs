@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod churn;
 mod descriptors;
 #[cfg(feature = "root-tests")]
 mod group_namespaces;
