@@ -160,6 +160,25 @@ static void a_failed_inject_has_an_entry_with_no_context(void) {
     WANT(fi_cntr_readerr(alice.sends) == 2 && !readable(fd_of(&alice.cq->fid), QUIET_MS));
 }
 
+// A listener turns a connectionless caller away. On shm, the send has completed by then.
+static void a_loss_after_completion_has_an_entry_with_no_context(void) {
+    struct fi_cq_tagged_entry entry;
+    struct fid_pep *listener;
+    struct fid_eq *eq;
+    start();
+    struct fi_info *connected = best(hints_for(FI_EP_MSG, FI_MSG));
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &eq, NULL));
+    OK(fi_passive_ep(fabric, connected, &listener, NULL));
+    OK(fi_pep_bind(listener, &eq->fid, 0));
+    OK(fi_listen(listener));
+    OK(fi_send(alice.ep, out, 8, NULL, insert(&listener->fid), out));
+    fd_of(&eq->fid);
+    int has_completed = fi_cq_sread(alice.cq, &entry, 1, NULL, -1) == 1;
+    struct fi_cq_err_entry error = next_error(alice);
+    WANT(error.op_context == (has_completed ? NULL : out) && error.err == FI_EHOSTUNREACH && error.flags & FI_SEND);
+    fi_freeinfo(connected);
+}
+
 // An endpoint in the same domain, with an address vector of its own that holds only itself.
 static struct side open_stranger(void) {
     OK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL));
@@ -421,6 +440,7 @@ int main(void) {
         TEST(closing_discards_what_is_outstanding),
         TEST(a_failure_has_an_entry_with_its_posts_context),
         TEST(a_failed_inject_has_an_entry_with_no_context),
+        TEST(a_loss_after_completion_has_an_entry_with_no_context),
         TEST(a_removed_senders_messages_arrive),
         TEST(a_receive_waits_for_a_peer_that_has_yet_to_start),
         TEST(closing_waits_for_a_send_that_has_no_completion),
