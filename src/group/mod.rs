@@ -59,9 +59,9 @@ impl GroupOptions {
 /// vector of its own, so it never matches the program's receives or takes its entries.
 ///
 /// A failure ends the group. A member's death is an [`Error::PeerGone`] that names it on every
-/// survivor: at once in a call that waits for everyone, and otherwise in a later call. So is
-/// a disagreement, which is an [`Error::Invalid`] that names two ranks and what each called: the
-/// collective, its root, and its operation, type and length. Every call but a fan-in waits for everyone.
+/// survivor: at once in a call that waits for everyone, and otherwise in a later call. Members
+/// that differ in the call, or in its root, operation, type or length, likewise get an
+/// [`Error::Invalid`] that names two ranks and what each called. Every call but a fan-in waits for everyone.
 ///
 /// A call that is refused for its own arguments is not made, and the group goes on.
 pub struct Group {
@@ -146,7 +146,8 @@ impl Group {
     }
 
     /// Gives every member the bytes that rank `root` passes; the others pass `None`.
-    /// They travel along a tree, and each member forwards them from one shared buffer.
+    /// They travel along a tree, and each member forwards them from one shared buffer. That lies in the
+    /// domain's pool, so copy out what is to be kept for long.
     pub fn broadcast(&mut self, root: usize, bytes: Option<SharedBuffer>) -> Result<SharedBuffer> {
         if root >= self.size() || bytes.is_some() != (root == self.rank()) {
             return Err(Error::invalid(

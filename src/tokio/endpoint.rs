@@ -25,7 +25,8 @@ use crate::{
 ///
 /// A **receive** is cancelled. If it has a message, that goes to the oldest receive or [`Receiver`]
 /// that wants it, waiting or yet to come, and ahead of later ones that they hold. So no message is
-/// lost or overtaken. One that was too long for the dropped receive stays truncated.
+/// lost or overtaken. One that was too long for the dropped receive stays truncated, and one that it
+/// picked out by its tag stays ahead of those that it passed.
 ///
 /// A message that has begun to fill the receive's own buffer goes on doing so, and those that the
 /// receive would have taken next wait for it. Where senders may stall, use [pooled](Receive::pooled)
