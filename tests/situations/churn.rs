@@ -10,7 +10,6 @@ on_each_provider!(clients_leave_no_trace);
 
 /// `CHURN_CLIENTS` sets how many come.
 fn clients_leave_no_trace(trial: Trial) {
-    
     let clients: usize = env::var("CHURN_CLIENTS").map_or(3000, |count| count.parse().unwrap());
     match part().as_deref() {
         None => await_success(start(&[], trial.name(), "server")),
@@ -24,7 +23,9 @@ fn clients_leave_no_trace(trial: Trial) {
                     node.endpoint.recv(Receive::pooled(8)).unwrap();
                     let client = node.endpoint.insert_sender(&node.next()).unwrap().unwrap();
                     assert!(client.index() < 100, "departed clients keep their places");
-                    node.endpoint.inject(Message::borrowed(b"bye").to(client).unreported()).unwrap();
+                    node.endpoint
+                        .inject(Message::borrowed(b"bye").to(client).unreported())
+                        .unwrap();
                     // Only so that the figures are taken at the same point of each visit.
                     node.endpoint.recv(Receive::pooled(0).tag(1).from(client)).unwrap();
                     assert!(node.next().error().is_some());

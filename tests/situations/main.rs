@@ -1,8 +1,8 @@
 //! What is too heavy for the suite, or needs a process with limits of its own.
 
+mod churn;
 #[path = "../common/mod.rs"]
 mod common;
-mod churn;
 mod descriptors;
 #[cfg(feature = "root-tests")]
 mod group_namespaces;

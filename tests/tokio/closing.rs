@@ -186,3 +186,16 @@ fn assert_ends_before_its_patience(runtime: Runtime) {
     });
     assert!(ended.recv_timeout(Duration::from_secs(50)).is_ok(), "it waited out its minute");
 }
+#[test]
+fn dropped_endpoints_do_not_wait_for_each_others_receives() {
+    let home = current_thread();
+    let open = async {
+        let Pair { alice, bob, to_bob, .. } = Fabric(provider_names().remove(0)).pair()?;
+        let to_alice = bob.peers().insert(alice.address())?;
+        start(pin!(alice.send(numbered(1, LONG).to(to_bob)))).await;
+        start(pin!(bob.send(numbered(2, LONG).to(to_alice)))).await;
+        Ok::<_, Error>((alice, bob))
+    };
+    let _endpoints = home.block_on(open).unwrap();
+    assert_ends_before_its_patience(home);
+}

@@ -45,11 +45,12 @@ impl<T: Transport> EndpointHandle<T> {
         let left = || long.saturating_sub(start.elapsed());
         let linger = || self.wait_for(left(), Endpoint::owes_nothing);
         self.shared.with(|worker| worker.endpoint(self.ptr).0.begin_close())?;
-        if !self.wait_for(briefly, is_ready)? && !left().is_zero() {
+        if !self.wait_for(briefly.min(BRIEF), is_ready)? && !left().is_zero() {
             self.act(|endpoint, cx, _| {
                 endpoint.linger(cx);
                 Ok(())
             })?;
+            self.wait_for(briefly.saturating_sub(start.elapsed()), is_ready)?;
             linger()?;
         }
         let unsure = self.act(|endpoint, cx, transport| {

@@ -69,7 +69,7 @@ enum Phase {
     Open,
     /// Refuses posts while it flushes.
     Closing,
-    /// Waits on for its silent posts, and declines the messages that would keep its peers waiting likewise.
+    /// Has waited a while, and so declines the messages that would keep its peers waiting likewise.
     Lingering,
     Closed,
 }

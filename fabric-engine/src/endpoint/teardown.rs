@@ -96,7 +96,7 @@ impl Endpoint {
             if is_in_doubt || peer.is_silent_successor() { peer.unconfirmed() } else { 0 },
         );
         tracing::debug!(%address, %cause, "link down");
-        if unconfirmed > 0 && self.kind == EndpointType::Rdm {
+        if unconfirmed > 0 && self.kind != EndpointType::Dgram {
             let error = Error::undelivered(address.clone(), cause.clone(), unconfirmed as u64);
             tracing::warn!(%error);
             if !self.is_open() {
