@@ -21,6 +21,14 @@ impl Node {
         Self::hinted(Hints::new().provider(provider).endpoint_type(endpoint_type))
     }
 
+    /// One whose sends are limited only in number.
+    fn with_no_byte_limit(provider: &str) -> Self {
+        let mut node = Self::open(provider, EndpointType::Rdm);
+        node.endpoint =
+            node.domain.endpoint(EndpointOptions::new(&node.queue).peer_bytes(usize::MAX)).unwrap();
+        node
+    }
+
     /// A new endpoint of `idle`, which makes no call, so that whatever waits for it stays outstanding.
     fn idle_peer(&self, idle: &Self) -> (PeerId, Arc<dyn Endpoint>) {
         let peer = idle.domain.endpoint(EndpointOptions::new(&idle.queue)).unwrap();
@@ -66,7 +74,7 @@ fn assert_names(error: Error, words: &[&str]) {
 #[test]
 fn outstanding_sends() {
     on_each_provider(|provider| {
-        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
+        let [node, idle] = [0; 2].map(|_| Node::with_no_byte_limit(provider));
         let mut peers = Vec::new();
         let large = SharedBuffer::new(vec![0; node.domain.info().limits.max_eager + 1]);
         let mut fill_another = || {
@@ -88,6 +96,17 @@ fn outstanding_sends() {
         assert_eq!(fill_another(), (1, error.clone()));
         assert_names(error, &["1048576", "send_depth"]);
         assert_eq!(node.cancel_all(), (1 << 20) + 1);
+    });
+}
+
+#[test]
+fn bytes_of_sends_to_one_peer() {
+    on_each_provider(|provider| {
+        let [node, idle] = [0; 2].map(|_| Node::open(provider, EndpointType::Rdm));
+        let (peer, large) = (node.know(&idle), SharedBuffer::new(vec![0; 1 << 20]));
+        let (accepted, error) = fill(|| node.endpoint.send(Message::new(large.view()).to(peer)));
+        assert_names(error, &["67108864", "peer_bytes"]);
+        assert_eq!((accepted, node.cancel_all()), (64, 64));
     });
 }
 
@@ -122,7 +141,7 @@ fn unread_entries_and_waiting_injects() {
 fn unmatched_bytes() {
     on_each_provider(|provider| {
         let (node, sender) =
-            (Node::open(provider, EndpointType::Rdm), Node::open(provider, EndpointType::Rdm));
+            (Node::open(provider, EndpointType::Rdm), Node::with_no_byte_limit(provider));
         let peer = sender.know(&node);
         let payload = SharedBuffer::new(vec![0; 4096]);
         let (accepted, error) = fill(|| {

@@ -145,6 +145,13 @@ pub trait Endpoint: Send + Sync {
         Err(Error::unsupported("peek"))
     }
 
+    /// Describes the message that is still filling the buffer of the receive with this context, if there is one.
+    #[doc(hidden)]
+    fn arriving(&self, context: u64) -> Result<Option<Completion>> {
+        let _ = context;
+        Ok(None)
+    }
+
     /// Posts a standing peek, which completes once a matching message waits.
     fn watch(&self, peek: Peek) -> Result<()> {
         let _ = peek;

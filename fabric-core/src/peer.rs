@@ -114,8 +114,8 @@ pub trait AddressVector: Send + Sync {
     /// Forgets an address. That is no death: what the peer has sent, or sends later, arrives as from a stranger.
     ///
     /// Before this returns, the receives that name it have failed as [`Error::PeerGone`](crate::Error::PeerGone), and so
-    /// have RMA, atomics and messages over [`max_eager`](crate::Limits::max_eager), even if the peer is stopped.
-    /// Shorter messages, and receives from any source that it has matched, go on. Those that hold a buffer fail
+    /// have RMA, atomics and sends that need its answer, even if the peer is stopped. Other sends of up to
+    /// [`max_eager`](crate::Limits::max_eager) bytes, and receives from any source that it has matched, go on. Those that hold a buffer fail
     /// once they have stood still for a second.
     fn remove(&self, peer: PeerId) -> Result<()>;
 

@@ -48,7 +48,7 @@ fn another_version_and_a_stranger_are_named() {
     let _drives_it = queue.wait_fd().unwrap();
     let listener = Node::from(software("version")).bind(Port::ANY).unwrap().listen(1).unwrap();
     let peer = endpoint.peers().insert(&format!("scif://{}", listener.address()).parse().unwrap());
-    for (answer, cause) in [(&b"selvedge\x09"[..], "scif version 9, not 2"), (b"hi", "malformed")] {
+    for (answer, cause) in [(&b"selvedge\x09"[..], "scif version 9, not 3"), (b"hi", "malformed")] {
         endpoint.send(Message::new(vec![7]).to(peer.clone().unwrap())).unwrap();
         let connection = listener.accept().unwrap();
         connection.send_all(answer).unwrap();

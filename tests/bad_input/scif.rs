@@ -14,13 +14,23 @@ use selvedge_engine::ring::Channel;
 use crate::mangle::{Damage, damage, garbage, seeded};
 use crate::victim::{Victim, WATCHDOG, fresh_name};
 
-const GREETING: &[u8] = b"selvedge\x02";
+const GREETING: &[u8] = b"selvedge\x03";
 const BELL: u8 = 1;
 const WANT_BULK: u8 = 2;
 const BULK: u8 = 3;
 const FREED: u8 = 4;
 const BULK_WINDOW: usize = 1 << 20;
 const RING_START: usize = 4096;
+
+const ACCEPT: u64 = 3;
+
+/// Starts a frame with a payload of `len` bytes, on this cache line of the victim's ring.
+fn put_frame(far: &PeerPages, line: usize, len: u64, header: [u64; 3]) {
+    let (start, mark) = (RING_START + 64 * line, len << 32 | (64 * line as u64 + 1));
+    for (index, word) in (1..).zip(header).chain([(0, mark)]) {
+        far.store(start + 8 * index, word).unwrap();
+    }
+}
 
 struct Link {
     victim: Victim,
@@ -69,11 +79,14 @@ impl Link {
         bytes
     }
 
-    /// Greets, and maps the victim's flags and the ring that it reads.
+    /// Greets, accepts, and maps the victim's flags and the ring that it reads.
     fn open(&mut self) -> PeerPages {
         self.connection.send_all(&self.greeting()).unwrap();
         let token = Token::from_bytes(&self.hear(GREETING.len() + Token::LEN)[GREETING.len()..]);
-        self.connection.map(token.unwrap().at(0), Channel::END_SIZE).unwrap()
+        let far = self.connection.map(token.unwrap().at(0), Channel::END_SIZE).unwrap();
+        put_frame(&far, 0, 8, [ACCEPT, 0, 0]);
+        self.connection.send_all(&[BELL]).unwrap();
+        far
     }
 
     /// Lets the victim's write fill the bulk window, which is too small for it.
@@ -117,9 +130,7 @@ proptest! {
             prop_assert_eq!(link.hear(1 + Token::LEN)[0], BULK);
         }
         // A header of zeroes follows, so that even a frame inside the window is malformed.
-        for (index, word) in [1 << 32 | len, 0, place[0], place[1]].into_iter().enumerate() {
-            far.store(RING_START + 8 * index, word).unwrap();
-        }
+        put_frame(&far, 1, len, [0, place[0], place[1]]);
         let cause = link.victim.cause();
         prop_assert!(cause.starts_with("it was cut off, having"), "{cause}");
     }

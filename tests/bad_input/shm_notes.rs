@@ -22,7 +22,7 @@ const WANT_PIDFD: u64 = 5;
 const PIDFD: u64 = 6;
 const QUICK_BELL: u64 = 7;
 /// Where in a channel its acceptor asks to be woken.
-const ACCEPTORS_DOORBELL: u64 = 640;
+const ACCEPTORS_DOORBELL: u64 = 896;
 
 #[derive(Clone, Copy, Debug)]
 enum Fd {

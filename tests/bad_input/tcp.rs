@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -14,7 +15,8 @@ use crate::victim::{Node, Partner, Victim, WATCHDOG, eventually, pattern};
 /// Past the eager limit, and more than one read takes.
 const LEN: usize = 70_000;
 /// What an acceptor says before its frames.
-const HANDSHAKE: usize = 59;
+const GREETING: usize = 36;
+const HANDSHAKE: usize = GREETING + 33;
 /// A frame's length and header.
 const LEAD: usize = 28;
 
@@ -31,8 +33,8 @@ struct Relay {
 }
 
 impl Relay {
-    fn new() -> Self {
-        let mut victim = Victim::new(Tcp::new(), &Hints::new());
+    fn new(victims: Tcp) -> Self {
+        let mut victim = Victim::new(victims, &Hints::new());
         let partner = Partner::new(Node::open(Tcp::new(), &Hints::new()), &victim, LEN);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = Address::new("tcp", listener.local_addr().unwrap()).unwrap();
@@ -54,8 +56,8 @@ impl Relay {
 
     fn next_part(&mut self) -> Option<Vec<u8>> {
         let len = match self.parts {
-            0 => 26,
-            1 => HANDSHAKE - 26,
+            0 => GREETING,
+            1 => HANDSHAKE - GREETING,
             _ => LEAD + u32::from_le_bytes(*self.unfinished.first_chunk()?) as usize,
         };
         self.parts += usize::from(self.unfinished.len() >= len);
@@ -97,7 +99,7 @@ proptest! {
 
     #[test]
     fn a_stream_may_be_cut_anywhere(cuts in cuts()) {
-        let (mut relay, mut cuts) = (Relay::new(), cuts.into_iter().cycle());
+        let (mut relay, mut cuts) = (Relay::new(Tcp::new()), cuts.into_iter().cycle());
         eventually(|| {
             relay.turn(cuts.next()?, 0, &Damage::default());
             (relay.victim.waiting() == 1).then_some(())
@@ -109,7 +111,8 @@ proptest! {
 
     #[test]
     fn a_damaged_stream_ends_every_operation_once(cuts in cuts(), target in 0..14usize, damage in damage()) {
-        let mut relay = Relay::new();
+        // In the end, the victim calls the relay again for this long.
+        let mut relay = Relay::new(Tcp::new().timeout(Duration::from_millis(250)));
         relay.victim.chat(LEN);
         for cut in cuts.into_iter().chain([usize::MAX; 30]) {
             relay.turn(cut, target, &damage);

@@ -120,7 +120,9 @@ impl Victim {
                     entry.kind() == CompletionKind::Send || entry.bytes() == pattern(entry.len())
                 );
                 self.chats -= 1;
-            } else if entry.kind() != CompletionKind::RemoteWrite {
+            } else if entry.kind() != CompletionKind::RemoteWrite
+                && !matches!(entry.error(), Some(Error::Undelivered { .. }))
+            {
                 let len = self.lent.remove(&entry.context()).expect("a second completion");
                 if entry.error().is_some() {
                     assert!(entry.take_buffer().is_some_and(|buffer| buffer.capacity() >= len));

@@ -4,8 +4,9 @@
 use std::fs;
 use std::time::Duration;
 
-use selvedge::{Completion, Error, Message, PeerId, Provider, Receive, Shm};
+use selvedge::{Completion, EndpointOptions, Error, Message, PeerId, Provider, Receive, Shm};
 
+use crate::common::WATCHDOG;
 use crate::process::{Node, Trial, alone, on_each_provider};
 
 on_each_provider!(an_idle_links_last_message_comes_before_a_new_links_first: shm "shm", scif "scif");
@@ -102,7 +103,7 @@ fn an_idle_links_last_message_comes_before_a_new_links_first(trial: Trial) {
     let clients: Vec<_> = (0..8).map(|_| trial.node().driven()).collect();
     let peers: Vec<_> = clients.iter().map(|client| client.know(&server)).collect();
     clients.iter().zip(&peers).for_each(|(client, peer)| pass(client, *peer, &server));
-    for (client, peer) in clients.iter().zip(peers) {
+    for (mut client, peer) in clients.into_iter().zip(peers) {
         // Waits that give up leave the quiet links unpolled.
         (0..3).for_each(|_| assert!(server.queue.next(Some(Duration::ZERO)).unwrap().is_none()));
         // This one's call is heard first, and the new link is accepted along with it.
@@ -113,9 +114,14 @@ fn an_idle_links_last_message_comes_before_a_new_links_first(trial: Trial) {
             .unwrap();
 
         client.endpoint.inject(Message::borrowed(&[1]).to(peer)).unwrap();
-        client.endpoint.peers().remove(peer).unwrap();
+        client.endpoint.abandon(WATCHDOG).unwrap();
+        let options =
+            EndpointOptions::new(&client.queue).address(client.endpoint.address().clone());
+        client.endpoint = client.domain.endpoint(options).unwrap();
         client.endpoint.inject(Message::borrowed(&[2]).to(client.know(&server))).unwrap();
         (0..2).for_each(|_| server.endpoint.recv(Receive::new(vec![0])).unwrap());
         assert_eq!([0; 2].map(|_| server.next().bytes()[0]), [1, 2]);
+        server.endpoint.recv(Receive::pooled(0).tag(1)).unwrap();
+        server.next();
     }
 }

@@ -255,6 +255,23 @@ fn a_buffer_dropped_in_mid_transfer_keeps_the_order() {
 }
 
 #[test]
+fn a_loop_of_time_outs_gets_past_a_stalled_sender_and_keeps_its_order() {
+    everywhere(|fabric| async move {
+        let Pair { alice, bob, to_bob, .. } = fabric.pair()?;
+        let own = || bob.recv(Receive::new(vec![0; 2 * LONG]));
+        let stalled = Manual::stall(&fabric, &bob).await?;
+        for _ in 0..3 {
+            start(pin!(own())).await;
+        }
+        alice.send(numbered(3, 8).to(to_bob)).await?;
+        assert_eq!(number_in(own().await?.bytes()), 3);
+        let (first, second) = stalled.drive(async { tokio::join!(own(), own()) }).await;
+        assert_eq!([first?, second?].map(|entry| number_in(entry.bytes())), [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_dropped_receivers_messages_go_ahead_of_those_that_others_hold() {
     everywhere(|fabric| async move {
         let Pair { alice, bob, to_bob, .. } = fabric.pair()?;

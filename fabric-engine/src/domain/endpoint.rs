@@ -140,6 +140,10 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         if peek.passive { self.shared.with(look)? } else { self.shared.drive(look)? }
     }
 
+    fn arriving(&self, context: u64) -> Result<Option<Completion>> {
+        self.shared.with(|worker| worker.endpoint(self.ptr).0.arriving(context))
+    }
+
     fn watch(&self, peek: Peek) -> Result<()> {
         self.shared.origin.check()?;
         self.post(false, |endpoint, cx, transport| endpoint.watch(cx, transport, peek))

@@ -172,10 +172,15 @@ impl Endpoint {
         }
         let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
-            // These two stand outside a session's numbering.
-            if !matches!(frame, Frame::Resumed { .. } | Frame::TurnAway { .. })
-                && let Some(session) = peer.session_mut()
-            {
+            let is_numbered = match frame {
+                Frame::Resumed { .. } => false,
+                // Otherwise it comes from a link that was never admitted.
+                Frame::TurnAway { .. } => {
+                    peer.is_open() && peer.session().is_some_and(|session| !session.is_broken())
+                }
+                _ => true,
+            };
+            if is_numbered && let Some(session) = peer.session_mut() {
                 session.handle_frame(grant.received)?;
                 if session.is_ack_due() {
                     peer.wake(&mut cx.agenda);

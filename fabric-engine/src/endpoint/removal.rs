@@ -11,7 +11,7 @@ use selvedge_core::{Address, Cause, CauseKind, Error, Identity, Incarnation, Pee
 
 use super::{Context, Endpoint, Timer};
 use crate::peer::{Removal, Source};
-use crate::proto::{Class, Stage, Work};
+use crate::proto::{Stage, Work};
 use crate::transport::Transport;
 use crate::util::{OpKey, PeerKey, RndvKey};
 use crate::wire::Frame;
@@ -98,7 +98,7 @@ impl Endpoint {
         self.handle_departed(cx, id, &error);
         for key in keys {
             let (mut ops, mut receives) = self.under_way(key);
-            ops.retain(|op| self.sender.ops[*op].class() != Some(Class::Short));
+            ops.retain(|op| self.sender.ops[*op].needs_answer());
             receives.retain(|receive| self.receiver.rndv.is_named(*receive));
             self.stop_waiting(cx, transport, key, Removal { ops, receives });
             let (mut ops, receives) = self.under_way(key);

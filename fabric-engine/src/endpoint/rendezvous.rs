@@ -3,7 +3,7 @@
 use std::ptr;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, Error, Label};
+use selvedge_core::{Buffer, Completion, CompletionKind, Error, Label};
 use slotmap::SlotMap;
 
 use super::delivery::Envelope;
@@ -165,6 +165,23 @@ impl Endpoint {
         rndv.give_up_offer();
         *is_moving = false;
         self.ask_for_chunks(cx, key, Caching::Usual);
+    }
+
+    /// Describes the message that is on its way to the buffer of the receive with this context.
+    pub fn arriving(&self, context: u64) -> Option<Completion> {
+        let is_it = |one: &&Matched| match &one.sequel {
+            None => one.landing.context == context,
+            Some(Sequel::Receive(own)) => own.context == context,
+            Some(_) => false,
+        };
+        let Matched { peer, envelope, .. } = self.receiver.rndv.table.values().find(is_it)?;
+        let peer = &self.peers[*peer];
+        Some(self.receiver.delivery.describe(
+            CompletionKind::Peek,
+            context,
+            Envelope { sender: peer.id, ..*envelope },
+            &peer.identity,
+        ))
     }
 
     pub fn is_receiving(&self, key: RndvKey) -> bool {

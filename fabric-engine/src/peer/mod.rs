@@ -348,6 +348,9 @@ impl Peer {
         );
         if is_sent {
             self.rail.frames_sent += 1;
+            if !matches!(frame, Frame::Eager { ack: None, .. }) {
+                self.rail.other_frames += 1;
+            }
             if let Some(session) = session {
                 session.keep(frame, grant, place, body);
             }
@@ -458,15 +461,13 @@ impl Peer {
 
     /// How many sends have completed that it is not known to have, as far as its link can tell.
     pub fn unconfirmed(&self) -> usize {
-        match self.session() {
-            Some(session) => {
-                session.unacked_messages().saturating_sub(self.rail.settling_after(session.acked()))
-            }
-            // All its frames but the greeting are those of operations.
+        let (messages, confirmed) = match self.session() {
+            Some(session) => (session.unacked_messages(), session.acked()),
             None if self.handshake.is_unanswered() => {
-                (self.rail.frames_sent as usize).saturating_sub(1 + self.in_flight())
+                ((self.rail.frames_sent - self.rail.other_frames) as usize, 0)
             }
-            None => 0,
-        }
+            None => return 0,
+        };
+        messages.saturating_sub(self.rail.settling_after(confirmed))
     }
 }

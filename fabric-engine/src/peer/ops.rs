@@ -106,11 +106,6 @@ impl Peer {
         self.queue.backlog.len() + self.queue.in_flight.len()
     }
 
-    /// Those that have left.
-    pub fn in_flight(&self) -> usize {
-        self.queue.in_flight.len()
-    }
-
     /// Bytes of injects and atomics that wait, copied.
     pub fn copied_bytes(&self) -> usize {
         self.queue.copied_bytes

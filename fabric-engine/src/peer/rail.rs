@@ -8,6 +8,8 @@ use crate::util::OpKey;
 pub(super) struct Rail {
     pub link: LinkId,
     pub frames_sent: u64,
+    /// How many of those were not messages that can complete unanswered.
+    pub other_frames: u64,
     frames_settled: u64,
     /// Frames that resumed the link, which the transport counts and the session does not.
     pub unnumbered: u64,
@@ -21,9 +23,18 @@ pub(super) struct Rail {
 
 impl Rail {
     pub fn new(link: LinkId) -> Self {
-        let (frames_sent, frames_settled, unnumbered, settling, promised, is_ready) =
+        let (frames_sent, other_frames, frames_settled, unnumbered, settling, promised, is_ready) =
             Default::default();
-        Self { link, frames_sent, frames_settled, unnumbered, settling, promised, is_ready }
+        Self {
+            link,
+            frames_sent,
+            other_frames,
+            frames_settled,
+            unnumbered,
+            settling,
+            promised,
+            is_ready,
+        }
     }
 
     /// Has `op` wait for the frame that went last.

@@ -100,6 +100,11 @@ impl Op {
         if let Work::Send { class, .. } = self.work { Some(class) } else { None }
     }
 
+    /// Whether it can't complete without the peer, even given credit.
+    pub fn needs_answer(&self) -> bool {
+        !matches!(self.work, Work::Send { class: Class::Short, level, .. } if level != CompletionLevel::Delivery)
+    }
+
     pub fn is_send(&self) -> bool {
         self.class().is_some()
     }

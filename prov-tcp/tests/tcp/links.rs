@@ -151,7 +151,7 @@ fn a_dialer_that_hears_its_own_greeting_has_found_nobody() {
     let (mirror, node) = (TcpListener::bind("127.0.0.1:0").unwrap(), Node::new(Tcp::new()));
     let peer = node.know(format!("tcp://{}", mirror.local_addr().unwrap()));
     node.endpoint.send(Message::new(vec![1]).to(peer)).unwrap();
-    let (mut stream, mut greeting) = (mirror.accept().unwrap().0, [0; 26]);
+    let (mut stream, mut greeting) = (mirror.accept().unwrap().0, [0; GREETING_LEN]);
     stream.read_exact(&mut greeting).unwrap();
     stream.write_all(&greeting).unwrap();
     assert_gone(node.next().error().unwrap(), "nothing listens there");

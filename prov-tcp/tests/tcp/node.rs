@@ -7,6 +7,8 @@ use selvedge_tcp::Tcp;
 
 pub const WATCHDOG: Duration = Duration::from_secs(120);
 
+pub const GREETING_LEN: usize = 36;
+
 pub struct Node {
     pub domain: Arc<dyn Domain>,
     pub queue: Arc<dyn CompletionQueue>,

@@ -9,7 +9,7 @@ use selvedge_tcp::Tcp;
 
 use crate::node::*;
 
-const GREETING: &[u8; 26] = b"selvedge\x01\x01sixteen bytes...";
+const GREETING: &[u8; GREETING_LEN] = b"selvedge\x02\x01sixteen bytes...the path\0\0";
 
 /// What the other side says until it closes.
 fn hear_out(mut stream: TcpStream) -> Vec<u8> {
@@ -27,7 +27,7 @@ fn noise(roll: &mut impl FnMut() -> u64) -> Vec<u8> {
 /// Connects and proves the key, as a dialer does.
 fn admitted(server: &Node, key: &[u8]) -> (TcpStream, Vec<u8>) {
     let (mut stream, mut theirs, mut verdict) =
-        (TcpStream::connect(server.place()).unwrap(), [0; 26], [9; 33]);
+        (TcpStream::connect(server.place()).unwrap(), [0; GREETING_LEN], [9; 33]);
     stream.read_exact(&mut theirs).unwrap();
     let mac = Hmac::<sha2::Sha256>::new_from_slice(key).unwrap();
     let proof = mac.chain_update([0]).chain_update(GREETING).chain_update(theirs).finalize();
@@ -60,7 +60,7 @@ fn noise_a_trickle_and_a_wrong_key_leave_other_peers_undisturbed() {
         let trickling = scope.spawn(|| {
             let mut stream = call();
             stream.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
-            stream.read_exact(&mut [0; 26]).ok();
+            stream.read_exact(&mut [0; GREETING_LEN]).ok();
             let is_dismissed = |byte: &u8| {
                 stream.write(&[*byte]).is_err()
                     || stream.read(&mut [0; 64]).is_ok_and(|count| count <= 1)
@@ -92,21 +92,21 @@ fn a_recorded_handshake_is_not_admitted_again() {
     let (mut replay, (_, said)) =
         (TcpStream::connect(server.place()).unwrap(), admitted(&server, b"right"));
     replay.write_all(&said).unwrap();
-    assert_eq!(hear_out(replay)[26..], [1]);
+    assert_eq!(hear_out(replay)[GREETING_LEN..], [1]);
 }
 
 #[test]
 fn a_listener_cannot_turn_a_callers_proof_on_the_caller() {
     let (listener, node) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), Node::new(Tcp::new().key("right")));
-    let (mut back, mut greeting) = (TcpStream::connect(node.place()).unwrap(), [0; 26]);
+    let (mut back, mut greeting) = (TcpStream::connect(node.place()).unwrap(), [0; GREETING_LEN]);
     back.read_exact(&mut greeting).unwrap();
     let peer = node.know(format!("tcp://{}", listener.local_addr().unwrap()));
     node.endpoint.send(Message::new(vec![1]).to(peer)).unwrap();
     let (mut called, _) = listener.accept().unwrap();
     called.write_all(&greeting).unwrap();
     assert_gone(node.next().error().unwrap(), "relayed this domain's own greeting");
-    assert!(hear_out(called).len() <= 26, "a proof was given");
+    assert!(hear_out(called).len() <= GREETING_LEN, "a proof was given");
 
     node.assert_reaches(&node.beside());
 }
@@ -119,7 +119,7 @@ fn silent_callers_make_way_for_new_ones() {
         (0..300).map(|_| TcpStream::connect(server.place()).unwrap()).collect();
     Node::new(Tcp::new()).assert_reaches(&server);
     for oldest in silent.drain(..40) {
-        assert_eq!(hear_out(oldest)[26..], [2]);
+        assert_eq!(hear_out(oldest)[GREETING_LEN..], [2]);
     }
 }
 
@@ -149,15 +149,15 @@ fn a_listener_that_is_not_ours_is_named() {
     let peer = node.know(format!("tcp://{}", listener.local_addr().unwrap()));
     for (answer, because) in [
         (&b"SSH-2.0-x\r\n"[..], "not a selvedge endpoint"),
-        (b"selvedge\x07", "tcp version 7, not 1"),
-        (b"selvedge\x01\x00", "it has no key"),
+        (b"selvedge\x07", "tcp version 7, not 2"),
+        (b"selvedge\x02\x00", "it has no key"),
         (&[&GREETING[..], &[0; 33]].concat(), "could not prove"),
     ] {
         node.endpoint.send(Message::new(b"secret".to_vec()).to(peer)).unwrap();
         let (mut stream, _) = listener.accept().unwrap();
         stream.write_all(answer).unwrap();
         assert_gone(node.next().error().unwrap(), because);
-        assert!(hear_out(stream).len() <= 26 + 32, "more than the handshake was sent");
+        assert!(hear_out(stream).len() <= GREETING_LEN + 32, "more than the handshake was sent");
     }
 }
 
@@ -167,7 +167,7 @@ fn strangers_datagrams_are_dropped() {
     for provider in [Tcp::new(), Tcp::new().key("right")] {
         let (server, friend, mut roll) = (open(provider.clone()), open(provider), dice(2));
         for round in 0..5000 {
-            let lead: &[u8] = if round % 2 == 0 { b"s\x01\xff" } else { b"x" };
+            let lead: &[u8] = if round % 2 == 0 { b"s\x02\xff" } else { b"x" };
             let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
             stranger.send_to(&[lead, &noise(&mut roll)].concat(), server.place()).unwrap();
             assert_eq!(server.queue.read(&mut Vec::new(), 1), Ok(0));

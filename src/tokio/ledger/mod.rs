@@ -274,7 +274,14 @@ impl Ledger {
                 let context = op.context;
                 self.settle(id);
                 self.ops.remove(&id);
+                // Any that waited for this message are now free, and follow it.
+                let behind = if outcome.wanted.is_some() {
+                    std::mem::take(&mut self.strays)
+                } else {
+                    VecDeque::new()
+                };
                 self.dispose(outcome, context);
+                behind.into_iter().for_each(|stray| self.rehome(stray));
             }
         }
     }

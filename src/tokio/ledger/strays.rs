@@ -35,14 +35,41 @@ impl Ledger {
         self.unsettled.iter().filter_map(|id| Some((*id, self.ops.get(id)?.wanted?)))
     }
 
-    /// Whether a dropped receive may yet bring a message that was sent before this one. Its sender is not
-    /// known until it is whole, and the endpoint keeps the order only among pooled receives.
+    /// The message that a dropped receive waits for, if its sender is one of several.
+    fn arriving(&self, dropped: OpId) -> Option<Completion> {
+        self.endpoint
+            .arriving(dropped)
+            .ok()?
+            .filter(|message| message.peer().is_some() || message.unknown_sender().is_some())
+    }
+
+    /// Whether a message may be from the sender of one that is `arriving`.
+    fn may_share_sender(&self, message: &Completion, arriving: &Completion) -> bool {
+        match (message.peer(), message.stranger(), arriving.stranger()) {
+            // A sender that was removed is a stranger now, or has another id.
+            (Some(id), ..) => {
+                arriving.peer() == Some(id)
+                    || !id.is_transient() && self.endpoint.peers().lookup(id).is_err()
+            }
+            (None, Some(one), Some(other)) => {
+                (one.address(), one.incarnation()) == (other.address(), other.incarnation())
+            }
+            (None, Some(one), None) => arriving.peer().is_some_and(|id| self.stands_for(id, &one)),
+            (None, None, _) => true,
+        }
+    }
+
+    /// Whether a dropped receive may yet bring a message that was sent before this one. The endpoint keeps that order
+    /// only among pooled receives.
     pub(super) fn must_wait(&self, outcome: &Outcome) -> bool {
         self.unsettled().any(|(id, wanted)| {
             id < outcome.op
                 && !(wanted.is_pooled && outcome.is_pooled())
                 && outcome.is_message()
                 && self.admits(&wanted.filter, &outcome.entry)
+                && self
+                    .arriving(id)
+                    .is_none_or(|earlier| self.may_share_sender(&outcome.entry, &earlier))
         })
     }
 
@@ -55,17 +82,22 @@ impl Ledger {
         {}
     }
 
-    /// Takes the first stray that passes `filter`.
+    /// Takes the first stray that passes `filter`, and need not wait.
     pub(super) fn take_stray(&mut self, filter: &Filter) -> Option<Outcome> {
-        let place = self.strays.iter().position(|stray| self.admits(filter, &stray.entry))?;
+        let place = self
+            .strays
+            .iter()
+            .position(|stray| self.admits(filter, &stray.entry) && !self.must_wait(stray))?;
         self.strays.remove(place)
     }
 
-    /// Lets a new receive carry on a dropped one with the same filter, unless a stray comes first.
+    /// Lets a new receive carry on a dropped one with the same filter, unless a stray comes first or it
+    /// could be serving other senders.
     pub(super) fn resumable(&self, filter: &Filter) -> Option<OpId> {
         let (id, _) = self.unsettled().find(|(_, wanted)| wanted.filter == *filter)?;
         let comes_first = |stray: &Outcome| stray.op < id && self.admits(filter, &stray.entry);
-        (!self.strays.iter().any(comes_first)).then_some(id)
+        let has_choice = filter.source.is_none() && self.arriving(id).is_some();
+        (!has_choice && !self.strays.iter().any(comes_first)).then_some(id)
     }
 
     /// A dropped receive has ended, or has an owner again.

@@ -95,6 +95,12 @@ impl Ledger {
         (purpose, buffer)
     }
 
+    /// Whether the post is a send of up to so many bytes.
+    pub fn is_short_send(&self, context: u64, max_eager: usize) -> bool {
+        let Record { kind, buffer, .. } = &self.open[&context];
+        *kind == CompletionKind::Send && buffer.len() <= max_eager
+    }
+
     /// The context and purpose of each post that has not completed.
     pub fn open(&self) -> impl Iterator<Item = (u64, Purpose)> {
         self.open.iter().map(|(context, record)| (*context, record.purpose))

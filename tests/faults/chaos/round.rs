@@ -119,6 +119,9 @@ impl Round<'_> {
                 self.station.queue.read(&mut ended, usize::MAX).unwrap();
                 self.take(ended);
                 self.traffic.check_given_up(self.station);
+                self.run_until("short sends to be given up", |round| {
+                    round.traffic.lingering(round.station).is_empty()
+                });
                 self.await_echoes();
                 kill_process(self.pid, Signal::KILL).unwrap();
             }

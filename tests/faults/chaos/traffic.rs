@@ -269,14 +269,25 @@ impl Traffic {
         self.shut_connections();
     }
 
-    /// Checks that giving up ended those operations before it returned.
-    pub fn check_given_up(&self, station: &Station) {
+    /// The posts that giving up has yet to end.
+    pub fn lingering(&self, station: &Station) -> Vec<(u64, Purpose)> {
         let lingers = |(_, purpose): &(u64, Purpose)| match *purpose {
             Purpose::Flow(index, _) => self.flows[index].names_peer(),
             Purpose::Call(_, ending) => ending != Ending::Cancelled,
             Purpose::Bystander => false,
         };
-        assert_eq!(station.ledger.open().find(lingers), None, "this outlived the removal");
+        station.ledger.open().filter(lingers).collect()
+    }
+
+    /// Checks that giving up ended all of those but short sends before it returned.
+    pub fn check_given_up(&self, station: &Station) {
+        let max_eager = station.domain.info().limits.max_eager;
+        let mut lingering = self.lingering(station).into_iter();
+        assert_eq!(
+            lingering.find(|(context, _)| !station.ledger.is_short_send(*context, max_eager)),
+            None,
+            "this outlived the removal"
+        );
     }
 
     /// Ends what the victim's death does not. The other flows go on until each has seen it.
