@@ -33,6 +33,8 @@ pub enum CauseKind {
     Faulty,
     /// One side removed the other from its address vector, and the operation then stalled.
     Removed,
+    /// Something failed on this host: a device, or a call for memory or fds.
+    Local,
     /// Only the text tells.
     Other,
 }

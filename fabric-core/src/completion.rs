@@ -76,6 +76,12 @@ impl Identity {
     }
 }
 
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.incarnation() == other.incarnation() && self.address() == other.address()
+    }
+}
+
 /// What an entry may own.
 #[derive(Debug, Default)]
 struct Owned {

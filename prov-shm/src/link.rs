@@ -8,7 +8,7 @@ use rustix::net::{self, RecvFlags, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use selvedge_core::Error;
 use selvedge_core::provider::{Credentials, EventFd, Mapping, OsContext};
-use selvedge_engine::cause::{ABSENT, ENDED, cut_off, other_version};
+use selvedge_engine::cause::{ABSENT, ENDED, cut_off, local, other_version};
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, CauseKind, PortId};
 
@@ -45,7 +45,7 @@ impl From<Error> for Setback {
                 errno: libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::ETOOMANYREFS,
                 ..
             } => Self::Retry(error),
-            other => Self::Fatal(other.to_string().into()),
+            other => Self::Fatal(local(other)),
         }
     }
 }

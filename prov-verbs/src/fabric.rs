@@ -30,7 +30,7 @@ const POLL_BATCH: usize = 16;
 
 /// A fault on this side, as the cause of a link's end.
 pub(crate) fn local(error: Error) -> Cause {
-    Cause::new(CauseKind::Other, error)
+    Cause::new(CauseKind::Local, error)
 }
 
 /// Whose connection id an event is for.

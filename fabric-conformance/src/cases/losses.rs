@@ -17,7 +17,8 @@ cases! {
     removing_a_sender_loses_and_reorders_nothing: RDM;
     removing_a_receiver_loses_no_short_message: RDM;
     a_message_that_a_removal_gives_up_never_arrives: RDM, DIRECTED_RECV, TAGGED;
-    a_request_after_a_restart_arrives_or_fails: RDM;
+    a_peer_can_answer_long_after_its_removal: RDM, SOURCE;
+a_request_after_a_restart_arrives_or_fails: RDM;
     a_failed_send_says_whether_it_may_have_arrived: RDM;
     abandoning_waits_for_a_silent_send: RELIABLE;
     a_drop_waits_for_a_late_receiver: RELIABLE;
@@ -103,6 +104,26 @@ fn a_message_that_a_removal_gives_up_never_arrives(rig: &Rig) {
 while !is_delivered() {}
             node.post(room(node.large()).tag(1).context(9));
             node.expect_nothing();
+        },
+    );
+}
+
+fn a_peer_can_answer_long_after_its_removal(rig: &Rig) {
+    rig.pair(
+        |node| {
+            node.send_whole(node.message(8, 0));
+            node.endpoint.peers().remove(node.peer.unwrap()).unwrap();
+            assert!(node.queue.next(Some(LATE)).unwrap().is_none());
+            node.sync();
+            (1..3).for_each(|seed| drop(node.expect_message(8, seed)));
+        },
+        |node| {
+            node.endpoint.peers().remove(node.peer.unwrap()).unwrap();
+            let request = node.expect_message(8, 0);
+            node.sync();
+            node.peer = node.endpoint.insert_sender(&request).unwrap();
+            assert!(node.events.read().unwrap().is_none(), "it was taken for a death");
+            (1..3).for_each(|seed| node.send_whole(node.message(8, seed)));
         },
     );
 }

@@ -266,6 +266,10 @@ impl Endpoint {
                 self.finish(cx, OpKey::from_word(op), Some(error));
             }
             Frame::Abort => self.handle_abort(cx, key),
+            Frame::Disconnect => self.handle_disconnect(cx, key),
+            Frame::DisconnectReply { is_agreed } => {
+                self.handle_disconnect_reply(cx, key, is_agreed)?
+            }
             Frame::Write { op, range, at, data } => {
                 self.handle_write(cx, key, (op, range, at, data), body)?
             }

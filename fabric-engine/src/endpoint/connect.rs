@@ -57,10 +57,23 @@ impl Endpoint {
             (_, None, _) => return Err(Error::invalid("name the peer with .to(peer)")),
             (_, Some(id), _) => cx.vectors[self.vector].get(id)?,
         };
-        let key = match self.peers.with_id(&entry.address, id).first() {
+        let wanted = Identity::new(entry.address.clone(), entry.holder.unwrap_or_default());
+        let key = self.link_to(cx, transport, wanted, id)?;
+        self.peers.set_route(id, key);
+        Ok(key)
+    }
+
+    /// Chooses among the peers that have this address and id, or dials.
+    pub(super) fn link_to(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        wanted: Identity,
+        id: Option<PeerId>,
+    ) -> Result<PeerKey> {
+        let key = match self.peers.with_id(wanted.address(), id).first() {
             Some(key) => *key,
             None => {
-                let wanted = Identity::new(entry.address.clone(), entry.holder.unwrap_or_default());
                 let key = self.dial(cx, transport, wanted, &[])?;
                 // Where frames settle later, the peer's own link may be long dead and not known to be.
                 let may_share = !cx.shape.confirms && !cx.shape.settles_later;
@@ -68,7 +81,7 @@ impl Endpoint {
                 key
             }
         };
-        self.peers.set_route(id, key);
+        self.peers.choose(key);
         Ok(key)
     }
 
@@ -92,6 +105,7 @@ impl Endpoint {
             .map(|key| (*key, self.peers[*key].handshake()))
             .collect();
         let key = shared_link(own.address(), own.handshake(), &known).unwrap_or(key);
+        self.peers.choose(key);
         self.peers.set_route(id, key);
         Ok(key)
     }

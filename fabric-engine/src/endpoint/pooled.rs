@@ -70,6 +70,10 @@ impl BoundRecvs {
         self.table.is_empty()
     }
 
+    pub fn has_any_from(&self, origin: &Origin) -> bool {
+        self.lists.contains_key(origin)
+    }
+
     fn members(&self, origin: &Origin) -> impl Iterator<Item = BoundKey> {
         self.lists.get(origin).into_iter().flat_map(|list| list.members.iter(&self.order))
     }
@@ -132,7 +136,7 @@ impl Endpoint {
         let lagging: SmallVec<[Label; 4]> = self.receiver.rndv.lagging(&self.peers[key]).collect();
         if lagging.is_empty() {
             self.peers[key].inbound.has_bound =
-                self.receiver.bound.lists.contains_key(&Origin::Peer(key));
+                self.receiver.bound.has_any_from(&Origin::Peer(key));
             return Some(first);
         }
         let has_passed =

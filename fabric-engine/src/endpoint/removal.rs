@@ -1,13 +1,14 @@
 //! Keeps an endpoint in step with its address vector.
 //!
-//! Removal forgets an id, and leaves the link alone. A program also removes a peer to get its buffers back from one
+//! Removal forgets an id, and the link is [closed](super::disconnect) only once it is idle. A program also removes a peer to get its buffers back from one
 //! that is stopped. So what waits for that peer's answer ends at once, and the rest goes on unless it stands still.
 
 use std::mem;
-use std::time::Duration;
 
 use rustc_hash::FxHashSet;
-use selvedge_core::{Address, Cause, CauseKind, Error, Identity, Incarnation, PeerId};
+use selvedge_core::{
+    Address, Cause, CauseKind, EndpointType, Error, Identity, Incarnation, PeerId,
+};
 
 use super::{Context, Endpoint, Timer};
 use crate::peer::{Removal, Source};
@@ -15,9 +16,8 @@ use crate::proto::{Stage, Work};
 use crate::transport::Transport;
 use crate::util::{OpKey, PeerKey, RndvKey};
 use crate::wire::Frame;
+use crate::wireup::LinkState;
 
-/// How long a removed peer's operations may stand still.
-const GRACE: Duration = Duration::from_secs(1);
 const REMOVED: Cause = Cause::fixed(CauseKind::Removed, "it was removed from the address vector");
 pub(super) const REMOVED_US: Cause = Cause::fixed(
     CauseKind::Removed,
@@ -91,25 +91,33 @@ impl Endpoint {
             (Error::peer_gone(address.clone(), REMOVED), self.peers.with_id(address, Some(id)));
         for key in &keys {
             self.peers.unroute(*key);
-            (self.peers[*key].id, self.peers[*key].has_headway) = (None, false);
+            self.peers[*key].id = None;
         }
         self.receiver.unexpected.forget_sender(address, &self.peers.at(address), id);
         self.fail_bound_from(cx, id, &error);
         self.handle_departed(cx, id, &error);
         for key in keys {
+            if self.kind == EndpointType::Dgram {
+                self.end_peer(cx, transport, key, &error);
+                continue;
+            }
             let (mut ops, mut receives) = self.under_way(key);
             ops.retain(|op| self.sender.ops[*op].needs_answer());
             receives.retain(|receive| self.receiver.rndv.is_named(*receive));
             self.stop_waiting(cx, transport, key, Removal { ops, receives });
-            let (mut ops, receives) = self.under_way(key);
-            // An inject holds no buffer of the program's, so it can wait as long as its peer lives.
-            ops.retain(|op| {
-                self.sender.ops[*op].buffer.is_some() && !self.sender.ops[*op].is_copy()
-            });
-            let rest = Removal { ops, receives };
-            if !rest.is_empty() && self.peers[key].removal.replace(rest.into()).is_none() {
-                cx.timers.set(GRACE, self.key, Timer::Removal(key));
-            }
+            self.start_grace(cx, key);
+        }
+    }
+
+    /// Gives what is under way with a peer that has no id a while to finish.
+    pub(super) fn start_grace(&mut self, cx: &mut Context, key: PeerKey) {
+        let (mut ops, receives) = self.under_way(key);
+        // An inject holds no buffer of the program's, so it can wait as long as its peer lives.
+        ops.retain(|op| self.sender.ops[*op].buffer.is_some() && !self.sender.ops[*op].is_copy());
+        // A review that is due already must not cut this short.
+        self.peers[key].has_headway = self.peers[key].removal.is_some();
+        if self.peers[key].removal.replace(Removal { ops, receives }.into()).is_none() {
+            cx.timers.set(cx.shape.removal_grace, self.key, Timer::Removal(key));
         }
     }
 
@@ -120,7 +128,7 @@ impl Endpoint {
         )
     }
 
-    /// Gives up what went on when a peer was removed, if nothing has moved for a while.
+    /// Gives up what went on when a peer was removed, if nothing has moved for a while. Then closes its link.
     pub(super) fn review_removal(
         &mut self,
         cx: &mut Context,
@@ -130,11 +138,18 @@ impl Endpoint {
         let Some(mut rest) = self.peers[key].removal.take() else { return };
         rest.ops.retain(|op| self.sender.ops.get(*op).is_some());
         rest.receives.retain(|receive| self.is_receiving(*receive));
-        if mem::take(&mut self.peers[key].has_headway) && !rest.is_empty() {
-            self.peers[key].removal = Some(rest);
-            return cx.timers.set(GRACE, self.key, Timer::Removal(key));
+        let peer = &mut self.peers[key];
+        // A link that is still opening has a time-out of its own.
+        let is_opening = peer.handshake().state() == LinkState::Requested && rest.is_empty();
+        if mem::take(&mut peer.has_headway)
+            && (!rest.is_empty() || peer.id.is_none() && !peer.is_idle())
+            || is_opening && peer.id.is_none()
+        {
+            peer.removal = Some(rest);
+            return cx.timers.set(cx.shape.removal_grace, self.key, Timer::Removal(key));
         }
         self.stop_waiting(cx, transport, key, *rest);
+        self.ask_to_disconnect(cx, key);
     }
 
     /// Fails these operations and receives, and tells the peer.

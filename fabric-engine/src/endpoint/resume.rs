@@ -7,10 +7,13 @@ use crate::peer::{Peer, Session};
 use crate::transport::LinkId;
 use crate::util::PeerKey;
 use crate::wire::{Received, Role, Violation};
+use crate::wireup::Handshake;
 
 impl Endpoint {
     pub fn handle_interrupted(&mut self, cx: &mut Context, key: PeerKey) {
         tracing::debug!(address = %self.peers[key].address(), "connection broken");
+        // It was connected, so somebody is there.
+        self.peers[key].wire_up(Handshake::reach);
         self.peers[key].handle_interrupted(&mut cx.agenda);
     }
 

@@ -199,14 +199,18 @@ impl Endpoint {
     }
 
     pub(super) fn queue(&mut self, cx: &mut Context, transport: &mut impl Transport, mut op: Op) {
-        let key = op.peer;
-        if key.is_null() {
+        if op.peer.is_null() {
             let departure = op.post.peer.and_then(|id| cx.vectors[self.vector].departure(id));
             return self.fail(cx, op, departure.unwrap_or(Error::Closed));
         }
         if op.is_fence && self.broken_fences.remove(&op.post.peer) {
             op.doom.get_or_insert_with(|| Error::FenceBroken.into());
         }
+        self.enqueue(cx, transport, op);
+    }
+
+    pub(super) fn enqueue(&mut self, cx: &mut Context, transport: &mut impl Transport, op: Op) {
+        let key = op.peer;
         self.peers[key].add_op(&mut self.sender.ops, op, Stage::Queued);
         self.pump(cx, transport, key);
         if self.peers[key].has_backlog() {

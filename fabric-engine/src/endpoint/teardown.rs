@@ -16,7 +16,7 @@ use crate::proto::{Class, Op, Work};
 use crate::transport::{Cause, Transport};
 use crate::util::PeerKey;
 use crate::wire::{Frame, FrameHeader};
-use crate::wireup::{LinkState, supersession};
+use crate::wireup::{Disconnect, LinkState, supersession};
 
 impl Endpoint {
     /// Whether anything would fail, or be freed, if the peer died.
@@ -53,6 +53,12 @@ impl Endpoint {
     ) {
         let peer = &mut self.peers[key];
         match (peer.handshake().is_superseded(), peer.handshake().state()) {
+            (false, _)
+                if peer.handshake().disconnect == Disconnect::Agreed
+                    && cause.kind() == CauseKind::Ended =>
+            {
+                self.end_by_agreement(cx, transport, key)
+            }
             (true, LinkState::Failed) => {
                 // With its end seen, nothing is in doubt.
                 let is_in_doubt = cause.kind() != CauseKind::Ended;

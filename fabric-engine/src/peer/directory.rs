@@ -110,10 +110,14 @@ impl Directory {
         (PeerId::word(known) == PeerId::word(id)).then_some(peer)
     }
 
-    pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {
-        for other in self.with_id(self[key].address(), id) {
+    /// Makes it the first of the peers that have its address and id.
+    pub fn choose(&mut self, key: PeerKey) {
+        for other in self.with_id(self[key].address(), self[key].id) {
             self[other].is_chosen = other == key;
         }
+    }
+
+    pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {
         self.routes.resize(self.routes.len().max(route_index(id) + 1), None);
         self.routes[route_index(id)] = Some((id, self.ptr(key)));
     }

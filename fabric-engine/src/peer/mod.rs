@@ -28,7 +28,7 @@ use crate::proto::{eager, race};
 use crate::transport::{Cause, LinkId, Shape, Transport, cause};
 use crate::util::{IndexList, OpKey, PeerKey, RndvKey, SlotPtr};
 use crate::wire::{Caching, Frame, Grant, Handling, Outgoing, RemoteRange, Violation};
-use crate::wireup::{Handshake, LinkState};
+use crate::wireup::{Disconnect, Handshake, LinkState};
 
 /// The most operations that any setting lets wait on one peer. A peer past it is faulty.
 pub(crate) const MAX_PEER_DEPTH: usize = 1 << 22;
@@ -101,6 +101,7 @@ pub(crate) struct Peer {
     pub has_strays: bool,
     /// Whether a payload or an answer has moved since this was cleared.
     pub has_headway: bool,
+    /// Set from its removal until its link has been asked to close, or is wanted again.
     pub removal: Option<Box<Removal>>,
     /// The messages that it never read, once it has ended.
     pub unread: Vec<(Label, Vec<u8>)>,
@@ -158,7 +159,7 @@ impl Peer {
     /// Whether nothing has to go ahead of a new message.
     #[inline(always)]
     fn is_clear(&self) -> bool {
-        self.is_open()
+        self.takes_operations()
             && !self.handshake.is_tentative()
             && self.control.is_empty()
             && !self.has_backlog()
@@ -184,6 +185,18 @@ impl Peer {
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         self.handshake.state() == LinkState::Open
+    }
+
+    #[inline(always)]
+    fn takes_operations(&self) -> bool {
+        self.is_open() && self.handshake.disconnect == Disconnect::No
+    }
+
+    /// Whether nothing is under way with it, in either direction.
+    pub fn is_idle(&self) -> bool {
+        let Inbound { unmatched, receives, held, streams, .. } = &self.inbound;
+        self.is_open()
+            && self.outstanding() + unmatched + receives.len() + held + streams.len() == 0
     }
 
     pub fn handshake(&self) -> &Handshake {

@@ -138,7 +138,7 @@ impl Peer {
 
     /// The operation to send next, unless its fence or the link's state holds it.
     pub fn next_op(&self, ops: &Ops) -> Option<OpKey> {
-        let key = self.queue.backlog.front().filter(|_| self.is_open())?;
+        let key = self.queue.backlog.front().filter(|_| self.takes_operations())?;
         (!ops[key].post.fence || self.queue.in_flight.is_empty()).then_some(key)
     }
 

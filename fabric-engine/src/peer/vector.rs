@@ -15,6 +15,9 @@ use smallvec::SmallVec;
 /// So many departed peers are remembered, for their addresses in errors.
 const DEPARTED_KEPT: usize = 64;
 
+/// So many strangers can still be answered after their links were closed by agreement. Their deaths go unseen.
+const DISCONNECTED_KEPT: usize = 1024;
+
 pub(crate) struct Entry {
     pub id: PeerId,
     pub address: Address,
@@ -33,12 +36,13 @@ pub(crate) struct Vector {
     ids: FxHashMap<Address, SmallVec<[PeerId; 1]>>,
     /// The latest, newest last.
     departed: VecDeque<Entry>,
+    disconnected: VecDeque<Identity>,
 }
 
 impl Default for Vector {
     fn default() -> Self {
-        let (entries, free, ids, departed) = Default::default();
-        Self { stamp: Stamp::draw(), entries, free, ids, departed }
+        let (entries, free, ids, departed, disconnected) = Default::default();
+        Self { stamp: Stamp::draw(), entries, free, ids, departed, disconnected }
     }
 }
 
@@ -117,10 +121,27 @@ impl Vector {
     /// Forgets a transient id whose peer has left.
     pub fn depart(&mut self, peer: PeerId) {
         let entry = self.remove(peer).ok();
+        if let Some(Entry { address, holder: Some(holder), .. }) = &entry {
+            self.disconnected
+                .retain(|other| (other.incarnation(), other.address()) != (*holder, address));
+        }
         self.departed.extend(entry);
         if self.departed.len() > DEPARTED_KEPT {
             self.departed.pop_front();
         }
+    }
+
+    /// Remembers a stranger that lives on with no link. Returns the id of one that this makes it forget.
+    pub fn note_disconnected(&mut self, stranger: Identity) -> Option<PeerId> {
+        self.disconnected.retain(|other| *other != stranger);
+        self.disconnected.push_back(stranger);
+        let is_over = self.disconnected.len() > DISCONNECTED_KEPT;
+        let oldest = self.disconnected.pop_front_if(|_| is_over)?;
+        self.exact_id(oldest.address(), Some(oldest.incarnation()))
+    }
+
+    pub fn is_disconnected(&self, stranger: &Identity) -> bool {
+        self.disconnected.contains(stranger)
     }
 
     /// The id that a stranger had, if it left lately.

@@ -22,3 +22,8 @@ pub fn other_version(name: &str, theirs: impl Into<u64>, ours: impl Into<u64>) -
         format_args!("it speaks {name} version {theirs}, not {ours}"),
     )
 }
+
+/// Something failed on this host.
+pub fn local(error: impl std::fmt::Display) -> Cause {
+    Cause::new(CauseKind::Local, error)
+}

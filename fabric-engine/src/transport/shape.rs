@@ -1,5 +1,7 @@
 //! A transport's fixed traits, and what the engine can offer on them.
 
+use std::time::Duration;
+
 use selvedge_core::{Address, Capabilities, EndpointType, Info, Limits};
 
 use crate::wire::{MAX_EXTRA, MAX_PRIVATE_DATA};
@@ -19,6 +21,8 @@ pub struct Shape {
     pub(crate) confirms: bool,
     pub(crate) resumes: bool,
     pub(crate) is_lossy: bool,
+    /// How long a removed peer's operations may stand still, and its link lie idle.
+    pub(crate) removal_grace: Duration,
     pub(crate) types: &'static [EndpointType],
 }
 
@@ -46,6 +50,7 @@ impl Shape {
             confirms: false,
             resumes: false,
             is_lossy: false,
+            removal_grace: Duration::from_secs(1),
             types: EndpointType::ALL,
         }
         .share(USUAL_SHARE)
@@ -108,6 +113,12 @@ impl Shape {
     /// The credit that a link starts with. A lossy link's leaves room for any stray grant.
     pub(crate) fn first_credit(self) -> usize {
         if self.is_lossy { self.share / 2 } else { self.share }
+    }
+
+    /// For a simulation, in which no second passes.
+    #[doc(hidden)]
+    pub const fn removal_grace(self, removal_grace: Duration) -> Self {
+        Self { removal_grace, ..self }
     }
 
     /// It carries only these types of endpoint, rather than all.

@@ -96,6 +96,11 @@ pub(crate) enum Frame {
     AckRequest,
     /// The sender has given up all its operations that have no answer yet.
     Abort,
+    /// Asks to close a link that is idle, with both ends alive. The sender starts nothing more until it is answered.
+    Disconnect,
+    DisconnectReply {
+        is_agreed: bool,
+    },
     /// The receiver will never take the message of this RTS.
     Decline {
         op: u64,
@@ -183,6 +188,8 @@ enum Kind {
     AckRequest,
     Abort,
     Decline,
+    Disconnect,
+    DisconnectReply,
 }
 
 bitflags::bitflags! {
@@ -268,6 +275,8 @@ impl Frame {
             }
             Self::AckRequest => (Kind::AckRequest, &[0, 0]),
             Self::Abort => (Kind::Abort, &[0, 0]),
+            Self::Disconnect => (Kind::Disconnect, &[0, 0]),
+            Self::DisconnectReply { is_agreed } => (Kind::DisconnectReply, &[is_agreed.into(), 0]),
             Self::Decline { op, kind } => (Kind::Decline, &[op, code(&CAUSES, kind)]),
             Self::Accept { is_full } => (Kind::Accept, &[is_full.into(), 0]),
             Self::Reject => (Kind::Reject, &[0, 0]),
@@ -379,6 +388,8 @@ impl Frame {
             Kind::Resumed => Self::Resumed { received: received? },
             Kind::AckRequest => Self::AckRequest,
             Kind::Abort => Self::Abort,
+            Kind::Disconnect => Self::Disconnect,
+            Kind::DisconnectReply => Self::DisconnectReply { is_agreed: first != 0 },
             Kind::Decline => Self::Decline { op: first, kind: *CAUSES.get(size(second)?)? },
             Kind::Accept => Self::Accept { is_full: first != 0 },
             Kind::Reject => Self::Reject,

@@ -39,6 +39,8 @@ fn every_frame_decodes_to_itself_and_a_short_one_to_nothing() {
         Frame::Resumed { received: Received { frames: 2, missing: 3 } },
         Frame::AckRequest,
         Frame::Abort,
+        Frame::Disconnect,
+        Frame::DisconnectReply { is_agreed: true },
         Frame::Decline { op: 1, kind: CauseKind::Removed },
         Frame::Accept { is_full: true },
         Frame::Reject,
@@ -82,7 +84,7 @@ proptest! {
 
     #[test]
     fn whatever_decodes_survives_encoding_and_a_bare_header_agrees(
-        (kind, flags, upper) in (0..21u64, 0..0x90u64, prop_oneof![Just(0), any::<u64>()]),
+        (kind, flags, upper) in (0..23u64, 0..0x90u64, prop_oneof![Just(0), any::<u64>()]),
         [first, second, rest @ ..] in prop::array::uniform8(word()),
         len in 0..=48usize,
     ) {

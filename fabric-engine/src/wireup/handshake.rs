@@ -17,6 +17,15 @@ pub(crate) enum LinkState {
     Failed,
 }
 
+/// How far the two ends have got in closing a link while both live. Until that is settled, no operation starts on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Disconnect {
+    #[default]
+    No,
+    Asked,
+    Agreed,
+}
+
 /// Orders links by when they came, since their greetings may be read in another order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Arrival(pub(super) u64);
@@ -31,6 +40,7 @@ pub(crate) struct Introduction {
 #[derive(Default)]
 pub(crate) struct Handshake {
     state: LinkState,
+    pub disconnect: Disconnect,
     /// Whether the peer is known to have been there.
     is_reached: bool,
     /// Whether this side greeted, and has had no answer yet.

@@ -7,5 +7,5 @@ mod pending;
 
 pub(crate) use arbitration::{Verdict, arbitrate, earlier_incarnations, shared_link, supersession};
 pub(crate) use greeting::Greeting;
-pub(crate) use handshake::{Handshake, Introduction, LinkState};
+pub(crate) use handshake::{Disconnect, Handshake, Introduction, LinkState};
 pub(crate) use pending::{Candidate, PendingLinks};

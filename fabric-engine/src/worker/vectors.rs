@@ -43,16 +43,21 @@ impl<T: Transport> Worker<T> {
     pub fn insert_stranger(&mut self, key: VectorKey, stranger: &Identity) -> Result<PeerId> {
         let (router, address, holder) =
             (&mut self.router, stranger.address(), stranger.incarnation());
-        let (is_here, vector) =
+        let (is_linked, vector) =
             (router.any_user(key, |endpoint| endpoint.knows(stranger)), &router.cx.vectors[key]);
-        let known = match is_here {
-            true => vector.exact_id(address, Some(holder)).or_else(|| {
-                // The address may have been inserted since the message came.
-                let id = vector.exact_id(address, None)?;
-                router.any_user(key, |endpoint| endpoint.knows_as(stranger, id)).then_some(id)
-            }),
-            false => vector.exact_id(address, Some(holder)).or(vector.departed_id(stranger)),
+        let is_here = is_linked || vector.is_disconnected(stranger);
+        // The address may have been inserted since the message came.
+        let inserted = || {
+            vector.exact_id(address, None).filter(|id| {
+                is_here
+                    && (!is_linked
+                        || router.any_user(key, |endpoint| endpoint.knows_as(stranger, *id)))
+            })
         };
+        let known = vector
+            .exact_id(address, Some(holder))
+            .or_else(inserted)
+            .or_else(|| vector.departed_id(stranger).filter(|_| !is_here));
         let id = known.map_or_else(|| router.add_peer(key, address, Some(holder)), Ok)?;
         if !is_here {
             self.review_departure(key, id);

@@ -31,7 +31,7 @@ fn lie() -> impl Strategy<Value = Lie> {
         4 => (1..8usize, select(&EDGES)).prop_map(|(word, value)| Lie::Set { word, value }),
         4 => (1..8usize, -9..10i8).prop_map(|(word, amount)| Lie::Add { word, amount }),
         2 => prop_oneof![8..48usize, 0..512usize].prop_map(|bit| Lie::Flip { bit }),
-        2 => (0..21u8).prop_map(Lie::Kind),
+        2 => (0..23u8).prop_map(Lie::Kind),
         2 => prop_oneof![0..50usize, 0..2000usize].prop_map(Lie::Resize),
         2 => select(&[Lie::Omit, Lie::Repeat]),
     ]

@@ -266,6 +266,8 @@ impl World {
                     self.read(index);
                 }
             }
+            // A wait that gives up also serves the timers.
+            704..850 => _ = self.lives[index].queue.wait_pending(Some(Duration::ZERO)),
             _ => _ = self.read(index),
         }
     }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use selvedge_core::provider::{EventFd, HeapArena, Span};
@@ -179,7 +180,7 @@ impl Host {
 
 impl Transport for Host {
     fn shape(&self) -> Shape {
-        let shape = Shape::new(Shape::MIN_PAYLOAD).share(0);
+        let shape = Shape::new(Shape::MIN_PAYLOAD).share(0).removal_grace(Duration::from_micros(1));
         if self.network.0 == Medium::Stream {
             shape.settles_later().confirms().resumes()
         } else {

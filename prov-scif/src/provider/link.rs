@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use selvedge_engine::cause::ENDED;
+use selvedge_engine::cause::{ENDED, local};
 use selvedge_engine::ring::Channel;
 use selvedge_engine::{Cause, CauseKind, PortId};
 
@@ -63,7 +63,7 @@ pub(super) fn unreached(error: &Error) -> Cause {
 }
 
 pub(super) fn cause(error: Error) -> Cause {
-    if error.is_disconnected() { ENDED } else { error.to_string().into() }
+    if error.is_disconnected() { ENDED } else { local(error) }
 }
 
 impl Line {

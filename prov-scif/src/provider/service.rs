@@ -4,6 +4,7 @@ use std::mem::{self};
 use std::time::{Duration, Instant};
 
 use selvedge_core::provider::Signal;
+use selvedge_engine::cause::local;
 use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{LinkId, PortId, Sink, Transport};
 
@@ -118,7 +119,7 @@ impl ScifTransport {
         self.links[index] = Link::Connected(line);
         match watched {
             Ok(()) => self.read_notes(index, sink),
-            Err(error) => self.end(index, error.to_string().into()),
+            Err(error) => self.end(index, local(error)),
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 use selvedge_core::provider::{OsContext, Uninherited};
+use selvedge_engine::cause::local;
 use selvedge_engine::{LinkId, PortId, Sink};
 
 use super::TcpTransport;
@@ -128,7 +129,7 @@ impl TcpTransport {
                 let left = call.deadline.saturating_duration_since(Instant::now());
                 self.set_timer(index, Some(left));
             }
-            Err(error) => self.handle_failed_call(index, error.to_string().into(), sink),
+            Err(error) => self.handle_failed_call(index, local(error), sink),
         }
     }
 }

@@ -150,7 +150,7 @@ impl CmChannel {
                 }
                 RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ENDED),
                 RDMA_CM_EVENT_DEVICE_REMOVAL => {
-                    ended(CauseKind::Other, "the device here was removed")
+                    ended(CauseKind::Local, "the device here was removed")
                 }
                 _ => CmEvent::Other,
             };

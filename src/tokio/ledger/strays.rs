@@ -51,9 +51,7 @@ impl Ledger {
                 arriving.peer() == Some(id)
                     || !id.is_transient() && self.endpoint.peers().lookup(id).is_err()
             }
-            (None, Some(one), Some(other)) => {
-                (one.address(), one.incarnation()) == (other.address(), other.incarnation())
-            }
+            (None, Some(one), Some(other)) => one == other,
             (None, Some(one), None) => arriving.peer().is_some_and(|id| self.stands_for(id, &one)),
             (None, None, _) => true,
         }
