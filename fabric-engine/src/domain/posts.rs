@@ -51,7 +51,8 @@ impl<T: Transport> EndpointHandle<T> {
         &self,
         message: &Message<impl Payload>,
     ) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked = self.lock_at_once().filter(|_| !message.post.more)?;
+        let mut locked =
+            self.lock_at_once().filter(|_| !(message.post.more | message.post.fence))?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {

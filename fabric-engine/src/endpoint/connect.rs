@@ -1,5 +1,7 @@
 //! How an endpoint comes by its peers: by dialing, by being greeted, or by `connect` and `accept`.
 
+use std::mem;
+
 use selvedge_core::provider::{Span, random_u64};
 use selvedge_core::{
     Address, Cause, CauseKind, EndpointType, Error, EventKind, Identity, PeerId, Result,
@@ -248,12 +250,14 @@ impl Endpoint {
     }
 
     /// Lets dialers know whether peers that have left put it past its cap on unmatched messages, and returns that.
-    pub(super) fn show_fullness(&self, cx: &mut Context) -> bool {
-        let is_full = self.receiver.unexpected.is_past_cap();
-        cx.agenda
-            .tasks()
-            .errands
-            .extend(self.lane.map(|lane| Errand::ShowFull(lane.port, is_full)));
+    pub(super) fn show_fullness(&mut self, cx: &mut Context) -> bool {
+        let is_full = self.kind == EndpointType::Rdm && self.receiver.unexpected.is_past_cap();
+        if mem::replace(&mut self.is_shown_full, is_full) || is_full {
+            cx.agenda
+                .tasks()
+                .errands
+                .extend(self.lane.map(|lane| Errand::ShowFull(lane.port, is_full)));
+        }
         is_full
     }
 

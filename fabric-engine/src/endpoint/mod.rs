@@ -103,6 +103,8 @@ pub(crate) struct Endpoint {
     /// The peers to which an RMA or atomic has failed since their last fence.
     broken_fences: FxHashSet<Option<PeerId>>,
     late_loss: Option<Box<Error>>,
+    /// Whether dialers have been told that it is past its cap on unmatched messages.
+    is_shown_full: bool,
     sender: Sender,
     receiver: Receiver,
     room: Room,
@@ -148,6 +150,7 @@ impl Endpoint {
             peers: Directory::default(),
             broken_fences: FxHashSet::default(),
             late_loss: None,
+            is_shown_full: false,
             sender: Sender::new(options, bindings, queues),
             receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
             room: Room::new(options.room_entries),

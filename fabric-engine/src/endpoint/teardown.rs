@@ -215,9 +215,7 @@ impl Endpoint {
         self.orphan_bound(key);
         let identity = &self.peers[key].identity;
         self.receiver.unexpected.orphan(key, identity, &self.peers.at(identity.address()));
-        if self.kind == EndpointType::Rdm && self.receiver.unexpected.is_past_cap() {
-            self.show_fullness(cx);
-        }
+        self.show_fullness(cx);
         self.room.forget_writer(key);
         self.peers.remove(key);
     }

@@ -442,6 +442,9 @@ impl Endpoint {
         let message = store.remove(spot)?;
         if message.is_capped {
             store.capped_bytes -= eager::cost(message.envelope.len);
+            if self.is_shown_full && !store.is_past_cap() {
+                self.show_fullness(cx);
+            }
             return Some(message);
         }
         cold_path();

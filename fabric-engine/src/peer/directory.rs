@@ -16,8 +16,18 @@ pub(crate) struct Directory {
     /// An address has two if both sides dialed at once, or while one incarnation supersedes another.
     by_address: FxHashMap<Address, SmallVec<[PeerKey; 2]>>,
     /// Who gets the posts to each id, by its index.
-    routes: Vec<Option<(Option<PeerId>, PeerPtr)>>,
+    routes: Vec<Route>,
 }
+
+/// The pointer is followed only for a post that has this id's word, so one test does for both.
+#[derive(Clone, Copy)]
+struct Route {
+    word: u64,
+    peer: PeerPtr,
+}
+
+/// The word of no id, not even of none.
+const UNROUTED: u64 = 2;
 
 /// A connected endpoint's posts name nobody, and no other endpoint's do.
 #[inline(always)]
@@ -28,7 +38,7 @@ fn route_index(id: Option<PeerId>) -> usize {
 impl Default for Directory {
     fn default() -> Self {
         // SAFETY: its pointers are kept only in its routes, and in the link table beside its endpoint's.
-        // Both are cleared before a peer is removed.
+        // Both are voided before a peer is removed.
         let peers = unsafe { StableMap::new() };
         Self { peers, by_address: FxHashMap::default(), routes: Vec::new() }
     }
@@ -106,8 +116,8 @@ impl Directory {
     /// The peer that gets posts to `id`, if one has been chosen.
     #[inline(always)]
     pub fn route(&self, id: Option<PeerId>) -> Option<PeerPtr> {
-        let (known, peer) = (*self.routes.get(route_index(id))?)?;
-        (PeerId::word(known) == PeerId::word(id)).then_some(peer)
+        let Route { word, peer } = *self.routes.get(route_index(id))?;
+        (word == PeerId::word(id)).then_some(peer)
     }
 
     /// Makes it the first of the peers that have its address and id.
@@ -118,15 +128,19 @@ impl Directory {
     }
 
     pub fn set_route(&mut self, id: Option<PeerId>, key: PeerKey) {
-        self.routes.resize(self.routes.len().max(route_index(id) + 1), None);
-        self.routes[route_index(id)] = Some((id, self.ptr(key)));
+        let peer = self.ptr(key);
+        self.routes
+            .resize(self.routes.len().max(route_index(id) + 1), Route { word: UNROUTED, peer });
+        self.routes[route_index(id)] = Route { word: PeerId::word(id), peer };
     }
 
     /// Makes the next post that would go to this peer choose again.
     pub fn unroute(&mut self, key: PeerKey) {
         let peer = self.ptr(key);
-        if let Some(route) = self.routes.get_mut(route_index(self.peers[peer].id)) {
-            route.take_if(|(_, routed)| *routed == peer);
+        if let Some(route) = self.routes.get_mut(route_index(self.peers[peer].id))
+            && route.peer == peer
+        {
+            route.word = UNROUTED;
         }
     }
 
