@@ -1,7 +1,7 @@
 //! What lies between a connection's two ends, which decides what its end means.
 //!
-//! On a direct connection, only the peer's own kernel sends a FIN or refuses a call, so either is a death. A reset may
-//! come from anything on the way. Through a relay or NAT, no sign can be trusted.
+//! On a direct connection, only the peer's own kernel sends a FIN, so that is a death. A reset or a refusal may come from
+//! anything on the way. Through a relay or NAT, no sign can be trusted.
 
 use std::net::SocketAddr;
 

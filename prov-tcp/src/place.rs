@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use selvedge_core::provider::{OsContext, Uninherited};
 use selvedge_core::{Address, Error, Result};
@@ -10,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{NAME, Settings};
 
+const FRESH_PORT_TRIES: usize = 8;
 const FORMS: &str = "write it as tcp://127.0.0.1:7000, tcp://[::1]:7000 or tcp://host:7000";
 
 fn bad(address: &Address, reason: impl Display) -> Error {
@@ -75,6 +77,26 @@ pub(crate) fn bind(
     settings: &Settings,
 ) -> Result<(Uninherited<Socket>, Address)> {
     let place = address.map_or(Ok((settings.ip, 0).into()), parse)?;
+    let mut bound = bind_at(place, kind)?;
+    for _ in 0..FRESH_PORT_TRIES {
+        if place.port() != 0 || local_place(&bound.0).is_none_or(|place| take_turn(place.port())) {
+            break;
+        }
+        let Ok(other) = bind_at(place, kind) else { break };
+        bound = other;
+    }
+    Ok(bound)
+}
+
+/// Notes that this process has been given a port. False if it had that one lately: the kernel picks at random, and
+/// whoever knows the earlier endpoint by its address would send its mail to this one.
+fn take_turn(port: u16) -> bool {
+    static HAD: [AtomicU16; 1 << 12] = [const { AtomicU16::new(0) }; _];
+    // Ports are all odd or all even, as long as such are free.
+    HAD[usize::from(port / 2) % HAD.len()].swap(port, Ordering::Relaxed) != port
+}
+
+fn bind_at(place: SocketAddr, kind: Type) -> Result<(Uninherited<Socket>, Address)> {
     let (socket, address) = (new_socket(place, kind)?, print(place)?);
     let is_stream = kind == Type::STREAM;
     // A restarted process must get its port back while old connections linger.

@@ -16,7 +16,9 @@ cases! {
     clients_that_leave_add_nothing_past_the_cap: RDM, TAGGED;
     a_client_that_never_receives_is_bounded_in_bytes: RELIABLE;
     a_stalled_client_holds_up_no_pooled_receive: RDM;
-    a_cancelled_pooled_receive_leaves_its_message_in_place: RELIABLE;
+    a_stalled_client_that_fills_the_pool_holds_up_no_whole_message: RDM;
+a_backlog_is_fetched_ahead_of_its_receives: RELIABLE, TAGGED;
+a_cancelled_pooled_receive_leaves_its_message_in_place: RELIABLE;
     a_full_pool_delays_a_receive: RELIABLE;
 }
 
@@ -167,6 +169,62 @@ fn a_stalled_client_holds_up_no_pooled_receive(rig: &Rig) {
             assert_holds(&node.next(), 8, 1);
         },
         stall_in_a_message,
+    );
+}
+
+fn a_stalled_client_that_fills_the_pool_holds_up_no_whole_message(rig: &Rig) {
+    const CAP: usize = 4 << 20;
+    rig.pair_with(
+        Setup { domain: |usual| usual.pool_cap(CAP), ..Setup::USUAL },
+        |node| {
+            await_stall(node);
+            let (len, [starved, other]) = (node.large(), [0; 2].map(|_| Client::of(node)));
+            let post = || node.post(Receive::pooled(len));
+            post();
+            // With the stalled message, this leaves no room at all.
+            let domain = &node.domain;
+            let held: Vec<_> = [len, 4096, 64]
+                .into_iter()
+                .flat_map(|len| std::iter::from_fn(move || domain.alloc(len).ok()))
+                .collect();
+            starved.send(len, 2);
+            node.expect_nothing();
+            other.send(8, 3);
+            assert_holds(&node.next(), 8, 3);
+            post();
+            drop(held);
+            assert_holds(&node.next(), len, 2);
+            node.partner.resume();
+            node.sync();
+            node.expect_message(len, 0);
+        },
+        stall_in_a_message,
+    );
+}
+
+fn a_backlog_is_fetched_ahead_of_its_receives(rig: &Rig) {
+    const COUNT: u64 = 100;
+    let announced = |node: &Node| node.endpoint.peek(Peek::new().tag(2)).unwrap().is_some();
+    rig.pair_with(
+        Setup { endpoint: |usual| usual.unexpected_cap(0), ..Setup::USUAL },
+        |node| {
+            node.drive_until(|| announced(node));
+            node.expect_message(8, 0);
+            // The sender's answers to this come behind all the payloads that it was asked for.
+            node.post(room(8).tag(2));
+            node.expect_ok();
+            node.partner.stop();
+            (1..COUNT).for_each(|seed| drop(node.expect_message(8, seed)));
+            node.partner.resume();
+        },
+        |node| {
+            // These use up all the credit that a provider is likely to give.
+            (0..(1 << 20) / 256).for_each(|_| node.send(node.message(64, 0).tag(1).unreported()));
+            (0..COUNT).for_each(|seed| node.send(node.message(8, seed)));
+            node.send(node.message(8, 0).tag(2));
+            node.expect_successes(COUNT as usize + 1);
+            let _ = node.endpoint.close(Duration::ZERO);
+        },
     );
 }
 

@@ -59,10 +59,15 @@ impl Endpoint {
     }
 
     pub(super) fn decline_requests(&mut self, cx: &mut Context, key: PeerKey) {
-        let (peer, ops) = (&mut self.peers[key], self.receiver.unexpected.withdraw_requests(key));
-        peer.inbound.unmatched -= ops.len();
+        let ops = self.receiver.unexpected.withdraw_requests(key);
+        self.peers[key].inbound.unmatched -= ops.len();
         for op in ops {
-            peer.tell(&mut cx.agenda, Frame::Decline { op, kind: CauseKind::Ended }, Vec::new());
+            self.forget_read_ahead(key, op);
+            self.peers[key].tell(
+                &mut cx.agenda,
+                Frame::Decline { op, kind: CauseKind::Ended },
+                Vec::new(),
+            );
         }
     }
 

@@ -73,8 +73,9 @@ impl Endpoint {
         wanted: Identity,
         id: Option<PeerId>,
     ) -> Result<PeerKey> {
-        let key = match self.peers.with_id(wanted.address(), id).first() {
-            Some(key) => *key,
+        let will_do = |key: &PeerKey| id.is_some() || self.peers[*key].identity == wanted;
+        let key = match self.peers.with_id(wanted.address(), id).into_iter().find(will_do) {
+            Some(key) => key,
             None => {
                 let key = self.dial(cx, transport, wanted, &[])?;
                 // Where frames settle later, the peer's own link may be long dead and not known to be.
@@ -172,6 +173,7 @@ impl Endpoint {
             .insert_with(|key| Peer::new(key, identity, link, handshake, session, cx.shape));
         self.peers[key].id = id.filter(|_| self.kind != EndpointType::Msg);
         self.claim_link(cx, key);
+        self.adopt_bound(key);
         key
     }
 
@@ -304,6 +306,7 @@ impl Endpoint {
                 }
                 peer.wake(&mut cx.agenda);
                 self.release_rivals(cx, key);
+                self.adopt_bound(key);
             }
             (EndpointType::Msg, Frame::Accept { .. }) if body.len() <= MAX_PRIVATE_DATA => {
                 peer.wire_up(|handshake| handshake.handle_accept(None));

@@ -94,7 +94,7 @@ impl Endpoint {
                 .extend(forgotten.map(|id| Errand::Departure(self.vector, id)));
         }
         if !waiting.is_empty() {
-            let wanted = if is_transient {
+            let wanted = if id.is_none() || is_transient {
                 identity
             } else {
                 Identity::new(identity.address().clone(), Default::default())

@@ -13,6 +13,7 @@ mod moves;
 mod peek;
 mod pooled;
 mod pump;
+mod read_ahead;
 mod receiver;
 mod recv;
 mod remote;

@@ -74,7 +74,8 @@ impl Endpoint {
         let spot = self.receiver.unexpected.claimed(claim)?;
         match self.unstore(cx, spot) {
             Some(UnexpectedMsg { body: Body::Rts(rts), origin: Origin::Peer(key), .. }) => {
-                self.peers[key].ack(&mut cx.agenda, rts.op, None)
+                self.forget_read_ahead(key, rts.op);
+                self.peers[key].ack(&mut cx.agenda, rts.op, None);
             }
             Some(UnexpectedMsg { body: Body::Fetching(fetch), .. }) => {
                 self.receiver.rndv.redirect(fetch, Sequel::Discard);

@@ -21,7 +21,7 @@ use super::rendezvous::Sequel;
 use super::unexpected::{Body, Origin, Spot, UnexpectedMsg};
 use super::{Context, Endpoint, Timer};
 use crate::matching::{Age, Cancellable, Place};
-use crate::util::{BoundKey, IndexList, Neighbours, PeerKey};
+use crate::util::{BoundKey, IndexList, Neighbours, PeerKey, RndvKey};
 
 /// How often held-up receives are seen to. A message is slow once two looks have found it unfinished.
 const REVIEW_PERIOD: Duration = Duration::from_millis(5);
@@ -61,7 +61,10 @@ pub(super) struct BoundRecvs {
     table: SlotMap<BoundKey, Bound>,
     order: Neighbours<BoundKey>,
     lists: FxHashMap<Origin, List>,
+    /// Lagging messages that wait for so much room in the pool. Each has a fetch of no bytes.
+    starved: Vec<(RndvKey, usize)>,
     is_review_due: bool,
+    is_rematching: bool,
 }
 
 impl BoundRecvs {
@@ -101,6 +104,17 @@ impl BoundRecvs {
             self.lists.remove(&bound.origin);
         }
         Some(bound)
+    }
+
+    fn move_list(&mut self, from: &Origin, to: Origin) {
+        let Some(mut old) = self.lists.remove(from) else { return };
+        let list = self.lists.entry(to.clone()).or_default();
+        list.is_final |= old.is_final;
+        while let Some(key) = old.members.front() {
+            old.members.remove(&mut self.order, key);
+            list.members.push_back(&mut self.order, key);
+            self.table[key].origin = to.clone();
+        }
     }
 
     fn is_final(&self, origin: &Origin) -> bool {
@@ -229,11 +243,11 @@ impl Endpoint {
 
     /// Finds buffers for a sender's bound receives, and completes those that are whole and overtake none.
     pub(super) fn advance_bound(&mut self, cx: &mut Context, origin: &Origin) {
-        let keys: SmallVec<[BoundKey; 8]> =
-            self.receiver.bound.members(origin).take(WINDOW).collect();
-        let (mut unfinished, is_window_full) =
-            (SmallVec::<[Envelope; 8]>::new(), keys.len() == WINDOW);
-        for key in keys {
+        let (mut next, mut unfinished) =
+            (self.receiver.bound.members(origin).next(), SmallVec::<[Envelope; 8]>::new());
+        while let Some(key) = next.filter(|_| unfinished.len() < WINDOW) {
+            let BoundRecvs { lists, order, .. } = &self.receiver.bound;
+            next = lists[origin].members.behind(order, key);
             match self.supply(cx, key) {
                 Ok(()) => {}
                 Err(error)
@@ -254,9 +268,6 @@ impl Endpoint {
                 self.complete_bound(cx, key);
             }
         }
-        if is_window_full && unfinished.len() < WINDOW {
-            self.advance_bound(cx, origin);
-        }
     }
 
     /// Gives a bound receive its buffer, and starts to fetch its payload.
@@ -265,7 +276,12 @@ impl Endpoint {
         if bound.buffer.is_some() || matches!(bound.body, Body::Fetching(_) | Body::Lost(_)) {
             return Ok(());
         }
-        let buffer = landing::alloc(&cx.pool, bound.envelope.len.min(bound.cap))?;
+        let len = bound.envelope.len.min(bound.cap);
+        // Slow senders' payloads may be what fills the pool, and they must hold up no message that is whole.
+        let may_use_heap =
+            !matches!(bound.body, Body::Rts(_)) && self.receiver.rndv.fills_pool_buffers();
+        let buffer = landing::alloc(&cx.pool, len)
+            .or_else(|error| may_use_heap.then(|| Buffer::zeroed(len)).ok_or(error))?;
         match (&bound.body, &bound.origin) {
             (Body::Rts(rts), Origin::Peer(peer)) if !buffer.is_empty() => {
                 let (message, landing) =
@@ -285,6 +301,7 @@ impl Endpoint {
             return;
         };
         if let (Body::Rts(rts), Origin::Peer(peer)) = (&body, &origin) {
+            self.forget_read_ahead(*peer, rts.op);
             self.peers[*peer].ack(&mut cx.agenda, rts.op, None);
         }
         let landing = Landing::pooled(buffer.unwrap_or_else(|| Buffer::zeroed(0)), context);
@@ -324,6 +341,16 @@ impl Endpoint {
     /// Tries the pool again, and frees the receives that a slow message keeps from others.
     pub(super) fn review_bound(&mut self, cx: &mut Context) {
         self.receiver.bound.is_review_due = false;
+        for (fetch, len) in mem::take(&mut self.receiver.bound.starved) {
+            if !self.receiver.rndv.is_stored(fetch)
+                || cx.pool.alloc(len).map(|room| cx.queues.drop_later(Some(room))).is_ok()
+            {
+                self.end_rndv(cx, fetch, None);
+            } else {
+                self.receiver.bound.starved.push((fetch, len));
+                self.review_later(cx);
+            }
+        }
         for origin in self.receiver.bound.lists.keys().cloned().collect::<Vec<_>>() {
             self.advance_bound(cx, &origin);
             let keys: Vec<_> = self.receiver.bound.members(&origin).take(WINDOW).collect();
@@ -337,14 +364,27 @@ impl Endpoint {
                     && self.receiver.unexpected.find_whole(&filter).is_some()
             });
             let first = &mut self.receiver.bound.table[*first];
-            if !is_wanted || !matches!(first.body, Body::Fetching(_)) {
+            if !is_wanted || !matches!(first.body, Body::Fetching(_) | Body::Rts(_)) {
                 continue;
             }
-            if mem::replace(&mut first.was_reviewed, true) {
-                self.unbind(cx, &origin, None)
-            } else {
-                self.review_later(cx)
+            if !mem::replace(&mut first.was_reviewed, true) {
+                self.review_later(cx);
+                continue;
             }
+            if let (Body::Rts(rts), Origin::Peer(peer)) = (&first.body, &origin) {
+                let (message, len) =
+                    ((*peer, *rts, first.envelope), first.envelope.len.min(first.cap));
+                let fetch = self.start_fetch(
+                    cx,
+                    message,
+                    Landing::pooled(Buffer::zeroed(0), 0),
+                    Some(Sequel::Store),
+                );
+                self.receiver.bound.table[keys[0]].body = Body::Fetching(fetch);
+                self.receiver.bound.starved.push((fetch, len));
+                self.review_later(cx);
+            }
+            self.unbind(cx, &origin, None);
         }
     }
 
@@ -378,8 +418,14 @@ impl Endpoint {
 
     /// Offers the unexpected messages to every posted receive, after some were put back or have become whole.
     pub(super) fn rematch(&mut self, cx: &mut Context) {
+        // A call from within starts the outer one again.
+        if mem::replace(&mut self.receiver.bound.is_rematching, true) {
+            return;
+        }
         while !self.receiver.unexpected.is_empty() && self.rematch_once(cx) {}
+        self.receiver.bound.is_rematching = false;
         self.review_watches(cx);
+        self.watch_bound(cx);
     }
 
     /// Returns whether it has to start again, since a receive was put back or a lagging message taken.
@@ -470,15 +516,22 @@ impl Endpoint {
 
     /// Cuts those that wait for the pool loose from a peer that has gone.
     pub(super) fn orphan_bound(&mut self, peer: PeerKey) {
-        let BoundRecvs { table, order, lists, .. } = &mut self.receiver.bound;
-        let Some(mut old) = lists.remove(&Origin::Peer(peer)) else { return };
-        let origin = Origin::Departed(self.peers[peer].identity.clone());
-        let list = lists.entry(origin.clone()).or_default();
-        list.is_final |= old.is_final;
-        while let Some(key) = old.members.front() {
-            old.members.remove(order, key);
-            list.members.push_back(order, key);
-            table[key].origin = origin.clone();
+        self.receiver
+            .bound
+            .move_list(&Origin::Peer(peer), Origin::Departed(self.peers[peer].identity.clone()));
+    }
+
+    /// Gives them to their sender's new link, so that its later messages wait behind them.
+    pub(super) fn adopt_bound(&mut self, peer: PeerKey) {
+        let (bound, identity) = (&mut self.receiver.bound, &self.peers[peer].identity);
+        let left = Origin::Departed(identity.clone());
+        if bound.has_any_from(&left)
+            && bound
+                .members(&left)
+                .all(|key| bound.table[key].origin.identity(&self.peers) == identity)
+        {
+            bound.move_list(&left, Origin::Peer(peer));
+            self.peers[peer].inbound.has_bound = true;
         }
     }
 }

@@ -5,6 +5,7 @@ use selvedge_core::{Backpressure, EndpointOptions, Error, Peek, PeerId};
 use super::delivery::Delivery;
 use super::landing::PostedRecv;
 use super::pooled::BoundRecvs;
+use super::read_ahead::ReadAhead;
 use super::rendezvous::RndvRecvs;
 use super::unexpected::Unexpected;
 use crate::matching::PostedQueue;
@@ -17,6 +18,7 @@ pub(super) struct Receiver {
     pub watches: Vec<Peek>,
     pub rndv: RndvRecvs,
     pub bound: BoundRecvs,
+    pub read_ahead: ReadAhead,
     pub delivery: Delivery,
     pub depth: usize,
     /// The depth, or 0 if a new receive may find a message, a closed endpoint or an ended connection.
@@ -31,6 +33,7 @@ impl Receiver {
             watches: Vec::new(),
             rndv: RndvRecvs::default(),
             bound: BoundRecvs::default(),
+            read_ahead: ReadAhead::default(),
             delivery,
             depth: options.recv_depth,
             ceiling: options.recv_depth,

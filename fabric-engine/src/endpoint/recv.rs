@@ -280,6 +280,7 @@ impl Endpoint {
         mut spot: Spot,
     ) {
         let error = loop {
+            self.read_ahead(cx, &filter, spot);
             let Receiver { unexpected, bound, .. } = &mut self.receiver;
             match land_unexpected(cx, (unexpected, bound), &filter, &mut receive, spot) {
                 Some(landing) => {

@@ -122,9 +122,10 @@ impl Endpoint {
     }
 
     fn under_way(&self, key: PeerKey) -> (Vec<OpKey>, Vec<RndvKey>) {
+        let (peer, rndv) = (&self.peers[key], &self.receiver.rndv);
         (
-            self.peers[key].all_ops(&self.sender.ops),
-            self.receiver.rndv.of(&self.peers[key]).collect(),
+            peer.all_ops(&self.sender.ops),
+            rndv.of(peer).filter(|fetch| !rndv.is_read_ahead(*fetch)).collect(),
         )
     }
 

@@ -20,7 +20,7 @@ use crate::wire::{Caching, Violation};
 /// Bytes to copy directly before other peers and threads get their turn.
 pub(crate) const PULL_BURST: usize = 4 << 20;
 
-/// What becomes of a payload that is fetched into a pool buffer.
+/// What becomes of a payload that is fetched into a buffer other than the program's.
 pub(super) enum Sequel {
     /// It goes to the pooled receive that waits for it.
     Bound(BoundKey),
@@ -29,6 +29,8 @@ pub(super) enum Sequel {
     /// A receive with a buffer of its own has since matched it.
     Receive(Landing),
     Discard,
+    /// It is [read ahead](super::read_ahead), and waits here for a receive to match its message.
+    Ahead,
 }
 
 struct Matched {
@@ -39,6 +41,8 @@ struct Matched {
     is_named: bool,
     /// Whether a device is writing its buffer.
     is_moving: bool,
+    /// How it ends once the device has let go.
+    doom: Option<Box<Error>>,
     landing: Landing,
     envelope: Envelope,
     rndv: RndvRecv,
@@ -66,6 +70,26 @@ impl RndvRecvs {
 
     pub fn is_moving(&self, key: RndvKey) -> bool {
         self.table[key].is_moving
+    }
+
+    pub fn is_stored(&self, key: RndvKey) -> bool {
+        self.table.get(key).is_some_and(|one| matches!(one.sequel, Some(Sequel::Store)))
+    }
+
+    pub fn is_read_ahead(&self, key: RndvKey) -> bool {
+        matches!(self.table[key].sequel, Some(Sequel::Ahead))
+    }
+
+    /// Whether any payload is on its way to the pool.
+    pub fn fills_pool_buffers(&self) -> bool {
+        self.table
+            .values()
+            .any(|one| !matches!(one.sequel, None | Some(Sequel::Ahead)) && one.rndv.len() > 0)
+    }
+
+    /// No device writes to the buffers of a link that has been closed.
+    pub fn note_link_closed(&mut self, peer: &Peer) {
+        peer.inbound.receives.iter(&self.order).for_each(|key| self.table[key].is_moving = false);
     }
 
     /// Hands a payload that is being fetched to a receive with a buffer of its own.
@@ -124,8 +148,42 @@ impl Endpoint {
         }
     }
 
-    /// Starts to fill a buffer with a payload. If none of it fits, nothing follows.
+    /// Fills a buffer with a payload, of which some or all may have been read ahead.
     pub(super) fn fetch(
+        &mut self,
+        cx: &mut Context,
+        message: (PeerKey, Rts, Envelope),
+        mut landing: Landing,
+        sequel: Option<Sequel>,
+    ) -> RndvKey {
+        let (peer, rts, envelope) = message;
+        if landing.buffer.is_empty() {
+            self.forget_read_ahead(peer, rts.op);
+        }
+        let Some(key) = self.receiver.read_ahead.take(peer, rts.op) else {
+            return self.start_fetch(cx, message, landing, sequel);
+        };
+        let matched = &mut self.receiver.rndv.table[key];
+        landing.buffer.write_at(0, matched.landing.buffer.span_at(0));
+        (matched.landing, matched.sequel, matched.envelope) = (landing, sequel, envelope);
+        if matched.rndv.left() == 0 {
+            cx.agenda.tasks().pulls.push_back((self.key, key));
+        }
+        key
+    }
+
+    /// Drops what was read ahead for a message that needs none of it.
+    pub(super) fn forget_read_ahead(&mut self, peer: PeerKey, op: u64) {
+        if let Some(key) = self.receiver.read_ahead.take(peer, op) {
+            let RndvRecvs { table, order } = &mut self.receiver.rndv;
+            table.remove(key);
+            self.peers[peer].inbound.receives.remove(order, key);
+            self.peers[peer].has_strays = true;
+        }
+    }
+
+    /// Starts to fill a buffer with a payload. If none of it fits, nothing follows.
+    pub(super) fn start_fetch(
         &mut self,
         cx: &mut Context,
         (peer, rts, envelope): (PeerKey, Rts, Envelope),
@@ -139,6 +197,7 @@ impl Endpoint {
             sequel,
             is_named: false,
             is_moving: false,
+            doom: None,
             landing,
             envelope,
             rndv: RndvRecv::new(rts, len),
@@ -213,6 +272,10 @@ impl Endpoint {
         else {
             return 0;
         };
+        if rndv.left() == 0 {
+            self.end_rndv(cx, key, None);
+            return 0;
+        }
         let Some(offer) = rndv.offer() else { return 0 };
         let (link, len, left) = (self.peers[*peer].link(), rndv.len(), rndv.left());
         if transport.pulls_slowly(link, offer) {
@@ -259,8 +322,9 @@ impl Endpoint {
 
     /// The device has read an offer, or has failed to.
     pub fn handle_pulled(&mut self, cx: &mut Context, key: RndvKey, succeeded: bool) {
-        if succeeded {
-            self.end_rndv(cx, key, None);
+        let doom = self.receiver.rndv.table.get_mut(key).and_then(|matched| matched.doom.take());
+        if succeeded || doom.is_some() {
+            self.end_rndv(cx, key, doom.map(|error| *error));
         } else if self.is_receiving(key) {
             self.give_up_offer(cx, key);
         }
@@ -296,10 +360,18 @@ impl Endpoint {
             Some(Caching::Bypass) => write_interleaved(&mut matched.landing.buffer, at, body),
             _ => matched.landing.buffer.write_at(at, body),
         }
-        if matched.rndv.left() == 0 {
+        if matched.rndv.left() == 0 && !matches!(matched.sequel, Some(Sequel::Ahead)) {
             self.end_rndv(cx, key, None);
         }
         Ok(())
+    }
+
+    /// Fails a receive whose payload will never come, as soon as no device has its buffer.
+    pub(super) fn lose_rndv(&mut self, cx: &mut Context, key: RndvKey, error: &Error) {
+        match self.receiver.rndv.table.get_mut(key) {
+            Some(matched) if matched.is_moving => matched.doom = Some(error.clone().into()),
+            _ => self.end_rndv(cx, key, Some(error.clone())),
+        }
     }
 
     pub(super) fn end_rndv(&mut self, cx: &mut Context, key: RndvKey, lost: Option<Error>) {
@@ -350,6 +422,7 @@ impl Endpoint {
             }
             (Some(Sequel::Discard), None) => peer.ack(&mut cx.agenda, rts.op, None),
             (Some(Sequel::Discard), Some(_)) => {}
+            (Some(Sequel::Ahead), _) => _ = self.receiver.read_ahead.take(from, rts.op),
         }
         cx.queues.drop_later(Some(landing.buffer));
     }

@@ -22,7 +22,8 @@ impl Endpoint {
     /// Whether anything would fail, or be freed, if the peer died.
     pub fn awaits(&mut self, key: PeerKey) -> bool {
         let peer = &self.peers[key];
-        peer.outstanding() + peer.inbound.receives.len() > 0
+        peer.outstanding() > 0
+            || self.receiver.rndv.of(peer).any(|fetch| !self.receiver.rndv.is_read_ahead(fetch))
             || self.kind == EndpointType::Msg && self.receiver.delivery.outstanding > 0
             || self.kind == EndpointType::Rdm && peer.id.is_some_and(|id| self.receiver.names(id))
     }
@@ -103,24 +104,22 @@ impl Endpoint {
         );
         tracing::debug!(%address, %cause, "link down");
         if unconfirmed > 0 && self.kind != EndpointType::Dgram {
-            let error = Error::undelivered(address.clone(), cause.clone(), unconfirmed as u64);
-            tracing::warn!(%error);
-            if !self.is_open() {
-                self.late_loss = Some(error.clone().into());
-            }
-            let entry = Completion::new(CompletionKind::Send, self.context, 0, None);
-            cx.queues.complete(self.sender.queue, entry.with_peer(id).with_error(error));
+            self.report_undelivered(
+                cx,
+                id,
+                Error::undelivered(address.clone(), cause.clone(), unconfirmed as u64),
+            );
         }
         let may_be_unstarted =
             matches!(cause.kind(), CauseKind::Absent | CauseKind::Unreachable | CauseKind::Other);
-        let error = Error::peer_gone(address.clone(), cause);
+        let error = Error::peer_gone(address.clone(), cause.clone());
         self.end_peer(cx, transport, key, &error);
         if self.kind == EndpointType::Msg {
             return self.end_connection(cx, error);
         }
         let others = self.peers.with_id(&address, id);
         if is_reached && others.is_empty() {
-            self.report(&mut cx.queues, EventKind::peer_left(address, id));
+            self.report(&mut cx.queues, EventKind::peer_left(address.clone(), id));
         }
         let Some(id) = id else { return };
         let entry = cx.vectors[self.vector].get_mut(id).ok();
@@ -145,10 +144,23 @@ impl Endpoint {
             [other, ..] if self.peers[other].handshake().state() == LinkState::Failed => {
                 self.peers[other].unread.extend(unread)
             }
-            // It has restarted and called, so newer messages may be ahead of these.
-            [other, ..] if self.peers[other].is_chosen => {}
+            // It has restarted and called, and newer messages may be ahead of these.
+            [other, ..] if self.peers[other].is_chosen => self.report_undelivered(
+                cx,
+                Some(id),
+                Error::undelivered(address, cause, unread.len() as u64),
+            ),
             _ => self.redeliver(cx, transport, id, unread),
         }
+    }
+
+    fn report_undelivered(&mut self, cx: &mut Context, id: Option<PeerId>, error: Error) {
+        tracing::warn!(%error);
+        if !self.is_open() {
+            self.late_loss = Some(error.clone().into());
+        }
+        let entry = Completion::new(CompletionKind::Send, self.context, 0, None);
+        cx.queues.complete(self.sender.queue, entry.with_peer(id).with_error(error));
     }
 
     /// Sends what a peer never read to whoever has its address now. A sender on shared memory makes no system call,
@@ -209,6 +221,7 @@ impl Endpoint {
             self.give_up(cx, op, error);
         }
         cx.agenda.tasks().spent_offers.retain(|(offered_on, _)| *offered_on != link);
+        self.receiver.rndv.note_link_closed(&self.peers[key]);
         self.lose_requests(cx, key, error);
         self.release_rivals(cx, key);
         self.notify_if_closing(&mut cx.queues);
@@ -227,8 +240,8 @@ impl Endpoint {
             peer.inbound.unmatched -= self.receiver.unexpected.lose_requests(key, error);
         }
         self.lose_bound(key, error);
-        while let Some(receive) = self.peers[key].inbound.receives.front() {
-            self.end_rndv(cx, receive, Some(error.clone()));
+        for receive in self.receiver.rndv.of(&self.peers[key]).collect::<Vec<_>>() {
+            self.lose_rndv(cx, receive, error);
         }
         self.advance_bound(cx, &Origin::Peer(key));
     }

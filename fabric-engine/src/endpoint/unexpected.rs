@@ -183,6 +183,11 @@ impl Unexpected {
         }
     }
 
+    /// Some of the next messages that a filter takes, after a search with it. Places stay as they are.
+    pub fn upcoming(&self, filter: &Filter, most: usize) -> impl Iterator<Item = &UnexpectedMsg> {
+        self.queue.upcoming(filter, most)
+    }
+
     /// The age of the message at `spot`, which must be removed next. With `None`, that of one which arrives now.
     pub fn age(&mut self, spot: Option<Spot>) -> Option<Age> {
         match spot {

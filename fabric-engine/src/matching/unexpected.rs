@@ -151,6 +151,20 @@ impl<M: Arrived> UnexpectedQueue<M> {
         next.map(Place::Indexed)
     }
 
+    /// Those that the filter takes among the next so many candidates, oldest first.
+    pub fn upcoming(&self, filter: &Filter, most: usize) -> impl Iterator<Item = &M> {
+        let table = self.tables.iter().find(|table| table.mask == Mask::of(filter));
+        let indexed = table
+            .map(|table| table.buckets.iter(&Bucket::of(filter)))
+            .into_iter()
+            .flatten()
+            .map(|index| &self.indexed[index].1);
+        indexed
+            .chain(self.fresh.iter())
+            .take(most)
+            .filter(|message| filter.admits(message.label(), message.sender()))
+    }
+
     /// Must follow when a lagging message leaves.
     pub fn end_detours(&mut self) {
         self.detours.clear();

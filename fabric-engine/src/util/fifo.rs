@@ -78,6 +78,13 @@ impl<T> Fifo<T> {
         Some(unsafe { self.head.as_mut() })
     }
 
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        let places = std::iter::successors(Some(self.head), |place| Some(self.after(*place)));
+        // SAFETY: the places before `tail` are filled.
+        places.take_while(|place| *place != self.tail).map(|place| unsafe { place.as_ref() })
+    }
+
     /// Lends the oldest item to `spend`, and forgets it if that gives something.
     #[inline(always)]
     pub fn spend_front<S>(&mut self, spend: impl FnOnce(&mut T) -> Option<S>) -> Option<S> {

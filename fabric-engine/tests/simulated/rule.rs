@@ -2,7 +2,7 @@
 //! delivered once and in order, or its sender is told. Only a death, or a close with it unread, may lose one untold.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
@@ -12,7 +12,7 @@ use crate::node::bytes;
 use crate::unsteady::{Medium, Network};
 
 const SITES: usize = 3;
-const POOL: usize = 1 << 20;
+const WATCHDOG: Duration = Duration::from_secs(30);
 const LONGEST: usize = 3000;
 /// Marks a receive's context. A send's is its number.
 const RECEIVE: u64 = 1 << 40;
@@ -61,9 +61,16 @@ struct Letter {
     arrivals: usize,
 }
 
+enum Outcome {
+    Arrived,
+    Reported,
+    MetADeath,
+}
+
 struct World {
     network: Network,
     random: Rng,
+    pool_cap: usize,
     lives: Vec<Life>,
     present: [usize; SITES],
     /// Numbered from 1.
@@ -80,9 +87,12 @@ fn address(site: usize) -> Address {
 impl World {
     fn new(medium: Medium, seed: u64) -> Self {
         let (network, random) = (Network::new(medium), Rng::with_seed(seed));
+        // In some, receives also wait for the pool.
+        let pool_cap = if seed.is_multiple_of(8) { 8 << 10 } else { 1 << 20 };
         let mut world = Self {
             network,
             random,
+            pool_cap,
             lives: Vec::new(),
             present: [0; SITES],
             letters: Vec::new(),
@@ -94,7 +104,7 @@ impl World {
     }
 
     fn start(&mut self, site: usize, kind: EndpointType) {
-        let (host, domain) = self.network.host(&DomainOptions::new().pool_cap(POOL));
+        let (host, domain) = self.network.host(&DomainOptions::new().pool_cap(self.pool_cap));
         let queue = domain.completion_queue(usize::MAX).unwrap();
         let options = EndpointOptions::new(&queue)
             .address(address(site))
@@ -184,7 +194,7 @@ impl World {
         count
     }
 
-    fn file(&mut self, index: usize, entry: Completion) {
+    fn file(&mut self, index: usize, mut entry: Completion) {
         let (kind, context, data, error) =
             (entry.kind(), entry.context() % RECEIVE, entry.data(), entry.error());
         self.story.push(format!("{index} reads {kind:?} {context}: {data:?} {error:?}"));
@@ -204,6 +214,7 @@ impl World {
                 );
                 letter.arrivals += 1;
                 life.taken.push(Taken { letter: number as usize - 1, context: entry.context() });
+                drop(entry.take_buffer());
                 // An id in the address vector stands for the address, so only a stranger's is sure to be its own.
                 life.request = entry.unknown_sender().is_some().then_some((entry, letter.from));
             }
@@ -276,9 +287,10 @@ impl World {
         self.lives[index].kind != EndpointType::Rdm
     }
 
-    /// Lets all that can finish do so.
+    /// Lets all that can finish do so, until no message is unaccounted for. Some wait for a timer.
     fn settle(&mut self) {
-        for _ in 0..2 {
+        let start = Instant::now();
+        for round in 0.. {
             let mut quiet = 0;
             while quiet < 50 {
                 quiet += 1;
@@ -290,31 +302,47 @@ impl World {
                 }
             }
             self.network.give_up(|| true);
+            if round > 0 && self.letters.iter().all(|letter| self.outcome(letter).is_some())
+                || start.elapsed() > WATCHDOG
+            {
+                return;
+            }
         }
     }
 
-    /// Returns how many messages arrived, were reported, and were lost by a death.
+    /// `None` if it breaks the rule, or has yet to end.
+    fn outcome(&self, letter: &Letter) -> Option<Outcome> {
+        let sender = &self.lives[letter.from];
+        let holders = || {
+            (letter.first_holder..self.lives.len())
+                .filter(|life| self.lives[*life].site == letter.site)
+        };
+        let has_died = |life: usize| self.lives[life].has_ended && !self.is_refusing(life);
+        // These close with no time to wait for a refusal.
+        let left_unanswered = sender.has_ended && holders().any(|life| self.is_refusing(life));
+        match letter {
+            Letter { has_completed: false, is_silent: false, .. } => None,
+            Letter { arrivals: 1.., .. } => Some(Outcome::Arrived),
+            Letter { error: Some(_), .. } | Letter { is_in_doubt: true, .. } => {
+                Some(Outcome::Reported)
+            }
+            _ => (sender.is_excused || left_unanswered || holders().any(has_died))
+                .then_some(Outcome::MetADeath),
+        }
+    }
+
+    /// Returns how many messages had each outcome.
     fn check(&self) -> [usize; 3] {
         let mut counts = [0; 3];
         for (number, letter) in (1..).zip(&self.letters) {
-            let sender = &self.lives[letter.from];
             assert!(letter.arrivals <= 1, "message {number} was doubled");
-            assert!(letter.has_completed || letter.is_silent, "message {number} never completed");
             if let Some(Error::PeerGone { may_have_arrived: false, .. }) = letter.error {
                 assert_eq!(letter.arrivals, 0, "message {number} was said not to have left");
             }
-            let is_told = letter.error.is_some() || letter.is_in_doubt;
-            let holders = || {
-                (letter.first_holder..self.lives.len())
-                    .filter(|life| self.lives[*life].site == letter.site)
-            };
-            let has_died = |life: usize| self.lives[life].has_ended && !self.is_refusing(life);
-            // These close with no time to wait for a refusal.
-            let left_unanswered = sender.has_ended && holders().any(|life| self.is_refusing(life));
-            let met_a_death = sender.is_excused || left_unanswered || holders().any(has_died);
-            let outcome =
-                [letter.arrivals == 1, is_told, met_a_death].iter().position(|holds| *holds);
-            counts[outcome.unwrap_or_else(|| panic!("message {number} was lost untold"))] += 1;
+            let outcome = self
+                .outcome(letter)
+                .unwrap_or_else(|| panic!("message {number} was lost untold, or never completed"));
+            counts[outcome as usize] += 1;
         }
         for life in &self.lives {
             let all = || life.taken.iter().enumerate();

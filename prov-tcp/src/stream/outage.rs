@@ -14,6 +14,12 @@ use crate::inflow::Inflow;
 use crate::link::{Call, Origin, Outage, Phase, cause};
 use crate::outflow::{Holdup, Outflow};
 
+/// Most likely a death, but a firewall can do the same.
+const REFUSED: Cause = Cause::fixed(
+    CauseKind::Unreachable,
+    "the connection was reset and a new one refused, as when a process ends",
+);
+
 impl TcpTransport {
     /// Why a link ends that could not be resumed.
     pub(super) fn not_resumed(&self) -> Cause {
@@ -87,7 +93,8 @@ impl TcpTransport {
             return self.end(index, cause, sink);
         };
         match cause.kind() {
-            CauseKind::Absent if link.path.is_direct => self.end(index, ENDED, sink),
+            CauseKind::Absent if link.path.is_local => self.end(index, ENDED, sink),
+            CauseKind::Absent if link.path.is_direct => self.end(index, REFUSED, sink),
             CauseKind::Denied | CauseKind::Incompatible => self.end(index, cause, sink),
             _ if link.is_hung_up || outage.until <= Instant::now() => {
                 self.end(index, self.not_resumed(), sink)

@@ -116,6 +116,8 @@ impl Ledger {
                 self.settle(dropped);
                 let op = self.ops.get_mut(&dropped).expect("it was just found");
                 (op.owner, op.own_buffer) = (owner, request.into_buffer());
+                // Any that waited for its message are now free.
+                std::mem::take(&mut self.strays).into_iter().for_each(|stray| self.rehome(stray));
                 return dropped;
             }
             if let Some(stray) = self.take_stray(&wanted.filter) {
