@@ -17,7 +17,9 @@ use rustix::net::{
 use selvedge::{Address, Capabilities, Domain, DomainOptions, Error, Info, Provider, Result};
 use selvedge_conformance::{Outcome, Suite};
 use selvedge_core::provider::{HeapArena, OsContext, Uninherited, random_u64};
-use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::{
+    Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport, cause,
+};
 use slab::Slab;
 
 const NAME: &str = "packets";
@@ -97,7 +99,7 @@ impl Sockets {
             };
             match FrameHeader::split_off(packet.into()) {
                 Some((header, payload)) => sink.frame(link, header, payload),
-                None => return sink.down(link, "it closed or its process ended".into()),
+                None => return sink.down(link, cause::ENDED),
             }
         }
     }

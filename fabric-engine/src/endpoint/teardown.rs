@@ -56,7 +56,7 @@ impl Endpoint {
         match (peer.handshake().is_superseded(), peer.handshake().state()) {
             (false, _)
                 if peer.handshake().disconnect == Disconnect::Agreed
-                    && cause.kind() == CauseKind::Ended =>
+                    && matches!(cause.kind(), CauseKind::Ended | CauseKind::Other) =>
             {
                 self.end_by_agreement(cx, transport, key)
             }

@@ -57,10 +57,13 @@ impl Traffic {
             Protocol::Group => Members::start(station, plan.round, &theirs.address, &doom),
             _ => Members::default(),
         };
+        let peer = station.endpoint.peers().insert(&theirs.address).unwrap();
+        // It may be killed before it has been reached.
+        station.endpoint.peers().assume_started(peer).unwrap();
         Self {
             flows: flows(plan.protocol, station.limits(), station.site.longest_message()),
             calls: Slab::new(),
-            peer: station.endpoint.peers().insert(&theirs.address).unwrap(),
+            peer,
             tag: plan.round,
             dice: dice(plan.round << 16 | station.site.side as u64),
             numbered: 0,
