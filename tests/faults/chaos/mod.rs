@@ -20,7 +20,7 @@ use std::thread;
 
 use plan::{Plan, Protocol};
 use round::Survivor;
-use selvedge::{Address, EndpointType};
+use selvedge::{Address, EndpointType, Message};
 use station::{Station, Waiting};
 use tally::Tally;
 
@@ -52,8 +52,11 @@ fn survive(site: &Site) {
     let mut bystander = Peer::start(TEST, site, "bystander");
     let echoes: Vec<Address> =
         bystander.line.hear().iter().map(|address| address.parse().unwrap()).collect();
-    // librdmacm keeps a device open from its first use.
-    drop(Station::open(site, EndpointType::Rdm, Waiting::Poll, 0));
+    // librdmacm keeps a device open from its first use, and SCIF a page from its first connection.
+    let first_use = Station::open(site, EndpointType::Rdm, Waiting::Poll, 0);
+    let itself = first_use.endpoint.peers().insert(first_use.endpoint.address()).unwrap();
+    first_use.endpoint.inject(Message::borrowed(&[]).to(itself)).unwrap();
+    drop(first_use);
     let (at_start, mut tally) = (Census::take(Scope::Everything), Tally::default());
     for stint in plans.chunk_by(|one, next| one.stint == next.stint) {
         run_stint(site, stint, &echoes, &mut tally);
