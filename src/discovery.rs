@@ -14,6 +14,8 @@ pub const PROVIDER_SETTING: Setting = Setting::new(
 /// The providers in this build, in order of preference. Cargo features choose them.
 pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
+        #[cfg(feature = "auto")]
+        Arc::new(crate::Auto::new()),
         #[cfg(feature = "shm")]
         Arc::new(selvedge_shm::Shm::new()),
         #[cfg(feature = "verbs")]
@@ -37,7 +39,7 @@ pub fn discover(hints: &Hints) -> Discovery {
     }
 }
 
-/// Opens the domain of the best offer that matches.
+/// Opens the domain of the best offer that matches. A provider that can't be opened is passed over.
 ///
 /// ```
 /// let error = selvedge::open(&selvedge::Hints::new().provider("udp")).unwrap_err().to_string();
@@ -45,5 +47,5 @@ pub fn discover(hints: &Hints) -> Discovery {
 /// assert!(selvedge::providers().iter().all(|provider| error.contains(provider.name())));
 /// ```
 pub fn open(hints: &Hints) -> Result<Arc<dyn Domain>> {
-    discover(hints).best()?.open()
+    discover(hints).open()
 }

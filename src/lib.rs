@@ -3,7 +3,7 @@
 //! ```
 //! use selvedge::{EndpointOptions, Hints, Message, Receive};
 //!
-//! let domain = selvedge::open(&Hints::new().provider("shm"))?;
+//! let domain = selvedge::open(&Hints::new())?;
 //! let queue = domain.completion_queue(1024)?;
 //! let alice = domain.endpoint(EndpointOptions::new(&queue))?;
 //! let bob = domain.endpoint(EndpointOptions::new(&queue))?;
@@ -20,16 +20,20 @@
 //!
 //! [`WaitFd`] states the readiness contract, and [`Endpoint`] what a post promises.
 //!
-//! It needs 64-bit Linux. `shm`, `tcp`, `scif` and `verbs` are default features; `tokio`, `serde` and
+//! It needs 64-bit Linux. `auto`, `shm`, `tcp`, `scif` and `verbs` are default features; `tokio`, `serde` and
 //! `bytes` are optional.
 //!
 //! Items that are hidden from these pages serve selvedge's own crates, and may change in any release.
 
+#[cfg(feature = "auto")]
+mod auto;
 mod discovery;
 mod group;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
+#[cfg(feature = "auto")]
+pub use auto::Auto;
 pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};
 pub use selvedge_core::{
@@ -37,9 +41,9 @@ pub use selvedge_core::{
     Capabilities, Cause, CauseKind, Claim, Completion, CompletionKind, CompletionLevel,
     CompletionQueue, ConnectRequest, Counted, Counter, Discovery, Domain, DomainOptions, Element,
     ElementType, Endpoint, EndpointOptions, EndpointType, Error, Event, EventKind, EventQueue,
-    Failure, Hints, Info, KeyChoice, Limits, Listener, Memory, Message, Mismatch, ObjectId, Peek,
-    PeerId, Provider, Receive, Region, RegionOptions, Remote, Result, Rma, Setting, SharedBuffer,
-    Statistics, Token, WaitFd, WaitObject,
+    Failure, Hints, Info, KeyChoice, Limits, Listener, Memory, Message, Mismatch, ObjectId, Path,
+    Peek, PeerId, Provider, Rail, RailState, Receive, Region, RegionOptions, Remote, Result, Rma,
+    Setting, SharedBuffer, Statistics, Token, WaitFd, WaitObject,
 };
 #[cfg(feature = "tokio")]
 use selvedge_core::{Destination, Filter, provider};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use selvedge::scif::SoftwareNode;
-use selvedge::{Scif, Shm, Tcp};
+use selvedge::{Auto, Scif, Shm, Tcp};
 use selvedge_conformance::conformance;
 
 conformance!(shm, Arc::new(Shm::new()));
@@ -11,3 +11,8 @@ conformance!(shm_through_the_ring, Arc::new(Shm::new().cross_memory(false)));
 // Landing late, so that the provider would fail for want of a fence.
 conformance!(scif, Arc::new(Scif::new().software(SoftwareNode::new().land_late(true))));
 conformance!(tcp, Arc::new(Tcp::new().key("so that the proofs are tested too")));
+conformance!(auto, Arc::new(Auto::new()));
+conformance!(
+    auto_on_two_rails,
+    Arc::new(Auto::new().providers("tcp").interfaces("127.0.0.1,127.0.0.2"))
+);

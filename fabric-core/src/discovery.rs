@@ -137,6 +137,10 @@ pub struct Mismatch {
 }
 
 impl Mismatch {
+    #[doc(hidden)]
+    pub fn new(provider: &str, reason: impl fmt::Display) -> Self {
+        Self { provider: provider.into(), reason: reason.to_string() }
+    }
     pub(crate) fn join(all: &[Self]) -> String {
         all.iter().map(Self::to_string).collect::<Vec<_>>().join("; ")
     }
@@ -175,6 +179,22 @@ impl Discovery {
             }
         }
         found
+    }
+
+    /// Opens the best candidate that can be opened. A provider that fails is passed over, unless it was given a bad
+    /// setting. If none opens, the error is that of the best.
+    pub fn open(self) -> Result<Arc<dyn Domain>> {
+        let mut first_error = None;
+        for offers in self.candidates.chunk_by(|one, next| one.info.provider == next.info.provider)
+        {
+            match offers[0].open() {
+                Err(error) if !matches!(error, Error::Invalid(_)) => {
+                    _ = first_error.get_or_insert(error)
+                }
+                opened => return opened,
+            }
+        }
+        Err(first_error.unwrap_or(Error::NoProvider(self.mismatches)))
     }
 
     /// The best candidate, or an [`Error::NoProvider`] with every reason.

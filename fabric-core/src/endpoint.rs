@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Failure, Message,
-    ObjectId, Peek, PeerId, Receive, Result, Rma,
+    ObjectId, Path, Peek, PeerId, Receive, Result, Rma,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -110,6 +110,13 @@ pub trait Endpoint: Send + Sync {
     /// cancelled. Returns [`Error::TimedOut`] if a send was among them, and [`Error::Undelivered`] if that was
     /// reported meanwhile. Either way it is closed.
     fn close(&self, timeout: Duration) -> Result<()>;
+
+    /// How it reaches `peer` now, and why by no better provider. A connected endpoint names none. There is no
+    /// path until either side has posted an operation that names the other.
+    fn path(&self, peer: Option<PeerId>) -> Result<Option<Path>> {
+        let _ = peer;
+        Err(Error::unsupported("paths"))
+    }
 
     /// Its counts so far.
     fn statistics(&self) -> Result<Statistics>;

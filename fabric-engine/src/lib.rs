@@ -12,6 +12,10 @@ mod endpoint;
 
 mod peer;
 
+#[allow(missing_debug_implementations)]
+#[doc(hidden)]
+pub mod auto;
+
 mod proto;
 mod wireup;
 
@@ -30,8 +34,8 @@ mod util;
 pub use domain::open_domain;
 pub use transport::{
     Blank, Cause, CauseKind, Direction, Far, LinkId, Move, PortId, Remainder, Rest, Shape, Sink,
-    Ticket, Transport, cause,
+    Ticket, Transit, Transport, cause,
 };
 #[doc(hidden)]
-pub use transport::{poller, reliable};
+pub use transport::{lookout, poller, reliable};
 pub use wire::{FrameHeader, Offer, Outgoing};

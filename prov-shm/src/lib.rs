@@ -4,12 +4,10 @@
 //! `shm://name` is an abstract socket. `shm:///path` is a socket file, for containers that share a
 //! folder but no network namespace.
 
-mod aio;
 mod bell;
 mod chunks;
 mod copy;
 mod link;
-mod lookout;
 mod meeting;
 mod note;
 mod service;
@@ -20,7 +18,9 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use selvedge_core::provider::Arena;
 use selvedge_core::{Capabilities, Domain, DomainOptions, Error, Info, Provider, Result, Setting};
+use selvedge_engine::Transport;
 
 use crate::chunks::SharedArena;
 use crate::transport::{SHAPE, ShmTransport};
@@ -98,6 +98,23 @@ impl Shm {
     }
 }
 
+/// For the `auto` provider.
+#[doc(hidden)]
+impl Shm {
+    pub fn parts(&self) -> Result<(impl Transport + use<>, impl Arena + use<>)> {
+        CROSS_MEMORY.flag()?;
+        AIO.flag()?;
+        let settings = users_in(&ALLOW_USERS.text().unwrap_or_default())?
+            .into_iter()
+            .fold(self.clone(), Self::allow_user);
+        Ok((ShmTransport::new(settings)?, SharedArena))
+    }
+
+    pub fn may_use_aio(&self) -> bool {
+        self.aio
+    }
+}
+
 fn users_in(list: &str) -> Result<Vec<u32>> {
     let ids: Result<_, _> = list.split_terminator(',').map(|id| id.trim().parse()).collect();
     ids.map_err(|_| {
@@ -122,12 +139,8 @@ impl Provider for Shm {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
-        CROSS_MEMORY.flag()?;
-        AIO.flag()?;
-        let settings = users_in(&ALLOW_USERS.text().unwrap_or_default())?
-            .into_iter()
-            .fold(self.clone(), Self::allow_user);
-        selvedge_engine::open_domain(ShmTransport::new(settings)?, SharedArena, info, options)
+        let (transport, arena) = self.parts()?;
+        selvedge_engine::open_domain(transport, arena, info, options)
     }
 
     fn settings(&self) -> &[Setting] {

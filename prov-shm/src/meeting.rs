@@ -33,7 +33,7 @@ pub(crate) fn socket_address(address: &Address) -> Result<SocketAddrUnix> {
 }
 
 pub(crate) fn fresh_address(folder: Option<&Path>) -> Result<Address> {
-    let name = format!("{}-{:012x}", std::process::id(), random_u64()? >> 16);
+    let name = format!("{:012x}", random_u64()? >> 16);
     match folder {
         Some(folder) => Address::new(
             NAME,

@@ -7,14 +7,15 @@ use std::time::Instant;
 use rustc_hash::FxHashSet;
 use selvedge_core::provider::{EventFd, Mapping};
 use selvedge_core::{Address, Buffer, Result};
+use selvedge_engine::lookout::Lookout;
 use selvedge_engine::poller::Poller;
 use selvedge_engine::ring::{Bell, Carrier, Channel, Rings, Side};
-use selvedge_engine::{LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::{Cause, LinkId, Offer, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use slab::Slab;
 
 use crate::Shm;
 use crate::link::{Link, Phase};
-use crate::lookout::Lookout;
+
 use crate::meeting::{Door, fresh_address, is_full, new_socket, socket_address};
 use crate::service::Source;
 
@@ -142,6 +143,10 @@ impl Transport for ShmTransport {
         self.links[index].found_full = is_full(address);
         self.dial(index);
         Ok(LinkId(index))
+    }
+
+    fn refusal(&self, link: LinkId) -> Option<Cause> {
+        self.rings.death_of(link)
     }
 
     fn may_send_unanswered(&self, link: LinkId) -> bool {

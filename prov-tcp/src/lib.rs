@@ -8,13 +8,14 @@ mod inflow;
 mod key;
 mod link;
 mod outflow;
+mod owner;
 mod path;
 mod place;
 mod stream;
 mod sys;
 
 use std::env;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +24,7 @@ use selvedge_core::provider::{HeapArena, OsContext};
 use selvedge_core::{
     Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
 };
-use selvedge_engine::open_domain;
+use selvedge_engine::{Transport, open_domain};
 
 use crate::datagram::UdpTransport;
 use crate::key::Key;
@@ -59,10 +60,12 @@ pub struct Tcp {
 #[derive(Clone)]
 struct Settings {
     /// Where fresh addresses are made.
-    ip: std::net::IpAddr,
+    ip: IpAddr,
     key: Option<Key>,
     timeout: Duration,
     answer_timeout: Duration,
+    /// Whether a listener on loopback takes only this user's processes.
+    is_private: bool,
 }
 
 impl Tcp {
@@ -86,6 +89,28 @@ impl Tcp {
     /// 10 minutes by default, since such a peer may only be computing.
     pub fn answer_timeout(self, timeout: Duration) -> Self {
         Self { answer_timeout: Some(timeout), ..self }
+    }
+
+    fn settings_at(&self, ip: Option<IpAddr>) -> Result<Settings> {
+        Ok(Settings {
+            ip: ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            key: self.key.clone().or(KEY.value().map(|text| Key::new(&text.into_vec()))),
+            timeout: TIMEOUT.timeout(self.timeout, 20_000)?,
+            answer_timeout: ANSWER_TIMEOUT.timeout(self.answer_timeout, 600_000)?,
+            is_private: false,
+        })
+    }
+
+    /// For the `auto` provider: the transport, its time-out, and whether it has a key. With none, it can be private.
+    #[doc(hidden)]
+    pub fn parts(&self, is_private: bool) -> Result<(impl Transport + use<>, Duration, bool)> {
+        let settings = self.settings_at(None)?;
+        let (timeout, has_key) = (settings.timeout, settings.key.is_some());
+        Ok((
+            TcpTransport::new(Settings { is_private: is_private && !has_key, ..settings })?,
+            timeout,
+            has_key,
+        ))
     }
 }
 
@@ -126,12 +151,7 @@ impl Provider for Tcp {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
-        let settings = Settings {
-            ip: info.ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            key: self.key.clone().or(KEY.value().map(|text| Key::new(&text.into_vec()))),
-            timeout: TIMEOUT.timeout(self.timeout, 20_000)?,
-            answer_timeout: ANSWER_TIMEOUT.timeout(self.answer_timeout, 600_000)?,
-        };
+        let settings = self.settings_at(info.ip)?;
         match info.endpoint_type {
             EndpointType::Dgram => {
                 open_domain(UdpTransport::new(settings)?, HeapArena, info, options)

@@ -17,10 +17,11 @@ mod victim;
 
 use std::sync::Arc;
 
+use selvedge_core::provider::Arena;
 use selvedge_core::{
     Capabilities, Domain, DomainOptions, EndpointType, Info, Provider, Result, Setting,
 };
-use selvedge_engine::{Shape, open_domain};
+use selvedge_engine::{Shape, Transport, open_domain};
 
 use crate::memory::RegisteredArena;
 use crate::ports::ActivePort;
@@ -100,6 +101,14 @@ impl Verbs {
     pub fn new() -> Self {
         Self
     }
+
+    /// For the `auto` provider.
+    #[doc(hidden)]
+    pub fn parts(&self, info: &Info) -> Result<(impl Transport + use<>, impl Arena + use<>)> {
+        let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
+        let arena = RegisteredArena::readable(&active.device);
+        Ok((RcTransport::new(self.name(), active)?, arena))
+    }
 }
 
 impl Provider for Verbs {
@@ -113,9 +122,8 @@ impl Provider for Verbs {
         if info.endpoint_type == EndpointType::Dgram {
             return open_datagram_pair(info, options, &[EndpointType::Dgram]);
         }
-        let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
-        let arena = RegisteredArena::readable(&active.device);
-        open_domain(RcTransport::new(self.name(), active)?, arena, info, options)
+        let (transport, arena) = self.parts(info)?;
+        open_domain(transport, arena, info, options)
     }
 }
 

@@ -19,18 +19,26 @@ impl RegisteredArena {
     pub fn readable(device: &Arc<Device>) -> Self {
         Self { device: device.clone(), remote_read: true }
     }
+
+    fn register(&self, pages: &Mapping) -> Result<Registration> {
+        let rights =
+            Rights { local_write: true, remote_read: self.remote_read, remote_write: false };
+        // SAFETY: both callers give it to the pages' chunk, which drops its registrations before its pages.
+        unsafe { self.device.register(pages.span(), pages.as_ptr().addr() as u64, rights) }
+    }
 }
 
 impl Arena for RegisteredArena {
     fn grow(&self, len: usize) -> Result<Chunk> {
-        let (pages, rights) = (
-            Mapping::anonymous(len)?,
-            Rights { local_write: true, remote_read: self.remote_read, remote_write: false },
-        );
-        // SAFETY: a chunk drops its registration before its pages.
-        let registration =
-            unsafe { self.device.register(pages.span(), pages.as_ptr().addr() as u64, rights) }?;
+        let pages = Mapping::anonymous(len)?;
+        let registration = self.register(&pages)?;
         Ok(Chunk::new(pages, registration))
+    }
+
+    fn adopt(&self, chunk: &mut Chunk) {
+        if let Err(error) = chunk.register(|pages| self.register(pages)) {
+            tracing::warn!(%error, "some pool buffers will be registered for each transfer");
+        }
     }
 }
 
@@ -40,9 +48,8 @@ pub(crate) fn registration<'a>(
     device: &Arc<Device>,
 ) -> Option<&'a Registration> {
     buffer
-        .site::<Registration>()
+        .site_where(|found: &Registration| Arc::ptr_eq(&found.device, device))
         .map(|site| site.registration)
-        .filter(|found| Arc::ptr_eq(&found.device, device))
 }
 
 /// A transport's own buffer.

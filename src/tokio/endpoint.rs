@@ -88,6 +88,11 @@ impl Endpoint {
         self.0.connection.as_deref().unwrap_or_default()
     }
 
+    /// [How it reaches a peer](crate::Endpoint::path).
+    pub fn path(&self, peer: impl Into<Option<PeerId>>) -> Result<Option<crate::Path>> {
+        self.shared().endpoint.path(peer.into())
+    }
+
     /// Its counts so far.
     pub fn statistics(&self) -> Result<Statistics> {
         self.shared().endpoint.statistics()

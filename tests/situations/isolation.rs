@@ -149,6 +149,9 @@ fn assert_refused(domain: &Arc<dyn Domain>, kind: EndpointType, to: &Address, be
     assert!(matches!(&error, Error::PeerGone { cause, .. } if cause.contains(because)), "{error}");
 }
 
+/// The note that says no, and nothing else.
+const DENIED: [u8; 16] = 8u128.to_le_bytes();
+
 fn assert_hangs_up_in_silence(socket: &Socket) {
     eventually(|| match socket.receive() {
         Ok(heard) => panic!("another user was sent {heard:?}"),
@@ -184,6 +187,12 @@ fn shm_gives_nothing_to_a_peer_that_skips_its_own_check() {
 
             let caller = Place::of_shm(&at(side.other, "node")).dial(None);
             caller.send(&channel_note(), &channel);
+            let mut heard = None;
+            eventually(|| {
+                heard = caller.receive().ok();
+                heard.is_some()
+            });
+            assert!(heard.is_some_and(|(note, fds)| note == DENIED && fds.is_empty()));
             assert_hangs_up_in_silence(&caller);
             assert_refused(
                 &node.domain,

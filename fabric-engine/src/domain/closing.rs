@@ -19,7 +19,7 @@ const ACK_PATIENCE: Duration = Duration::from_millis(250);
 /// It waits `briefly` until it `is_ready`, and for `long` in all until it owes no message.
 struct Patience {
     briefly: Duration,
-    is_ready: fn(&Endpoint, &Context) -> bool,
+    is_ready: fn(&Endpoint) -> bool,
     long: Duration,
     /// Whether it is worth a moment to learn of a refusal, which nothing can mend.
     wants_verdict: bool,
@@ -27,15 +27,10 @@ struct Patience {
 
 impl<T: Transport> EndpointHandle<T> {
     /// Returns whether the condition came to hold.
-    fn wait_for(
-        &self,
-        timeout: Duration,
-        holds: impl Fn(&Endpoint, &Context) -> bool,
-    ) -> Result<bool> {
-        let held = self.shared.wait(Some(timeout), |worker| {
-            let (endpoint, cx, _) = worker.endpoint(self.ptr);
-            holds(endpoint, cx).then_some(())
-        })?;
+    fn wait_for(&self, timeout: Duration, holds: impl Fn(&Endpoint) -> bool) -> Result<bool> {
+        let held = self
+            .shared
+            .wait(Some(timeout), |worker| holds(worker.endpoint(self.ptr).0).then_some(()))?;
         Ok(held.is_some())
     }
 
@@ -58,12 +53,17 @@ impl<T: Transport> EndpointHandle<T> {
             unsure.extend(endpoint.unanswered().into_iter().filter(|_| wants_verdict));
             Ok(unsure)
         })?;
-        if !unsure.is_empty() {
-            self.wait_for(left().min(ACK_PATIENCE), |endpoint, _| {
+        let mut is_unsure = !unsure.is_empty();
+        while is_unsure {
+            self.wait_for(left().min(ACK_PATIENCE), |endpoint| {
                 unsure.iter().all(|key| endpoint.is_sure_of(*key))
             })?;
             // A connection may have turned out to be broken.
             linger()?;
+            let is_in_transit = self.act(|endpoint, _, transport| {
+                Ok(unsure.iter().any(|key| endpoint.has_messages_in_transit(transport, *key)))
+            })?;
+            is_unsure = is_in_transit && !left().is_zero();
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use selvedge_core::{
     Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint, EndpointOptions,
-    EndpointType, Error, Failure, Message, ObjectId, Peek, Receive, Result, Rma, Statistics,
+    EndpointType, Error, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Result, Rma,
+    Statistics,
 };
 
 use super::Shared;
@@ -118,7 +119,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn recv(&self, receive: Receive) -> Result<(), Failure> {
         if let Some(mut locked) = self.lock_at_once() {
             let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-            if let Some(vacancy) = endpoint.vacancy(cx, transport.shape(), &receive) {
+            if let Some(vacancy) = endpoint.vacancy(cx, transport, &receive) {
                 vacancy.post(receive);
                 end_post(locked, false);
                 return Ok(());
@@ -175,7 +176,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn connect(&self, address: &Address, private_data: &[u8]) -> Result<()> {
-        let address = T::look_up(address)?;
+        let address = self.shared.look_up_peer(address)?;
         self.act(|endpoint, cx, transport| endpoint.connect(cx, transport, &address, private_data))
     }
 
@@ -194,6 +195,10 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
 
     fn abandon(&self, timeout: Duration) -> Result<()> {
         self.abandon_within(timeout)
+    }
+
+    fn path(&self, peer: Option<PeerId>) -> Result<Option<Path>> {
+        self.act(|endpoint, cx, transport| endpoint.path(cx, transport, peer))
     }
 
     fn statistics(&self) -> Result<Statistics> {

@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 pub use open::open_domain;
 use parking_lot::Mutex;
 use selvedge_core::provider::{Origin, spawn_without_signals};
-use selvedge_core::{Error, ObjectId, Result};
+use selvedge_core::{Address, Error, ObjectId, Result};
 
+use crate::auto;
 use crate::transport::Transport;
 use crate::util::{SharedRef, Word};
 use crate::worker::{Driven, Monitor, Pace, Worker};
@@ -38,6 +39,7 @@ struct Progress<T: Transport> {
     monitor: Arc<Monitor<Worker<T>>>,
     thread: Mutex<ProgressThread>,
     origin: Origin,
+    provider: String,
 }
 
 /// Each handle's share in its domain.
@@ -63,6 +65,11 @@ impl<T: Transport> Shared<T> {
 
     fn own<K: Word>(&self, object: ObjectId, what: &str) -> Result<K> {
         object.index_in(self.serial, what).map(K::from_word)
+    }
+
+    /// Prepares a peer's address, with no lock held. A single provider takes its own part of an `auto` address.
+    fn look_up_peer(&self, address: &Address) -> Result<Address> {
+        T::look_up(auto::part(address, &self.progress.provider).as_ref().unwrap_or(address))
     }
 
     /// Runs `body` under the lock.

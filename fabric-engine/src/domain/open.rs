@@ -32,9 +32,15 @@ pub fn open_domain<T: Transport>(
     let (wait_set, origin) = (WaitSet::new(&transport)?, Origin::current());
     let progress = Arc::new_cyclic(|progress| {
         let rejecter = Arc::new(RequestRejecter { progress: progress.clone(), serial });
-        let router = Router::new(Context::new(transport.shape(), pool.clone()), serial, rejecter);
+        let router =
+            Router::new(Context::new(transport.common_shape(), pool.clone()), serial, rejecter);
         let monitor = Arc::new(Monitor::new(Worker::new(transport, router), wait_set));
-        Progress { monitor, thread: Mutex::new(ProgressThread::Unstarted), origin }
+        Progress {
+            monitor,
+            thread: Mutex::new(ProgressThread::Unstarted),
+            origin,
+            provider: info.provider.clone(),
+        }
     });
     let monitor = progress.monitor.clone().into();
     let shared = Shared { progress, monitor, serial, origin, spin: options.spin };

@@ -15,7 +15,7 @@ impl<T: Transport> AddressVector for VectorHandle<T> {
     }
 
     fn insert(&self, address: &Address) -> Result<PeerId> {
-        let address = T::look_up(address)?;
+        let address = self.shared.look_up_peer(address)?;
         self.shared.with(|worker| worker.insert_peer(self.key, &address))?
     }
 

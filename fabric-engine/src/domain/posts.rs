@@ -68,8 +68,8 @@ impl<T: Transport> EndpointHandle<T> {
         (mut locked, emitted): (Locked<'_, Worker<T>>, Emitted),
         message: Message<impl Payload>,
     ) -> Result<(), E> {
-        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        endpoint.end_send(cx, transport.shape(), emitted, message);
+        let (endpoint, cx, _) = locked.state().endpoint(self.ptr);
+        endpoint.end_send(cx, emitted, message);
         end_post(locked, false);
         Ok(())
     }
@@ -87,7 +87,7 @@ impl<T: Transport> EndpointHandle<T> {
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: !more_follows, ..Handling::default() };
         match endpoint.emit(cx, transport, &message, handling) {
-            Some(emitted) => endpoint.end_send(cx, transport.shape(), emitted, message),
+            Some(emitted) => endpoint.end_send(cx, emitted, message),
             None => {
                 let queued = endpoint.queue_message(cx, transport, message);
                 end_post(locked, more_follows);

@@ -19,7 +19,7 @@ use crate::proto::rndv::Rts;
 use crate::proto::{Op, Stage, eager};
 use crate::transport::cause::ENDED;
 use crate::util::{OpKey, PeerKey, RndvKey, Word};
-use crate::wire::{Frame, FrameHeader, Violation};
+use crate::wire::{Frame, FrameHeader, Role, Violation};
 use crate::wireup::{Handshake, LinkState};
 
 /// A peer's reason for turning this side away goes to logs and terminals.
@@ -173,7 +173,7 @@ impl Endpoint {
         let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
             let is_numbered = match frame {
-                Frame::Resumed { .. } => false,
+                Frame::Resume { .. } | Frame::Resumed { .. } => false,
                 // Otherwise it comes from a link that was never admitted.
                 Frame::TurnAway { .. } => {
                     peer.is_open() && peer.session().is_some_and(|session| !session.is_broken())
@@ -212,6 +212,14 @@ impl Endpoint {
                 peer.fail(&mut cx.agenda, Cause::new(kind, printable(body)));
             }
             Frame::Resumed { received } => self.handle_count(cx, key, received)?,
+            // A link of several rails outlives the one that broke.
+            Frame::Resume { session, from: Role::Dialer, received }
+                if peer.session().is_some_and(|own| {
+                    own.is_broken() && own.name() == (session, Role::Acceptor)
+                }) =>
+            {
+                self.handle_count(cx, key, received)?
+            }
             Frame::Accept { .. } | Frame::Reject => self.handle_answer(cx, key, frame, body)?,
             Frame::Hello { .. } | Frame::Resume { .. } => return Err("a second greeting"),
             _ if !peer.is_open() => return Err("traffic before its answer"),
@@ -277,7 +285,9 @@ impl Endpoint {
                 self.start_stream(cx, key, Source::Region { op, range }, range.len)
             }
             // Its reply would not fit in a frame.
-            Frame::Atomic { range, .. } if range.len > cx.shape.max_body => return Err(MALFORMED),
+            Frame::Atomic { range, .. } if range.len > peer.shape.max_body => {
+                return Err(MALFORMED);
+            }
             Frame::Atomic { op, range, action, element, fetches } => {
                 let request = AtomicRequest::new(range, action, element, fetches, body.to_vec())?;
                 self.handle_atomic(cx, key, op, &request);

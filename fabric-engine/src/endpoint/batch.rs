@@ -20,7 +20,7 @@ impl Endpoint {
             self.send_run(cx, transport, batch);
             let Some(message) = batch.pop_front() else { return Ok(()) };
             if let Some(emitted) = self.emit(cx, transport, &message, Handling::default()) {
-                self.end_send(cx, transport.shape(), emitted, message);
+                self.end_send(cx, emitted, message);
             } else if let Err(Refused { error, message }) =
                 self.queue_message(cx, transport, message)
             {
@@ -43,7 +43,7 @@ impl Endpoint {
             #[inline(always)]
             |next| {
                 if let Some(emitted) = self.emit(cx, transport, next.get(), handling) {
-                    self.end_send(cx, transport.shape(), emitted, next.take());
+                    self.end_send(cx, emitted, next.take());
                 }
             },
         );
@@ -75,7 +75,7 @@ impl Endpoint {
             batch,
             #[inline(always)]
             |next| {
-                if let Some(vacancy) = self.vacancy(cx, transport.shape(), next.get()) {
+                if let Some(vacancy) = self.vacancy(cx, transport, next.get()) {
                     vacancy.post(next.take());
                 }
             },

@@ -6,9 +6,18 @@ use super::unexpected::Unexpected;
 use super::{Connection, Context, Endpoint, Phase};
 use crate::peer::{Errand, Peer, Session};
 use crate::queue::{Completions, Queues};
-use crate::transport::Transport;
+use crate::transport::{Transit, Transport};
 use crate::util::PeerKey;
 use crate::wire::Frame;
+
+/// How the messages that a peer has not acknowledged are getting on.
+fn transit_of(peer: &Peer, transport: &impl Transport) -> Transit {
+    if peer.session().is_some_and(Session::has_unacked_messages) {
+        transport.transit(peer.link())
+    } else {
+        Transit::Clear
+    }
+}
 
 impl Endpoint {
     /// A thread in `close` waits for frames that make no entry.
@@ -33,18 +42,17 @@ impl Endpoint {
     }
 
     /// Whether closing now would lose nothing that was accepted or promised.
-    pub fn is_flushed(&self, cx: &Context) -> bool {
-        self.sender.ops.len() == 0 && self.is_quiet(cx)
+    pub fn is_flushed(&self) -> bool {
+        self.sender.ops.len() == 0 && self.is_quiet()
     }
 
     /// The same, but for the operations that have an entry to wait for.
-    pub fn is_quiet(&self, cx: &Context) -> bool {
-        self.sender.ops.silent() == 0
-            && self.peers.iter().all(|(_, peer)| peer.is_flushed(cx.shape))
+    pub fn is_quiet(&self) -> bool {
+        self.sender.ops.silent() == 0 && self.peers.iter().all(|(_, peer)| peer.is_flushed())
     }
 
     /// Whether closing now would lose no message whose sender can't be told.
-    pub fn owes_nothing(&self, _: &Context) -> bool {
+    pub fn owes_nothing(&self) -> bool {
         self.sender.ops.silent() == 0 && !self.peers.iter().any(|(_, peer)| peer.is_owed_messages())
     }
 
@@ -96,6 +104,11 @@ impl Endpoint {
         !self.peers.contains(key) || self.peers[key].unconfirmed() == 0
     }
 
+    /// Whether the peer's host has yet to get some completed sends.
+    pub fn has_messages_in_transit(&self, transport: &impl Transport, key: PeerKey) -> bool {
+        self.peers.contains(key) && transit_of(&self.peers[key], transport) != Transit::Clear
+    }
+
     /// What was reported as undelivered while it was closing, when its queue may no longer be read.
     pub fn take_late_loss(&mut self) -> Option<Error> {
         self.late_loss.take().map(|error| *error)
@@ -115,10 +128,12 @@ impl Endpoint {
     }
 
     /// The completed sends that closing now would lose.
-    fn owed_messages(&self) -> usize {
+    fn owed_messages(&self, transport: &impl Transport) -> usize {
         self.peers
             .iter()
-            .filter(|(_, peer)| peer.is_owed_messages())
+            .filter(|(_, peer)| {
+                peer.is_owed_messages() || transit_of(peer, transport) == Transit::Stalled
+            })
             .map(|(_, peer)| peer.unconfirmed().max(1))
             .sum()
     }
@@ -126,7 +141,7 @@ impl Endpoint {
     /// Cancels all that is left, once its lane has been closed. Returns how many sends, RMA and
     /// atomics were among it.
     pub fn finish_close(&mut self, cx: &mut Context, transport: &mut impl Transport) -> usize {
-        let unsent = self.sender.ops.len() + self.owed_messages();
+        let unsent = self.sender.ops.len() + self.owed_messages(transport);
         (self.phase, self.lane) = (Phase::Closed, None);
         self.end_all(cx, transport);
         self.release_held(cx, true);
@@ -149,7 +164,7 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
     ) -> (usize, Option<Box<Completions>>) {
-        let lost = self.sender.ops.silent() + self.owed_messages();
+        let lost = self.sender.ops.silent() + self.owed_messages(transport);
         let ((_, bin), own) =
             (cx.queues.open_completions(1), (self.sender.queue, self.receiver.delivery.queue));
         (self.sender.counters, self.receiver.delivery.counters) = Default::default();

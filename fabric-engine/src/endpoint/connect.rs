@@ -8,8 +8,9 @@ use selvedge_core::{
 };
 
 use super::{Connection, Context, Endpoint};
+use crate::auto;
 use crate::peer::{Errand, Peer, Session};
-use crate::transport::{LinkId, Transport};
+use crate::transport::{LinkId, Shape, Transport};
 use crate::util::{PeerKey, PendingKey};
 use crate::wire::{Frame, Incarnation, MAX_PRIVATE_DATA, Role, SessionId, Violation};
 use crate::wireup::{
@@ -21,11 +22,12 @@ pub(super) fn names_a_peer() -> Error {
     Error::invalid("a connected endpoint has one peer, so its posts name none")
 }
 
+/// The session of a new link, if that can be resumed.
+fn session_of(shape: Shape, id: SessionId, role: Role) -> Option<Session> {
+    shape.resumes.then(|| Session::new(id, role))
+}
+
 impl Context {
-    /// The session of a new link, if links can be resumed.
-    fn session(&self, id: SessionId, role: Role) -> Option<Session> {
-        self.shape.resumes.then(|| Session::new(id, role))
-    }
     /// Turns a connection request down, unless it is answered or gone.
     pub fn reject(&mut self, request: PendingKey, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data)?;
@@ -79,7 +81,8 @@ impl Endpoint {
             None => {
                 let key = self.dial(cx, transport, wanted, &[])?;
                 // Where frames settle later, the peer's own link may be long dead and not known to be.
-                let may_share = !cx.shape.confirms && !cx.shape.settles_later;
+                let Shape { confirms, settles_later, .. } = self.peers[key].shape;
+                let may_share = !confirms && !settles_later;
                 self.peers[key].wire_up(|handshake| handshake.set_tentative(may_share));
                 key
             }
@@ -114,8 +117,8 @@ impl Endpoint {
     }
 
     /// Whether two sides that dial each other at once end with one link.
-    fn arbitrates(&self, cx: &Context) -> bool {
-        self.kind == EndpointType::Rdm && cx.shape.confirms
+    fn arbitrates(&self, shape: Shape) -> bool {
+        self.kind == EndpointType::Rdm && shape.confirms
     }
 
     pub fn incarnation(&self) -> Incarnation {
@@ -130,17 +133,24 @@ impl Endpoint {
         wanted: Identity,
         private_data: &[u8],
     ) -> Result<PeerKey> {
-        let session = SessionId(if cx.shape.resumes { random_u64()? } else { 0 });
+        let session = SessionId(random_u64()?);
         let link = transport.connect(self.lane.map(|lane| lane.port), wanted.address())?;
         tracing::debug!(address = %wanted.address(), "connecting");
-        if cx.shape.is_lossy {
-            return Ok(self.attach(cx, link, wanted, Handshake::default(), None));
+        let shape = transport.shape_of(link);
+        if shape.is_lossy {
+            return Ok(self.attach(cx, (link, shape), wanted, Handshake::default(), None));
         }
         let awaits_answer = match self.kind {
             EndpointType::Dgram => false,
-            EndpointType::Rdm => cx.shape.confirms || !transport.may_send_unanswered(link),
+            EndpointType::Rdm => shape.confirms || !transport.may_send_unanswered(link),
             _ => true,
         };
+        let address = match auto::is_auto(&self.address) && auto::is_auto(wanted.address()) {
+            true => self.address.clone(),
+            false => transport.introduce(link, &self.address),
+        };
+        let has_alias = self.kind != EndpointType::Msg && address.scheme() != self.address.scheme();
+        let private_data = if has_alias { self.address.as_str().as_bytes() } else { private_data };
         let greeting = Greeting {
             endpoint_type: self.kind,
             lane: self.lane.map_or(0, |lane| lane.number),
@@ -148,12 +158,18 @@ impl Endpoint {
             wanted: wanted.incarnation(),
             session,
             awaits_answer,
-            address: transport.introduce(link, &self.address),
+            address,
             private_data: private_data.into(),
         };
         let (frame, body) = greeting.to_frame();
         let handshake = Handshake::dialed(greeting.address, awaits_answer);
-        let key = self.attach(cx, link, wanted, handshake, cx.session(session, Role::Dialer));
+        let key = self.attach(
+            cx,
+            (link, shape),
+            wanted,
+            handshake,
+            session_of(shape, session, Role::Dialer),
+        );
         self.peers[key].tell(&mut cx.agenda, frame, body);
         Ok(key)
     }
@@ -162,15 +178,14 @@ impl Endpoint {
     pub fn attach(
         &mut self,
         cx: &mut Context,
-        link: LinkId,
+        (link, shape): (LinkId, Shape),
         identity: Identity,
         handshake: Handshake,
         session: Option<Session>,
     ) -> PeerKey {
         let id = cx.vectors[self.vector].id_of(identity.address(), identity.incarnation());
-        let key = self
-            .peers
-            .insert_with(|key| Peer::new(key, identity, link, handshake, session, cx.shape));
+        let key =
+            self.peers.insert_with(|key| Peer::new(key, identity, link, handshake, session, shape));
         self.peers[key].id = id.filter(|_| self.kind != EndpointType::Msg);
         self.claim_link(cx, key);
         self.adopt_bound(key);
@@ -183,17 +198,20 @@ impl Endpoint {
         cx.pending.remove(peer.link());
         cx.links.set(peer.link(), Some((self.ptr, self.peers.ptr(key))));
         cx.sessions.extend(peer.session().map(|session| (session.name(), (self.key, key))));
-        if cx.shape.probes {
+        if peer.shape.probes {
             cx.agenda.tasks().errands.push(Errand::Watch(peer.link()));
         }
     }
 
     /// Takes a link on which a connectionless peer has greeted.
     pub fn handle_greeting(&mut self, cx: &mut Context, candidate: Candidate) {
-        let Candidate { key: pending, link, ref address, introduction, session, awaits_answer } =
-            candidate;
-        let (handshake, session) =
-            (Handshake::greeted(introduction), cx.session(session, Role::Acceptor));
+        let Candidate {
+            key: pending, link, shape, ref address, introduction, awaits_answer, ..
+        } = candidate;
+        let (handshake, session) = (
+            Handshake::greeted(introduction),
+            session_of(shape, candidate.session, Role::Acceptor),
+        );
         let (identity, id) = (
             Identity::new(address.clone(), introduction.incarnation),
             cx.vectors[self.vector].exact_id(address, None),
@@ -201,9 +219,9 @@ impl Endpoint {
         if let Some(broken) = self.broken_link_to(cx, &identity) {
             return self.defer(cx, candidate, broken);
         }
-        let verdict = match self.arbitrates(cx) {
+        let verdict = match self.arbitrates(shape) {
             true => arbitrate(
-                address,
+                &candidate.introduced_as,
                 introduction,
                 &self.peers.rivals_of(address, introduction.incarnation, id),
             ),
@@ -221,14 +239,14 @@ impl Endpoint {
                 let peer = &mut self.peers[own];
                 peer.session().map(|old| cx.sessions.remove(&old.name()));
                 peer.identity = identity;
-                cx.discard_link(peer.replace_rail(link, handshake, session));
+                cx.discard_link(peer.replace_rail((link, shape), handshake, session));
                 self.claim_link(cx, own);
                 own
             }
-            Verdict::Admit => self.attach(cx, link, identity, handshake, session),
+            Verdict::Admit => self.attach(cx, (link, shape), identity, handshake, session),
         };
         // Otherwise it is not reached yet: it may be a link that its dialer has since given up for ours.
-        if !self.arbitrates(cx) {
+        if !self.arbitrates(shape) {
             self.peers[key].wire_up(Handshake::reach);
             for earlier in
                 earlier_incarnations(&self.peers.rivals_of(address, introduction.incarnation, id))
@@ -288,7 +306,7 @@ impl Endpoint {
         answer: Frame,
         body: Span<'_>,
     ) -> Result<(), Violation> {
-        let (arbitrates, peer) = (self.arbitrates(cx), &mut self.peers[key]);
+        let (arbitrates, peer) = (self.arbitrates(self.peers[key].shape), &mut self.peers[key]);
         peer.handshake().check_answer()?;
         match (self.kind, answer) {
             (EndpointType::Rdm, Frame::Accept { is_full }) => {
@@ -367,15 +385,17 @@ impl Endpoint {
         private_data: &[u8],
     ) -> Result<()> {
         self.check_unused(private_data)?;
-        let Some((link, session)) = cx.pending.asking(request) else {
+        let Some((link, session, shape)) = cx.pending.asking(request) else {
             return Err(Error::peer_gone(
                 address,
                 Cause::fixed(CauseKind::Ended, "it gave up before it was accepted"),
             ));
         };
-        let (identity, session) =
-            (Identity::new(address, Incarnation::default()), cx.session(session, Role::Acceptor));
-        let key = self.attach(cx, link, identity, Handshake::default(), session);
+        let (identity, session) = (
+            Identity::new(address, Incarnation::default()),
+            session_of(shape, session, Role::Acceptor),
+        );
+        let key = self.attach(cx, (link, shape), identity, Handshake::default(), session);
         self.peers[key].tell(&mut cx.agenda, Frame::Accept { is_full: false }, private_data.into());
         self.peers.set_route(None, key);
         self.connection = Connection::Connected;

@@ -101,6 +101,7 @@ impl PostedRecv {
     }
 
     /// Makes room in any case. Only a pooled receive can fail to, and it then stays as it was.
+    #[inline(always)]
     pub fn land(&mut self, len: usize, pool: &Pool) -> Result<Landing, Error> {
         let (buffer, turn) = match &mut self.target {
             Target::Single(buffer) => {

@@ -10,6 +10,7 @@ mod delivery;
 mod disconnect;
 mod landing;
 mod moves;
+mod path;
 mod peek;
 mod pooled;
 mod pump;

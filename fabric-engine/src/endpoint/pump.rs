@@ -20,7 +20,7 @@ const CACHE_LINE: usize = 64;
 /// As much of `bytes` as goes in one frame. The rest starts on a cache line, which copies faster.
 fn next_piece<'a>(transport: &mut impl Transport, link: LinkId, bytes: Span<'a>) -> Span<'a> {
     let wide = if bytes.len() >= WORTH_WIDENING { transport.widen(link) } else { None };
-    let most = wide.map_or(transport.shape().max_body, |payload| payload - MAX_EXTRA);
+    let most = wide.map_or(transport.shape_of(link).max_body, |payload| payload - MAX_EXTRA);
     if bytes.len() <= most {
         bytes
     } else {
@@ -50,7 +50,7 @@ impl Endpoint {
     pub fn pump(&mut self, cx: &mut Context, transport: &mut impl Transport, key: PeerKey) {
         let peer = &mut self.peers[key];
         if peer.handshake().state() == LinkState::Failed
-            || transport.shape().resumes && !peer.catch_up(transport, &self.sender.ops, &cx.regions)
+            || transport.may_resume() && !peer.catch_up(transport, &self.sender.ops, &cx.regions)
         {
             return;
         }
@@ -85,7 +85,8 @@ impl Endpoint {
             Step::Partway => self.peers[key].has_headway = true,
             Step::Left(Some(stage)) => self.peers[key].launch_op(&mut self.sender.ops, op, stage),
             Step::Left(None) => {
-                self.peers[key].promise(transport.shape());
+                let peer = &mut self.peers[key];
+                peer.promise(peer.shape.settles_later);
                 self.finish(cx, op, None);
             }
         }
@@ -95,7 +96,8 @@ impl Endpoint {
     fn step(&mut self, transport: &mut impl Transport, peer: PeerKey, key: OpKey) -> Step {
         let (peer, Op { work, buffer, len, .. }) =
             (&mut self.peers[peer], &mut self.sender.ops[key]);
-        let (link, len, shape, usual) = (peer.link(), *len, transport.shape(), Handling::default());
+        let (link, len, shape, usual) =
+            (peer.link(), *len, transport.shape_of(peer.link()), Handling::default());
         let left = |has_gone, stage| if has_gone { Step::Left(stage) } else { Step::Blocked };
         match (work, buffer) {
             (Work::Send { label, level, rndv, .. }, Some(buffer)) => {

@@ -14,7 +14,7 @@ use super::room::Want;
 use super::unexpected::{Spot, Unexpected};
 use super::{Connection, Context, Endpoint};
 use crate::peer::Errand;
-use crate::transport::{Shape, Transport};
+use crate::transport::Transport;
 use crate::util::FifoSlot;
 
 /// Room for a receive to wait in.
@@ -98,14 +98,14 @@ impl Endpoint {
     pub fn vacancy(
         &mut self,
         cx: &Context,
-        shape: Shape,
+        transport: &impl Transport,
         receive: &Receive,
     ) -> Option<Vacancy<'_>> {
         let may_wait = self.receiver.delivery.outstanding < self.receiver.ceiling
             && is_plain(receive)
             && cx.queues.completions(self.receiver.delivery.queue).backpressure().is_none()
-            && (receive.filter.source.is_none() && !shape.probes
-                || self.attends(shape, receive.filter.source));
+            && (receive.filter.source.is_none() && !transport.may_probe()
+                || self.attends(transport, receive.filter.source));
         let Receiver { posted, delivery, .. } = &mut self.receiver;
         may_wait.then(|| Some(Vacancy { slot: posted.spare_slot()?, delivery }))?
     }
@@ -132,14 +132,17 @@ impl Endpoint {
 
     /// Whether a receive that waits for `source` would see its death.
     #[inline(always)]
-    fn attends(&self, shape: Shape, source: Option<PeerId>) -> bool {
+    fn attends(&self, transport: &impl Transport, source: Option<PeerId>) -> bool {
         match source {
             None => match self.connection {
                 Connection::Ended(_) => false,
                 Connection::Unused => true,
-                _ => !shape.probes,
+                _ => !transport.may_probe(),
             },
-            named => self.peers.route(named).is_some() && !shape.probes,
+            named => self
+                .peers
+                .route(named)
+                .is_some_and(|peer| !(transport.may_probe() && self.peers[peer].shape.probes)),
         }
     }
 
@@ -183,7 +186,7 @@ impl Endpoint {
         is_pooled: bool,
     ) -> Result<Option<Spot>> {
         let found = self.find_unexpected(filter, is_pooled);
-        if found.is_none() && !self.attends(transport.shape(), filter.source) {
+        if found.is_none() && !self.attends(transport, filter.source) {
             self.attend(cx, transport, filter.source)?;
         }
         Ok(found)
@@ -203,7 +206,7 @@ impl Endpoint {
             cx.agenda.tasks().errands.push(Errand::Departure(self.vector, id));
         } else if self.kind != EndpointType::Dgram {
             let key = self.route(cx, transport, source)?;
-            if cx.shape.probes {
+            if self.peers[key].shape.probes {
                 transport.watch(self.peers[key].link());
             }
         }

@@ -11,7 +11,7 @@ use super::{Context, Endpoint};
 use crate::peer::PeerPtr;
 use crate::proto::rndv::RndvSend;
 use crate::proto::{Class, Op, Stage, Work, eager};
-use crate::transport::{Shape, Transport};
+use crate::transport::Transport;
 use crate::util::{OpKey, PeerKey};
 use crate::wire::Handling;
 
@@ -72,7 +72,10 @@ impl From<Refused<Buffer>> for Failure {
 
 /// A message's frame has gone to this peer, and [`Endpoint::end_send`] must follow.
 #[must_use]
-pub(crate) struct Emitted(PeerPtr);
+pub(crate) struct Emitted {
+    peer: PeerPtr,
+    settles_later: bool,
+}
 
 pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
@@ -90,7 +93,10 @@ impl Endpoint {
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
-        let (cost, shape) = (eager::cost(bytes.len()), transport.shape());
+        if handling.is_hurried && transport.other_shape(peer.link()).is_some() {
+            return None;
+        }
+        let (cost, shape) = (eager::cost(bytes.len()), peer.shape_for(transport, handling));
         let longest =
             if handling.is_hurried { eager::SHORT.min(shape.max_eager) } else { shape.max_eager };
         if bytes.len() > longest {
@@ -110,7 +116,7 @@ impl Endpoint {
         let has_gone = is_free
             && is_plain
             && peer.send_eager(transport, (message.label, None), bytes, handling);
-        has_gone.then_some(Emitted(ptr))
+        has_gone.then_some(Emitted { peer: ptr, settles_later: shape.settles_later })
     }
 
     /// Completes a send whose frame has gone, or has it wait for the transport's word.
@@ -118,13 +124,12 @@ impl Endpoint {
     pub fn end_send<P: Payload>(
         &mut self,
         cx: &mut Context,
-        shape: Shape,
-        Emitted(peer): Emitted,
+        Emitted { peer, settles_later }: Emitted,
         message: Message<P>,
     ) {
         let (len, Message { payload, label, level, post, .. }) = (message.payload.size(), message);
         let buffer = (!P::IS_BORROWED).then(|| payload.into());
-        if eager::settles_later(level, shape) {
+        if eager::awaits_settling(level, settles_later) {
             let work = Work::Send {
                 label,
                 level,
@@ -136,7 +141,7 @@ impl Endpoint {
             let op = Op::new(peer.key(), post, work, len, buffer);
             peer.add_op(&mut self.sender.ops, op, Stage::Settling);
         } else {
-            self.peers[peer].promise(shape);
+            self.peers[peer].promise(settles_later);
             self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), buffer);
         }
     }
@@ -216,7 +221,7 @@ impl Endpoint {
         if self.peers[key].has_backlog() {
             self.stall(cx);
             // It may be waiting for credit, of which the transport knows nothing.
-            if cx.shape.probes {
+            if self.peers[key].shape.probes {
                 transport.watch(self.peers[key].link());
             }
         }
@@ -272,7 +277,7 @@ impl Endpoint {
     }
 
     pub fn handle_settled(&mut self, cx: &mut Context, key: PeerKey, frames: u64) {
-        self.peers[key].handle_settled(cx.shape, frames);
+        self.peers[key].handle_settled(frames);
         while let Some(op) = self.peers[key].poll_settled() {
             self.finish(cx, op, None);
         }

@@ -133,9 +133,11 @@ impl Endpoint {
             && (is_reached || others.is_empty() && (has_started || !may_be_unstarted))
         {
             self.receiver.fail_all(&mut cx.queues, Some(id), &error);
-        } else if cx.shape.probes {
+        } else {
             // Receives that stay posted may have been watching only the link that is gone.
-            others.iter().for_each(|other| transport.watch(self.peers[*other].link()));
+            let probing =
+                others.iter().map(|other| &self.peers[*other]).filter(|other| other.shape.probes);
+            probing.for_each(|other| transport.watch(other.link()));
         }
         match others[..] {
             _ if is_transient => cx.agenda.tasks().errands.push(Errand::Departure(self.vector, id)),

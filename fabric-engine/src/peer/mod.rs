@@ -87,6 +87,8 @@ pub(crate) struct Peer {
     pub id: Option<PeerId>,
     pub inbound: Inbound,
     rail: Rail,
+    /// That of its link.
+    pub shape: Shape,
     handshake: Handshake,
     credits: Credits,
     /// Frames that need no credit and keep no order with operations.
@@ -124,6 +126,7 @@ impl Peer {
             id: None,
             inbound: Inbound::default(),
             rail: Rail::new(link),
+            shape,
             handshake,
             credits: Credits::new(shape),
             control: VecDeque::new(),
@@ -182,6 +185,12 @@ impl Peer {
         self.rail.link
     }
 
+    /// Its shape, as a constant where that can be. Only a link of the transport's usual shape is sent to in a hurry.
+    #[inline(always)]
+    pub fn shape_for(&self, transport: &impl Transport, handling: Handling) -> Shape {
+        if handling.is_hurried { transport.shape() } else { transport.shape_of(self.link()) }
+    }
+
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         self.handshake.state() == LinkState::Open
@@ -215,12 +224,13 @@ impl Peer {
     /// Moves to another link, from one that has carried nothing but a greeting. Returns that one.
     pub fn replace_rail(
         &mut self,
-        link: LinkId,
+        (link, shape): (LinkId, Shape),
         handshake: Handshake,
         session: Option<Session>,
     ) -> LinkId {
         debug_assert!(self.has_only_greeted());
         (self.control, self.control_bytes) = Default::default();
+        (self.shape, self.credits) = (shape, Credits::new(shape));
         self.session = session.map(Box::new);
         self.wire_up(|old| *old = handshake);
         mem::replace(&mut self.rail, Rail::new(link)).link
@@ -290,7 +300,7 @@ impl Peer {
             return false;
         }
         self.control_bytes -= body.len();
-        if !transport.shape().settles_later && !transport.shape().confirms {
+        if !self.shape.settles_later && !self.shape.confirms {
             self.handshake.reach();
         }
         self.reset_budget();
@@ -342,7 +352,7 @@ impl Peer {
         handling: Handling,
     ) -> bool {
         // Where a frame costs no call to the system, credit is cheaper to return in one of its own.
-        let (link, shape) = (self.link(), transport.shape());
+        let (link, shape) = (self.link(), self.shape_for(transport, handling));
         let due =
             if handling.is_hurried && !shape.settles_later { None } else { self.credits.grant() };
         let (mut grant, session) =
@@ -376,8 +386,8 @@ impl Peer {
 
     /// Notes that the send whose frame went last has completed, whether or not that has settled.
     #[inline(always)]
-    pub fn promise(&mut self, shape: Shape) {
-        if shape.settles_later {
+    pub fn promise(&mut self, settles_later: bool) {
+        if settles_later {
             self.rail.promise();
         }
     }
@@ -435,9 +445,9 @@ impl Peer {
         self.wake(agenda);
     }
 
-    pub fn handle_settled(&mut self, shape: Shape, frames: u64) {
+    pub fn handle_settled(&mut self, frames: u64) {
         self.rail.handle_settled(frames);
-        if !shape.confirms {
+        if !self.shape.confirms {
             self.handshake.reach();
         }
     }
@@ -454,8 +464,8 @@ impl Peer {
     }
 
     /// Whether every frame that it was promised would survive this process.
-    pub fn is_flushed(&self, shape: Shape) -> bool {
-        let has_settled = !shape.settles_later || self.rail.has_settled();
+    pub fn is_flushed(&self) -> bool {
+        let has_settled = !self.shape.settles_later || self.rail.has_settled();
         self.has_only_greeted()
             || self.control.is_empty() && has_settled && !self.is_owed_messages()
     }

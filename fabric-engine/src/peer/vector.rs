@@ -61,6 +61,10 @@ impl Vector {
         entry.filter(|entry| entry.id == peer).ok_or(Error::UnknownPeer(peer))
     }
 
+    pub fn holds(&self, address: &Address) -> bool {
+        self.ids.contains_key(address)
+    }
+
     /// The id that stands for this holder, or with `None` for whoever has the address.
     pub fn exact_id(&self, address: &Address, holder: Option<Incarnation>) -> Option<PeerId> {
         let is_it = |id: &PeerId| self.get(*id).is_ok_and(|entry| entry.holder == holder);

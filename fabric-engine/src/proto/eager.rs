@@ -16,8 +16,8 @@ pub(crate) const fn cost(len: usize) -> usize {
 
 /// Whether a send has to wait until the transport vouches for its frame.
 #[inline(always)]
-pub(crate) fn settles_later(level: CompletionLevel, shape: Shape) -> bool {
-    level == CompletionLevel::Transmit && shape.settles_later
+pub(crate) fn awaits_settling(level: CompletionLevel, settles_later: bool) -> bool {
+    level == CompletionLevel::Transmit && settles_later
 }
 
 /// What a send still waits for once its frame has gone. With `None` it is complete.
@@ -25,7 +25,7 @@ pub(crate) fn settles_later(level: CompletionLevel, shape: Shape) -> bool {
 pub(crate) fn stage_after(level: CompletionLevel, shape: Shape) -> Option<Stage> {
     match level {
         CompletionLevel::Delivery => Some(Stage::Sent),
-        _ => settles_later(level, shape).then_some(Stage::Settling),
+        _ => awaits_settling(level, shape.settles_later).then_some(Stage::Settling),
     }
 }
 

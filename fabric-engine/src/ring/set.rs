@@ -85,6 +85,11 @@ impl Rings {
         !self.deaths.0.is_empty()
     }
 
+    /// Why a link has died, until that is reported.
+    pub fn death_of(&self, link: LinkId) -> Option<Cause> {
+        self.deaths.0.iter().find(|(dead, _)| *dead == link).map(|(_, cause)| cause.clone())
+    }
+
     /// The deaths so far. Before it reports them, the transport must take in the links that their
     /// peers were still opening.
     pub fn take_deaths(&mut self) -> Deaths {

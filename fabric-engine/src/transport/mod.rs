@@ -1,6 +1,10 @@
 //! What a provider implements.
 
+mod aio;
 pub mod cause;
+#[allow(missing_debug_implementations)]
+#[doc(hidden)]
+pub mod lookout;
 mod moves;
 mod parts;
 #[doc(hidden)]
@@ -14,7 +18,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Address, Buffer, Error, Memory, Result, Token};
+use selvedge_core::{Address, Buffer, Error, Memory, Path, Rail, RailState, Result, Token};
 pub use selvedge_core::{Cause, CauseKind};
 
 pub(crate) use moves::Subject;
@@ -43,6 +47,18 @@ pub enum Rest {
     Until(Option<Instant>),
 }
 
+/// Whether the frames that were sent on a link are reaching the peer's host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Transit {
+    /// They have, or the transport can't tell.
+    Clear,
+    /// Some are on their way.
+    Busy,
+    /// That host has been silent for much longer than a round trip takes.
+    Stalled,
+}
+
 pub(crate) mod sealed {
     pub trait Engine {}
 }
@@ -51,6 +67,13 @@ pub(crate) mod sealed {
 pub trait Sink: sealed::Engine {
     /// A peer connected to `port`. The link has room for a frame.
     fn accepted(&mut self, link: LinkId, port: PortId);
+
+    /// The same, for a link with a shape of its own.
+    #[doc(hidden)]
+    fn accepted_as(&mut self, link: LinkId, port: PortId, shape: Shape) {
+        let _ = shape;
+        self.accepted(link, port);
+    }
 
     /// A datagram came to `port` from a new address, for which `link` now stands. Only for a shape
     /// of [datagrams](Shape::datagrams).
@@ -75,6 +98,22 @@ pub trait Sink: sealed::Engine {
         link: LinkId,
         rest: &mut Remainder,
         fill: impl FnOnce(&mut Blank<'_>),
+    ) where
+        Self: Sized,
+    {
+        let mut fill = Some(fill);
+        self.fill_frame(link, rest, &mut |blank| {
+            fill.take().into_iter().for_each(|fill| fill(blank))
+        });
+    }
+
+    /// The same, in a form that a trait object can have.
+    #[doc(hidden)]
+    fn fill_frame(
+        &mut self,
+        link: LinkId,
+        rest: &mut Remainder,
+        fill: &mut dyn FnMut(&mut Blank<'_>),
     );
 
     /// A link that refused a frame is worth trying again.
@@ -121,6 +160,47 @@ pub trait Transport: Send + 'static {
     /// Its fixed traits.
     fn shape(&self) -> Shape;
 
+    /// For a transport that is made of others: what holds for all its links.
+    #[doc(hidden)]
+    fn common_shape(&self) -> Shape {
+        self.shape()
+    }
+
+    /// A link's shape, if that is not [`shape`](Self::shape).
+    #[doc(hidden)]
+    #[inline(always)]
+    fn other_shape(&self, link: LinkId) -> Option<Shape> {
+        let _ = link;
+        None
+    }
+
+    #[doc(hidden)]
+    #[inline(always)]
+    fn shape_of(&self, link: LinkId) -> Shape {
+        self.other_shape(link).unwrap_or(self.shape())
+    }
+
+    /// Whether any link's shape may probe.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn may_probe(&self) -> bool {
+        self.shape().probes
+    }
+
+    /// Whether any link's shape may resume.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn may_resume(&self) -> bool {
+        self.shape().resumes
+    }
+
+    /// How a link reaches the peer at `address`.
+    #[doc(hidden)]
+    fn path(&self, link: LinkId, address: &Address) -> Path {
+        let _ = link;
+        Path::new(vec![Rail::new(address.clone(), RailState::Active)], Vec::new())
+    }
+
     /// An fd that is readable while [`service`](Self::service) has work, such as an epoll fd.
     fn fd(&self) -> BorrowedFd<'_>;
 
@@ -131,7 +211,10 @@ pub trait Transport: Send + 'static {
     }
 
     /// Replaces any host name in an address that a program gave. This alone may block, since no lock is held.
-    fn look_up(address: &Address) -> Result<Address> {
+    fn look_up(address: &Address) -> Result<Address>
+    where
+        Self: Sized,
+    {
         Ok(address.clone())
     }
 
@@ -153,6 +236,13 @@ pub trait Transport: Send + 'static {
     /// `from` is the caller's own port, which a connected endpoint lacks.
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId>;
 
+    /// Why a link that was just started has failed, if that is known already.
+    #[doc(hidden)]
+    fn refusal(&self, link: LinkId) -> Option<Cause> {
+        let _ = link;
+        None
+    }
+
     /// Whether a new link may carry messages before its peer has answered. The peer can't hold those back, even
     /// when it is past its cap on unmatched messages. So say no if connecting needs the peer's progress anyway.
     fn may_send_unanswered(&self, link: LinkId) -> bool {
@@ -172,6 +262,13 @@ pub trait Transport: Send + 'static {
         true
     }
 
+    /// Whether the link's frames are getting through. Closing waits for those that are on their way. Called only
+    /// if the shape [resumes](Shape::resumes).
+    fn transit(&self, link: LinkId) -> Transit {
+        let _ = link;
+        Transit::Clear
+    }
+
     /// The name by which the peer of a new link should know the endpoint at `own`.
     fn introduce(&self, link: LinkId, own: &Address) -> Address {
         let _ = link;
@@ -180,6 +277,12 @@ pub trait Transport: Send + 'static {
 
     /// Ends a link. On return the peer can make no more use of any [`Offer`].
     fn close(&mut self, link: LinkId);
+
+    /// The same, in a way that the peer does not take for this side's end.
+    #[doc(hidden)]
+    fn abort(&mut self, link: LinkId) {
+        self.close(link);
+    }
 
     /// Reports [`Sink::down`] after the frames that are already here, with no wait for the peer.
     /// Needed only where two live peers can give the same address.
@@ -206,22 +309,33 @@ pub trait Transport: Send + 'static {
     }
 
     /// Reports what flushes have learnt, with no system call, so that no sleeper is woken just for that.
-    fn report_flushed(&mut self, sink: &mut impl Sink) {
+    fn report_flushed(&mut self, sink: &mut impl Sink)
+    where
+        Self: Sized,
+    {
         let _ = sink;
     }
 
     /// Reports a bounded amount of what is cheap to find. Returns whether there was anything.
-    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+    fn poll(&mut self, sink: &mut impl Sink) -> bool
+    where
+        Self: Sized;
 
     /// Reports what its fd and timers have to tell. Called when they wake a sleeper, and before a
     /// wait gives up. [`poll`](Self::poll) always follows.
-    fn service(&mut self, sink: &mut impl Sink) {
+    fn service(&mut self, sink: &mut impl Sink)
+    where
+        Self: Sized,
+    {
         let _ = sink;
     }
 
     /// Does the same now and then while a caller polls, with no sign that anything is due. What it
     /// skips, a later tick must find.
-    fn tick(&mut self, sink: &mut impl Sink) {
+    fn tick(&mut self, sink: &mut impl Sink)
+    where
+        Self: Sized,
+    {
         self.service(sink);
     }
 

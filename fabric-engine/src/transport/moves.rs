@@ -6,10 +6,10 @@ use crate::util::{EndpointKey, OpKey, RndvKey};
 use crate::wire::Offer;
 
 /// Names a [`Move`] when it is reported.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub(crate) EndpointKey, pub(crate) Subject);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
     Op(OpKey),
     Rndv(RndvKey),

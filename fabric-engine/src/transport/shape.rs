@@ -13,6 +13,8 @@ const USUAL_SHARE: u32 = 128 << 10;
 pub struct Shape {
     pub(crate) max_body: usize,
     pub(crate) max_eager: usize,
+    /// The longest inject, if that is more.
+    pub(crate) max_inject: usize,
     asked_share: u32,
     pub(crate) share: usize,
     pub(crate) settles_later: bool,
@@ -21,6 +23,8 @@ pub struct Shape {
     pub(crate) confirms: bool,
     pub(crate) resumes: bool,
     pub(crate) is_lossy: bool,
+    /// Whether the transport is made of others, and so takes the addresses of them all.
+    pub(crate) is_composite: bool,
     /// How long a removed peer's operations may stand still, and its link lie idle.
     pub(crate) removal_grace: Duration,
     pub(crate) types: &'static [EndpointType],
@@ -42,6 +46,7 @@ impl Shape {
         Self {
             max_body,
             max_eager: max_body,
+            max_inject: 0,
             asked_share: 0,
             share: 0,
             settles_later: false,
@@ -50,6 +55,7 @@ impl Shape {
             confirms: false,
             resumes: false,
             is_lossy: false,
+            is_composite: false,
             removal_grace: Duration::from_secs(1),
             types: EndpointType::ALL,
         }
@@ -115,6 +121,11 @@ impl Shape {
         if self.is_lossy { self.share / 2 } else { self.share }
     }
 
+    /// The most bytes after a frame's header.
+    pub(crate) fn max_payload(self) -> usize {
+        self.max_body + MAX_EXTRA
+    }
+
     /// For a simulation, in which no second passes.
     #[doc(hidden)]
     pub const fn removal_grace(self, removal_grace: Duration) -> Self {
@@ -147,7 +158,8 @@ impl Shape {
 
     pub(crate) fn limits(self, endpoint_type: EndpointType) -> Limits {
         let mut limits = Limits::default();
-        (limits.max_inject, limits.max_eager) = (self.max_eager, self.max_eager);
+        (limits.max_inject, limits.max_eager) =
+            (self.max_eager.max(self.max_inject), self.max_eager);
         if endpoint_type == EndpointType::Dgram {
             limits.max_message = self.max_eager;
         } else {

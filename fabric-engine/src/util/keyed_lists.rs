@@ -19,13 +19,13 @@ impl<K, M> Default for KeyedLists<K, M> {
 }
 
 impl<K: Hash + Eq, M: Member> KeyedLists<K, M> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: K, member: M) {
         self.lists.entry(key).or_default().push_back(&mut self.order, member);
     }
 
     /// `key` is the one that it was pushed with.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: K, member: M) {
         let Entry::Occupied(mut list) = self.lists.entry(key) else { return };
         list.get_mut().remove(&mut self.order, member);

@@ -16,6 +16,7 @@ pub(crate) struct Greeting {
     pub awaits_answer: bool,
     /// The dialer's.
     pub address: Address,
+    /// From a connectionless endpoint, its [alias](Self::alias).
     pub private_data: Vec<u8>,
 }
 
@@ -36,6 +37,11 @@ impl Greeting {
             awaits_answer,
         };
         (hello, [address, &self.private_data].concat())
+    }
+
+    /// The dialer's own address, if it gave another that the acceptor is sure to understand.
+    pub fn alias(&self) -> Option<Address> {
+        str::from_utf8(&self.private_data).ok()?.parse().ok()
     }
 
     /// The error is what to tell the dialer.

@@ -5,7 +5,7 @@ use selvedge_core::Address;
 use slotmap::SlotMap;
 
 use super::handshake::{Arrival, Introduction};
-use crate::transport::{LinkId, PortId};
+use crate::transport::{LinkId, PortId, Shape};
 use crate::util::{EndpointKey, PendingKey};
 use crate::wire::{Incarnation, SessionId};
 
@@ -14,16 +14,19 @@ use crate::wire::{Incarnation, SessionId};
 pub(crate) struct Candidate {
     pub key: PendingKey,
     pub link: LinkId,
+    pub shape: Shape,
     pub address: Address,
+    /// What its dialer compares with this side's name, if both dial at once. `address` may be an alias.
+    pub introduced_as: Address,
     pub introduction: Introduction,
     pub session: SessionId,
     pub awaits_answer: bool,
 }
 
 enum Stage {
-    Ungreeted(PortId, Arrival),
+    Ungreeted(PortId, Arrival, Shape),
     /// A connection request that the program has yet to answer.
-    Asking(SessionId),
+    Asking(SessionId, Shape),
     /// It waits for the fate of another link of this endpoint to the same address.
     Deferred(EndpointKey, Candidate),
     /// It is of no more use, and waits to be closed.
@@ -53,8 +56,8 @@ impl PendingLinks {
         Introduction { incarnation, arrival: self.next_arrival() }
     }
 
-    pub fn insert(&mut self, link: LinkId, port: PortId) {
-        let stage = Stage::Ungreeted(port, self.next_arrival());
+    pub fn insert(&mut self, link: LinkId, port: PortId, shape: Shape) {
+        let stage = Stage::Ungreeted(port, self.next_arrival(), shape);
         self.keys.insert(link, self.links.insert(PendingLink { link, stage }));
     }
 
@@ -73,15 +76,15 @@ impl PendingLinks {
     }
 
     /// Where and when a link came, if its greeting is still to be read.
-    pub fn ungreeted(&self, link: LinkId) -> Option<(PendingKey, PortId, Arrival)> {
+    pub fn ungreeted(&self, link: LinkId) -> Option<(PendingKey, PortId, Arrival, Shape)> {
         let key = *self.keys.get(&link)?;
-        let Stage::Ungreeted(port, arrival) = self.links[key].stage else { return None };
-        Some((key, port, arrival))
+        let Stage::Ungreeted(port, arrival, shape) = self.links[key].stage else { return None };
+        Some((key, port, arrival, shape))
     }
 
     pub fn ungreeted_at(&self, port: PortId) -> Vec<LinkId> {
         let is_there =
-            |one: &&PendingLink| matches!(one.stage, Stage::Ungreeted(at, _) if at == port);
+            |one: &&PendingLink| matches!(one.stage, Stage::Ungreeted(at, ..) if at == port);
         self.links.values().filter(is_there).map(|one| one.link).collect()
     }
 
@@ -91,17 +94,18 @@ impl PendingLinks {
         matches!(stage, Some(Stage::Ungreeted(..) | Stage::Dismissed))
     }
 
-    pub fn ask(&mut self, key: PendingKey, session: SessionId) {
+    pub fn ask(&mut self, key: PendingKey, session: SessionId, shape: Shape) {
         debug_assert!(matches!(self.links[key].stage, Stage::Ungreeted(..)));
-        self.links[key].stage = Stage::Asking(session);
+        self.links[key].stage = Stage::Asking(session, shape);
     }
 
     /// The link of a request that has neither been answered nor given up.
-    pub fn asking(&self, key: PendingKey) -> Option<(LinkId, SessionId)> {
-        let &PendingLink { link, stage: Stage::Asking(session) } = self.links.get(key)? else {
+    pub fn asking(&self, key: PendingKey) -> Option<(LinkId, SessionId, Shape)> {
+        let &PendingLink { link, stage: Stage::Asking(session, shape) } = self.links.get(key)?
+        else {
             return None;
         };
-        Some((link, session))
+        Some((link, session, shape))
     }
 
     pub fn defer(&mut self, endpoint: EndpointKey, candidate: Candidate) {
@@ -124,13 +128,15 @@ fn a_request_whose_link_has_gone_is_not_confused_with_the_next_of_that_number() 
     let (mut pending, link) = (PendingLinks::default(), LinkId(0));
     let mut ask = || {
         pending.remove(link);
-        pending.insert(link, PortId(1));
+        pending.insert(link, PortId(1), Shape::new(Shape::MIN_PAYLOAD));
         assert!(pending.is_awaited(link) && pending.ungreeted_at(PortId(1)) == [link]);
-        let (key, ..) = pending.ungreeted(link).unwrap();
-        pending.ask(key, SessionId(1));
+        let (key, .., shape) = pending.ungreeted(link).unwrap();
+        pending.ask(key, SessionId(1), shape);
         key
     };
     let (first, second) = (ask(), ask());
-    assert_eq!([pending.asking(first), pending.asking(second)], [None, Some((link, SessionId(1)))]);
+    let asking =
+        [first, second].map(|key| pending.asking(key).map(|(link, session, _)| (link, session)));
+    assert_eq!(asking, [None, Some((link, SessionId(1)))]);
     assert!(!pending.is_awaited(link) && pending.ungreeted(link).is_none());
 }

@@ -79,7 +79,7 @@ impl<T: Transport> Worker<T> {
     /// is cheap beside it.
     #[inline(always)]
     pub fn is_out_of_touch(&self) -> bool {
-        self.transport.shape().resumes && self.pacing.has_paused()
+        self.transport.may_resume() && self.pacing.has_paused()
     }
 
     /// Takes the news that came during a pause, so that a post does not go to a peer that has died meanwhile.

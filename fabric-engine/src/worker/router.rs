@@ -15,7 +15,9 @@ use selvedge_core::{
 use super::endpoints::EndpointIndex;
 use super::ports::{Ports, Tenant};
 use crate::endpoint::{Context, Endpoint};
-use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Sink, Subject, Ticket, sealed};
+use crate::transport::{
+    Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Subject, Ticket, sealed,
+};
 use crate::util::{EndpointKey, PeerKey, PendingKey, StableMap, Word};
 use crate::wire::{Frame, FrameHeader, Received, Role, SessionId};
 use crate::wireup::{Candidate, Greeting, Handshake, Introduction};
@@ -64,7 +66,7 @@ impl Router {
     /// Takes a frame from a pending link. Only the first counts.
     #[inline(never)]
     fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
-        let Some((key, port, arrival)) = self.cx.pending.ungreeted(link) else { return };
+        let Some((key, port, arrival, shape)) = self.cx.pending.ungreeted(link) else { return };
         let admitted = match Frame::decode(header, payload) {
             Some((Frame::Resume { session, from, received }, ..)) => {
                 self.resume((key, link), (session, from), received)
@@ -73,9 +75,19 @@ impl Router {
                 let Greeting { incarnation, session, awaits_answer, .. } = greeting;
                 let (address, introduction) =
                     (greeting.address.clone(), Introduction { incarnation, arrival });
+                let introduced_as = address.clone();
                 self.admit(
                     port,
-                    Candidate { key, link, address, introduction, session, awaits_answer },
+                    Candidate {
+                        key,
+                        link,
+                        shape,
+                        address,
+                        introduced_as,
+                        introduction,
+                        session,
+                        awaits_answer,
+                    },
                     greeting,
                 )
             }),
@@ -110,9 +122,10 @@ impl Router {
     fn admit(
         &mut self,
         port: PortId,
-        candidate: Candidate,
+        mut candidate: Candidate,
         greeting: Greeting,
     ) -> Result<(), Cause> {
+        let alias = greeting.alias().filter(|_| self.cx.shape.is_composite);
         let Greeting { endpoint_type, lane, wanted, address, private_data, .. } = greeting;
         let (tenant, bound) = self
             .ports
@@ -136,10 +149,16 @@ impl Router {
             }
             Tenant::Endpoint(key) => {
                 tracing::debug!(%address, "peer connected");
+                let vector = &self.cx.vectors[self.endpoints[key].vector()];
+                if let Some(alias) =
+                    alias.filter(|alias| vector.holds(alias) || !vector.holds(&address))
+                {
+                    candidate.address = alias;
+                }
                 self.endpoints[key].handle_greeting(&mut self.cx, candidate);
             }
             Tenant::Listener(events) => {
-                self.cx.pending.ask(candidate.key, candidate.session);
+                self.cx.pending.ask(candidate.key, candidate.session, candidate.shape);
                 let (id, rejecter) =
                     (ObjectId::new(self.domain, candidate.key.word()), self.rejecter.clone());
                 let request =
@@ -155,12 +174,17 @@ impl sealed::Engine for Router {}
 
 impl Sink for Router {
     fn accepted(&mut self, link: LinkId, port: PortId) {
-        self.cx.pending.insert(link, port);
+        self.accepted_as(link, port, self.cx.shape);
+    }
+
+    fn accepted_as(&mut self, link: LinkId, port: PortId, shape: Shape) {
+        self.cx.pending.insert(link, port, shape);
     }
 
     fn met(&mut self, link: LinkId, port: PortId, address: Address) {
         if let Some((Tenant::Endpoint(key), _)) = self.ports.tenant(port, 0) {
             let identity = Identity::new(address, Incarnation::default());
+            let link = (link, self.cx.shape);
             self.endpoints[key].attach(&mut self.cx, link, identity, Handshake::default(), None);
         }
     }
@@ -195,11 +219,11 @@ impl Sink for Router {
         Some(rest)
     }
 
-    fn resume_frame(
+    fn fill_frame(
         &mut self,
         link: LinkId,
         rest: &mut Remainder,
-        fill: impl FnOnce(&mut Blank<'_>),
+        fill: &mut dyn FnMut(&mut Blank<'_>),
     ) {
         let (mut owner, mut spare, left) = (self.owner(link), Vec::new(), rest.len);
         let room = owner

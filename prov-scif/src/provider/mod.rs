@@ -39,6 +39,17 @@ impl Scif {
     pub fn software(self, software: SoftwareNode) -> Self {
         Self { software }
     }
+
+    /// For the `auto` provider: the transport, and whether it needs a progress thread.
+    #[doc(hidden)]
+    pub fn parts(&self, info: &Info) -> Result<(impl selvedge_engine::Transport + use<>, bool)> {
+        LATE_SETTING.flag()?;
+        let node =
+            if info.domain == SOFTWARE { self.software.clone().into() } else { Node::device()? };
+        // There, a request that waits until its connect times out hangs the accept that takes it.
+        let needs_thread = node.driver() == Some(Driver::Mpss4);
+        Ok((ScifTransport::new(node)?, needs_thread))
+    }
 }
 
 impl Provider for Scif {
@@ -59,13 +70,10 @@ impl Provider for Scif {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
-        LATE_SETTING.flag()?;
-        let node =
-            if info.domain == SOFTWARE { self.software.clone().into() } else { Node::device()? };
+        let (transport, needs_thread) = self.parts(info)?;
         let mut options = options.clone();
-        // There, a request that waits until its connect times out hangs the accept that takes it.
-        options.automatic_progress |= node.driver() == Some(Driver::Mpss4);
-        selvedge_engine::open_domain(ScifTransport::new(node)?, HeapArena, info, &options)
+        options.automatic_progress |= needs_thread;
+        selvedge_engine::open_domain(transport, HeapArena, info, &options)
     }
 
     fn settings(&self) -> &[Setting] {

@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use selvedge_core::provider::{Span, Uninherited};
 use selvedge_core::{Address, EndpointType, Result};
 use selvedge_engine::poller::Poller;
-use selvedge_engine::{LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
+use selvedge_engine::{LinkId, Outgoing, PortId, Rest, Shape, Sink, Transit, Transport};
 use slab::Slab;
 use socket2::{Socket, Type};
 
 use self::service::Source;
 use crate::link::{Call, Link, Origin, Phase};
 use crate::outflow::Holdup;
-use crate::{Settings, inflow, place};
+use crate::{Settings, inflow, place, sys};
 
 pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
     .max_eager(32 << 10)
@@ -69,6 +69,14 @@ impl TcpTransport {
     fn forget(&self, socket: &Socket) {
         self.poller.forget(socket);
         let _ = socket.shutdown(Shutdown::Both);
+    }
+
+    fn remove(&mut self, index: usize) -> Link {
+        self.set_timer(index, None);
+        self.callers.retain(|(other, _)| *other != index);
+        self.unflushed.retain(|other| *other != index);
+        self.settled.retain(|(other, _)| *other != index);
+        self.links.remove(index)
     }
 
     /// Whether a read of the latest link would find all that asking epoll could, listeners apart.
@@ -144,8 +152,7 @@ impl Transport for TcpTransport {
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
-        self.set_timer(index, None);
-        let mut link = self.links.remove(index);
+        let mut link = self.remove(index);
         if matches!(link.phase, Phase::Up) && !link.path.is_direct {
             let _ = link
                 .outflow
@@ -154,9 +161,13 @@ impl Transport for TcpTransport {
         // Sends at the inject level have completed, and may be all that is gathered.
         let _ = link.outflow.flush(&link.socket);
         self.forget(&link.socket);
-        self.callers.retain(|(other, _)| *other != index);
-        self.unflushed.retain(|other| *other != index);
-        self.settled.retain(|(other, _)| *other != index);
+    }
+
+    /// A socket that lingers for no time is reset when it closes.
+    fn abort(&mut self, LinkId(index): LinkId) {
+        let link = self.remove(index);
+        self.poller.forget(&link.socket);
+        let _ = link.socket.set_linger(Some(Duration::ZERO));
     }
 
     fn hang_up(&mut self, LinkId(index): LinkId) {
@@ -171,6 +182,15 @@ impl Transport for TcpTransport {
 
     fn may_break(&self, link: LinkId) -> bool {
         !self.links[link.0].path.is_local
+    }
+
+    fn transit(&self, link: LinkId) -> Transit {
+        let link = &self.links[link.0];
+        if matches!(link.phase, Phase::Up | Phase::Greeting(..)) {
+            sys::transit(&link.socket)
+        } else {
+            Transit::Clear
+        }
     }
 
     #[inline]

@@ -3,15 +3,18 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, geteuid, getrlimit};
 use selvedge_core::provider::{OsContext, Uninherited};
 use selvedge_engine::cause::local;
 use selvedge_engine::{LinkId, PortId, Sink};
+use socket2::{SockAddr, Socket};
 
 use super::TcpTransport;
 use super::service::Source;
 use crate::handshake::{Progress, denied};
 use crate::link::{Call, Link, Origin, Phase};
+use crate::owner::user_at;
+use crate::place::local_place;
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 /// How long a caller keeps its place while others wait for one.
@@ -31,6 +34,12 @@ impl TcpTransport {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 accepted => accepted.os("accept a peer"),
             };
+            if accepted.as_ref().is_ok_and(|(socket, far)| !self.admits(listener, socket, far)) {
+                tracing::warn!(
+                    "turned away a caller that is not known to be this user's; see SELVEDGE_TCP_KEY"
+                );
+                continue;
+            }
             let origin = Origin::Accepted(PortId(listener));
             let link = accepted.and_then(|(socket, far)| {
                 let far = far.as_socket().unwrap_or((self.settings.ip, 0).into());
@@ -51,6 +60,14 @@ impl TcpTransport {
         let source = Source::Listener(listener);
         self.timers.retain(|(_, other)| *other != source);
         self.timers.insert((Instant::now() + RETRY_DELAY, source));
+    }
+
+    fn admits(&self, listener: usize, socket: &Socket, far: &SockAddr) -> bool {
+        let is_private = self.settings.is_private
+            && local_place(&self.listeners[listener]).is_none_or(|place| place.ip().is_loopback());
+        !is_private
+            || far.as_socket().zip(local_place(socket)).and_then(|(far, near)| user_at(far, near))
+                == Some(geteuid().as_raw())
     }
 
     /// Returns whether there is room.

@@ -34,6 +34,12 @@ pub struct Site<'a, R> {
 impl Buffer {
     /// Where it lies, if it is in a pool whose chunks are registered as an `R`.
     pub fn site<R: Any>(&self) -> Option<Site<'_, R>> {
+        self.site_where(|_| true)
+    }
+
+    /// The same, among several such registrations.
+    #[doc(hidden)]
+    pub fn site_where<R: Any>(&self, is_wanted: impl Fn(&R) -> bool) -> Option<Site<'_, R>> {
         let mut whole = self;
         while let Owner::View(parent) = &whole.0.owner {
             whole = parent;
@@ -41,7 +47,9 @@ impl Buffer {
         let Owner::Pool(lease) = &whole.0.owner else { return None };
         let chunk = &lease.block.chunk;
         let offset = self.0.base.addr() + self.0.offset - chunk.pages.as_ptr().addr();
-        Some(Site { registration: chunk.registration.downcast_ref()?, offset })
+        let mut all =
+            chunk.registrations.iter().filter_map(|registration| registration.downcast_ref());
+        Some(Site { registration: all.find(|registration| is_wanted(registration))?, offset })
     }
 }
 

@@ -129,7 +129,7 @@ impl Sink for Findings {
     ) -> Option<Remainder> {
         None
     }
-    fn resume_frame(&mut self, _: LinkId, _: &mut Remainder, _: impl FnOnce(&mut Blank<'_>)) {}
+    fn fill_frame(&mut self, _: LinkId, _: &mut Remainder, _: &mut dyn FnMut(&mut Blank<'_>)) {}
     fn writable(&mut self, _: LinkId) {}
     fn settled(&mut self, _: LinkId, _: u64) {}
     fn retried(&mut self, _: LinkId) {}

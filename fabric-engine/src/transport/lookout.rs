@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use crate::aio;
+use super::aio;
 
 /// So many looks in a row, over so long, must have found nothing. A lookout is slow to dismiss, so
 /// a program that sleeps or ends soon is better off without.
@@ -19,7 +19,7 @@ enum Post {
 }
 
 /// Has the kernel watch an epoll fd, and say in memory when it is worth a look.
-pub(crate) struct Lookout {
+pub struct Lookout {
     post: Post,
     /// When the looks began to find nothing, and how many there have been.
     lull: Option<(Instant, u32)>,

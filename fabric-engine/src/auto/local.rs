@@ -1,0 +1,61 @@
+//! Passes the local transport's news on, in the engine's numbers.
+
+use selvedge_core::Address;
+use selvedge_core::provider::Span;
+
+use super::links::local_link;
+use super::ports::Ports;
+use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Ticket, sealed};
+use crate::wire::FrameHeader;
+
+pub(super) struct LocalNews<'a, S> {
+    pub sink: &'a mut S,
+    pub doors: &'a Doors,
+}
+
+/// What a link that has been accepted needs.
+pub(super) struct Doors {
+    pub ports: Ports,
+    pub local_shape: Shape,
+}
+
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {$(
+        #[inline(always)]
+        fn $name(&mut self, link: LinkId, $($argument: $kind),*) $(-> $result)? {
+            self.sink.$name(local_link(link), $($argument),*)
+        }
+    )*};
+}
+
+impl<S> sealed::Engine for LocalNews<'_, S> {}
+
+impl<S: Sink> Sink for LocalNews<'_, S> {
+    fn accepted(&mut self, link: LinkId, port: PortId) {
+        let port = self
+            .doors
+            .ports
+            .owner(None, port)
+            .expect("a transport accepts only on a port that is bound");
+        self.sink.accepted_as(local_link(link), port, self.doors.local_shape);
+    }
+
+    fn met(&mut self, _: LinkId, _: PortId, _: Address) {}
+
+    fn moved(&mut self, ticket: Ticket, succeeded: bool) {
+        self.sink.moved(ticket, succeeded);
+    }
+
+    forward! {
+        fn frame(header: FrameHeader, payload: Span<'_>);
+        fn begin_frame(header: FrameHeader, start: Span<'_>, len: usize) -> Option<Remainder>;
+        fn fill_frame(rest: &mut Remainder, fill: &mut dyn FnMut(&mut Blank<'_>));
+        fn writable();
+        fn settled(frames: u64);
+        fn retried();
+        fn is_awaited() -> bool;
+        fn interrupted();
+        fn unread(header: FrameHeader, payload: Span<'_>);
+        fn down(cause: Cause);
+    }
+}

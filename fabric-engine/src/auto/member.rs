@@ -1,0 +1,75 @@
+//! One of the transports that lead to other hosts.
+
+use std::net::IpAddr;
+
+use selvedge_core::{Address, Result};
+
+use super::address::closeness;
+use super::news::News;
+use crate::transport::{LinkId, Shape, Transport};
+
+/// A link in its member's own numbering.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct MemberLink {
+    pub member: usize,
+    pub link: LinkId,
+}
+
+/// Which of a transport's ways of reporting to use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    Flushed,
+    Poll,
+    Tick,
+    Service,
+}
+
+/// Adds what a trait object lacks.
+pub(super) trait AnyTransport: Transport {
+    fn look(&mut self, look: Look, news: &mut News<'_>) -> bool;
+}
+
+impl<T: Transport> AnyTransport for T {
+    fn look(&mut self, look: Look, news: &mut News<'_>) -> bool {
+        match look {
+            Look::Flushed => self.report_flushed(news),
+            Look::Poll => {}
+            Look::Tick => self.tick(news),
+            Look::Service => self.service(news),
+        }
+        look != Look::Flushed && self.poll(news)
+    }
+}
+
+pub struct Member {
+    pub(super) transport: Box<dyn AnyTransport>,
+    pub(super) shape: Shape,
+    /// The name that it gives for an endpoint which it does not listen for.
+    pub(super) anonymous: Address,
+    pub(super) ip: Option<IpAddr>,
+    /// Where it listens for a fresh endpoint. `None` leaves that to the transport.
+    pub(super) homes: Vec<Option<Address>>,
+}
+
+impl Member {
+    /// `ip` is that of its device, if it can use no other.
+    pub fn new(
+        mut transport: impl Transport,
+        ip: Option<IpAddr>,
+        homes: Vec<Option<Address>>,
+    ) -> Result<Self> {
+        let (shape, anonymous) = (transport.shape(), transport.anonymous()?);
+        Ok(Self { transport: Box::new(transport), shape, anonymous, ip, homes })
+    }
+
+    pub(super) fn provider(&self) -> &str {
+        self.anonymous.scheme()
+    }
+}
+
+/// The member that is best placed to reach, or to bind, a single provider's address.
+pub(super) fn member_for(members: &[Member], address: &Address) -> Option<usize> {
+    let able =
+        members.iter().enumerate().filter(|(_, member)| member.provider() == address.scheme());
+    able.rev().max_by_key(|(_, member)| closeness(member.ip, address)).map(|(index, _)| index)
+}

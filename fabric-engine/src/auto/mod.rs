@@ -1,0 +1,125 @@
+//! One transport made of several, which gives each peer its best path.
+//!
+//! A peer that shared memory reaches has a link of that transport, called with no indirection. Any other `auto` peer has
+//! a [bond] of rails, and a peer at one provider's address has a link of that provider.
+
+mod address;
+mod bond;
+mod dial;
+mod links;
+mod local;
+mod member;
+mod network;
+mod news;
+mod pacing;
+mod packed;
+mod ports;
+mod transport;
+
+use std::marker::PhantomData;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+pub use address::{AUTO, Parts, is_auto, part, socket};
+use local::Doors;
+use member::Look;
+pub use member::Member;
+use network::Network;
+use pacing::Pacing;
+use rustix::event::epoll::EventFlags;
+use selvedge_core::{Mismatch, Result};
+
+use crate::transport::lookout::Lookout;
+use crate::transport::poller::{Key, Poller};
+use crate::transport::{Rest, Sink, Transport};
+
+pub struct Options {
+    /// Why each provider that is no member is none. If shm is among them, it is never tried for an `auto` address.
+    pub passed_over: Vec<Mismatch>,
+    /// The IP addresses that a wildcard stands for.
+    pub interfaces: Vec<IpAddr>,
+    /// How long a peer may have no rail.
+    pub patience: Duration,
+    /// Whether tcp's peers prove who they are.
+    pub has_key: bool,
+    pub may_use_aio: bool,
+}
+
+/// `L` is the transport within this host, and `N` is the one that looks host names up.
+pub struct Auto<L, N> {
+    local: L,
+    pacing: Pacing,
+    /// Whether the members have been given anything since they were last flushed, and since they last reported.
+    is_unflushed: bool,
+    is_unreported: bool,
+    doors: Doors,
+    network: Network,
+    /// Watches every transport's fd.
+    poller: Poller,
+    lookout: Lookout,
+    names: PhantomData<fn(N)>,
+}
+
+impl<L: Transport, N: Transport> Auto<L, N> {
+    /// `members` come best first.
+    pub fn new(
+        local: L,
+        names: PhantomData<fn(N)>,
+        members: Vec<Member>,
+        options: Options,
+    ) -> Result<Self> {
+        let poller = Poller::new()?;
+        for fd in members.iter().map(|member| member.transport.fd()).chain([local.fd()]) {
+            poller.watch(Key(0, 0), fd, EventFlags::IN)?;
+        }
+        Ok(Self {
+            doors: Doors { ports: Default::default(), local_shape: local.shape() },
+            local,
+            pacing: Pacing::default(),
+            is_unflushed: false,
+            is_unreported: false,
+            lookout: Lookout::new(options.may_use_aio),
+            network: Network::new(members, options),
+            poller,
+            names,
+        })
+    }
+
+    /// The network, for a call after which it needs a flush, and an answer is likely.
+    #[inline]
+    fn network_for_sending(&mut self) -> &mut Network {
+        self.is_unflushed = true;
+        self.pacing.handle_network_traffic();
+        &mut self.network
+    }
+
+    #[cold]
+    fn flush_network(&mut self) {
+        (self.is_unflushed, self.is_unreported) = (false, true);
+        self.network.flush();
+    }
+
+    /// Returns whether there was any news.
+    #[cold]
+    #[inline(never)]
+    fn look(&mut self, look: Look, sink: &mut impl Sink) -> bool {
+        let look =
+            if look == Look::Poll && self.pacing.is_network_quiet() { Look::Tick } else { look };
+        let is_needless = look == Look::Tick && self.is_surely_quiet();
+        let has_news = !is_needless && self.network.look(look, &self.doors.ports, sink);
+        if has_news {
+            self.lookout.end_lull();
+        } else if look == Look::Tick && !is_needless {
+            self.lookout.found_nothing(self.poller.as_fd());
+        }
+        self.pacing.handle_look(has_news, !self.network.is_empty());
+        has_news
+    }
+
+    /// Whether a look would find nothing. This makes no system call, unless a member must be armed anew.
+    fn is_surely_quiet(&mut self) -> bool {
+        self.lookout.sees_nothing()
+            && matches!(self.network.arm(), Rest::Until(at) if at.is_none_or(|at| Instant::now() < at))
+    }
+}
