@@ -2,8 +2,11 @@
 #![cfg(feature = "guest-tests")]
 
 mod common;
+#[path = "common/ordeal.rs"]
+mod ordeal;
 
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -201,6 +204,70 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
         assert!(receiver.next().bytes() == [7; LEN]);
     }
     let _ = sender.endpoint.close(Duration::ZERO);
+}
+
+fn auto_on(interfaces: &str) -> Node {
+    let auto: Arc<dyn Provider> =
+        Arc::new(Auto::new().providers("verbs,tcp").interfaces(interfaces));
+    Node::of(Discovery::among(&[auto], &Hints::new()).open().unwrap(), common::QUEUE_SIZE)
+}
+
+#[test]
+fn auto_prefers_verbs_and_its_device_serves_a_target_that_makes_no_call() {
+    let (initiator, target) = (auto_on("rxe0"), auto_on("rxe1"));
+    let (peer, region) = (
+        initiator.know(&target),
+        target.domain.register(Memory::new(LEN).unwrap(), Access::WRITE).unwrap(),
+    );
+    let write = |byte| {
+        let mut buffer = initiator.domain.alloc(LEN).unwrap();
+        buffer.fill(byte);
+        initiator.endpoint.write(Rma::new(buffer, region.token().at(0)).to(peer)).unwrap();
+    };
+    // The first write by verbs opens the queue pairs, which takes both sides.
+    let mut is_by_verbs = false;
+    while !is_by_verbs {
+        is_by_verbs = initiator
+            .endpoint
+            .path(Some(peer))
+            .unwrap()
+            .is_some_and(|path| path.provider() == Some("verbs"));
+        write(1);
+        initiator.next_with(&target).into_result().unwrap();
+    }
+    write(2);
+    initiator.next().into_result().unwrap();
+    assert_eq!(region.load(LEN - 1), Ok(2u8));
+}
+
+/// With no writes, since a device can't tell whether one that was cut short has landed.
+#[test]
+fn auto_fails_over_from_verbs_to_tcp_and_back() {
+    let sides = ordeal::Side::pair(["rxe0", "rxe1"].map(auto_on));
+    let run =
+        |line: &str| assert!(Command::new("sh").args(["-c", line]).status().unwrap().success());
+    let await_traffic_by = |provider| {
+        for side in &sides {
+            side.await_path(|path| path.provider() == Some(provider));
+            side.await_messages(30);
+        }
+    };
+    let meddle = || {
+        for (cut, restore) in [
+            (
+                "ip link set roce0 down",
+                "ip link set roce0 up && ip route add 192.0.2.2 dev roce0 table 10",
+            ),
+            ("tc qdisc add dev roce1 root netem loss 100%", "tc qdisc del dev roce1 root"),
+        ] {
+            await_traffic_by("verbs");
+            run(cut);
+            await_traffic_by("tcp");
+            run(restore);
+        }
+        await_traffic_by("verbs");
+    };
+    ordeal::endure(&sides, 1, false, |_| (), meddle);
 }
 
 /// Its name sorts last, and the tests run one at a time, since it takes the link away.

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use selvedge::{Address, Error, Info};
 use selvedge_core::provider::random_u64;
+use selvedge_engine::auto::{AUTO, Parts};
 
 use crate::abi::AddressFormat;
 use crate::code::{Code, Result};
@@ -14,6 +15,7 @@ const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
 /// Text is padded to a multiple of this, since MPI libraries want all ranks' names equally long.
 const TEXT_UNIT: usize = 64;
+pub const PACKED_LEN: usize = Parts::PACKED_LEN;
 const FIRST_EPHEMERAL_PORT: u16 = 1 << 15;
 const BIND_ATTEMPTS: usize = 256;
 
@@ -22,10 +24,12 @@ const BIND_ATTEMPTS: usize = 256;
 pub enum Name {
     Socket(SocketAddr),
     Text(String),
+    /// An `auto` address, whose text is too long for many programs.
+    Packed([u8; PACKED_LEN]),
 }
 
 impl Name {
-    /// Reads a socket address or, failing that, a C string.
+    /// Reads a socket address, a packed one or, failing those, a C string.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let family = i32::from(u16::from_ne_bytes(*bytes.first_chunk()?));
         let port = || Some(u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?));
@@ -35,6 +39,11 @@ impl Name {
                 let ip = Ipv6Addr::from(*bytes.get(8..)?.first_chunk::<16>()?);
                 let scope = u32::from_ne_bytes(*bytes.get(24..)?.first_chunk()?);
                 Self::Socket(SocketAddrV6::new(ip, port()?, 0, scope).into())
+            }
+            _ if let Some(packed) =
+                bytes.first_chunk().filter(|packed| unpack(packed).is_some()) =>
+            {
+                Self::Packed(*packed)
             }
             _ => Self::from_text(str::from_utf8(bytes.split(|byte| *byte == 0).next()?).ok()?)?,
         })
@@ -60,6 +69,7 @@ impl Name {
                 let (ip, scope) = (socket.ip().octets(), socket.scope_id().to_ne_bytes());
                 [&start(libc::AF_INET6, socket.port())[..], &[0; 4], &ip, &scope].concat()
             }
+            Self::Packed(bytes) => bytes.into(),
             Self::Text(text) => {
                 let mut bytes = text.clone().into_bytes();
                 bytes.resize(Self::padded_len(text.len()), 0);
@@ -90,6 +100,7 @@ impl fmt::Display for Name {
             Self::Socket(SocketAddr::V4(socket)) => write!(f, "fi_sockaddr_in://{socket}"),
             Self::Socket(SocketAddr::V6(socket)) => write!(f, "fi_sockaddr_in6://{socket}"),
             Self::Text(text) => f.write_str(text),
+            Self::Packed(bytes) => unpack(bytes).iter().try_for_each(|address| address.fmt(f)),
         }
     }
 }
@@ -110,6 +121,10 @@ pub struct Naming {
     scheme: String,
     sockets: Sockets,
     format: AddressFormat,
+}
+
+fn unpack(bytes: &[u8; PACKED_LEN]) -> Option<Address> {
+    Parts::unpack(bytes)?.to_address().ok()
 }
 
 fn socket_of(address: &Address) -> Option<SocketAddr> {
@@ -143,11 +158,14 @@ impl Naming {
             None if offer.provider == "shm" && !settings::shm_uses_paths() => {
                 (Sockets::Pretended, F::SOCKADDR_IN)
             }
+            None if offer.provider == AUTO && !settings::shm_uses_paths() => {
+                (Sockets::Meaningless, F::FORMAT_UNSPEC)
+            }
             None => (Sockets::Meaningless, F::ADDR_STR),
         };
         let format = match wanted {
             F::FORMAT_UNSPEC => natural,
-            F::SOCKADDR | F::SOCKADDR_IP if natural != F::ADDR_STR => natural,
+            F::SOCKADDR | F::SOCKADDR_IP if sockets != Sockets::Meaningless => natural,
             _ if wanted == natural || wanted == F::ADDR_STR => wanted,
             _ => return None,
         };
@@ -163,6 +181,7 @@ impl Naming {
         match self.format {
             AddressFormat::SOCKADDR_IN => Some(IPV4_LEN),
             AddressFormat::SOCKADDR_IN6 => Some(IPV6_LEN),
+            AddressFormat::FORMAT_UNSPEC => Some(PACKED_LEN),
             _ => None,
         }
     }
@@ -175,6 +194,11 @@ impl Naming {
     pub fn name(&self, address: &Address) -> Name {
         if self.format == AddressFormat::ADDR_STR {
             return Name::Text(address.to_string());
+        }
+        if self.format == AddressFormat::FORMAT_UNSPEC {
+            // Only a caller with a single provider, or a name of its own choosing, has one that can't be packed.
+            let packed = Parts::of(address).ok().and_then(|parts| parts.pack());
+            return Name::Packed(packed.unwrap_or([0; PACKED_LEN]));
         }
         // A connected endpoint is bound to no port, and its name starts with its IP address, if any.
         let unbound = || {
@@ -200,6 +224,17 @@ impl Naming {
     fn translate(&self, name: &Name) -> Option<Address> {
         let mut socket = match name {
             Name::Socket(socket) => *socket,
+            Name::Packed(bytes) => return unpack(bytes).filter(|_| self.scheme == AUTO),
+            Name::Text(text) if self.scheme == AUTO => {
+                let fits = |address: &Address| {
+                    self.format == AddressFormat::ADDR_STR
+                        || Parts::of(address).is_ok_and(|parts| parts.pack().is_some())
+                };
+                return text
+                    .parse()
+                    .ok()
+                    .filter(|address: &Address| address.scheme() == AUTO && fits(address));
+            }
             Name::Text(text) => {
                 let address = text
                     .parse::<Address>()

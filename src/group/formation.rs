@@ -11,7 +11,7 @@ use selvedge_core::{
 
 use super::call::Step;
 use super::lane::Lane;
-use super::reach::{self, Member, socket};
+use super::reach::{self, Host, Member, socket};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -47,21 +47,23 @@ fn follow(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
     Ok(())
 }
 
-/// A greeting's body: the group's size and, on tcp, where the member is bound and found rank 0.
+/// A greeting's body: the group's size, the member's host and, on tcp, where the member is bound and found rank 0.
 fn hello(lane: &Lane, leader: PeerId, size: usize) -> Result<Vec<u8>> {
     let called = socket(&lane.endpoint.peers().lookup(leader)?);
     let sockets = socket(lane.endpoint.address()).into_iter().chain(called);
     let text: String = sockets.map(|socket| format!("{socket}\n")).collect();
-    Ok([&(size as u64).to_le_bytes(), text.as_bytes()].concat())
+    Ok([&(size as u64).to_le_bytes(), &Host::here().0.to_le_bytes(), text.as_bytes()].concat())
 }
 
 /// Who sent a greeting's `body` from `heard`, if it is for a group of this size.
 fn read_hello(heard: &Address, body: &[u8], size: usize) -> Option<Member> {
-    let text = str::from_utf8(body.strip_prefix(&(size as u64).to_le_bytes())?).ok()?;
+    let (host, text) = body.strip_prefix(&(size as u64).to_le_bytes())?.split_first_chunk()?;
+    let (host, text) = (Host(u64::from_le_bytes(*host)), str::from_utf8(text).ok()?);
     let sockets: Vec<SocketAddr> =
         text.lines().map(|line| line.parse().ok()).collect::<Option<_>>()?;
     Some(Member {
         heard: heard.clone(),
+        host,
         bound: sockets.first().copied(),
         called: sockets.get(1).copied(),
     })
@@ -97,7 +99,7 @@ fn greet(lane: &mut Lane, leader: PeerId, size: usize) -> Result<Completion> {
 
 fn gather(lane: &mut Lane, size: usize) -> Result<Vec<Member>> {
     let own = lane.endpoint.address();
-    let own = Member { heard: own.clone(), bound: socket(own), called: None };
+    let own = Member { heard: own.clone(), host: Host::here(), bound: socket(own), called: None };
     let mut members = BTreeMap::from([(0, own)]);
     while members.len() < size {
         lane.endpoint.recv(Receive::new(vec![0; LONGEST_HELLO]).tag(Step::Hello as u64))?;

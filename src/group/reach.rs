@@ -1,17 +1,37 @@
 //! Which address of each member the others can reach.
 //!
-//! Only tcp has addresses that mean something else on another host: wildcards, and loopback.
+//! tcp has addresses that mean something else on another host: wildcards, and loopback. An `auto` address may
+//! lead nowhere from there.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 
 use selvedge_core::{Address, Error, Result};
 
 const TCP: &str = "tcp";
 
+/// A digest of a boot and a network namespace, within which loopback and shm's names mean the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Host(pub u64);
+
+impl Host {
+    pub fn here() -> Self {
+        let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |found| found.ino());
+        Self(
+            boot.into_iter()
+                .fold(network, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())),
+        )
+    }
+}
+
 /// What rank 0 knows of a member.
 pub(super) struct Member {
     /// Where its greeting came from.
     pub heard: Address,
+    #[cfg_attr(not(feature = "auto"), allow(dead_code))]
+    pub host: Host,
     /// What its endpoint is bound to.
     pub bound: Option<SocketAddr>,
     /// Where it found rank 0.
@@ -40,8 +60,27 @@ fn ips_of_this_host() -> Result<Vec<IpAddr>> {
     Ok(offers.iter().flatten().filter_map(|offer| offer.ip).collect())
 }
 
+/// Whether it is an `auto` address that has only loopback, and a name that is no path.
+#[cfg(feature = "auto")]
+fn stays_on_its_host(address: &Address) -> bool {
+    let is_local = |part: &Address| match part.scheme() {
+        "shm" => !part.location().starts_with('/'),
+        _ => socket(part).is_some_and(|socket| socket.ip().is_loopback()),
+    };
+    crate::Auto::parts(address).is_ok_and(|parts| parts.iter().all(is_local))
+}
+
 /// The addresses to publish, by rank. This runs on rank 0.
 pub(super) fn publish(members: &[Member]) -> Result<Vec<Address>> {
+    #[cfg(feature = "auto")]
+    if members.iter().any(|member| member.host != members[0].host)
+        && let Some(rank) = members.iter().position(|member| stays_on_its_host(&member.heard))
+    {
+        let address = &members[rank].heard;
+        return Err(Error::invalid(format!(
+            "rank {rank} listens on {address}, at which members on other hosts can't reach it; ask for REMOTE_COMM"
+        )));
+    }
     if !members.iter().filter_map(|member| member.bound).any(|bound| is_vague(bound.ip())) {
         return Ok(members.iter().map(|member| member.heard.clone()).collect());
     }

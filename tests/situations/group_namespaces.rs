@@ -1,20 +1,16 @@
 //! The addresses that a group publishes on tcp. Its members are threads, on two hosts that are
 //! network namespaces. These need root.
 
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use selvedge::*;
 
 use crate::common::WATCHDOG;
+use crate::hosts::{self, EAST, WEST, move_to};
 use crate::namespaces::run;
-use crate::process::{Node, await_success, part, start};
+use crate::process::Node;
 
-const EAST: &str = "192.0.2.1";
-const WEST: &str = "192.0.2.2";
 const ANY: &str = "0.0.0.0";
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -22,20 +18,7 @@ const LOOPBACK: &str = "127.0.0.1";
 type Member = [&'static str; 3];
 
 fn on_two_hosts(test: &str, body: impl FnOnce()) {
-    if part().is_none() {
-        let script = r#"mount -t tmpfs none /run && exec "$0" "$@""#;
-        let launcher = ["unshare", "--net", "--mount", "sh", "-c", script];
-        return await_success(start(&launcher, &format!("group_namespaces::{test}"), "hosts"));
-    }
-    run(&format!("ip netns add {EAST}"));
-    run(&format!("ip netns add {WEST}"));
-    run(&format!("ip link add cable netns {EAST} type veth peer name cable netns {WEST}"));
-    for host in [EAST, WEST] {
-        run(&format!("ip -n {host} address add {host}/24 dev cable"));
-        run(&format!("ip -n {host} link set lo up"));
-        run(&format!("ip -n {host} link set cable up"));
-    }
-    body();
+    hosts::on_two_hosts(&format!("group_namespaces::{test}"), body);
 }
 
 fn address(ip: &str, rank: usize) -> Address {
@@ -45,8 +28,7 @@ fn address(ip: &str, rank: usize) -> Address {
 /// What each member says of the addresses, after a barrier to which rank 1 comes `late`.
 fn form(members: &[Member], late: Duration) -> Vec<Result<Vec<Address>>> {
     let play = |rank, [host, bound, first]: Member| {
-        let network = File::open(format!("/run/netns/{host}")).unwrap();
-        move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        move_to(host);
         let Node { domain, endpoint, queue } = &Node::open("tcp", Some(&address(bound, rank)))?;
         let (first, options) = (address(first, 0), GroupOptions::new().timeout(WATCHDOG / 4));
         let mut group = Group::join(domain, endpoint, rank, members.len(), &first, &options)?;

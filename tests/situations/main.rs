@@ -9,11 +9,19 @@ mod group_namespaces;
 #[cfg(all(feature = "root-tests", feature = "guest-tests"))]
 mod guest;
 mod heap;
+#[cfg(feature = "root-tests")]
+mod hosts;
 mod idle;
 #[cfg(feature = "root-tests")]
 mod isolation;
 #[cfg(feature = "root-tests")]
 mod namespaces;
+#[cfg(feature = "root-tests")]
+#[path = "../common/ordeal.rs"]
+mod ordeal;
+#[cfg(feature = "root-tests")]
+mod path_namespaces;
+mod paths;
 mod polling;
 mod process;
 mod restrictions;

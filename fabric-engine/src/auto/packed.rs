@@ -9,8 +9,6 @@ use selvedge_core::Address;
 
 use super::address::{Parts, socket};
 
-/// No text and no socket address starts like this.
-const MARK: [u8; 2] = [0xff, 0xa1];
 /// By kind, from 1: the provider, and the bytes that name the host.
 const KINDS: [(&str, usize); 5] =
     [("tcp", 4), ("tcp", 16), ("verbs", 4), ("verbs", 16), ("scif", 2)];
@@ -40,11 +38,13 @@ fn location(host: &[u8], port: u16) -> Option<String> {
 
 impl Parts {
     pub const PACKED_LEN: usize = 64;
+    /// No text and no socket address starts like this.
+    pub const MARK: [u8; 2] = [0xff, 0xa1];
 
     /// `None` if it does not fit. A fresh address does, unless its name is a long path.
     pub fn pack(&self) -> Option<[u8; Self::PACKED_LEN]> {
         let name = self.name.as_deref().unwrap_or_default().as_bytes();
-        let mut bytes = [&MARK[..], &[name.len().try_into().ok()?], name].concat();
+        let mut bytes = [&Self::MARK[..], &[name.len().try_into().ok()?], name].concat();
         for rail in &self.rails {
             let (host, port) = host_and_port(rail)?;
             let kind = KINDS.iter().position(|kind| *kind == (rail.scheme(), host.len()))?;
@@ -55,7 +55,7 @@ impl Parts {
     }
 
     pub fn unpack(bytes: &[u8; Self::PACKED_LEN]) -> Option<Self> {
-        let (len, rest) = bytes.strip_prefix(&MARK)?.split_first()?;
+        let (len, rest) = bytes.strip_prefix(&Self::MARK)?.split_first()?;
         let (name, mut rest) = rest.split_at_checked((*len).into())?;
         let name = Some(str::from_utf8(name).ok()?.to_owned()).filter(|name| !name.is_empty());
         let mut rails = Vec::new();

@@ -7,10 +7,12 @@ use std::{ptr, slice};
 
 use selvedge::Buffer;
 
+use selvedge_engine::auto;
+
 use crate::abi::IoVec;
 use crate::code::{Code, Result, require};
 use crate::discovery::IOV_LIMIT;
-use crate::naming::{Name, Naming};
+use crate::naming::{Name, Naming, PACKED_LEN};
 
 /// Where a result goes.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -82,6 +84,7 @@ pub unsafe fn read_name(name: *const u8, naming: &Naming) -> Result<Name> {
             Some(len) if Name::socket_len(name.cast::<u16>().read_unaligned()) == Some(len) => {
                 array(name, len)?
             }
+            Some(PACKED_LEN) if name.read() == auto::Parts::MARK[0] => array(name, PACKED_LEN)?,
             Some(_) => &[],
             None => CStr::from_ptr(name.cast()).to_bytes(),
         }

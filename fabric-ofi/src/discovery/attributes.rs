@@ -1,6 +1,9 @@
 //! Fits an offer's attributes to a caller's hints.
 
-use selvedge::{EndpointType, Info};
+use std::sync::LazyLock;
+
+use selvedge::{Capabilities, EndpointType, Hints, Info};
+use selvedge_engine::auto::AUTO;
 
 use super::capabilities::{self, ORDER_IN_FRAMES};
 use super::{Description, Lack};
@@ -29,9 +32,20 @@ pub fn endpoint_type(wanted: EpType) -> Option<EndpointType> {
     TYPES.into_iter().find(|(known, _)| *known == wanted).map(|(_, kind)| kind)
 }
 
-/// Whether a device can serve regions, and its key then rides in the upper half of libfabric's.
+/// Whether a device here can serve regions.
 pub fn is_served_by_device(offer: &Info) -> bool {
+    static HAS_VERBS: LazyLock<bool> =
+        LazyLock::new(|| selvedge::discover(&Hints::new().provider("verbs")).best().is_ok());
     offer.provider == "verbs"
+        || offer.provider == AUTO
+            && offer.capabilities.contains(Capabilities::REMOTE_COMM)
+            && *HAS_VERBS
+}
+
+/// Whether a device's key rides in the upper half of libfabric's. All hosts must agree, whatever devices they have.
+pub fn has_device_keys(offer: &Info, mr_mode: MrMode) -> bool {
+    offer.provider == "verbs"
+        || offer.provider == AUTO && mr_mode.intersects(MrMode::PROV_KEY | MrMode::BASIC)
 }
 
 /// Each transport has its own, so that Open MPI does not spread its ranks over several.
@@ -54,7 +68,7 @@ fn region_mode(offer: &Info, allowed: MrMode, version: Version) -> MrMode {
     match allowed {
         MrMode::BASIC => MrMode::BASIC,
         _ if allowed == MrMode::SCALABLE || version < Version::new(1, 5) => MrMode::SCALABLE,
-        _ if is_served_by_device(offer) => {
+        _ if has_device_keys(offer, allowed) => {
             allowed & (MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY)
         }
         _ => allowed & MrMode::PROV_KEY,
@@ -106,7 +120,7 @@ fn endpoint(offer: &Info, hint: &EpAttr, tx: &TxAttr) -> EpAttr {
 fn domain(offer: &Info, hint: &DomainAttr, caps: Flags, version: Version) -> DomainAttr {
     let mr_mode = region_mode(offer, hint.mr_mode, version);
     let has_half_keys =
-        is_served_by_device(offer) && !mr_mode.intersects(MrMode::PROV_KEY | MrMode::BASIC);
+        has_device_keys(offer, mr_mode) && !mr_mode.intersects(MrMode::PROV_KEY | MrMode::BASIC);
     DomainAttr {
         domain: hint.domain,
         threading: or(hint.threading, Threading::THREAD_SAFE),

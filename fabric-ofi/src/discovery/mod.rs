@@ -5,9 +5,10 @@ mod capabilities;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
-pub use attributes::{IOV_LIMIT, endpoint_type, is_served_by_device};
+pub use attributes::{IOV_LIMIT, endpoint_type, has_device_keys, is_served_by_device};
 pub use capabilities::ORDER_IN_FRAMES;
 use selvedge::{Candidate, Hints, Info};
+use selvedge_engine::auto::AUTO;
 
 use crate::abi::{
     AddressFormat, DomainAttr, EpAttr, FabricAttr, Flags, Opaque, RxAttr, TxAttr, Version,
@@ -155,11 +156,13 @@ pub fn answer(query: Query) -> Result<Vec<Description>> {
     if query.flags.contains(Flags::CORE_PROVIDER_ONLY) {
         return Err(Code::ENODATA);
     }
-    let (search, candidates) = (Search::new(query)?, candidates());
+    let (search, mut candidates) = (Search::new(query)?, candidates());
     let mut found = search.among(&candidates, Flags::empty());
     // MPI libraries demand remote peers even on one host.
     let wants_remote = (search.hints.caps | search.hints.domain.caps).contains(Flags::REMOTE_COMM);
-    if found.is_empty() && wants_remote && settings::is_chosen() {
+    if found.is_empty() && wants_remote {
+        // So this host has no network, and `auto` reaches every peer that there can be.
+        candidates.retain(|candidate| settings::is_chosen() || candidate.info.provider == AUTO);
         found = search.among(&candidates, Flags::REMOTE_COMM);
     }
     if found.is_empty() { Err(Code::ENODATA) } else { Ok(found) }

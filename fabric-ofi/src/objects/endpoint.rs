@@ -14,7 +14,7 @@ use super::{CompletionQueue, Counter, Domain, EventQueue, Request, Shared, Vecto
 use crate::abi::{Flags, Opaque, OptionName};
 use crate::calls::Object;
 use crate::code::{Code, Result, require};
-use crate::discovery::{Description, is_served_by_device};
+use crate::discovery::{Description, has_device_keys};
 use crate::naming::Name;
 use crate::settings;
 
@@ -95,7 +95,7 @@ impl Endpoint {
             active: OnceLock::new(),
             limits,
             is_directed: info.caps.contains(Flags::DIRECTED_RECV),
-            has_device_keys: is_served_by_device(offer),
+            has_device_keys: has_device_keys(offer, domain.info.domain.mr_mode),
             send_flags: info.tx.op_flags.bits().into(),
             recv_flags: info.rx.op_flags.bits().into(),
             min_multi_recv: limits.max_inject.into(),

@@ -6,7 +6,7 @@ use selvedge_core::provider::random_u64;
 use super::{Counter, Domain, Shared};
 use crate::abi::{Flags, MemoryKind, MrAttr, MrMode};
 use crate::code::{Code, Result, require};
-use crate::discovery::{ORDER_IN_FRAMES, is_served_by_device};
+use crate::discovery::{ORDER_IN_FRAMES, has_device_keys, is_served_by_device};
 
 pub struct Region {
     /// `None` if peers have no access, since local buffers need no registration.
@@ -33,7 +33,8 @@ impl Domain {
     ) -> Result<selvedge::Region> {
         let (info, has_device) = (&self.info, is_served_by_device(self.inner.info()));
         let under = |key| self.inner.register_with(memory.clone(), options.clone().key(key));
-        let spare_bits = if has_device { u32::BITS } else { 0 };
+        let spare_bits =
+            if has_device_keys(self.inner.info(), info.domain.mr_mode) { u32::BITS } else { 0 };
         let fits = requested.leading_zeros() >= spare_bits;
         if !info.domain.mr_mode.intersects(MrMode::PROV_KEY | MrMode::BASIC) {
             require(fits, Code::EKEYREJECTED, "the key is over mr_key_size")?;

@@ -18,18 +18,18 @@ use control::{Control, Role};
 use pace::Pace;
 use report::Report;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use selvedge::{Candidate, EndpointType};
+use selvedge::{Candidate, Capabilities, EndpointType};
 use session::Session;
 
 pub fn run(args: &Args, stream: Option<&StreamArgs>) -> Result<()> {
-    let candidate = args.selection.best(Some(args.endpoint_type))?;
-    let sizes = args.sizes(candidate.info.limits.max_message)?;
+    // Before any wait for the other side, so that a mistake shows at once.
+    args.sizes(args.selection.best(Some(args.endpoint_type))?.info.limits.max_message)?;
     if stream.is_some_and(|stream| stream.op != Operation::Send)
         && args.endpoint_type == EndpointType::Dgram
     {
         bail!("datagram endpoints have no RMA; use -e rdm or -e msg");
     }
-    let measure = |control| measure(args, stream, &candidate, &sizes, control);
+    let measure = |control| measure(args, stream, control);
     match (&args.server, args.local, args.local_client) {
         (_, _, Some(port)) => measure(Control::connect(local::host(args), port, args.ipv6)?),
         (_, true, _) => local::with_client(args, measure),
@@ -38,13 +38,25 @@ pub fn run(args: &Args, stream: Option<&StreamArgs>) -> Result<()> {
     }
 }
 
-fn measure(
-    args: &Args,
-    stream: Option<&StreamArgs>,
-    candidate: &Candidate,
-    sizes: &[usize],
-    mut control: Control,
-) -> Result<()> {
+/// The best offer that reaches the other side. The data takes the way that the control connection came, if a
+/// domain lies on it.
+fn candidate_for(args: &Args, control: &Control) -> Result<Candidate> {
+    let (arrived_at, hints) =
+        (control.local_ip()?, args.selection.hints(Some(args.endpoint_type))?);
+    let found = selvedge::discover(&hints);
+    let reaches = |one: &&Candidate| {
+        arrived_at.is_loopback() || one.info.capabilities.contains(Capabilities::REMOTE_COMM)
+    };
+    let Some(best) = found.candidates.iter().find(reaches) else { return Ok(found.best()?) };
+    let lies_on_it = |one: &&Candidate| {
+        one.info.provider == best.info.provider && one.info.ip == Some(arrived_at)
+    };
+    Ok(found.candidates.iter().find(lies_on_it).unwrap_or(best).clone())
+}
+
+fn measure(args: &Args, stream: Option<&StreamArgs>, mut control: Control) -> Result<()> {
+    let candidate = &candidate_for(args, &control)?;
+    let sizes = &args.sizes(candidate.info.limits.max_message)?;
     control.agree(&[
         ("the command", stream.map_or("pingpong", |_| "bw").to_owned()),
         ("-p", candidate.info.provider.clone()),
@@ -61,11 +73,6 @@ fn measure(
     if let Some([server, client]) = args.pin {
         pin(if control.role == Role::Server { server } else { client })?;
     }
-    // The data takes the way that the control connection came, if a domain lies on it.
-    let (arrived_at, hints) =
-        (Some(control.local_ip()?), args.selection.hints(Some(args.endpoint_type))?);
-    let found = selvedge::discover(&hints.provider(&candidate.info.provider)).candidates;
-    let candidate = found.iter().find(|found| found.info.ip == arrived_at).unwrap_or(candidate);
     let mut session = Session::open(args, candidate, control)?;
     let mut report = Report::new(args.json, stream.is_none());
     for &size in sizes {
@@ -79,6 +86,7 @@ fn measure(
         };
         if args.verbose {
             eprintln!("{:?}", session.endpoint.statistics()?);
+            session.path.iter().for_each(|path| eprintln!("{path}"));
         }
         report.row(size, iterations, &figures)?;
     }

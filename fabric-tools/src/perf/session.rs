@@ -10,7 +10,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::retry_on_intr;
 use selvedge::{
     Address, Buffer, Candidate, Completion, CompletionQueue, Domain, DomainOptions, Endpoint,
-    EndpointOptions, EndpointType, EventKind, Message, PeerId, Receive, WaitFd,
+    EndpointOptions, EndpointType, EventKind, Message, Path, PeerId, Receive, WaitFd,
 };
 
 use super::args::{Args, Buffers, Mode, Wait};
@@ -44,6 +44,8 @@ pub struct Session {
     pub control: Control,
     pub check: bool,
     pub is_lossy: bool,
+    /// As it was at the end of the last lap, when the other side was sure to be there.
+    pub path: Option<Path>,
     tag: Option<u64>,
     buffers: Buffers,
     queue: Arc<dyn CompletionQueue>,
@@ -90,6 +92,7 @@ impl Session {
             control,
             check: args.check,
             is_lossy: args.endpoint_type == EndpointType::Dgram,
+            path: None,
             tag: (args.mode == Mode::Tagged).then_some(TAG),
             buffers: args.buffers,
             queue,
@@ -187,6 +190,7 @@ impl Session {
     ) -> Result<Figures> {
         self.figures = Figures::default();
         let lap = run(self, count)?;
+        self.path = self.endpoint.path(self.peer)?;
         self.tidy()?;
         Ok(Figures { seconds: lap.elapsed.as_secs_f64(), lost: lap.lost, ..self.figures })
     }

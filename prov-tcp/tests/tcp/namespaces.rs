@@ -112,7 +112,9 @@ fn assert_silence_fails(before: fn(&Node, PeerId), after: fn(&Node, PeerId)) {
             sync();
             sync();
             after(&client, client.know(SERVER));
-            let mut entry = client.next();
+            // The server has sent nothing since "hello", so the client can't know that it came.
+            let (doubt, mut entry) = (client.next(), client.next());
+            assert!(matches!(doubt.error(), Some(Error::Undelivered { .. })), "{doubt:?}");
             assert_gone(entry.error().unwrap(), "its host was silent for 2s");
             assert!(entry.take_buffer().is_some());
             sync();
