@@ -9,7 +9,7 @@ import instructions
 from method import measure, medians
 from works import WORKS
 
-UNITS = {"lat": "µs", "rate": "M/s", "bw": "GB/s"}
+UNITS = {"lat": "µs", "rate": "M/s", "bw": "GB/s", "pause": "s"}
 
 
 def print_row(*cells):
@@ -23,7 +23,7 @@ def print_head(*columns):
 
 
 def report(kind, row, figures):
-    is_time = kind == "lat"
+    is_time = kind in ("lat", "pause")
     modes = medians(figures, [row.name, *row.against])
     if not modes:
         print_row(row.name, "too unsteady: give more rounds", *[""] * 5)

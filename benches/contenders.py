@@ -9,7 +9,7 @@ from dataclasses import dataclass
 OUT = "target/benches"
 SELVEDGE = "target/release/selvedge"
 PEER_ENV = {**os.environ, "LD_LIBRARY_PATH": f"{OUT}/peers/lib", "FI_TCP_IFACE": "lo"}
-UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp"}
+UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp", "auto": "sm,tcp"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ def selvedge_command(load, flags=""):
 
 
 def selvedge(load, flags=""):
-    row = json.loads(output(*selvedge_command(load, flags)))
+    return figure_of(load, json.loads(output(*selvedge_command(load, flags))))
+
+
+def figure_of(load: Load, row: dict[str, float]) -> float:
     return {"lat": row["usec_per_xfer"], "rate": row["msgs_per_sec"] / 1e6, "bw": row["mb_per_sec"] / 1e3}[load.kind]
 
 

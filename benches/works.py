@@ -1,10 +1,11 @@
 """What is compared with what, and each goal as a ratio of our figure to the best of the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Optional
 
 from contenders import Load, floor, libfabric, libfabric_asleep, plug_in, scale, selvedge, ucx, ucx_stream
+from hosts import across, pause
 
 KIB, MIB = 1 << 10, 1 << 20
 PEERS = ("libfabric", "UCX")
@@ -72,6 +73,20 @@ def tcp_waiting():
     ])
 
 
+def local_through_auto(name: str, load: Load, beside_shm: float) -> Work:
+    auto = replace(load, provider="auto")
+    ours = partial(selvedge, auto, "--idle-peers 16")
+    return Work(load.kind, {"shm": partial(selvedge, load), "UCX": partial(ucx, auto)}, [
+        Row(f"auto {name}, local, 16 idle tcp peers", ours, ("shm",), beside_shm),
+        Row(f"auto {name}, the same beside UCX", ours, ("UCX",), 1),
+    ])
+
+
+def between_hosts(name: str, load: Load, rates: tuple[str, ...], goal: float) -> Work:
+    tcp = partial(across, replace(load, provider="tcp"), rates[0])
+    return Work(load.kind, {"tcp": tcp}, [Row(f"auto {name}", partial(across, load, *rates), ("tcp",), goal)])
+
+
 def first(*args):
     return lambda: scale(*args)[0]
 
@@ -118,4 +133,11 @@ WORKS = [
         ("tcp rate, 8 B, batches of 64", ours("--batch 64"), PEERS, 10),
     ),
     beside_peers(Load("bw", MIB, 640, "tcp"), ("tcp bandwidth", ours(), PEERS, 1)),
+    local_through_auto("latency", Load("lat", 8, 100_000), 1.1),
+    local_through_auto("rate", SMALL_STREAM, 0.9),
+    between_hosts("latency, remote, one rail", Load("lat", 8, 10_000, "auto"), ("",), 1.05),
+    between_hosts("latency, remote, two rails", Load("lat", 8, 10_000, "auto"), ("", ""), 1.05),
+    between_hosts("bandwidth, two rails of 2 Gbit/s", Load("bw", MIB, 128, "auto"), ("2gbit", "2gbit"), 1.8),
+    between_hosts("bandwidth, rails of 2 and 0.5 Gbit/s", Load("bw", MIB, 128, "auto"), ("2gbit", "500mbit"), 1.15),
+    Work("pause", {"a second": lambda: 1}, [Row("auto pause, a rail goes down", partial(pause, "2gbit"), ("a second",), 1)]),
 ]

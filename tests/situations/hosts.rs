@@ -12,7 +12,7 @@ use crate::process::{await_success, part, start};
 pub const EAST: &str = "192.0.2.1";
 pub const WEST: &str = "192.0.2.2";
 pub const CABLES: [&str; 2] = ["cable", "spare"];
-const SUBNETS: [&str; 2] = ["192.0.2", "203.0.113"];
+pub const SUBNETS: [&str; 2] = ["192.0.2", "203.0.113"];
 
 /// Runs `body` in a process of its own, which has no other network. `test` is the test's path.
 pub fn on_two_hosts(test: &str, body: impl FnOnce()) {

@@ -7,7 +7,7 @@ use std::{env, thread};
 use selvedge::*;
 
 use crate::common::{Node, WATCHDOG};
-use crate::hosts::{self, CABLES, EAST, WEST, move_to};
+use crate::hosts::{self, CABLES, EAST, SUBNETS, WEST, move_to};
 use crate::namespaces::run;
 use crate::ordeal::{Side, endure};
 use crate::paths::{exchange, node_of};
@@ -36,12 +36,16 @@ fn set(host: &str, cable: &str, state: &str) {
     run(&format!("ip -n {host} link set {cable} {state}"));
 }
 
-/// Drops all that both ends send, as a failed switch does.
-fn drop_packets(cable: &str, is_dropping: bool) {
-    let (verb, how) = if is_dropping { ("add", " pfifo limit 0") } else { ("del", "") };
-    HOSTS
-        .into_iter()
-        .for_each(|host| run(&format!("tc -n {host} qdisc {verb} dev {cable} root{how}")));
+/// Has all that both ends send vanish on the way, as with a failed switch.
+fn drop_packets(cable: usize, is_dropping: bool) {
+    let (verb, how) =
+        if is_dropping { ("replace", " lladdr 02:00:00:00:00:99") } else { ("del", "") };
+    for (host, other) in [(EAST, 2), (WEST, 1)] {
+        run(&format!(
+            "ip -n {host} neighbour {verb} {}.{other} dev {}{how}",
+            SUBNETS[cable], CABLES[cable]
+        ));
+    }
 }
 
 #[test]
@@ -222,11 +226,10 @@ fn rails_that_are_cut_and_restored_at_random_lose_nothing() {
                 );
                 let switch = |cable: usize, is_cut: bool| match way {
                     0 => set(host, CABLES[cable], if is_cut { "down" } else { "up" }),
-                    1 => drop_packets(CABLES[cable], is_cut),
-                    _ if is_cut => run(&format!(
-                        "ip netns exec {host} ss -HKt dst {}",
-                        ["192.0.2.0/24", "203.0.113.0/24"][cable]
-                    )),
+                    1 => drop_packets(cable, is_cut),
+                    _ if is_cut => {
+                        run(&format!("ip netns exec {host} ss -HKt dst {}.0/24", SUBNETS[cable]))
+                    }
                     _ => {}
                 };
                 switch(first, true);
@@ -276,7 +279,7 @@ fn the_peer_is_gone_only_when_every_rail_is() {
         exchange(&client, server.endpoint.address(), &server);
         let peer = client.endpoint.peers().insert(server.endpoint.address()).unwrap();
         client.endpoint.recv(Receive::new(vec![0]).from(peer).tag(9)).unwrap();
-        drop_packets(CABLES[0], true);
+        drop_packets(0, true);
         while !matches!(
             client.endpoint.path(Some(peer)).unwrap().unwrap().rails[0].state,
             RailState::Down(_)
@@ -284,7 +287,7 @@ fn the_peer_is_gone_only_when_every_rail_is() {
             assert!(client.queue.next(Some(Duration::from_millis(10))).unwrap().is_none());
         }
         exchange(&client, server.endpoint.address(), &server);
-        drop_packets(CABLES[1], true);
+        drop_packets(1, true);
         let mut errors = std::iter::repeat_with(|| client.next())
             .filter(|entry| entry.kind() == CompletionKind::Recv);
         let entry = errors.next().unwrap();

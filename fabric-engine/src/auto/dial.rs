@@ -20,7 +20,7 @@ const ONLY_LOCAL: Cause = Cause::fixed(
 impl<L: Transport, N: Transport> Auto<L, N> {
     pub(super) fn dial(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId> {
         // An endpoint that is bound to one provider's address is known by it only on that provider.
-        let own_provider = from.and_then(|port| self.doors.ports[port].provider.as_deref());
+        let own_provider = from.and_then(|port| self.shared.ports[port].provider.as_deref());
         let single = own_provider
             .filter(|provider| *provider != LOCAL)
             .and_then(|provider| part(address, provider));
@@ -73,7 +73,7 @@ impl<L: Transport, N: Transport> Auto<L, N> {
 
     fn caller(&self, from: Option<PortId>, address: &Address) -> Result<(usize, Option<PortId>)> {
         let member = self.network.member_for(address)?;
-        Ok((member, from.and_then(|port| self.doors.ports[port].facing(member, address))))
+        Ok((member, from.and_then(|port| self.shared.ports[port].facing(member, address))))
     }
 
     /// A name that the link's other end understands, even if it has that one provider alone.

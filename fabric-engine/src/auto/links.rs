@@ -116,6 +116,8 @@ pub(super) struct Routes {
     /// Bonds that may have to be tended.
     pub dirty: Vec<usize>,
     pub strays: Vec<(MemberLink, Stray)>,
+    /// Whether a connection has gone down since this was cleared.
+    pub has_death: bool,
 }
 
 impl Routes {

@@ -4,19 +4,22 @@ use selvedge_core::Address;
 use selvedge_core::provider::Span;
 
 use super::links::local_link;
+use super::pacing::Pacing;
 use super::ports::Ports;
 use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Ticket, sealed};
 use crate::wire::FrameHeader;
 
 pub(super) struct LocalNews<'a, S> {
     pub sink: &'a mut S,
-    pub doors: &'a Doors,
+    pub shared: &'a mut Shared,
 }
 
-/// What a link that has been accepted needs.
-pub(super) struct Doors {
+/// What the local transport's news needs of the whole.
+pub(super) struct Shared {
     pub ports: Ports,
     pub local_shape: Shape,
+    pub pacing: Pacing,
+    pub has_local_death: bool,
 }
 
 macro_rules! forward {
@@ -33,17 +36,23 @@ impl<S> sealed::Engine for LocalNews<'_, S> {}
 impl<S: Sink> Sink for LocalNews<'_, S> {
     fn accepted(&mut self, link: LinkId, port: PortId) {
         let port = self
-            .doors
+            .shared
             .ports
             .owner(None, port)
             .expect("a transport accepts only on a port that is bound");
-        self.sink.accepted_as(local_link(link), port, self.doors.local_shape);
+        self.sink.accepted_as(local_link(link), port, self.shared.local_shape);
     }
 
     fn met(&mut self, _: LinkId, _: PortId, _: Address) {}
 
     fn moved(&mut self, ticket: Ticket, succeeded: bool) {
         self.sink.moved(ticket, succeeded);
+    }
+
+    fn down(&mut self, link: LinkId, cause: Cause) {
+        self.shared.has_local_death = true;
+        self.shared.pacing.look_now();
+        self.sink.down(local_link(link), cause);
     }
 
     forward! {
@@ -56,6 +65,6 @@ impl<S: Sink> Sink for LocalNews<'_, S> {
         fn is_awaited() -> bool;
         fn interrupted();
         fn unread(header: FrameHeader, payload: Span<'_>);
-        fn down(cause: Cause);
+
     }
 }

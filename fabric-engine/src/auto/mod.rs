@@ -17,12 +17,13 @@ mod ports;
 mod transport;
 
 use std::marker::PhantomData;
+use std::mem;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 pub use address::{AUTO, Parts, is_auto, part, socket};
-use local::Doors;
+use local::{LocalNews, Shared};
 use member::Look;
 pub use member::Member;
 use network::Network;
@@ -33,6 +34,9 @@ use selvedge_core::{Mismatch, Result};
 use crate::transport::lookout::Lookout;
 use crate::transport::poller::{Key, Poller};
 use crate::transport::{Rest, Sink, Transport};
+
+/// Enough to read all that a peer can have sent on its credit.
+const LAST_LOOKS: usize = 4;
 
 pub struct Options {
     /// Why each provider that is no member is none. If shm is among them, it is never tried for an `auto` address.
@@ -49,11 +53,10 @@ pub struct Options {
 /// `L` is the transport within this host, and `N` is the one that looks host names up.
 pub struct Auto<L, N> {
     local: L,
-    pacing: Pacing,
     /// Whether the members have been given anything since they were last flushed, and since they last reported.
     is_unflushed: bool,
     is_unreported: bool,
-    doors: Doors,
+    shared: Shared,
     network: Network,
     /// Watches every transport's fd.
     poller: Poller,
@@ -74,9 +77,13 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             poller.watch(Key(0, 0), fd, EventFlags::IN)?;
         }
         Ok(Self {
-            doors: Doors { ports: Default::default(), local_shape: local.shape() },
+            shared: Shared {
+                ports: Default::default(),
+                local_shape: local.shape(),
+                pacing: Pacing::default(),
+                has_local_death: false,
+            },
             local,
-            pacing: Pacing::default(),
             is_unflushed: false,
             is_unreported: false,
             lookout: Lookout::new(options.may_use_aio),
@@ -90,7 +97,7 @@ impl<L: Transport, N: Transport> Auto<L, N> {
     #[inline]
     fn network_for_sending(&mut self) -> &mut Network {
         self.is_unflushed = true;
-        self.pacing.handle_network_traffic();
+        self.shared.pacing.handle_network_traffic();
         &mut self.network
     }
 
@@ -104,17 +111,34 @@ impl<L: Transport, N: Transport> Auto<L, N> {
     #[cold]
     #[inline(never)]
     fn look(&mut self, look: Look, sink: &mut impl Sink) -> bool {
-        let look =
-            if look == Look::Poll && self.pacing.is_network_quiet() { Look::Tick } else { look };
+        let look = if look == Look::Poll && self.shared.pacing.is_network_quiet() {
+            Look::Tick
+        } else {
+            look
+        };
         let is_needless = look == Look::Tick && self.is_surely_quiet();
-        let has_news = !is_needless && self.network.look(look, &self.doors.ports, sink);
+        let has_news = !is_needless && self.network.look(look, &self.shared.ports, sink);
         if has_news {
             self.lookout.end_lull();
         } else if look == Look::Tick && !is_needless {
             self.lookout.found_nothing(self.poller.as_fd());
         }
-        self.pacing.handle_look(has_news, !self.network.is_empty());
+        self.shared.pacing.handle_look(has_news, !self.network.is_empty());
+        if mem::take(&mut self.shared.has_local_death)
+            | mem::take(&mut self.network.routes.has_death)
+        {
+            self.take_last_frames(sink);
+        }
         has_news
+    }
+
+    /// Two peers may have called each other by different paths. What one sent by either must come before its death.
+    fn take_last_frames(&mut self, sink: &mut impl Sink) {
+        if !self.network.is_empty() {
+            self.local.service(&mut LocalNews { sink, shared: &mut self.shared });
+            self.local.poll(&mut LocalNews { sink, shared: &mut self.shared });
+            (0..LAST_LOOKS).find(|_| !self.network.look(Look::Service, &self.shared.ports, sink));
+        }
     }
 
     /// Whether a look would find nothing. This makes no system call, unless a member must be armed anew.

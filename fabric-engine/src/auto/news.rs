@@ -221,6 +221,7 @@ impl Sink for News<'_> {
 
     fn down(&mut self, link: LinkId, cause: Cause) {
         let shape = self.shape;
+        self.routes.has_death = true;
         if self
             .dispatch(
                 link,

@@ -24,6 +24,10 @@ impl Pacing {
         self.countdown < 0
     }
 
+    pub fn look_now(&mut self) {
+        self.countdown = 0;
+    }
+
     pub fn is_network_quiet(&self) -> bool {
         self.gap == LONGEST_GAP
     }

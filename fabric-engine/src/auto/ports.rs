@@ -80,7 +80,7 @@ impl<L: Transport, N: Transport> Auto<L, N> {
                 (error, _) => error,
             }
         })?;
-        let Ports { all, owners } = &mut self.doors.ports;
+        let Ports { all, owners } = &mut self.shared.ports;
         let id = PortId(all.vacant_key());
         owners.extend(port.doors.iter().map(|door| ((door.member, door.port), id)));
         all.insert(port);
@@ -88,10 +88,10 @@ impl<L: Transport, N: Transport> Auto<L, N> {
     }
 
     pub(super) fn unbind_port(&mut self, id: PortId) {
-        let port = self.doors.ports.all.remove(id.0);
+        let port = self.shared.ports.all.remove(id.0);
         port.doors
             .iter()
-            .for_each(|door| _ = self.doors.ports.owners.remove(&(door.member, door.port)));
+            .for_each(|door| _ = self.shared.ports.owners.remove(&(door.member, door.port)));
         self.close_doors(&port);
         let connections = &mut self.network.connections;
         connections

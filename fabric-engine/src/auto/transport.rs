@@ -132,7 +132,7 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
 
     /// The members' dialers wait for an answer anyway.
     fn show_full(&mut self, port: PortId, is_full: bool) {
-        let local = self.doors.ports[port].doors.iter().filter(|door| door.member.is_none());
+        let local = self.shared.ports[port].doors.iter().filter(|door| door.member.is_none());
         local.for_each(|door| self.local.show_full(door.port, is_full));
     }
 
@@ -184,7 +184,7 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         match way(link) {
             Way::Local(link) => {
-                self.pacing.has_local_traffic = true;
+                self.shared.pacing.has_local_traffic = true;
                 self.local.send(link, frame)
             }
             Way::Route(route) => !frame.handling.is_hurried && self.send_on_route(route, frame),
@@ -218,24 +218,28 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     #[inline]
     fn report_flushed(&mut self, sink: &mut impl Sink) {
         if mem::take(&mut self.is_unreported) {
-            self.network.look(Look::Flushed, &self.doors.ports, sink);
+            self.network.look(Look::Flushed, &self.shared.ports, sink);
         }
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let is_busy = self.local.poll(&mut LocalNews { sink, doors: &self.doors });
-        self.pacing.has_local_traffic |= is_busy;
-        if self.pacing.is_look_due() { self.look(Look::Poll, sink) | is_busy } else { is_busy }
+        let is_busy = self.local.poll(&mut LocalNews { sink, shared: &mut self.shared });
+        self.shared.pacing.has_local_traffic |= is_busy;
+        if self.shared.pacing.is_look_due() {
+            self.look(Look::Poll, sink) | is_busy
+        } else {
+            is_busy
+        }
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        self.local.service(&mut LocalNews { sink, doors: &self.doors });
+        self.local.service(&mut LocalNews { sink, shared: &mut self.shared });
         self.look(Look::Service, sink);
     }
 
     fn tick(&mut self, sink: &mut impl Sink) {
-        self.local.tick(&mut LocalNews { sink, doors: &self.doors });
+        self.local.tick(&mut LocalNews { sink, shared: &mut self.shared });
         self.look(Look::Tick, sink);
     }
 
@@ -247,7 +251,7 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
             }
             (_, Rest::Until(_)) => Rest::Busy,
             _ => {
-                self.pacing.handle_network_traffic();
+                self.shared.pacing.handle_network_traffic();
                 Rest::Busy
             }
         }

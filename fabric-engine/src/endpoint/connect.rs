@@ -239,7 +239,7 @@ impl Endpoint {
                 let peer = &mut self.peers[own];
                 peer.session().map(|old| cx.sessions.remove(&old.name()));
                 peer.identity = identity;
-                cx.discard_link(peer.replace_rail((link, shape), handshake, session));
+                cx.discard_link(peer.replace_link((link, shape), handshake, session));
                 self.claim_link(cx, own);
                 own
             }

@@ -1,10 +1,11 @@
-//! What an endpoint keeps for each peer: its credits, what waits to go to it, and its rail.
+//! What an endpoint keeps for each peer: its credits, what waits to go to it, and its link.
 
 mod agenda;
 mod credits;
 mod directory;
+mod link;
 mod ops;
-mod rail;
+
 mod resume;
 mod session;
 mod vector;
@@ -15,9 +16,9 @@ use std::mem;
 pub(crate) use agenda::{Agenda, Errand};
 use credits::Credits;
 pub(crate) use directory::Directory;
+use link::Link;
 pub(crate) use ops::Ops;
 use ops::SendQueue;
-use rail::Rail;
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, Identity, Label, PeerId};
 pub(crate) use session::{Keep, Session};
@@ -86,7 +87,7 @@ pub(crate) struct Peer {
     /// Its place in the address vector, if it has one.
     pub id: Option<PeerId>,
     pub inbound: Inbound,
-    rail: Rail,
+    link: Link,
     /// That of its link.
     pub shape: Shape,
     handshake: Handshake,
@@ -125,7 +126,7 @@ impl Peer {
             identity,
             id: None,
             inbound: Inbound::default(),
-            rail: Rail::new(link),
+            link: Link::new(link),
             shape,
             handshake,
             credits: Credits::new(shape),
@@ -182,7 +183,7 @@ impl Peer {
 
     #[inline(always)]
     pub fn link(&self) -> LinkId {
-        self.rail.link
+        self.link.id
     }
 
     /// Its shape, as a constant where that can be. Only a link of the transport's usual shape is sent to in a hurry.
@@ -222,7 +223,7 @@ impl Peer {
     }
 
     /// Moves to another link, from one that has carried nothing but a greeting. Returns that one.
-    pub fn replace_rail(
+    pub fn replace_link(
         &mut self,
         (link, shape): (LinkId, Shape),
         handshake: Handshake,
@@ -233,7 +234,7 @@ impl Peer {
         (self.shape, self.credits) = (shape, Credits::new(shape));
         self.session = session.map(Box::new);
         self.wire_up(|old| *old = handshake);
-        mem::replace(&mut self.rail, Rail::new(link)).link
+        mem::replace(&mut self.link, Link::new(link)).id
     }
 
     /// Marks its link for teardown, which needs the transport. The first cause stands.
@@ -262,14 +263,14 @@ impl Peer {
     /// Has the worker look for something to send.
     #[inline(never)]
     pub fn wake(&mut self, agenda: &mut Agenda) {
-        if !mem::replace(&mut self.rail.is_ready, true) {
+        if !mem::replace(&mut self.link.is_ready, true) {
             agenda.tasks().ready.push_back(self.link());
         }
     }
 
     /// Notes that the worker has taken it off the agenda.
     pub fn woken(&mut self) {
-        self.rail.is_ready = false;
+        self.link.is_ready = false;
     }
 
     /// Queues a control frame.
@@ -370,9 +371,9 @@ impl Peer {
             |frame| transport.send(link, Outgoing { handling, ..frame }),
         );
         if is_sent {
-            self.rail.frames_sent += 1;
+            self.link.frames_sent += 1;
             if !matches!(frame, Frame::Eager { ack: None, .. }) {
-                self.rail.other_frames += 1;
+                self.link.other_frames += 1;
             }
             if let Some(session) = session {
                 session.keep(frame, grant, place, body);
@@ -388,7 +389,7 @@ impl Peer {
     #[inline(always)]
     pub fn promise(&mut self, settles_later: bool) {
         if settles_later {
-            self.rail.promise();
+            self.link.promise();
         }
     }
 
@@ -446,7 +447,7 @@ impl Peer {
     }
 
     pub fn handle_settled(&mut self, frames: u64) {
-        self.rail.handle_settled(frames);
+        self.link.handle_settled(frames);
         if !self.shape.confirms {
             self.handshake.reach();
         }
@@ -454,18 +455,18 @@ impl Peer {
 
     /// A send whose frame has settled.
     pub fn poll_settled(&mut self) -> Option<OpKey> {
-        self.rail.poll_settled()
+        self.link.poll_settled()
     }
 
     /// Whether its only frame, sent or not, is this side's greeting, which promises nothing.
     fn has_only_greeted(&self) -> bool {
         self.handshake.known_as().is_some()
-            && self.rail.frames_sent + self.control.len() as u64 == 1
+            && self.link.frames_sent + self.control.len() as u64 == 1
     }
 
     /// Whether every frame that it was promised would survive this process.
     pub fn is_flushed(&self) -> bool {
-        let has_settled = !self.shape.settles_later || self.rail.has_settled();
+        let has_settled = !self.shape.settles_later || self.link.has_settled();
         self.has_only_greeted()
             || self.control.is_empty() && has_settled && !self.is_owed_messages()
     }
@@ -474,7 +475,7 @@ impl Peer {
     pub fn is_owed_messages(&self) -> bool {
         let must_repeat =
             |session: &Session| !session.is_caught_up() && session.has_unacked_messages();
-        !self.rail.has_kept_promises() || self.session().is_some_and(must_repeat)
+        !self.link.has_kept_promises() || self.session().is_some_and(must_repeat)
     }
 
     /// Whether it was sent messages that its predecessor never read, and has not answered either. They go no further.
@@ -487,10 +488,10 @@ impl Peer {
         let (messages, confirmed) = match self.session() {
             Some(session) => (session.unacked_messages(), session.acked()),
             None if self.handshake.is_unanswered() => {
-                ((self.rail.frames_sent - self.rail.other_frames) as usize, 0)
+                ((self.link.frames_sent - self.link.other_frames) as usize, 0)
             }
             None => return 0,
         };
-        messages.saturating_sub(self.rail.settling_after(confirmed))
+        messages.saturating_sub(self.link.settling_after(confirmed))
     }
 }

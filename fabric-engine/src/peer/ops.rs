@@ -179,7 +179,7 @@ impl Peer {
     fn enlist(&mut self, ops: &mut Ops, key: OpKey, stage: Stage) {
         self.queue.list(stage).push_back(&mut ops.order, key);
         if stage == Stage::Settling {
-            self.rail.await_settling(key);
+            self.link.await_settling(key);
         }
         self.reset_budget();
     }

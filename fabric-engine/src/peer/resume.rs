@@ -22,14 +22,14 @@ impl Peer {
 
     pub fn handle_interrupted(&mut self, agenda: &mut Agenda) {
         self.session.iter_mut().for_each(|session| session.interrupt());
-        self.rail.unnumbered = 0;
+        self.link.unnumbered = 0;
         self.wake(agenda);
     }
 
     /// Moves to the link on which the peer asks to resume. Returns the old one.
     pub fn move_to(&mut self, link: LinkId) -> LinkId {
-        (self.rail.unnumbered, self.rail.is_ready) = (0, false);
-        mem::replace(&mut self.rail.link, link)
+        (self.link.unnumbered, self.link.is_ready) = (0, false);
+        mem::replace(&mut self.link.id, link)
     }
 
     /// Takes the peer's count, from its `Resume` or `Resumed`.
@@ -39,7 +39,7 @@ impl Peer {
         received: Received,
     ) -> Result<(), Violation> {
         self.session_mut().ok_or("an answer to no request")?.handle_count(received)?;
-        self.rail.rewind(received.frames);
+        self.link.rewind(received.frames);
         self.wake(agenda);
         Ok(())
     }
@@ -51,7 +51,7 @@ impl Peer {
         ops: &Ops,
         regions: &Regions,
     ) -> bool {
-        let (Some(session), link) = (&mut self.session, self.rail.link) else { return true };
+        let (Some(session), link) = (&mut self.session, self.link.id) else { return true };
         let mut send = |frame: Frame, grant: Grant, body: Span<'_>| {
             frame.encode(grant, body, |frame| transport.send(link, frame))
         };
@@ -59,7 +59,7 @@ impl Peer {
             && send(opening, Grant::default(), Span::EMPTY)
         {
             session.opened();
-            self.rail.unnumbered += 1;
+            self.link.unnumbered += 1;
         }
         while let Some((kept, copy)) = session.next_repeat() {
             let body = match kept.place {

@@ -91,6 +91,9 @@ pub struct Args {
     /// Where buffers come from
     #[arg(long, value_enum, default_value = "pool")]
     pub buffers: Buffers,
+    /// Give each side this many idle tcp peers as well, on auto or tcp
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub idle_peers: usize,
     /// Print one JSON object per line
     #[arg(long)]
     pub json: bool,

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{Timespec, epoll};
 use rustix::io::retry_on_intr;
 use selvedge::{
-    Address, Buffer, Candidate, Completion, CompletionQueue, Domain, DomainOptions, Endpoint,
-    EndpointOptions, EndpointType, EventKind, Message, Path, PeerId, Receive, WaitFd,
+    Address, Buffer, Candidate, Completion, CompletionLevel, CompletionQueue, Domain,
+    DomainOptions, Endpoint, EndpointOptions, EndpointType, EventKind, Hints, Message, Path,
+    PeerId, Receive, WaitFd,
 };
 
 use super::args::{Args, Buffers, Mode, Wait};
@@ -51,6 +52,7 @@ pub struct Session {
     queue: Arc<dyn CompletionQueue>,
     waiter: Waiter,
     figures: Figures,
+    _idle_peers: Vec<Arc<dyn Endpoint>>,
 }
 
 impl Session {
@@ -86,6 +88,7 @@ impl Session {
             }
         };
         Ok(Self {
+            _idle_peers: idle_peers(args.idle_peers, &endpoint, &queue)?,
             domain,
             endpoint,
             peer,
@@ -205,6 +208,31 @@ pub fn check_memory(bytes: usize) -> Result<()> {
         "buffers of {bytes} bytes are too large for this machine's {memory} bytes of memory"
     );
     Ok(())
+}
+
+/// Endpoints on tcp that have each been sent one message.
+fn idle_peers(
+    count: usize,
+    endpoint: &Arc<dyn Endpoint>,
+    queue: &Arc<dyn CompletionQueue>,
+) -> Result<Vec<Arc<dyn Endpoint>>> {
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    let their_domain = selvedge::open(&Hints::new().provider("tcp"))?;
+    let their_queue = their_domain.completion_queue(1)?;
+    let meet = |_| {
+        let idler = their_domain.endpoint(EndpointOptions::new(&their_queue))?;
+        let peer = endpoint.peers().insert(idler.address())?;
+        endpoint.send(Message::new(Vec::new()).to(peer).level(CompletionLevel::Delivery))?;
+        loop {
+            their_queue.next(Some(Duration::ZERO))?;
+            if let Some(entry) = queue.next(Some(Duration::ZERO))? {
+                return Ok(entry.into_result().map(|_| idler)?);
+            }
+        }
+    };
+    (0..count).map(meet).collect()
 }
 
 fn connect(

@@ -51,14 +51,14 @@ impl RcTransport {
         }
         for index in Vec::from_iter(self.links.iter().map(|(index, _)| index)) {
             match self.links[index].vigil {
+                Vigil::Connecting | Vigil::Off => {}
+                _ if !sink.is_awaited(LinkId(index)) => self.links[index].vigil = Vigil::Off,
                 Vigil::Heard => self.keep_vigil(index, Vigil::Quiet),
-                Vigil::Quiet if sink.is_awaited(LinkId(index)) => {
+                Vigil::Quiet => {
                     self.links[index].probe();
                     self.touch(index);
                     self.keep_vigil(index, Vigil::Quiet);
                 }
-                Vigil::Quiet => self.links[index].vigil = Vigil::Off,
-                Vigil::Connecting | Vigil::Off => {}
             }
         }
     }

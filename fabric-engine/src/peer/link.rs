@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use crate::transport::LinkId;
 use crate::util::OpKey;
 
-pub(super) struct Rail {
-    pub link: LinkId,
+pub(super) struct Link {
+    pub id: LinkId,
     pub frames_sent: u64,
     /// How many of those were not messages that can complete unanswered.
     pub other_frames: u64,
@@ -21,12 +21,12 @@ pub(super) struct Rail {
     pub is_ready: bool,
 }
 
-impl Rail {
-    pub fn new(link: LinkId) -> Self {
+impl Link {
+    pub fn new(id: LinkId) -> Self {
         let (frames_sent, other_frames, frames_settled, unnumbered, settling, promised, is_ready) =
             Default::default();
         Self {
-            link,
+            id,
             frames_sent,
             other_frames,
             frames_settled,
