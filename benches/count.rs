@@ -1,5 +1,5 @@
 //! One thread passes 8-byte tagged messages between two shm domains, for callgrind to count.
-//! Usage: count posted|pooled|masked|unexpected|owned ROUNDS
+//! Usage: count posted|pooled|masked|unexpected|owned|auto ROUNDS
 
 use selvedge::{CompletionKind, EndpointOptions, Hints, Message, Receive, Result};
 
@@ -9,7 +9,8 @@ fn main() -> Result<()> {
     let [pooled, masked, late, owned] =
         ["pooled", "masked", "unexpected", "owned"].map(|name| name == work);
 
-    let open = || selvedge::open(&Hints::new().provider("shm"));
+    let open =
+        || selvedge::open(&Hints::new().provider(if work == "auto" { "auto" } else { "shm" }));
     let domains = [open()?, open()?];
     let queues = [domains[0].completion_queue(1024)?, domains[1].completion_queue(1024)?];
     let endpoint = |side: usize| domains[side].endpoint(EndpointOptions::new(&queues[side]));

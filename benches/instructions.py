@@ -14,6 +14,7 @@ WORKS: dict[str, tuple[str, str, float]] = {
     "owned": ("posted, and the send owns a buffer", "posted", 1.25),
     "pooled": ("`Receive::pooled`", "posted", 1.2),
     "unexpected": ("posted after the message came", "unexpected", 1.4),
+    "auto": ("posted, through `auto`", "posted", 1.1),
 }
 # The works of scale/matching.rs, by who waits and what tells them apart.
 MATCHES: dict[tuple[str, str], str] = {

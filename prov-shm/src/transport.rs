@@ -145,6 +145,10 @@ impl Transport for ShmTransport {
         Ok(LinkId(index))
     }
 
+    fn odometer(&self) -> u64 {
+        self.rings.odometer()
+    }
+
     fn refusal(&self, link: LinkId) -> Option<Cause> {
         self.rings.death_of(link)
     }

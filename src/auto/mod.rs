@@ -88,14 +88,19 @@ impl Auto {
             #[cfg(feature = "verbs")]
             "verbs" => {
                 let (transport, arena) = crate::Verbs::new().parts(info)?;
-                devices.members.push(Member::new(transport, info.ip, homes)?);
+                devices.members.push(Member::new(
+                    transport,
+                    info.ip,
+                    homes,
+                    self.shm.may_use_aio(),
+                )?);
                 // A program that stays on this host should not have its pool locked in memory.
                 devices.arenas.extend(listens.then(|| Box::new(arena) as _));
             }
             #[cfg(feature = "scif")]
             "scif" => {
                 let (transport, needs_thread) = self.scif.parts(info)?;
-                devices.members.push(Member::new(transport, None, homes)?);
+                devices.members.push(Member::new(transport, None, homes, self.shm.may_use_aio())?);
                 devices.needs_thread |= needs_thread;
             }
             _ => {}
@@ -174,15 +179,19 @@ impl Provider for Auto {
             let homes = ips
                 .iter()
                 .map(|ip| Address::new("tcp", std::net::SocketAddr::new(*ip, 0)).map(Some));
-            members.push(Member::new(tcp, None, homes.collect::<Result<_, Error>>()?)?);
+            members.push(Member::new(
+                tcp,
+                None,
+                homes.collect::<Result<_, Error>>()?,
+                self.shm.may_use_aio(),
+            )?);
         }
-        let may_use_aio = self.shm.may_use_aio();
-        let settings =
-            Options { passed_over, interfaces: survey.ips, patience, has_key, may_use_aio };
+
+        let settings = Options { passed_over, interfaces: survey.ips, patience, has_key };
         let mut options = options.clone();
         options.automatic_progress |= needs_thread;
         open_domain(
-            auto::Auto::new(shm, look_up, members, settings)?,
+            auto::Auto::new(shm, look_up, members, settings),
             Arenas(pages, arenas),
             info,
             &options,

@@ -1,12 +1,14 @@
 //! One of the transports that lead to other hosts.
 
 use std::net::IpAddr;
+use std::time::Instant;
 
 use selvedge_core::{Address, Result};
 
 use super::address::closeness;
 use super::news::News;
-use crate::transport::{LinkId, Shape, Transport};
+use crate::transport::lookout::Lookout;
+use crate::transport::{LinkId, Rest, Shape, Transport};
 
 /// A link in its member's own numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +51,7 @@ pub struct Member {
     pub(super) ip: Option<IpAddr>,
     /// Where it listens for a fresh endpoint. `None` leaves that to the transport.
     pub(super) homes: Vec<Option<Address>>,
+    lookout: Lookout,
 }
 
 impl Member {
@@ -57,9 +60,39 @@ impl Member {
         mut transport: impl Transport,
         ip: Option<IpAddr>,
         homes: Vec<Option<Address>>,
+        may_use_aio: bool,
     ) -> Result<Self> {
         let (shape, anonymous) = (transport.shape(), transport.anonymous()?);
-        Ok(Self { transport: Box::new(transport), shape, anonymous, ip, homes })
+        Ok(Self {
+            transport: Box::new(transport),
+            shape,
+            anonymous,
+            ip,
+            homes,
+            lookout: Lookout::new(may_use_aio),
+        })
+    }
+
+    /// Returns whether there was any news. A tick that would surely find none makes no system call.
+    #[inline]
+    pub(super) fn look(&mut self, look: Look, news: &mut News<'_>) -> bool {
+        let is_restful =
+            |rest| matches!(rest, Rest::Until(at) if at.is_none_or(|at| Instant::now() < at));
+        if look == Look::Tick && self.lookout.sees_nothing() && is_restful(self.transport.arm()) {
+            return false;
+        }
+        let has_news = self.transport.look(look, news) || news.has_any;
+        if has_news {
+            self.lookout.end_lull();
+        } else if look == Look::Tick {
+            self.lookout.found_nothing(self.transport.fd());
+        }
+        has_news
+    }
+
+    pub(super) fn arm(&mut self) -> Rest {
+        self.lookout.end_lull();
+        self.transport.arm()
     }
 
     pub(super) fn provider(&self) -> &str {

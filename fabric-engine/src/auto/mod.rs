@@ -19,8 +19,8 @@ mod transport;
 use std::marker::PhantomData;
 use std::mem;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+
+use std::time::Duration;
 
 pub use address::{AUTO, Parts, is_auto, part, socket};
 use local::{LocalNews, Shared};
@@ -28,12 +28,10 @@ use member::Look;
 pub use member::Member;
 use network::Network;
 use pacing::Pacing;
-use rustix::event::epoll::EventFlags;
-use selvedge_core::{Mismatch, Result};
 
-use crate::transport::lookout::Lookout;
-use crate::transport::poller::{Key, Poller};
-use crate::transport::{Rest, Sink, Transport};
+use selvedge_core::Mismatch;
+
+use crate::transport::{Sink, Transport};
 
 /// Enough to read all that a peer can have sent on its credit.
 const LAST_LOOKS: usize = 4;
@@ -47,7 +45,6 @@ pub struct Options {
     pub patience: Duration,
     /// Whether tcp's peers prove who they are.
     pub has_key: bool,
-    pub may_use_aio: bool,
 }
 
 /// `L` is the transport within this host, and `N` is the one that looks host names up.
@@ -58,9 +55,6 @@ pub struct Auto<L, N> {
     is_unreported: bool,
     shared: Shared,
     network: Network,
-    /// Watches every transport's fd.
-    poller: Poller,
-    lookout: Lookout,
     names: PhantomData<fn(N)>,
 }
 
@@ -71,12 +65,8 @@ impl<L: Transport, N: Transport> Auto<L, N> {
         names: PhantomData<fn(N)>,
         members: Vec<Member>,
         options: Options,
-    ) -> Result<Self> {
-        let poller = Poller::new()?;
-        for fd in members.iter().map(|member| member.transport.fd()).chain([local.fd()]) {
-            poller.watch(Key(0, 0), fd, EventFlags::IN)?;
-        }
-        Ok(Self {
+    ) -> Self {
+        Self {
             shared: Shared {
                 ports: Default::default(),
                 local_shape: local.shape(),
@@ -86,11 +76,10 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             local,
             is_unflushed: false,
             is_unreported: false,
-            lookout: Lookout::new(options.may_use_aio),
+
             network: Network::new(members, options),
-            poller,
             names,
-        })
+        }
     }
 
     /// The network, for a call after which it needs a flush, and an answer is likely.
@@ -108,7 +97,6 @@ impl<L: Transport, N: Transport> Auto<L, N> {
     }
 
     /// Returns whether there was any news.
-    #[cold]
     #[inline(never)]
     fn look(&mut self, look: Look, sink: &mut impl Sink) -> bool {
         let look = if look == Look::Poll && self.shared.pacing.is_network_quiet() {
@@ -116,14 +104,8 @@ impl<L: Transport, N: Transport> Auto<L, N> {
         } else {
             look
         };
-        let is_needless = look == Look::Tick && self.is_surely_quiet();
-        let has_news = !is_needless && self.network.look(look, &self.shared.ports, sink);
-        if has_news {
-            self.lookout.end_lull();
-        } else if look == Look::Tick && !is_needless {
-            self.lookout.found_nothing(self.poller.as_fd());
-        }
-        self.shared.pacing.handle_look(has_news, !self.network.is_empty());
+        let has_news = self.network.look(look, &self.shared.ports, sink);
+        self.shared.pacing.handle_look(has_news, !self.network.is_empty(), self.local.odometer());
         if mem::take(&mut self.shared.has_local_death)
             | mem::take(&mut self.network.routes.has_death)
         {
@@ -139,11 +121,5 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             self.local.poll(&mut LocalNews { sink, shared: &mut self.shared });
             (0..LAST_LOOKS).find(|_| !self.network.look(Look::Service, &self.shared.ports, sink));
         }
-    }
-
-    /// Whether a look would find nothing. This makes no system call, unless a member must be armed anew.
-    fn is_surely_quiet(&mut self) -> bool {
-        self.lookout.sees_nothing()
-            && matches!(self.network.arm(), Rest::Until(at) if at.is_none_or(|at| Instant::now() < at))
     }
 }

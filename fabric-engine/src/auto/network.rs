@@ -181,10 +181,21 @@ impl Network {
     pub fn look(&mut self, look: Look, ports: &Ports, sink: &mut dyn Sink) -> bool {
         let mut has_any = false;
         let Connections { members, owners } = &mut self.connections;
-        for (member, Member { transport, shape, .. }) in members.iter_mut().enumerate() {
-            let (shape, probes, routes) = (*shape, self.probes, &mut self.routes);
-            let mut news = News { member, shape, probes, owners, routes, ports, sink, has_any };
-            has_any = transport.look(look, &mut news) | news.has_any;
+        for (index, member) in members.iter_mut().enumerate() {
+            let (shape, probes, routes) = (member.shape, self.probes, &mut self.routes);
+            has_any |= member.look(
+                look,
+                &mut News {
+                    member: index,
+                    shape,
+                    probes,
+                    owners,
+                    routes,
+                    ports,
+                    sink,
+                    has_any: false,
+                },
+            );
         }
         if matches!(look, Look::Tick | Look::Service) {
             self.check_bonds();
@@ -249,7 +260,7 @@ impl Network {
     pub fn arm(&mut self) -> Rest {
         let mut until = self.next_check;
         for member in &mut self.connections.members {
-            let Rest::Until(at) = member.transport.arm() else { return Rest::Busy };
+            let Rest::Until(at) = member.arm() else { return Rest::Busy };
             until = until.into_iter().chain(at).min();
         }
         if self.has_chores() { Rest::Busy } else { Rest::Until(until) }

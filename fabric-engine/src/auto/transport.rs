@@ -2,7 +2,7 @@
 
 use std::hint::cold_path;
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use selvedge_core::{Address, Buffer, Memory, Path, Result, Token};
 
@@ -51,10 +51,10 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     }
 
     #[inline(always)]
-    fn other_shape(&self, link: LinkId) -> Option<Shape> {
-        let Way::Route(route) = way(link) else { return None };
+    fn shape_of(&self, link: LinkId) -> Shape {
+        let Way::Route(route) = way(link) else { return self.local.shape() };
         cold_path();
-        Some(self.network.shape_of(route))
+        self.network.shape_of(route)
     }
 
     #[inline(always)]
@@ -72,7 +72,11 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+        self.local.fd()
+    }
+
+    fn other_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.network.connections.members.iter().map(|member| member.transport.fd()).collect()
     }
 
     fn bell(&self) -> Option<BorrowedFd<'_>> {
@@ -183,10 +187,7 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     #[inline(always)]
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         match way(link) {
-            Way::Local(link) => {
-                self.shared.pacing.has_local_traffic = true;
-                self.local.send(link, frame)
-            }
+            Way::Local(link) => self.local.send(link, frame),
             Way::Route(route) => !frame.handling.is_hurried && self.send_on_route(route, frame),
         }
     }
@@ -225,12 +226,12 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let is_busy = self.local.poll(&mut LocalNews { sink, shared: &mut self.shared });
-        self.shared.pacing.has_local_traffic |= is_busy;
-        if self.shared.pacing.is_look_due() {
-            self.look(Look::Poll, sink) | is_busy
-        } else {
-            is_busy
+
+        if !self.shared.pacing.is_look_due() {
+            return is_busy;
         }
+        cold_path();
+        self.look(Look::Poll, sink) | is_busy
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
@@ -244,7 +245,6 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     }
 
     fn arm(&mut self) -> Rest {
-        self.lookout.end_lull();
         match (self.local.arm(), self.network.arm()) {
             (Rest::Until(local), Rest::Until(network)) => {
                 Rest::Until(local.into_iter().chain(network).min())

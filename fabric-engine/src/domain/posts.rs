@@ -28,7 +28,7 @@ impl<T: Transport> EndpointHandle<T> {
     #[inline(always)]
     pub(super) fn lock_at_once(&self) -> Option<Locked<'_, Worker<T>>> {
         let mut locked = self.shared.monitor.lock_if_favoured()?;
-        (!locked.state().is_out_of_touch()).then_some(locked)
+        (!locked.state().is_too_late_to_hurry()).then_some(locked)
     }
 
     /// Runs a post under the lock. The caller has checked the origin.

@@ -93,9 +93,7 @@ impl Endpoint {
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
         let peer = &mut self.peers[ptr];
-        if handling.is_hurried && transport.other_shape(peer.link()).is_some() {
-            return None;
-        }
+
         let (cost, shape) = (eager::cost(bytes.len()), peer.shape_for(transport, handling));
         let longest =
             if handling.is_hurried { eager::SHORT.min(shape.max_eager) } else { shape.max_eager };

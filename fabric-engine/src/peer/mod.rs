@@ -186,7 +186,7 @@ impl Peer {
         self.link.id
     }
 
-    /// Its shape, as a constant where that can be. Only a link of the transport's usual shape is sent to in a hurry.
+    /// Its shape, as a constant where that can be. A link of another shape than its transport's refuses a hurried frame.
     #[inline(always)]
     pub fn shape_for(&self, transport: &impl Transport, handling: Handling) -> Shape {
         if handling.is_hurried { transport.shape() } else { transport.shape_of(self.link()) }

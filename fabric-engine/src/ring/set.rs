@@ -117,6 +117,14 @@ impl Rings {
         }
     }
 
+    /// A number that changes whenever frames come or go on the channels that are not parked.
+    pub fn odometer(&self) -> u64 {
+        self.active
+            .iter()
+            .map(|index| self.rings[*index].channel.odometer())
+            .fold(0, u64::wrapping_add)
+    }
+
     /// Whether the link has been reported dead.
     pub fn is_down(&self, link: LinkId) -> bool {
         self.rings[link.0].is_down

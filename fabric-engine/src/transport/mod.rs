@@ -166,18 +166,18 @@ pub trait Transport: Send + 'static {
         self.shape()
     }
 
-    /// A link's shape, if that is not [`shape`](Self::shape).
-    #[doc(hidden)]
-    #[inline(always)]
-    fn other_shape(&self, link: LinkId) -> Option<Shape> {
-        let _ = link;
-        None
-    }
-
+    /// A link's shape. If that is not [`shape`](Self::shape), the link must refuse a frame that is hurried.
     #[doc(hidden)]
     #[inline(always)]
     fn shape_of(&self, link: LinkId) -> Shape {
-        self.other_shape(link).unwrap_or(self.shape())
+        let _ = link;
+        self.shape()
+    }
+
+    /// A number that changes whenever frames come or go.
+    #[doc(hidden)]
+    fn odometer(&self) -> u64 {
+        0
     }
 
     /// Whether any link's shape may probe.
@@ -203,6 +203,12 @@ pub trait Transport: Send + 'static {
 
     /// An fd that is readable while [`service`](Self::service) has work, such as an epoll fd.
     fn fd(&self) -> BorrowedFd<'_>;
+
+    /// More such fds. An epoll fd for them all would slow each arrival.
+    #[doc(hidden)]
+    fn other_fds(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
 
     /// An eventfd that peers write to have this side [`poll`](Self::poll). It is watched for edges and
     /// never read, which makes it the quickest way to wake a sleeper.

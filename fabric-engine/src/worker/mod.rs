@@ -82,6 +82,12 @@ impl<T: Transport> Worker<T> {
         self.transport.may_resume() && self.pacing.has_paused()
     }
 
+    /// The same for a post that is hurried, and so can go only on a link of the transport's own shape.
+    #[inline(always)]
+    pub fn is_too_late_to_hurry(&self) -> bool {
+        self.transport.shape().resumes && self.pacing.has_paused()
+    }
+
     /// Takes the news that came during a pause, so that a post does not go to a peer that has died meanwhile.
     #[cold]
     pub fn look_around(&mut self) {

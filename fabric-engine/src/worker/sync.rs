@@ -58,7 +58,9 @@ impl WaitSet {
             epoll::add(&epoll, fd, EventData::new_u64(source as u64), EventFlags::IN | mode)
                 .os("watch the transport")
         };
-        watch(transport.fd(), Source::Transport, EventFlags::empty())?;
+        for fd in transport.other_fds().into_iter().chain([transport.fd()]) {
+            watch(fd, Source::Transport, EventFlags::empty())?;
+        }
         watch(kick.as_fd(), Source::BellOrKick, EventFlags::empty())?;
         transport.bell().map_or(Ok(()), |bell| watch(bell, Source::BellOrKick, EventFlags::ET))?;
         Ok(Self { epoll, kick })

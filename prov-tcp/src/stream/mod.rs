@@ -31,6 +31,10 @@ pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
     .resumes()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
 
+const LONG_STREAK: u32 = 16;
+/// During a streak, how often the other links are looked at.
+const POLLS_PER_EPOLL: u32 = 32;
+
 pub(crate) struct TcpTransport {
     settings: Settings,
     poller: Poller,
@@ -46,6 +50,9 @@ pub(crate) struct TcpTransport {
     scratch: Box<[u8]>,
     /// The link that was read last.
     latest: usize,
+    /// How many events in a row have been bytes from that link.
+    streak: u32,
+    polls: u32,
 }
 
 impl TcpTransport {
@@ -62,6 +69,8 @@ impl TcpTransport {
             timers: BTreeSet::new(),
             scratch: vec![0; inflow::SCRATCH].into(),
             latest: 0,
+            streak: 0,
+            polls: 0,
         })
     }
 
@@ -79,10 +88,12 @@ impl TcpTransport {
         self.links.remove(index)
     }
 
-    /// Whether a read of the latest link would find all that asking epoll could, listeners apart.
-    fn has_one_plain_link(&self) -> bool {
+    /// Whether this poll should read the latest link and not ask epoll, which saves a call when that link is next to speak.
+    fn bets_on_latest(&mut self) -> bool {
         let is_plain = |link: &Link| matches!(link.phase, Phase::Up) && link.holdup == Holdup::None;
-        self.links.len() == 1 && self.links.get(self.latest).is_some_and(is_plain)
+        self.polls = self.polls.wrapping_add(1);
+        let is_likely = self.streak >= LONG_STREAK && !self.polls.is_multiple_of(POLLS_PER_EPOLL);
+        (self.links.len() == 1 || is_likely) && self.links.get(self.latest).is_some_and(is_plain)
     }
 }
 
@@ -223,7 +234,7 @@ impl Transport for TcpTransport {
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let busy = match self.has_one_plain_link() {
+        let busy = match self.bets_on_latest() {
             true => self.read(self.latest, sink),
             false => self.serve_events(sink),
         };

@@ -60,6 +60,9 @@ impl TcpTransport {
         let ready = self.poller.ready(&mut space);
         let is_news = ready.len() > 0;
         for (key, events) in ready {
+            let goes_on =
+                Source::from(key) == Source::Link(self.latest) && events == EventFlags::IN;
+            self.streak = if goes_on { self.streak.saturating_add(1) } else { 0 };
             match key.into() {
                 Source::Listener(index) => self.accept_all(index, sink),
                 Source::Link(index) => self.serve_link(index, events, sink),

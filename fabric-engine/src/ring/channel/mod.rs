@@ -216,6 +216,10 @@ impl Channel {
         !self.ours.control.is_null()
     }
 
+    pub(super) fn odometer(&self) -> u64 {
+        self.read().wrapping_add(self.written)
+    }
+
     fn over(ours: Half, theirs: Half, is_across_bus: bool, _pages: Box<dyn Send>) -> Self {
         let write_limit = RING as u64;
         Self {
