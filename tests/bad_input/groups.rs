@@ -97,7 +97,8 @@ proptest! {
         let (pair, hello) = (Pair::new(), damage.to(2u64.to_le_bytes()));
         let peer = pair.lane.insert(pair.real.endpoint.address());
         // It waits in the ring, since rank 0 makes no progress before it has opened its lane.
-        pair.lane.endpoint.inject(Message::borrowed(&hello).to(peer).tag(HELLO).data(rank)).unwrap();
+        let with_any_host = [&hello[..], &[0; 8]].concat();
+pair.lane.endpoint.inject(Message::borrowed(&with_any_host).to(peer).tag(HELLO).data(rank)).unwrap();
         let formed = pair.join(0).map(drop);
         prop_assert!(!matches!(formed, Err(Error::TimedOut(_))));
         prop_assert_eq!(formed.is_ok(), rank == 1 && hello == 2u64.to_le_bytes());

@@ -32,6 +32,15 @@ fn two_sides(auto: Auto) -> [Side; 2] {
     Side::pair(HOSTS.map(|host| node_on(host, auto.clone(), &remote())))
 }
 
+fn on_both_rails(client: &Node, server: &Node) -> PeerId {
+    exchange(client, server.endpoint.address(), server);
+    let peer = client.know(server);
+    while client.endpoint.path(Some(peer)).unwrap().unwrap().active().count() < 2 {
+        thread::yield_now();
+    }
+    peer
+}
+
 fn set(host: &str, cable: &str, state: &str) {
     run(&format!("ip -n {host} link set {cable} {state}"));
 }
@@ -171,7 +180,14 @@ fn a_well_known_address_is_reached_by_shm_only_on_its_own_host() {
     on_two_hosts("a_well_known_address_is_reached_by_shm_only_on_its_own_host", || {
         move_to(EAST);
         let server = node_of(open(&Hints::new()).unwrap(), Some("auto://0.0.0.0:7000")).driven();
-        assert_eq!(server.endpoint.address().as_str(), "auto://192.0.2.1:7000,203.0.113.1:7000");
+        // With a name, since callers' hosts may have some of the same IP addresses.
+        assert!(
+            server
+                .endpoint
+                .address()
+                .as_str()
+                .starts_with("auto://192.0.2.1:7000,203.0.113.1:7000/")
+        );
         for (host, called, provider) in
             [(EAST, EAST, "shm"), (EAST, "localhost", "shm"), (WEST, "203.0.113.1", "tcp")]
         {
@@ -257,11 +273,7 @@ fn rails_that_are_cut_and_restored_at_random_lose_nothing() {
 fn a_last_message_on_a_rail_that_has_just_died_outlives_its_sender() {
     on_two_hosts("a_last_message_on_a_rail_that_has_just_died_outlives_its_sender", || {
         let [server, client] = HOSTS.map(|host| node_on(host, Auto::new(), &remote()).driven());
-        exchange(&client, server.endpoint.address(), &server);
-        let peer = client.endpoint.peers().insert(server.endpoint.address()).unwrap();
-        while client.endpoint.path(Some(peer)).unwrap().unwrap().active().count() < 2 {
-            thread::yield_now();
-        }
+        let peer = on_both_rails(&client, &server);
         // Beyond the sender's host, so that the send completes.
         set(EAST, CABLES[0], "down");
         client.endpoint.inject(Message::borrowed(b"last").to(peer)).unwrap();
@@ -272,12 +284,69 @@ fn a_last_message_on_a_rail_that_has_just_died_outlives_its_sender() {
 }
 
 #[test]
+fn a_flood_of_short_writes_behind_a_stripe_on_a_dead_rail_arrives() {
+    on_two_hosts("a_flood_of_short_writes_behind_a_stripe_on_a_dead_rail_arrives", || {
+        let [server, client] = HOSTS.map(|host| node_on(host, Auto::new(), &remote()).driven());
+        let peer = on_both_rails(&client, &server);
+        let region = server.domain.register(Memory::new(1 << 20).unwrap(), Access::WRITE).unwrap();
+        drop_packets(1, true);
+        let (long, short) =
+            (SharedBuffer::new(vec![1; 1 << 20]), SharedBuffer::new(vec![2; 32 << 10]));
+        let write = |bytes: &SharedBuffer| Rma::new(bytes.view(), region.token().at(0)).to(peer);
+        [&long]
+            .into_iter()
+            .chain([&short; 2000])
+            .for_each(|bytes| client.endpoint.write(write(bytes).silent()).unwrap());
+        client.endpoint.write(write(&short)).unwrap();
+        client.next().into_result().unwrap();
+        assert_eq!([region.load(0), region.load((1 << 20) - 1)], [Ok(2u8), Ok(1)]);
+    });
+}
+
+#[test]
+fn a_request_that_waits_to_be_accepted_outlives_a_rail() {
+    on_two_hosts("a_request_that_waits_to_be_accepted_outlives_a_rail", || {
+        let [(server, requests), (client, answers)] = HOSTS.map(|host| {
+            move_to(host);
+            let domain = open(&remote().endpoint_type(EndpointType::Msg)).unwrap();
+            let (queue, events) =
+                (domain.completion_queue(8).unwrap(), domain.event_queue().unwrap());
+            let endpoint = domain.endpoint(EndpointOptions::new(&queue).events(&events)).unwrap();
+            (Node { domain, queue, endpoint }.driven(), events)
+        });
+        move_to(EAST);
+        let listener = server.domain.listen(None, &requests).unwrap();
+        move_to(WEST);
+        client.endpoint.connect(listener.address(), &[]).unwrap();
+        let EventKind::ConnectRequest(request) =
+            requests.wait(Some(WATCHDOG)).unwrap().unwrap().kind
+        else {
+            panic!()
+        };
+        let retries = || client.endpoint.statistics().unwrap().retries;
+        run(&format!("ip netns exec {WEST} ss -HKt dst {EAST}"));
+        // One for the call, and one for the session.
+        while retries() < 2 {
+            thread::yield_now();
+        }
+        server.endpoint.accept(request, &[]).unwrap();
+        assert!(matches!(
+            answers.wait(Some(WATCHDOG)).unwrap().unwrap().kind,
+            EventKind::Connected { .. }
+        ));
+        server.endpoint.send(Message::new(vec![7])).unwrap();
+        client.endpoint.recv(Receive::pooled(8)).unwrap();
+        assert!(server.next().error().is_none() && client.next().bytes() == [7]);
+        assert_eq!(server.endpoint.close(WATCHDOG), Ok(()));
+    });
+}
+
+#[test]
 fn the_peer_is_gone_only_when_every_rail_is() {
     on_two_hosts("the_peer_is_gone_only_when_every_rail_is", || {
         let auto = Auto::new().tcp(Tcp::new().timeout(Duration::from_secs(2)));
         let [server, client] = HOSTS.map(|host| node_on(host, auto.clone(), &remote()).driven());
-        exchange(&client, server.endpoint.address(), &server);
-        let peer = client.endpoint.peers().insert(server.endpoint.address()).unwrap();
+        let peer = on_both_rails(&client, &server);
         client.endpoint.recv(Receive::new(vec![0]).from(peer).tag(9)).unwrap();
         drop_packets(0, true);
         while !matches!(

@@ -105,6 +105,8 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             look
         };
         let has_news = self.network.look(look, &self.shared.ports, sink);
+        // A member may have answers of its own to send.
+        self.is_unflushed |= has_news || look != Look::Poll;
         self.shared.pacing.handle_look(has_news, !self.network.is_empty(), self.local.odometer());
         if mem::take(&mut self.shared.has_local_death)
             | mem::take(&mut self.network.routes.has_death)
@@ -120,6 +122,7 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             self.local.service(&mut LocalNews { sink, shared: &mut self.shared });
             self.local.poll(&mut LocalNews { sink, shared: &mut self.shared });
             (0..LAST_LOOKS).find(|_| !self.network.look(Look::Service, &self.shared.ports, sink));
+            self.is_unflushed = true;
         }
     }
 }

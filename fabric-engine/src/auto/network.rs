@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use selvedge_core::{Address, Error, Result};
 
 use super::Options;
-use super::bond::{Bond, Nonce, Note, Place};
+use super::bond::{Bond, Nonce, Note, Place, RAIL_LOST};
 use super::links::{Connections, Owner, Owners, Route, Routes, Stray, route_link};
 use super::member::{Look, Member, MemberLink, member_for};
 use super::news::News;
@@ -246,9 +246,9 @@ impl Network {
             if let Some(Route::Bond(bond)) = all.get_mut(route)
                 && mem::take(&mut bond.is_dirty)
             {
-                bond.close_lost(&mut self.connections, |ticket, cause| {
+                bond.close_lost(&mut self.connections, |ticket| {
                     moves.remove(&ticket);
-                    sink.moved_in_doubt(ticket, cause.clone());
+                    sink.moved_in_doubt(ticket, RAIL_LOST);
                 });
                 bond.tend(&mut self.connections, self.options.patience, sink);
                 self.watch(route);

@@ -4,7 +4,7 @@ use selvedge_core::Address;
 use selvedge_core::provider::Span;
 
 use super::address::Parts;
-use super::bond::{Bond, Join, NO_LINK, Nonce, Note, Place};
+use super::bond::{Bond, Join, NO_LINK, Nonce, Note, Place, RAIL_LOST};
 use super::links::{Owner, Owners, Route, Routes, Stray, route_link};
 use super::member::MemberLink;
 use super::ports::Ports;
@@ -96,11 +96,13 @@ impl News<'_> {
         self.routes.strays.push((self.own(link), Stray::Close));
     }
 
-    fn forget_move(&mut self, ticket: Ticket) {
+    /// Returns whether the move was on a rail that has been closed.
+    fn forget_move(&mut self, ticket: Ticket) -> bool {
         self.has_any = true;
-        if let Some(route) = self.routes.moves.remove(&ticket) {
-            self.routes.bond(route).into_iter().for_each(|bond| bond.forget_move(ticket));
-        }
+        let route = self.routes.moves.remove(&ticket);
+        route
+            .and_then(|route| self.routes.bond(route))
+            .is_some_and(|bond| !bond.forget_move(ticket))
     }
 }
 
@@ -189,7 +191,7 @@ impl Sink for News<'_> {
     }
 
     fn moved_in_doubt(&mut self, ticket: Ticket, cause: Cause) {
-        self.forget_move(ticket);
+        let cause = if self.forget_move(ticket) { RAIL_LOST } else { cause };
         self.sink.moved_in_doubt(ticket, cause);
     }
 

@@ -153,7 +153,7 @@ impl<L: Transport, N: Transport> Auto<L, N> {
         parts.to_address()
     }
 
-    /// A wildcard is published as the address of each interface.
+    /// A wildcard is published as the address of each interface. Other hosts may have some of those too, so it gets a name.
     fn bind_parts(&mut self, port: &mut Port, Parts { rails, name }: Parts) -> Result<Address> {
         let mut parts = Parts { rails: Vec::new(), name };
         let (mut unpublished, mut has_wildcard) = (Vec::new(), false);
@@ -184,6 +184,9 @@ impl<L: Transport, N: Transport> Auto<L, N> {
                 .try_for_each(|local| self.open_door(port, None, Some(&local)).map(drop))?;
         }
         if has_wildcard {
+            if parts.name.is_none() {
+                parts.name = Some(self.open_door(port, None, None)?.location().into());
+            }
             parts.fit();
         }
         port.name = parts.name.clone();

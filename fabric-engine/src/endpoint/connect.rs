@@ -194,8 +194,10 @@ impl Endpoint {
 
     /// Has the news of a peer's link come to it.
     pub(super) fn claim_link(&mut self, cx: &mut Context, key: PeerKey) {
+        let link = self.peers[key].link();
+        cx.pending.breaks(link).into_iter().for_each(|breaks| self.peers[key].inherit(*breaks));
         let peer = &self.peers[key];
-        cx.pending.remove(peer.link());
+        cx.pending.remove(link);
         cx.links.set(peer.link(), Some((self.ptr, self.peers.ptr(key))));
         cx.sessions.extend(peer.session().map(|session| (session.name(), (self.key, key))));
         if peer.shape.probes {

@@ -74,7 +74,7 @@ impl Context {
     /// Answers a pending link with `frame`. Its peer closes it once it has heard.
     pub fn refuse(&mut self, key: PendingKey, frame: Frame, body: Vec<u8>) {
         self.pending.dismiss(key);
-        self.agenda.tasks().refusals.push((key, frame, body));
+        self.agenda.tasks().answers.push((key, frame, body));
     }
 
     pub fn turn_away(&mut self, key: PendingKey, cause: &Cause) {

@@ -95,8 +95,12 @@ impl Endpoint {
         let peer = &mut self.peers[ptr];
 
         let (cost, shape) = (eager::cost(bytes.len()), peer.shape_for(transport, handling));
-        let longest =
-            if handling.is_hurried { eager::SHORT.min(shape.max_eager) } else { shape.max_eager };
+        // A longer one may be over the domain's limits, whatever this link takes.
+        let longest = shape.max_eager.min(if handling.is_hurried {
+            eager::SHORT
+        } else {
+            transport.shape().max_eager
+        });
         if bytes.len() > longest {
             return None;
         }

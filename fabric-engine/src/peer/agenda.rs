@@ -26,8 +26,8 @@ pub(crate) struct Tasks {
     pub failed: Vec<(LinkId, Cause)>,
     /// Pending links that waited for another to be answered or lost.
     pub rivals: Vec<PendingKey>,
-    /// Frames that turn pending links away.
-    pub refusals: Vec<(PendingKey, Frame, Vec<u8>)>,
+    /// Frames for pending links, most of which turn them away.
+    pub answers: Vec<(PendingKey, Frame, Vec<u8>)>,
     /// Matched messages to copy straight from their senders.
     pub pulls: VecDeque<(EndpointKey, RndvKey)>,
     /// Those that chunks may bring sooner.
@@ -59,10 +59,9 @@ impl Agenda {
     }
 
     pub fn review(&mut self) {
-        let Tasks { errands, spent_offers, failed, rivals, refusals, pulls, races, ready } =
+        let Tasks { errands, spent_offers, failed, rivals, answers, pulls, races, ready } =
             &self.tasks;
-        let rare =
-            errands.len() + spent_offers.len() + failed.len() + rivals.len() + refusals.len();
+        let rare = errands.len() + spent_offers.len() + failed.len() + rivals.len() + answers.len();
         self.is_due = rare + pulls.len() + races.len() + ready.len() > 0;
     }
 

@@ -10,6 +10,7 @@ use super::{Agenda, Ops, Peer};
 use crate::proto::Regions;
 use crate::transport::{LinkId, Transport};
 use crate::wire::{Frame, Grant, Received, Violation};
+use crate::wireup::Breaks;
 
 impl Peer {
     pub fn session(&self) -> Option<&Session> {
@@ -24,6 +25,12 @@ impl Peer {
         self.session.iter_mut().for_each(|session| session.interrupt());
         self.link.unnumbered = 0;
         self.wake(agenda);
+    }
+
+    /// Goes on from the breaks of a link that was pending.
+    pub fn inherit(&mut self, Breaks { is_broken, unnumbered }: Breaks) {
+        self.session.iter_mut().filter(|_| is_broken).for_each(|session| session.interrupt());
+        self.link.unnumbered = unnumbered;
     }
 
     /// Moves to the link on which the peer asks to resume. Returns the old one.

@@ -22,6 +22,8 @@ pub struct Shape {
     reports_deaths: bool,
     pub(crate) confirms: bool,
     pub(crate) resumes: bool,
+    /// Whether a link that is interrupted goes on under the same number at its acceptor too.
+    pub(crate) resumes_in_place: bool,
     pub(crate) is_lossy: bool,
     /// Whether the transport is made of others, and so takes the addresses of them all.
     pub(crate) is_composite: bool,
@@ -54,6 +56,7 @@ impl Shape {
             reports_deaths: true,
             confirms: false,
             resumes: false,
+            resumes_in_place: false,
             is_lossy: false,
             is_composite: false,
             removal_grace: Duration::from_secs(1),
@@ -108,6 +111,10 @@ impl Shape {
     /// it, and sends it again after [`Sink::interrupted`](super::Sink::interrupted).
     pub const fn resumes(self) -> Self {
         Self { resumes: true, ..self }
+    }
+
+    pub(crate) const fn resumes_in_place(self) -> Self {
+        Self { resumes_in_place: true, ..self.resumes() }
     }
 
     /// Its frames may be lost, and its links are only names for addresses: they have no greeting

@@ -8,4 +8,4 @@ mod pending;
 pub(crate) use arbitration::{Verdict, arbitrate, earlier_incarnations, shared_link, supersession};
 pub(crate) use greeting::Greeting;
 pub(crate) use handshake::{Disconnect, Handshake, Introduction, LinkState};
-pub(crate) use pending::{Candidate, PendingLinks};
+pub(crate) use pending::{Breaks, Candidate, PendingLinks};

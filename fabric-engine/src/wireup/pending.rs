@@ -33,9 +33,20 @@ enum Stage {
     Dismissed,
 }
 
+/// What a link's session must know of breaks that came while it was pending.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Breaks {
+    /// Whether the dialer has yet to ask to resume.
+    pub is_broken: bool,
+    /// Answers to that which have not settled.
+    pub unnumbered: u64,
+}
+
 struct PendingLink {
     link: LinkId,
     stage: Stage,
+    /// `None` if a break ends it.
+    breaks: Option<Breaks>,
 }
 
 #[derive(Default)]
@@ -58,17 +69,41 @@ impl PendingLinks {
 
     pub fn insert(&mut self, link: LinkId, port: PortId, shape: Shape) {
         let stage = Stage::Ungreeted(port, self.next_arrival(), shape);
-        self.keys.insert(link, self.links.insert(PendingLink { link, stage }));
+        self.keys.insert(
+            link,
+            self.links.insert(PendingLink {
+                link,
+                stage,
+                breaks: shape.resumes_in_place.then(Breaks::default),
+            }),
+        );
     }
 
     /// Takes a link that an endpoint has no more use for, until it is closed.
     pub fn insert_dismissed(&mut self, link: LinkId) {
-        self.keys.insert(link, self.links.insert(PendingLink { link, stage: Stage::Dismissed }));
+        self.keys.insert(
+            link,
+            self.links.insert(PendingLink { link, stage: Stage::Dismissed, breaks: None }),
+        );
     }
 
     /// Returns whether it was pending.
     pub fn remove(&mut self, link: LinkId) -> bool {
         self.keys.remove(&link).and_then(|key| self.links.remove(key)).is_some()
+    }
+
+    /// The breaks of a pending link that can outlive them.
+    pub fn breaks(&mut self, link: LinkId) -> Option<&mut Breaks> {
+        self.links[*self.keys.get(&link)?].breaks.as_mut()
+    }
+
+    /// Takes the frame that follows a break, which asks to resume. Returns how many frames had come before.
+    pub fn resume(&mut self, link: LinkId) -> Option<(PendingKey, u64)> {
+        let key = *self.keys.get(&link)?;
+        let PendingLink { stage, breaks, .. } = &mut self.links[key];
+        *breaks.as_mut().filter(|breaks| breaks.is_broken)? =
+            Breaks { is_broken: false, unnumbered: 1 };
+        Some((key, u64::from(!matches!(stage, Stage::Ungreeted(..)))))
     }
 
     pub fn link(&self, key: PendingKey) -> Option<LinkId> {
@@ -101,7 +136,8 @@ impl PendingLinks {
 
     /// The link of a request that has neither been answered nor given up.
     pub fn asking(&self, key: PendingKey) -> Option<(LinkId, SessionId, Shape)> {
-        let &PendingLink { link, stage: Stage::Asking(session, shape) } = self.links.get(key)?
+        let &PendingLink { link, stage: Stage::Asking(session, shape), .. } =
+            self.links.get(key)?
         else {
             return None;
         };
@@ -119,7 +155,7 @@ impl PendingLinks {
     }
 
     pub fn dismiss(&mut self, key: PendingKey) {
-        self.links[key].stage = Stage::Dismissed;
+        (self.links[key].stage, self.links[key].breaks) = (Stage::Dismissed, None);
     }
 }
 

@@ -20,7 +20,7 @@ use crate::transport::{
 };
 use crate::util::{EndpointKey, PeerKey, PendingKey, StableMap, Word};
 use crate::wire::{Frame, FrameHeader, Received, Role, SessionId};
-use crate::wireup::{Candidate, Greeting, Handshake, Introduction};
+use crate::wireup::{Breaks, Candidate, Greeting, Handshake, Introduction};
 
 /// Room for bytes that have nowhere to go, such as those of a refused write.
 const SPARE: usize = 64 << 10;
@@ -66,6 +66,10 @@ impl Router {
     /// Takes a frame from a pending link. Only the first counts.
     #[inline(never)]
     fn greet(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>) {
+        if let Some((key, frames)) = self.cx.pending.resume(link) {
+            let answer = Frame::Resumed { received: Received { frames, missing: 0 } };
+            return self.cx.agenda.tasks().answers.push((key, answer, Vec::new()));
+        }
         let Some((key, port, arrival, shape)) = self.cx.pending.ungreeted(link) else { return };
         let admitted = match Frame::decode(header, payload) {
             Some((Frame::Resume { session, from, received }, ..)) => {
@@ -253,6 +257,8 @@ impl Sink for Router {
     fn settled(&mut self, link: LinkId, frames: u64) {
         if let Some((endpoint, cx, peer)) = self.owner(link) {
             endpoint.handle_settled(cx, peer, frames);
+        } else if let Some(breaks) = self.cx.pending.breaks(link) {
+            breaks.unnumbered = breaks.unnumbered.saturating_sub(frames);
         }
     }
 
@@ -287,7 +293,10 @@ impl Sink for Router {
     fn interrupted(&mut self, link: LinkId) {
         match self.owner(link) {
             Some((endpoint, cx, peer)) => endpoint.handle_interrupted(cx, peer),
-            None => self.down(link, "its connection broke".into()),
+            None => match self.cx.pending.breaks(link) {
+                Some(breaks) => *breaks = Breaks { is_broken: true, unnumbered: 0 },
+                None => self.down(link, "its connection broke".into()),
+            },
         }
     }
 

@@ -71,6 +71,14 @@ impl<T: Transport> Worker<T> {
 
     fn answer_pending(&mut self) {
         let cx = &mut self.router.cx;
+        // First, since a rival that is admitted is no longer pending.
+        for (key, frame, body) in cx.agenda.tasks().answers.drain(..) {
+            if let Some(link) = cx.pending.link(key) {
+                frame.encode(Grant::default(), (&body).into(), |frame| {
+                    self.transport.send(link, frame)
+                });
+            }
+        }
         for key in mem::take(&mut cx.agenda.tasks().rivals) {
             let Some((endpoint, candidate)) = cx.pending.deferred(key) else { continue };
             match self
@@ -81,13 +89,6 @@ impl<T: Transport> Worker<T> {
             {
                 Some(endpoint) => endpoint.handle_greeting(cx, candidate),
                 None => cx.turn_away(key, &ENDED),
-            }
-        }
-        for (key, frame, body) in cx.agenda.tasks().refusals.drain(..) {
-            if let Some(link) = cx.pending.link(key) {
-                frame.encode(Grant::default(), (&body).into(), |frame| {
-                    self.transport.send(link, frame)
-                });
             }
         }
     }

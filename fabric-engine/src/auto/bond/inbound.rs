@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use selvedge_core::provider::Span;
 
-use super::note::{Nonce, Note};
+use super::note::{Nonce, Note, RailId};
 use super::rail::{Partial, Stage};
 use super::{Bond, WIDEST};
 use crate::auto::member::MemberLink;
@@ -32,12 +32,12 @@ impl Bond {
     ) {
         let Some(index) = self.index_of(link).filter(|_| !self.is_down) else { return };
         let outcome = match (&self.rails[index].stage, Note::is_one(header)) {
-            (Stage::Joined, false) => self.handle_numbered(index, header, payload, sink),
+            (Stage::Joined, false) => return self.handle_numbered(index, header, payload, sink),
             (Stage::Joined, true) => Note::decode(header, payload)
                 .ok_or("a malformed note")
                 .and_then(|note| self.handle_note(index, note, sink)),
             (Stage::Joining, _) => return self.handle_answer(index, Note::decode(header, payload)),
-            (Stage::Probing | Stage::Lost(_), _) => return,
+            (Stage::Probing | Stage::Lost, _) => return,
         };
         if let Err(violation) = outcome {
             self.end(cut_off(violation), sink);
@@ -51,16 +51,16 @@ impl Bond {
         header: FrameHeader,
         payload: Span<'_>,
         sink: &mut dyn Sink,
-    ) -> Result<(), Violation> {
+    ) {
         let at = self.rails[index].inbound.advance();
         self.count_arrival(index, payload.len());
         if at == self.order.next() {
             sink.frame(self.link, header, payload);
             self.advance(sink);
         } else if !self.order.hold(at, header, payload) {
-            return Err("frames too far out of order");
+            // No rail has this id. The session repeats the frame in the next generation.
+            self.announce(RailId::default());
         }
-        Ok(())
     }
 
     #[inline]
@@ -123,7 +123,7 @@ impl Bond {
                     let whole = mem::take(&mut rail.fragments);
                     let (header, payload) =
                         FrameHeader::split_off((&whole).into()).ok_or("too short a frame")?;
-                    self.handle_numbered(index, header, payload, sink)?;
+                    self.handle_numbered(index, header, payload, sink);
                 }
             }
             _ => return Err("a note that is out of place"),

@@ -4,10 +4,10 @@
 
 use std::time::Instant;
 
-use super::Bond;
 use super::note::{Note, RailId};
 use super::order::{Generation, Position, Reorder};
 use super::rail::{Rail, Stage};
+use super::{Bond, MOST_RAILS};
 use crate::auto::member::MemberLink;
 use crate::transport::{Cause, CauseKind, Shape, Sink};
 use crate::wire::{Role, Violation};
@@ -22,6 +22,7 @@ const REFUSED: Cause = Cause::fixed(
 
 /// From a loss to the next generation.
 pub(super) struct Outage {
+    /// When the latest rail was lost.
     pub since: Instant,
     lost: Vec<RailId>,
     /// The oldest frame that had not settled on those.
@@ -33,7 +34,7 @@ pub(super) struct Outage {
 impl Bond {
     /// Marks a rail for closing. `is_verdict` says that the cause lies with the peer and not with the path.
     pub(super) fn fail_rail(&mut self, index: usize, cause: Cause, is_verdict: bool) {
-        self.retire(index, Stage::Lost(cause.clone()), cause.clone());
+        self.retire(index, Stage::Lost, cause.clone());
         if let Some(outage) = self.outage.as_mut().filter(|_| is_verdict)
             && outage.verdict.as_ref().is_none_or(|earlier| earlier.kind() != CauseKind::Ended)
         {
@@ -48,19 +49,20 @@ impl Bond {
         (rail.stage, self.places[rail.place].failure, self.is_dirty) = (stage, Some(cause), true);
         if was_joined {
             let outage = self.announce(id);
+            outage.since = Instant::now();
             outage.first_unsettled = outage.first_unsettled.into_iter().chain(unsettled).min();
             self.choose_primary();
         }
     }
 
-    fn announce(&mut self, lost: RailId) -> &mut Outage {
+    pub(super) fn announce(&mut self, lost: RailId) -> &mut Outage {
         let outage = self.outage.get_or_insert_with(|| Outage {
             since: Instant::now(),
             lost: Vec::new(),
             first_unsettled: None,
             verdict: None,
         });
-        if !outage.lost.contains(&lost) {
+        if !outage.lost.contains(&lost) && outage.lost.len() < MOST_RAILS {
             outage.lost.push(lost);
             let others = self.rails.iter_mut().filter(|rail| rail.is_joined());
             others.for_each(|rail| rail.tell(Note::Lost(self.next_out.generation, lost)));
@@ -116,7 +118,7 @@ impl Bond {
         for rail in &mut self.rails {
             rail.disown_frames();
             if rail.stage == Stage::Probing {
-                rail.stage = Stage::Lost(RESET);
+                rail.stage = Stage::Lost;
             }
         }
         sink.interrupted(self.link);
@@ -125,7 +127,7 @@ impl Bond {
     /// The rail's own transport calls again, which shows soonest whether the peer has gone.
     pub fn handle_interrupted(&mut self, link: MemberLink) {
         let Some(index) =
-            self.index_of(link).filter(|index| !matches!(self.rails[*index].stage, Stage::Lost(_)))
+            self.index_of(link).filter(|index| self.rails[*index].stage != Stage::Lost)
         else {
             return;
         };
@@ -144,14 +146,14 @@ impl Bond {
         if let Some(index) =
             self.index_of(link).filter(|index| self.rails[*index].stage == Stage::Probing)
         {
-            self.rails[index].stage = Stage::Lost(RESET);
+            self.rails[index].stage = Stage::Lost;
         }
     }
 
     /// `shape` is that of the rail's transport. One that resumes can tell a peer's end from a broken connection.
     pub fn handle_down(&mut self, link: MemberLink, shape: Shape, cause: Cause) {
         let Some(index) =
-            self.index_of(link).filter(|index| !matches!(self.rails[*index].stage, Stage::Lost(_)))
+            self.index_of(link).filter(|index| self.rails[*index].stage != Stage::Lost)
         else {
             return;
         };

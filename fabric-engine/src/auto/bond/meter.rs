@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// The most bytes of stripes that may follow one that has not arrived. The peer may have to hold them all.
+/// The most bytes that may follow a stripe which has not arrived. The peer may have to hold them all.
 pub(super) const WINDOW: usize = 8 << 20;
 /// A speed is the mean over about so many bytes.
 const MEMORY: f64 = (2 << 20) as f64;

@@ -19,6 +19,7 @@ use std::time::Instant;
 
 pub(super) use inbound::NO_LINK;
 use loss::Outage;
+pub(super) use moves::RAIL_LOST;
 use note::RailId;
 pub(super) use note::{Join, Nonce, Note};
 use order::{Position, Reorder};
@@ -40,7 +41,7 @@ const SHAPE: Shape = Shape::new(STRIPE + MAX_EXTRA)
     .share(512 << 10)
     .settles_later()
     .confirms()
-    .resumes();
+    .resumes_in_place();
 /// The most connections that a peer may join to one bond, counting those that it has given up.
 const MOST_RAILS: usize = 32;
 
@@ -61,7 +62,8 @@ pub(super) struct Bond {
     /// The rail of all but stripes, by its index.
     primary: Option<usize>,
     next_out: Position,
-    bytes_striped: u64,
+    /// What all the frames so far would cost the peer to hold.
+    offset: u64,
     /// How many frames of this generation the engine knows to have settled.
     settled: u64,
     is_blocked: bool,
@@ -98,7 +100,7 @@ impl Bond {
             local_failure: None,
             primary: None,
             next_out: Position::default(),
-            bytes_striped: 0,
+            offset: 0,
             settled: 0,
             is_blocked: false,
             order: Reorder::default(),

@@ -6,10 +6,12 @@
 use super::Bond;
 use super::note::RailId;
 use crate::auto::member::Member;
-use crate::transport::{Far, Move, Ticket};
+use crate::transport::{Cause, CauseKind, Far, Move, Ticket};
 use crate::wire::Offer;
 use selvedge_core::Buffer;
 
+pub(in crate::auto) const RAIL_LOST: Cause =
+    Cause::fixed(CauseKind::Unreachable, "the rail that was moving the bytes failed");
 /// The id takes the top of an offer's second word.
 const ID_SHIFT: u32 = 48;
 
@@ -66,10 +68,15 @@ impl Bond {
         has_started
     }
 
-    pub fn forget_move(&mut self, ticket: Ticket) {
-        for rail in &mut self.rails {
-            rail.moves.iter().position(|own| *own == ticket).map(|index| rail.moves.remove(index));
-        }
+    /// Returns whether the move's rail is still there.
+    pub fn forget_move(&mut self, ticket: Ticket) -> bool {
+        self.rails.iter_mut().any(|rail| {
+            rail.moves
+                .iter()
+                .position(|own| *own == ticket)
+                .and_then(|index| rail.moves.remove(index))
+                .is_some()
+        })
     }
 
     pub fn moves(&self) -> impl Iterator<Item = Ticket> {

@@ -37,7 +37,9 @@ pub(super) struct Reorder {
     held: usize,
 }
 
-fn cost(payload: usize) -> usize {
+/// What it takes to hold a frame.
+#[inline]
+pub(super) fn cost(payload: usize) -> usize {
     payload + 2 * size_of::<(FrameHeader, Vec<u8>)>()
 }
 
@@ -57,7 +59,7 @@ impl Reorder {
         if at.generation != self.next.generation {
             return true;
         }
-        self.held += cost(payload.len());
+        self.held = self.held.saturating_add(cost(payload.len()));
         self.held <= MOST_HELD && self.early.insert(at.frame, (header, payload.to_vec())).is_none()
     }
 

@@ -4,6 +4,7 @@ use std::mem;
 use std::time::Instant;
 
 use super::meter::WINDOW;
+use super::order::cost;
 use super::rail::Rail;
 use super::{Bond, MAX_EAGER, STRIPE, WIDEST};
 use crate::auto::member::{Member, MemberLink};
@@ -36,16 +37,20 @@ impl Bond {
 
     /// The rail on which a stripe would arrive first, unless it must wait.
     fn rail_for_stripe(&self, len: usize, now: Instant) -> Option<usize> {
-        let oldest = self.joined().filter_map(|rail| rail.meter.oldest()).min();
-        if oldest.is_some_and(|oldest| self.bytes_striped - oldest >= WINDOW as u64) {
-            return None;
-        }
         let active = self.rails.iter().enumerate().filter(|(_, rail)| self.is_active(rail));
         let delays = active.map(|(index, rail)| (index, rail.meter.delay(len, now)));
         delays
             .filter(|(_, delay)| delay.is_finite())
             .min_by(|one, other| one.1.total_cmp(&other.1))
             .map(|(index, _)| index)
+    }
+
+    /// Whether the peer may be holding too much behind a stripe that has not arrived.
+    #[inline]
+    fn is_window_full(&self) -> bool {
+        self.joined()
+            .filter_map(|rail| rail.meter.oldest())
+            .any(|oldest| self.offset - oldest >= WINDOW as u64)
     }
 
     /// After a loss, the acceptor's first frame must answer the dialer's.
@@ -59,18 +64,18 @@ impl Bond {
         let len = frame.payload_len();
         let now = self.is_stripe(len).then(Instant::now);
         let chosen = now.map_or(self.primary, |now| self.rail_for_stripe(len, now));
-        if let Some(index) = chosen.filter(|_| self.takes_frames())
+        if let Some(index) = chosen.filter(|_| self.takes_frames() && !self.is_window_full())
             && let rail = &mut self.rails[index]
             && rail.send(&mut members[rail.link.member], self.next_out, frame)
         {
             if let Some(now) = now {
-                rail.meter.handle_sent(len, self.bytes_striped, now);
-                self.bytes_striped += len as u64;
+                rail.meter.handle_sent(len, self.offset, now);
                 self.places[rail.place].bytes_striped += len as u64;
             }
             // Such a transport will report nothing.
             self.is_dirty |= !members[rail.link.member].shape.settles_later;
             self.next_out.advance();
+            self.offset += cost(len) as u64;
             self.has_sent = true;
             return true;
         }

@@ -8,10 +8,10 @@ use super::meter::Meter;
 use super::note::{Note, RailId};
 use super::order::Position;
 use crate::auto::member::{Member, MemberLink};
-use crate::transport::{Cause, Ticket};
+use crate::transport::Ticket;
 use crate::wire::Outgoing;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     /// The dialer waits for its answer.
     Joining,
@@ -19,7 +19,7 @@ pub(super) enum Stage {
     /// Its connection broke, and the acceptor's transport is finding out whether the peer lives.
     Probing,
     /// It is about to be closed.
-    Lost(Cause),
+    Lost,
 }
 
 /// A frame that is coming in parts.

@@ -14,7 +14,7 @@ const STALLED: Cause = Cause::fixed(CauseKind::Unreachable, "its host fell silen
 
 impl Bond {
     pub(super) fn joining(&mut self, link: MemberLink, place: usize) -> Rail {
-        self.latest_rail = RailId(self.latest_rail.0.wrapping_add(1));
+        self.latest_rail = RailId(self.latest_rail.0.wrapping_add(1).max(1));
         let mut rail = Rail::new(link, self.latest_rail, place, Stage::Joining);
         let (dialer, acceptor, address) = (self.dialer, self.acceptor, self.address.clone());
         rail.tell(Note::Join(Join { dialer, acceptor, rail: rail.id, address, place }));
@@ -22,16 +22,13 @@ impl Bond {
     }
 
     /// Closes the rails that are lost. Their devices then let go of the moves that `in_doubt` is given.
-    pub fn close_lost(
-        &mut self,
-        connections: &mut Connections,
-        mut in_doubt: impl FnMut(Ticket, &Cause),
-    ) {
-        for rail in self.rails.extract_if(.., |rail| matches!(rail.stage, Stage::Lost(_))) {
+    pub fn close_lost(&mut self, connections: &mut Connections, mut in_doubt: impl FnMut(Ticket)) {
+        for rail in self.rails.extract_if(.., |rail| rail.stage == Stage::Lost) {
+            // The member knows which its device never had, and reports them all itself.
+            let transport = &mut connections.members[rail.link.member].transport;
+            let is_revoked = rail.moves.is_empty() || transport.revoke(rail.link.link);
             connections.abort(rail.link);
-            if let Stage::Lost(cause) = rail.stage {
-                rail.moves.into_iter().for_each(|ticket| in_doubt(ticket, &cause));
-            }
+            rail.moves.into_iter().filter(|_| !is_revoked).for_each(&mut in_doubt);
         }
         self.choose_primary();
     }
@@ -69,7 +66,13 @@ impl Bond {
         let text = format_args!(
             "every rail broke, and none was back within {patience:?} (SELVEDGE_TCP_TIMEOUT_MS)"
         );
-        outage.verdict.clone().or_else(|| is_over.then(|| Cause::new(CauseKind::Unreachable, text)))
+        // A firewall may refuse one rail while another is only waiting for a busy peer.
+        let has_hope = self.rails.iter().any(|rail| self.places[rail.place].has_worked);
+        let verdict = outage
+            .verdict
+            .clone()
+            .filter(|cause| cause.kind() == CauseKind::Ended || self.is_hung_up || !has_hope);
+        verdict.or_else(|| is_over.then(|| Cause::new(CauseKind::Unreachable, text)))
     }
 
     /// Of the reasons why no rail could be made, the one that tells most.
