@@ -58,6 +58,11 @@ impl Name {
         Some(Self::Text(text.strip_prefix("fi_").unwrap_or(text).to_owned()))
     }
 
+    /// Whether it is a scheme and no more.
+    pub fn is_blank(&self) -> bool {
+        matches!(self, Self::Text(text) if text.ends_with("://"))
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         let start =
             |family: i32, port: u16| [(family as u16).to_ne_bytes(), port.to_be_bytes()].concat();
@@ -221,6 +226,12 @@ impl Naming {
         Address::new(&self.scheme, SocketAddr::new(self.home()?, 0)).ok()
     }
 
+    /// The source of an offer that names none. MPICH reads every offer's, if it is text.
+    pub fn any_source(&self) -> Option<Name> {
+        let blank = || (self.format == AddressFormat::ADDR_STR).then(|| Name::Text(self.prefix()));
+        self.unbound().map(|address| self.name(&address)).or_else(blank)
+    }
+
     fn translate(&self, name: &Name) -> Option<Address> {
         let mut socket = match name {
             Name::Socket(socket) => *socket,
@@ -296,7 +307,7 @@ impl Naming {
 
     /// The address that `name` asks this domain to bind; `None` if it leaves the port open.
     pub fn wanted(&self, name: Option<&Name>) -> Result<Option<Address>> {
-        let Some(name) = name else { return Ok(None) };
+        let Some(name) = name.filter(|name| !name.is_blank()) else { return Ok(None) };
         let foreign = || Code::EINVAL.because(format_args!("this domain can't be at {name}"));
         Ok(Some(self.source(name).ok_or_else(foreign)?).filter(has_port))
     }

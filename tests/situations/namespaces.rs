@@ -132,5 +132,6 @@ fn a_device_is_missing_or_down() {
     let remote = Hints::new().capabilities(Capabilities::REMOTE_COMM);
     assert_reasons(&remote, &["tcp"], "the interface cable is down");
     run("ip link set cable up");
-    assert_eq!(discover(&remote).best().unwrap().info.domain, "cable");
+    assert_eq!(discover(&remote).best().unwrap().info.domain, "network");
+    assert_eq!(discover(&remote.provider("tcp")).best().unwrap().info.domain, "cable");
 }

@@ -68,7 +68,9 @@ fn region_mode(offer: &Info, allowed: MrMode, version: Version) -> MrMode {
     match allowed {
         MrMode::BASIC => MrMode::BASIC,
         _ if allowed == MrMode::SCALABLE || version < Version::new(1, 5) => MrMode::SCALABLE,
-        _ if has_device_keys(offer, allowed) => {
+        // Open MPI opens a domain under one mode and uses it under another, so offsets must mean the same in both.
+        _ if offer.provider == AUTO => allowed & (MrMode::ALLOCATED | MrMode::PROV_KEY),
+        _ if is_served_by_device(offer) => {
             allowed & (MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY)
         }
         _ => allowed & MrMode::PROV_KEY,

@@ -95,8 +95,8 @@ type Rank = (bool, bool);
 impl Search {
     fn new(Query { version, node, service, flags, hints }: Query) -> Result<Self> {
         let hints = hints.unwrap_or_default();
-        let [mut sources, mut destinations] =
-            [&hints.source, &hints.destination].map(|name| Vec::from_iter(name.clone()));
+        let [mut sources, mut destinations] = [&hints.source, &hints.destination]
+            .map(|name| Vec::from_iter(name.clone().filter(|name| !name.is_blank())));
         if node.is_some() || service.is_some() {
             let named =
                 if flags.contains(Flags::SOURCE) { &mut sources } else { &mut destinations };
@@ -128,7 +128,7 @@ impl Search {
         }
         let is_on_route = destination.as_ref().is_some_and(|address| naming.is_on_route(address));
         found.format = naming.format();
-        found.source = source.or_else(|| naming.unbound()).map(|address| naming.name(&address));
+        found.source = source.map(|address| naming.name(&address)).or_else(|| naming.any_source());
         found.destination = destination.map(|address| naming.name(&address));
         (found.fabric_name, found.domain_name) = (Some(name.clone()), Some(name));
         Ok(((!is_on_route, offer.ip.is_some_and(|ip| ip.is_loopback())), found))
