@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use common::{Node, WATCHDOG};
+use ordeal::{Side, endure};
 use selvedge::*;
 
 const LEN: usize = 100_000;
@@ -240,45 +241,54 @@ fn auto_prefers_verbs_and_its_device_serves_a_target_that_makes_no_call() {
     assert_eq!(region.load(LEN - 1), Ok(2u8));
 }
 
+fn await_traffic_by(sides: &[Side; 2], provider: &str) {
+    for side in sides {
+        side.await_path(|path| path.provider() == Some(provider));
+        side.await_messages(30);
+    }
+}
+
 /// With no writes, since a device can't tell whether one that was cut short has landed.
 #[test]
 fn auto_fails_over_from_verbs_to_tcp_and_back() {
-    let sides = ordeal::Side::pair(["rxe0", "rxe1"].map(auto_on));
-    let run =
-        |line: &str| assert!(Command::new("sh").args(["-c", line]).status().unwrap().success());
-    let await_traffic_by = |provider| {
-        for side in &sides {
-            side.await_path(|path| path.provider() == Some(provider));
-            side.await_messages(30);
-        }
-    };
+    let sides = Side::pair(["rxe0", "rxe1"].map(auto_on));
     let meddle = || {
-        for (cut, restore) in [
-            (
-                "ip link set roce0 down",
-                "ip link set roce0 up && ip route add 192.0.2.2 dev roce0 table 10",
-            ),
-            ("tc qdisc add dev roce1 root netem loss 100%", "tc qdisc del dev roce1 root"),
-        ] {
-            await_traffic_by("verbs");
-            run(cut);
-            await_traffic_by("tcp");
-            run(restore);
-        }
-        await_traffic_by("verbs");
+        await_traffic_by(&sides, "verbs");
+        let cut = Cut::new();
+        await_traffic_by(&sides, "tcp");
+        drop(cut);
+        await_traffic_by(&sides, "verbs");
     };
-    ordeal::endure(&sides, 1, false, |_| (), meddle);
+    endure(&sides, 1, false, |_| (), meddle);
 }
 
-/// Its name sorts last, and the tests run one at a time, since it takes the link away.
+/// Its name sorts last, and the tests run one at a time, since it takes the link away. Soft-RoCE makes no
+/// connection after that, even if the link comes back.
 #[test]
-fn when_the_port_goes_down_waiting_operations_fail_and_discovery_says_why() {
+fn when_the_port_goes_down_operations_fail_or_fail_over_and_discovery_says_why() {
     let pairs = ["verbs", "verbs-ud"].map(|provider| {
         let (node, peer, other) = Node::linked(provider);
         node.endpoint.recv(Receive::pooled(1).from(peer)).unwrap();
         (node, other)
     });
-    assert!(Command::new("ip").args(["link", "set", "roce0", "down"]).status().unwrap().success());
+    let on_auto = Side::pair(["rxe0", "rxe1"].map(auto_on));
+    endure(
+        &on_auto,
+        2,
+        false,
+        |_| (),
+        || {
+            await_traffic_by(&on_auto, "verbs");
+            assert!(
+                Command::new("ip")
+                    .args(["link", "set", "roce0", "down"])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            await_traffic_by(&on_auto, "tcp");
+        },
+    );
     for (node, _) in &pairs {
         let entry = node.next();
         assert_eq!(cause_kind(&entry), CauseKind::Unreachable);
