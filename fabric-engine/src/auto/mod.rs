@@ -1,7 +1,7 @@
 //! One transport made of several, which gives each peer its best path.
 //!
 //! A peer that shared memory reaches has a link of that transport, called with no indirection. Any other `auto` peer has
-//! a [bond] of rails, and a peer at one provider's address has a link of that provider.
+//! a bond of rails, and a peer at one provider's address has a link of that provider.
 
 mod address;
 mod bond;
