@@ -10,6 +10,13 @@ OUT = "target/benches"
 SELVEDGE = "target/release/selvedge"
 PEER_ENV = {**os.environ, "LD_LIBRARY_PATH": f"{OUT}/peers/lib", "FI_TCP_IFACE": "lo"}
 UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp", "auto": "sm,tcp"}
+# For latency, and for a stream.
+UCX_TESTS = {
+    "send": ("tag_lat", "tag_bw"),
+    "write": ("ucp_put_lat", "ucp_put_bw"),
+    "read": ("ucp_get", "ucp_get"),
+    "atomic": ("ucp_fadd", "ucp_fadd"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Load:
     size: int
     count: int
     provider: str = "shm"
+    op: str = "send"
 
 
 def run(*command, env=None):
@@ -31,7 +39,7 @@ def output(*command, env=None):
 
 def selvedge_command(load, flags=""):
     tool, wait = "pingpong" if load.kind == "lat" else "bw", "" if "--wait" in flags else "--wait spin"
-    common = f"{tool} -p {load.provider} --local --pin 0,1 -m tagged --json -S {load.size} -I {load.count}"
+    common = f"{tool} -p {load.provider} --local --pin 0,1 -m tagged --op {load.op} --json -S {load.size} -I {load.count}"
     return [SELVEDGE, *f"{common} {wait} {flags}".split()]
 
 
@@ -61,7 +69,7 @@ def plug_in(load):
 
 
 def ucx(load):
-    program, test = f"{OUT}/peers/bin/ucx_perftest", "tag_lat" if load.kind == "lat" else "tag_bw"
+    program, test = f"{OUT}/peers/bin/ucx_perftest", UCX_TESTS[load.op][load.kind != "lat"]
     env = {**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS[load.provider]}
     with subprocess.Popen([program, "-c", "0"], env=env, stdout=subprocess.DEVNULL) as server:
         try:

@@ -87,6 +87,10 @@ def between_hosts(name: str, load: Load, rates: tuple[str, ...], goal: float) ->
     return Work(load.kind, {"tcp": tcp}, [Row(f"auto {name}", partial(across, load, *rates), ("tcp",), goal)])
 
 
+def one_sided(name: str, load: Load, flags: str = "") -> Work:
+    return Work(load.kind, {"UCX": partial(ucx, load)}, [Row(f"RMA {name}", partial(selvedge, load, flags), ("UCX",), 1)])
+
+
 def first(*args):
     return lambda: scale(*args)[0]
 
@@ -122,8 +126,17 @@ WORKS = [
         Row("shm latency, 1,000 idle peers", first("idle", 1000, 1), ("no idle peer",), 1.25),
     ]),
     Work("rate", {"one thread": first("threads", "separate", 1)}, [
-        Row("shm rate, two threads, a domain each", first("threads", "separate", 2), ("one thread",)),
-        Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",)),
+        Row("shm rate, two threads, a worker each", first("threads", "separate", 2), ("one thread",), 1.8),
+        Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",), 0.9),
+    ]),
+    one_sided("write latency, 8 B", Load("lat", 8, 200_000, op="write")),
+    one_sided("read latency, 8 B", Load("lat", 8, 1_000_000, op="read")),
+    one_sided("fetch-add latency, 8 B", Load("lat", 8, 1_000_000, op="atomic")),
+    one_sided("write rate, 8 B", Load("rate", 8, 2_000_000, op="write")),
+    one_sided("write bandwidth", Load("bw", MIB, 2560, op="write")),
+    one_sided("read bandwidth", Load("bw", MIB, 2560, op="read"), "--rx-buffers 1"),
+    Work("bw", {"memcpy": first("scatter", "memcpy")}, [
+        Row("RMA read of 1,000 scattered blocks", first("scatter", "rma"), ("memcpy",), 0.9),
     ]),
     beside_peers(Load("lat", 8, 10_000, "tcp"), ("tcp latency, 8 B", ours(), PEERS, 1)),
     tcp_waiting(),

@@ -4,6 +4,8 @@
 mod common;
 #[path = "common/ordeal.rs"]
 mod ordeal;
+#[path = "common/workers.rs"]
+mod workers;
 
 use std::process::Command;
 use std::sync::Arc;
@@ -205,6 +207,72 @@ fn a_large_message_is_read_while_its_sender_makes_no_call() {
         assert!(receiver.next().bytes() == [7; LEN]);
     }
     let _ = sender.endpoint.close(Duration::ZERO);
+}
+
+#[test]
+fn a_domains_workers_share_its_device() {
+    for provider in ["verbs", "verbs-ud"] {
+        let servers = [0; 2].map(|_| Node::on(provider, "rxe1").driven());
+        workers::share_peers_and_buffers(&Node::on(provider, "rxe0"), servers.each_ref());
+        workers::share_regions(Node::on(provider, "rxe0"), &servers[0]);
+    }
+}
+
+/// The kernel's numbers for the registrations of `len` bytes. It never gives one out again soon.
+fn registrations(len: usize) -> Vec<String> {
+    let all = String::from_utf8(
+        Command::new("rdma").args(["resource", "show", "mr"]).output().unwrap().stdout,
+    )
+    .unwrap();
+    let number = |line: &str| Some(line.split_once("mrn ")?.1.split(' ').next()?.to_owned());
+    all.lines().filter(|line| line.contains(&format!("mrlen {len} "))).filter_map(number).collect()
+}
+
+/// Sends `buffer`, and gets it back.
+fn pass(buffer: Buffer, (node, peer, other): &(Node, PeerId, Node)) -> Buffer {
+    other.endpoint.recv(Receive::pooled(buffer.len())).unwrap();
+    node.endpoint.send(Message::new(buffer).to(*peer)).unwrap();
+    let buffer = node.next().into_result().unwrap().take_buffer().unwrap();
+    assert!(other.next().bytes() == &*buffer);
+    buffer
+}
+
+fn linked_to_a_driven_peer() -> (Node, PeerId, Node) {
+    let (node, peer, other) = Node::linked("verbs");
+    (node, peer, other.driven())
+}
+
+#[test]
+fn a_heap_buffer_is_registered_once_for_a_thousand_sends_and_dies_with_its_registration() {
+    const LEN: usize = 33_333;
+    let link = linked_to_a_driven_peer();
+    let mut buffer = pass(Buffer::zeroed(LEN), &link);
+    let first = registrations(LEN);
+    assert_eq!(first.len(), 1);
+    for round in 1..1000 {
+        buffer.fill(round as u8);
+        buffer = pass(buffer, &link);
+    }
+    assert_eq!(registrations(LEN), first);
+    let bytes = buffer.into_vec();
+    assert_eq!(registrations(LEN), [""; 0]);
+    let buffer = pass(bytes.into(), &link);
+    assert!(matches!(&registrations(LEN)[..], [second] if *second != first[0]));
+    drop(buffer);
+    assert_eq!(registrations(LEN), [""; 0]);
+}
+
+#[test]
+fn cached_registrations_keep_to_a_quarter_of_the_locked_memory_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    const LEN: usize = 44_444;
+    let (link, before) = (linked_to_a_driven_peer(), getrlimit(Resource::Memlock));
+    setrlimit(Resource::Memlock, Rlimit { current: Some(4 * 5 * LEN as u64), ..before }).unwrap();
+    let buffers: Vec<_> = (0..12).map(|byte| pass(vec![byte; LEN].into(), &link)).collect();
+    let kept = registrations(LEN).len();
+    let _sent_again: Vec<_> = buffers.into_iter().map(|buffer| pass(buffer, &link)).collect();
+    setrlimit(Resource::Memlock, before).unwrap();
+    assert_eq!([kept, registrations(LEN).len()], [5, 5]);
 }
 
 fn auto_on(interfaces: &str) -> Node {

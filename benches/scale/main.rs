@@ -3,6 +3,7 @@
 mod growth;
 mod idle;
 mod matching;
+mod scatter;
 mod threads;
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use selvedge::{CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
 use crate::matching::Key;
 
 const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|masks|sources DEPTH COUNT \
-                     | threads separate|shared COUNT | growth WORK COUNT COPIES";
+                     | threads separate|shared COUNT | scatter rma|memcpy | growth WORK COUNT COPIES";
 
 struct Node {
     domain: Arc<dyn Domain>,
@@ -23,7 +24,10 @@ struct Node {
 
 impl Node {
     fn open() -> Result<Self> {
-        let domain = selvedge::open(&Hints::new().provider("shm"))?;
+        Self::of(selvedge::open(&Hints::new().provider("shm"))?)
+    }
+
+    fn of(domain: Arc<dyn Domain>) -> Result<Self> {
         let queue = domain.completion_queue(1 << 20)?;
         let endpoint = domain.endpoint(EndpointOptions::new(&queue).unexpected_cap(1 << 30))?;
         Ok(Self { domain, queue, endpoint })
@@ -44,6 +48,7 @@ fn main() -> Result<()> {
         ["threads", sharing @ ("separate" | "shared"), count] => {
             threads::measure(sharing == "shared", count.parse()?)
         }
+        ["scatter", way @ ("rma" | "memcpy")] => scatter::measure(way == "rma"),
         ["growth", work, count, copies] => growth::measure(work, count.parse()?, copies.parse()?),
         _ => bail!(USAGE),
     }

@@ -34,8 +34,9 @@ fn work(node: &Node, left: &AtomicU64) -> Result<()> {
 
 /// Prints millions of messages a second.
 pub fn measure(is_shared: bool, threads: usize) -> Result<()> {
+    let first = Node::open()?;
     let nodes = (0..if is_shared { 1 } else { threads })
-        .map(|_| Node::open())
+        .map(|_| Node::of(first.domain.worker()?))
         .collect::<Result<Vec<_>>>()?;
     let (left, start) = (&AtomicU64::new(MESSAGES), Instant::now());
     thread::scope(|scope| {

@@ -250,8 +250,14 @@ impl<'a> Node<'a> {
 
     /// Registers `len` patterned bytes, and gives the other process their token.
     pub fn expose(&mut self, len: usize, access: Access) -> Region {
-        let region = self.domain.register(Memory::new(len).unwrap(), access).unwrap();
-        region.copy_in(0, &pattern(len, 0)).unwrap();
+        let memory = Memory::new(len).unwrap();
+        memory.copy_in(0, &pattern(len, 0)).unwrap();
+        self.offer(memory, access)
+    }
+
+    /// Registers `memory`, and gives the other process its token.
+    pub fn offer(&mut self, memory: Memory, access: Access) -> Region {
+        let region = self.domain.register(memory, access).unwrap();
         self.partner.tell(&region.token().to_bytes());
         region
     }

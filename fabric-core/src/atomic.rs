@@ -192,6 +192,9 @@ elements! {
     F64: f64 as u64, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
 }
 
+/// An atomic's values. One word and another to compare with need no allocation.
+pub type Operands = smallvec::SmallVec<[u8; 16]>;
+
 /// An atomic update of an array in a peer's region. Each element is atomic; the array is not.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -202,9 +205,9 @@ pub struct Atomic {
     #[doc(hidden)]
     pub element: ElementType,
     #[doc(hidden)]
-    pub operands: Vec<u8>,
+    pub operands: Operands,
     #[doc(hidden)]
-    pub compare: Option<(ElementType, Vec<u8>)>,
+    pub compare: Option<(ElementType, Operands)>,
     #[doc(hidden)]
     pub result: Option<Buffer>,
     #[doc(hidden)]
@@ -216,13 +219,13 @@ pub struct Atomic {
 impl Atomic {
     /// Applies `op` to one element for each operand, starting at `remote`.
     pub fn new<T: Element>(op: AtomicOp, operands: &[T], remote: Remote) -> Self {
-        let (operands, post) = (T::bytes_of(operands).to_vec(), Post::default());
+        let (operands, post) = (Operands::from_slice(T::bytes_of(operands)), Post::default());
         Self { op, element: T::TYPE, operands, compare: None, result: None, remote, post }
     }
 
     /// Gives a swap its values to compare with, one for each operand.
     pub fn compare<T: Element>(self, values: &[T]) -> Self {
-        Self { compare: Some((T::TYPE, T::bytes_of(values).to_vec())), ..self }
+        Self { compare: Some((T::TYPE, Operands::from_slice(T::bytes_of(values)))), ..self }
     }
 
     /// Returns the old values in `result`, in native byte order.
@@ -234,6 +237,7 @@ impl Atomic {
 
     /// Checks that its parts agree with each other.
     #[doc(hidden)]
+    #[inline]
     pub fn check(&self) -> Result<()> {
         let (op, element, len) = (self.op, self.element, self.operands.len());
         let compared = self.compare.as_ref().map(|(element, values)| (*element, values.len()));

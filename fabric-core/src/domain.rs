@@ -7,11 +7,20 @@ use crate::{
 
 /// An open device, and the maker of every other object.
 ///
-/// Objects keep their domain alive, so they can be dropped in any order. One lock covers a domain
-/// and all that it made; threads that must not contend open a domain each.
+/// Objects keep their domain alive, so they can be dropped in any order. One lock covers all that
+/// this handle made; threads that must not contend take a [worker](Self::worker) each.
 pub trait Domain: Send + Sync {
     /// The offer that was opened.
     fn info(&self) -> &Info;
+
+    /// Adds a worker: another handle to this domain, with its own lock, progress and pool cap.
+    ///
+    /// Queues, counters and endpoints belong to the worker that made them, and only calls on them drive it. The rest is
+    /// common to all. A region can be reached through any worker's endpoint, a pool buffer is as fast on one as on another,
+    /// and an [address vector](EndpointOptions::peers) can serve endpoints of several, with the same ids.
+    fn worker(&self) -> Result<Arc<dyn Domain>> {
+        Err(Error::unsupported("workers"))
+    }
 
     /// Makes a completion queue. While `size` entries are unread, posts that would complete on it
     /// are refused; it never drops an entry.
@@ -58,6 +67,9 @@ pub trait Domain: Send + Sync {
     }
 
     /// Opens `memory` to any peer of this domain that holds the region's token.
+    ///
+    /// Peers are served even while this program makes no call. To that end the progress thread is started, unless it was
+    /// [stopped](Self::stop_progress), and stands by for as long as the program keeps reading or waiting.
     fn register(&self, memory: Memory, access: Access) -> Result<Region> {
         self.register_with(memory, RegionOptions::new(access))
     }
@@ -71,8 +83,8 @@ pub trait Domain: Send + Sync {
         Err(Error::unsupported("memory regions"))
     }
 
-    /// Counts peers' writes and atomic updates to one region, for as long as both it and `counter`
-    /// live. A device must not serve the region, which a [given key](crate::KeyChoice::Given) ensures.
+    /// Counts peers' writes and atomic updates to one region through this worker's endpoints, for as long as both
+    /// it and `counter` live. A device must not serve the region, which a [given key](crate::KeyChoice::Given) ensures.
     fn count_writes(&self, region: &Region, counter: &Arc<dyn Counter>) -> Result<()> {
         let _ = (region, counter);
         Err(Error::unsupported("counters on regions"))
@@ -107,7 +119,9 @@ impl ObjectId {
     /// The object's index, provided that it belongs to `domain`. `what` names it in the error.
     pub fn index_in(self, domain: u64, what: &str) -> Result<u64> {
         if self.domain != domain {
-            return Err(Error::invalid(format!("the {what} belongs to another domain")));
+            return Err(Error::invalid(format!(
+                "the {what} belongs to another domain, or to another of its workers"
+            )));
         }
         Ok(self.index)
     }

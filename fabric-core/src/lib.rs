@@ -68,9 +68,11 @@ pub mod provider {
     pub use crate::sys::{Mapping, Origin, Span, Uninherited, random_u64};
     #[doc(hidden)]
     pub use crate::{
+        atomic::Operands,
         buffer::{Carver, Pool},
         event::Rejecter,
         exact::{ExactQueue, Readiness, Signal},
+        memory::Hold,
         sys::{
             BiasedGuard, BiasedLock, Credentials, EventFd, Slot, fence_bus, spawn_without_signals,
         },

@@ -98,6 +98,7 @@ impl Token {
 
     /// Checks an access of `len` bytes at `offset`.
     #[doc(hidden)]
+    #[inline]
     pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), AccessFault> {
         if !self.access.contains(access) {
             return Err(AccessFault::Rights);
@@ -194,6 +195,9 @@ pub struct Rma {
     pub buffer: Buffer,
     #[doc(hidden)]
     pub remote: Remote,
+    /// If it has a list, which takes the place of `remote`.
+    #[doc(hidden)]
+    pub ranges: Option<Box<[(Remote, usize)]>>,
     #[doc(hidden)]
     pub data: Option<u64>,
     #[doc(hidden)]
@@ -202,11 +206,29 @@ pub struct Rma {
 
 impl Rma {
     /// Moves all of `buffer` to or from `remote`.
+    #[inline]
     pub fn new(buffer: impl Into<Buffer>, remote: Remote) -> Self {
-        Self { buffer: buffer.into(), remote, data: None, post: Post::default() }
+        Self { buffer: buffer.into(), remote, ranges: None, data: None, post: Post::default() }
     }
 
-    /// Makes a write give the target an entry with this word, once the bytes have landed.
+    /// The most ranges in one post.
+    pub const MAX_RANGES: usize = 1 << 16;
+
+    /// Moves `buffer` to or from a list of places and lengths, which may be in several regions of one peer. The
+    /// ranges take its bytes in order, and their lengths must add up to its own. A [chain](Buffer::chain) scatters
+    /// this side too.
+    ///
+    /// The post completes once. If a range is refused, it fails with that fault, and others may have been moved.
+    pub fn ranges(
+        buffer: impl Into<Buffer>,
+        ranges: impl IntoIterator<Item = (Remote, usize)>,
+    ) -> Self {
+        let ranges = ranges.into_iter().take(Self::MAX_RANGES + 1).collect();
+        Self { ranges: Some(ranges), ..Self::new(buffer, Token::from_key(0).at(0)) }
+    }
+
+    /// Makes a write give the target an entry with this word, once the bytes have landed. A list of
+    /// [ranges](Self::ranges) takes none.
     pub fn data(self, data: impl Into<Option<u64>>) -> Self {
         Self { data: data.into(), ..self }
     }

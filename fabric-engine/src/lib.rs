@@ -37,5 +37,5 @@ pub use transport::{
     Ticket, Transit, Transport, cause,
 };
 #[doc(hidden)]
-pub use transport::{lookout, poller, reliable};
+pub use transport::{direct, lookout, poller, reliable};
 pub use wire::{FrameHeader, Offer, Outgoing};

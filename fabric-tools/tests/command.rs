@@ -90,6 +90,19 @@ fn both_tools_run_on_every_endpoint_type_and_mode() {
 }
 
 #[test]
+fn both_tools_time_writes_reads_and_atomics() {
+    for (tool, provider) in [("pingpong", "shm"), ("pingpong", "tcp"), ("bw", "shm"), ("bw", "tcp")]
+    {
+        for op in ["write", "read", "atomic"] {
+            assert_eq!(
+                rows(&format!("{tool} -p {provider} --local -c -I 300 -S 0,8,4k --op {op}")).len(),
+                3
+            );
+        }
+    }
+}
+
+#[test]
 fn bw_writes_and_reads() {
     for op in ["write -e rdm", "read -e rdm", "write -e msg", "read -e msg"] {
         let row = &rows(&format!("bw --local -c -I 130 -S 100KiB --op {op}"))[0];
@@ -204,6 +217,7 @@ fn mistakes_give_one_line() {
         ("pingpong --local --pin 0,999", "CPU 999"),
         ("pingpong --local --pin 999,0", "CPU 999"),
         ("bw --local -e dgram --op read", "no RMA"),
+        ("pingpong --local --op atomic -S 12", "8-byte words"),
         (&format!("pingpong -P {vacant} 127.0.0.1"), "no server"),
         ("info -p shm -d nowhere", "no domain \"nowhere\""),
         ("info -p shm -c FI_REMOTE_COMM", "lacks REMOTE_COMM"),

@@ -1,12 +1,14 @@
 //! Large messages in one copy, made by the receiver.
 
+use std::io;
+
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_core::Buffer;
 use selvedge_engine::Offer;
 
 use crate::chunks::{NO_CHUNK, SharedChunk};
 use crate::link::Link;
-use crate::sys::read_process;
+use crate::sys::read_address;
 
 impl Link {
     /// An offer is the buffer's address, then its pool chunk and its offset there.
@@ -28,7 +30,7 @@ impl Link {
 
     /// Whether only the kernel can copy what is offered, which costs more than a copy here.
     pub fn needs_kernel(&self, Offer([_, chunk, _]): Offer) -> bool {
-        chunk == NO_CHUNK && self.readable_pid.is_some()
+        chunk == NO_CHUNK && self.readable_pid.get().is_some()
     }
 
     pub fn pull(
@@ -54,17 +56,26 @@ impl Link {
         into: &mut Buffer,
         at: usize,
     ) -> Option<usize> {
-        let copied =
-            read_process(self.readable_pid?, address, len, into, at).inspect_err(|error| {
-                if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) {
-                    tracing::debug!(%error, "process_vm_readv is forbidden; using the ring");
-                    self.readable_pid = None;
-                }
-            });
-        // After a death or an exec, the pid names other memory.
+        self.note_refusal(read_address(self.readable_pid.get()?, address, len, into, at))
+            .filter(|_| self.is_peer_unchanged())
+    }
+
+    /// Stops asking the kernel once it has forbidden a copy.
+    pub fn note_refusal(&self, copied: io::Result<usize>) -> Option<usize> {
+        if let Err(error) = &copied
+            && matches!(error.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS))
+        {
+            tracing::debug!(%error, "copies between processes are forbidden; using the ring");
+            self.readable_pid.set(None);
+        }
+        copied.ok()
+    }
+
+    /// After a death or an exec, the pid names other memory.
+    pub fn is_peer_unchanged(&self) -> bool {
         let process = self.pidfd.as_ref().unwrap_or(&self.socket);
         let exit = if self.pidfd.is_some() { PollFlags::IN } else { PollFlags::RDHUP };
         let mut signs = [PollFd::new(&self.socket, PollFlags::RDHUP), PollFd::new(process, exit)];
-        copied.ok().filter(|_| poll(&mut signs, Some(&Timespec::default())) == Ok(0))
+        poll(&mut signs, Some(&Timespec::default())) == Ok(0)
     }
 }

@@ -10,6 +10,7 @@ mod copy;
 mod link;
 mod meeting;
 mod note;
+mod regions;
 mod service;
 mod sys;
 mod transport;
@@ -35,7 +36,7 @@ const FOLDER: Setting = Setting::new(
 const CROSS_MEMORY: Setting = Setting::new(
     "SELVEDGE_SHM_CROSS_MEMORY",
     "Boolean",
-    "Copy large heap messages with process_vm_readv where that is allowed (default: 1)",
+    "Copy large heap messages and RMA to private memory with process_vm_readv and process_vm_writev where that is allowed (default: 1)",
 );
 const AIO: Setting = Setting::new(
     "SELVEDGE_SHM_AIO",
@@ -80,7 +81,7 @@ impl Shm {
         Self { folder: Some(folder.into()), ..self }
     }
 
-    /// Whether to read large heap messages with `process_vm_readv`, rather than through the ring.
+    /// Whether the kernel copies large heap messages, and RMA to memory that peers can't map. Otherwise they go through the ring.
     pub fn cross_memory(self, cross_memory: bool) -> Self {
         Self { cross_memory, ..self }
     }

@@ -1,5 +1,6 @@
 //! One connection: its socket, its channel, and the handshake between them.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -12,10 +13,11 @@ use selvedge_engine::cause::{ABSENT, ENDED, cut_off, local, other_version};
 use selvedge_engine::ring::{Channel, Side};
 use selvedge_engine::{Cause, CauseKind, PortId};
 
-use crate::ALLOW_USERS;
 use crate::bell::QuickBell;
 use crate::chunks::PeerChunks;
 use crate::note::{Note, VERSION};
+use crate::regions::{PeerRegions, Seats};
+use crate::{ALLOW_USERS, Shm};
 
 pub(crate) enum Phase {
     /// The connector has yet to get through to the listener.
@@ -64,8 +66,10 @@ pub(crate) struct Link {
     pub exited: bool,
     /// Whether the peer runs as another user. It then gets no pool, address or eventfd.
     pub is_foreign: bool,
-    /// The peer's pid, while `process_vm_readv` is worth trying.
-    pub readable_pid: Option<Pid>,
+    /// The peer's pid, if that can be seen.
+    pub pid: Option<Pid>,
+    /// The same, while `process_vm_readv` and `process_vm_writev` are worth trying.
+    pub readable_pid: Cell<Option<Pid>>,
     /// Whether the peer's port was past its cap on unmatched messages when this side dialed.
     pub found_full: bool,
     /// Whether this side has taken its offers back. It then makes no more.
@@ -73,6 +77,9 @@ pub(crate) struct Link {
     pub quick_bell: Option<QuickBell>,
     pub rings_heard: u32,
     pub peer_chunks: PeerChunks,
+    /// There once the channel is.
+    pub seats: Option<Seats>,
+    pub peer_regions: Option<PeerRegions>,
 }
 
 impl Link {
@@ -84,12 +91,15 @@ impl Link {
             watching_pidfd: false,
             exited: false,
             is_foreign: false,
-            readable_pid: None,
+            pid: None,
+            readable_pid: Cell::new(None),
             found_full: false,
             has_revoked: false,
             quick_bell: None,
             rings_heard: 0,
             peer_chunks: PeerChunks::default(),
+            seats: None,
+            peer_regions: None,
         }
     }
 
@@ -119,15 +129,16 @@ impl Link {
         Ok(pid.filter(|_| !self.exited))
     }
 
-    fn come_up(&mut self, pid: Option<Pid>) {
+    fn come_up(&mut self, pid: Option<Pid>, settings: &Shm) {
         if pid.is_none() {
             let _ = Note::WantPidfd.send(&self.socket, None);
         }
-        self.readable_pid = pid.filter(|_| !self.is_foreign);
+        self.pid = pid;
+        self.readable_pid.set(pid.filter(|_| settings.cross_memory && !self.is_foreign));
     }
 
     /// Connects and hands the channel over. Frames may follow before the peer has accepted.
-    pub fn dial(&mut self, allowed: &[u32]) -> Result<Channel, Setback> {
+    pub fn dial(&mut self, settings: &Shm) -> Result<Channel, Setback> {
         let Phase::Dialing { place, .. } = &self.phase else { return Err(Setback::Wait) };
         match net::connect(&self.socket, &**place) {
             Err(Errno::ISCONN) => {}
@@ -136,7 +147,7 @@ impl Link {
             }
             connected => connected.os("connect")?,
         }
-        let pid = self.identify_peer(allowed)?;
+        let pid = self.identify_peer(&settings.allowed_users)?;
         if self.exited {
             return Err(Setback::Fatal(ENDED));
         }
@@ -144,7 +155,7 @@ impl Link {
         Note::Channel { version: VERSION }
             .send(&self.socket, Some(memfd.as_fd()))
             .os("pass it a channel")?;
-        self.come_up(pid);
+        self.come_up(pid, settings);
         match std::mem::replace(&mut self.phase, Phase::Up) {
             Phase::Dialing { channel, .. } => Ok(channel),
             _ => Err(Setback::Wait),
@@ -152,8 +163,8 @@ impl Link {
     }
 
     /// Takes the connector's channel.
-    pub fn welcome(&mut self, allowed: &[u32]) -> Result<Channel, Setback> {
-        let pid = self.identify_peer(allowed)?;
+    pub fn welcome(&mut self, settings: &Shm) -> Result<Channel, Setback> {
+        let pid = self.identify_peer(&settings.allowed_users)?;
         // Peeking leaves the memfd queued if there is no fd for it now. Frames may be in it already.
         let memfd = match Note::receive(&self.socket, RecvFlags::PEEK) {
             Err(Errno::AGAIN) if !self.exited => return Err(Setback::Wait),
@@ -165,10 +176,10 @@ impl Link {
                 return Err(Setback::Fatal(format!("its first note was {note:?}").into()));
             }
         };
-        let channel = Channel::new(Mapping::attach(memfd, true)?, Side::Acceptor)?;
+        let (seats, channel) = Seats::with_channel(Mapping::attach(memfd, true)?, Side::Acceptor)?;
         net::recv(&self.socket, &mut [0; 1], RecvFlags::empty()).os("take a peer's channel")?;
-        self.phase = Phase::Up;
-        self.come_up(pid);
+        (self.phase, self.seats) = (Phase::Up, Some(seats));
+        self.come_up(pid, settings);
         Ok(channel)
     }
 
@@ -185,6 +196,9 @@ impl Link {
                     self.quick_bell = QuickBell::keep(fd)
                 }
                 Ok((Note::Chunk { id }, Some(memfd))) => self.peer_chunks.map(id, memfd),
+                Ok((Note::Regions { offset }, Some(memfd))) if !self.is_foreign => {
+                    self.peer_regions = PeerRegions::new(memfd, offset)
+                }
                 Err(Errno::MFILE) => {}
                 Ok((Note::WantPidfd, _)) => {
                     let own = pidfd_open(getpid(), PidfdFlags::empty());

@@ -11,9 +11,9 @@ use rustix::net::{
 };
 use zerocopy::IntoBytes;
 
-/// The version of these notes and of the layouts of a channel and a chunk.
+/// The version of these notes and of the layouts of a channel, a chunk and a table of regions.
 /// `Channel` and `Refused` never change.
-pub(crate) const VERSION: u64 = 4;
+pub(crate) const VERSION: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
@@ -33,6 +33,8 @@ pub(crate) enum Note {
     Pidfd,
     /// Comes with an eventfd that wakes the sender.
     QuickBell,
+    /// Comes with the memfd that holds the sender's regions, and says where their table is.
+    Regions { offset: u64 },
 }
 
 impl Note {
@@ -46,6 +48,7 @@ impl Note {
             Self::Pidfd => [6, 0],
             Self::QuickBell => [7, 0],
             Self::Denied => [8, 0],
+            Self::Regions { offset } => [9, offset],
         };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -90,6 +93,7 @@ impl Note {
             [6, _] => Self::Pidfd,
             [7, _] => Self::QuickBell,
             [8, _] => Self::Denied,
+            [9, offset] => Self::Regions { offset },
             _ => return Err(Errno::PROTO),
         };
         Ok((note, fd))

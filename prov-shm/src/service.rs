@@ -101,7 +101,7 @@ impl ShmTransport {
 
     pub fn dial(&mut self, index: usize) {
         let link = &mut self.links[index];
-        let dialed = link.dial(&self.settings.allowed_users);
+        let dialed = link.dial(&self.settings);
         let watch = |channel| {
             self.poller.watch_edges(Source::Socket(index), &link.socket)?;
             Ok(channel)
@@ -138,7 +138,7 @@ impl ShmTransport {
     }
 
     fn welcome(&mut self, index: usize, port: PortId, sink: &mut impl Sink) {
-        match self.links[index].welcome(&self.settings.allowed_users) {
+        match self.links[index].welcome(&self.settings) {
             Ok(channel) => {
                 self.arriving.remove(&index);
                 self.rings.open(LinkId(index), channel);
@@ -164,10 +164,11 @@ impl ShmTransport {
         self.follow(index);
     }
 
-    /// Polls a link that is up, and watches its peer's process.
+    /// Polls a link that is up, invites its peer to the regions, and watches that peer's process.
     fn follow(&mut self, index: usize) {
         self.rings.hear_bell(LinkId(index));
         let link = &mut self.links[index];
+        self.regions.iter().for_each(|regions| regions.invite(link));
         if let (Some(pidfd), false) = (&link.pidfd, link.watching_pidfd) {
             link.watching_pidfd = self.poller.watch_edges(Source::Process(index), pidfd).is_ok();
         }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 use selvedge_core::provider::{EventFd, Mapping};
-use selvedge_core::{Address, Buffer, Result};
+use selvedge_core::{Address, Buffer, Memory, Result, Token};
+use selvedge_engine::direct::{Direct, Reached};
 use selvedge_engine::lookout::Lookout;
 use selvedge_engine::poller::Poller;
 use selvedge_engine::ring::{Bell, Carrier, Channel, Rings, Side};
@@ -17,6 +18,7 @@ use crate::Shm;
 use crate::link::{Link, Phase};
 
 use crate::meeting::{Door, fresh_address, is_full, new_socket, socket_address};
+use crate::regions::{OwnRegions, Seats};
 use crate::service::Source;
 
 pub(crate) const SHAPE: Shape = Shape::new(Channel::MAX_PAYLOAD).max_eager(8 << 10);
@@ -36,6 +38,8 @@ pub(crate) struct ShmTransport {
     pub retries: Vec<Source>,
     pub retry_at: Option<Instant>,
     pub settings: Shm,
+    /// Made for the first region.
+    pub regions: Option<OwnRegions>,
 }
 
 impl ShmTransport {
@@ -52,6 +56,7 @@ impl ShmTransport {
             retries: Vec::new(),
             retry_at: None,
             settings,
+            regions: None,
         })
     }
 
@@ -101,6 +106,10 @@ impl Transport for ShmTransport {
         SHAPE
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(self.settings.clone())
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
@@ -138,9 +147,9 @@ impl Transport for ShmTransport {
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
         let (place, socket) = (Box::new(socket_address(address)?), new_socket()?);
         let (pages, memfd) = Mapping::share("selvedge-channel", Channel::SIZE, true)?;
-        let channel = Channel::new(pages, Side::Connector)?;
+        let (seats, channel) = Seats::with_channel(pages, Side::Connector)?;
         let index = self.add(Link::new(socket, Phase::Dialing { place, channel, memfd }));
-        self.links[index].found_full = is_full(address);
+        (self.links[index].found_full, self.links[index].seats) = (is_full(address), Some(seats));
         self.dial(index);
         Ok(LinkId(index))
     }
@@ -174,6 +183,9 @@ impl Transport for ShmTransport {
         self.retries.retain(|source| *source != Source::Socket(index));
         self.arriving.remove(&index);
         self.wide.remove(&LinkId(index));
+        if let Some(regions) = &mut self.regions {
+            regions.dismiss(link);
+        }
     }
 
     #[inline(always)]
@@ -239,8 +251,37 @@ impl Transport for ShmTransport {
         true
     }
 
+    fn publish(&mut self, memory: &Memory, token: Token) {
+        if self.regions.is_none()
+            && let Some(regions) = OwnRegions::new(self.settings.cross_memory)
+        {
+            self.links.iter().for_each(|(_, link)| regions.invite(link));
+            self.regions = Some(regions);
+        }
+        self.regions.iter_mut().for_each(|regions| regions.publish(memory, token));
+    }
+
+    fn withdraw(&mut self, token: Token) {
+        self.regions.iter().for_each(|regions| regions.withdraw(token));
+    }
+
+    fn conceal(&mut self, token: Token) {
+        self.regions
+            .iter_mut()
+            .for_each(|regions| regions.close(token, self.links.iter().map(|(_, link)| link)));
+    }
+
+    #[inline(always)]
+    fn reach(&mut self, LinkId(index): LinkId, direct: Direct<'_>) -> Reached {
+        if self.links[index].lacks_regions() {
+            std::hint::cold_path();
+            self.read_notes(index);
+        }
+        self.links[index].reach(direct).unwrap_or(Reached::Declined)
+    }
+
     fn pulls_slowly(&self, link: LinkId, offer: Offer) -> bool {
-        self.settings.cross_memory && self.links[link.0].needs_kernel(offer)
+        self.links[link.0].needs_kernel(offer)
     }
 
     fn pull(
@@ -254,9 +295,7 @@ impl Transport for ShmTransport {
         if self.links[index].lacks_chunk(offer) {
             self.read_notes(index);
         }
-        let link = &mut self.links[index];
-        link.readable_pid.take_if(|_| !self.settings.cross_memory);
-        let copied = link.pull(offer, at, len, into)?;
+        let copied = self.links[index].pull(offer, at, len, into)?;
         // A sender that closed or revoked has its buffer back, and may have changed it under the copy.
         self.rings.channel(LinkId(index))?.are_offers_good().then_some(copied)
     }

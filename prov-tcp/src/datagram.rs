@@ -105,6 +105,10 @@ impl Transport for UdpTransport {
         SHAPE
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(self.settings.clone())
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

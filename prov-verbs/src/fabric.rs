@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashSet;
 use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
 use selvedge_core::{Address, Cause, CauseKind, Error, Result};
@@ -16,7 +15,9 @@ use slab::Slab;
 
 use crate::memory::Packets;
 use crate::ports::ActivePort;
-use crate::sys::{CmChannel, CmId, Completions, QueuePair, Service, Upset, WorkCompletion};
+use crate::sys::{
+    CmChannel, CmId, Completions, Mailbox, QueuePair, Service, Upset, WorkCompletion,
+};
 
 const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
 /// A kernel refuses alike when its listener has just closed, is on another of its addresses, or has
@@ -72,12 +73,13 @@ pub(crate) struct Fabric {
     pub polled: Vec<WorkCompletion>,
     /// What the driver polls into. It is all zeroes between polls.
     landing: [WorkCompletion; POLL_BATCH],
-    scheme: String,
+    pub scheme: String,
     service: Service,
     poller: Poller,
     is_notifying: bool,
+    mailbox: Arc<Mailbox>,
     upsets: Vec<(Option<u32>, Cause)>,
-    drained: FxHashSet<u32>,
+
     /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
     reports_draining: Option<bool>,
 }
@@ -86,8 +88,8 @@ impl Fabric {
     pub fn new(scheme: &str, active: ActivePort, service: Service, entries: usize) -> Result<Self> {
         let (completions, channel) =
             (Completions::new(&active.device, entries)?, CmChannel::new()?);
-        let poller = Poller::new()?;
-        for fd in [completions.fd(), channel.fd(), active.device.events_fd()] {
+        let (poller, mailbox) = (Poller::new()?, active.device.mailboxes.open()?);
+        for fd in [completions.fd(), channel.fd(), active.device.events_fd(), mailbox.fd()] {
             poller.watch(Key(0, 0), fd, epoll::EventFlags::IN)?;
         }
         let (packets, doors, polled, scheme) =
@@ -104,8 +106,9 @@ impl Fabric {
             service,
             poller,
             is_notifying: false,
+            mailbox,
             upsets: Vec::new(),
-            drained: FxHashSet::default(),
+
             reports_draining: None,
         })
     }
@@ -208,19 +211,15 @@ impl Fabric {
     }
 
     fn collect_upsets(&mut self) {
-        while let Some(upset) = self.active.device.next_upset() {
+        for upset in self.mailbox.collect(&self.active.device) {
             match upset {
                 Upset::Device(cause) => self.upsets.push((None, cause.into())),
                 Upset::PortDown(port) if port == self.active.port.number => {
                     self.upsets.push((None, PORT_DOWN))
                 }
-                Upset::PortDown(_) => {}
+                Upset::PortDown(_) | Upset::Drained(_) => {}
                 Upset::QueuePair(number) => {
                     self.upsets.push((Some(number), "its queue pair failed".into()))
-                }
-                Upset::Drained(number) => {
-                    self.drained.insert(number);
-                    self.reports_draining = Some(true);
                 }
             }
         }
@@ -232,7 +231,8 @@ impl Fabric {
         let (was_connected, deadline) = (pair.is_connected.take(), Instant::now() + DRAIN_PATIENCE);
         while was_connected && self.reports_draining != Some(false) {
             self.collect_upsets();
-            if self.drained.contains(&pair.number) {
+            if self.active.device.mailboxes.take_drained(pair.number) {
+                self.reports_draining = Some(true);
                 break;
             }
             if Instant::now() > deadline {
@@ -241,7 +241,7 @@ impl Fabric {
             }
             std::thread::yield_now();
         }
-        self.drained.remove(&pair.number);
+        self.active.device.mailboxes.take_drained(pair.number);
         self.drain();
     }
 

@@ -9,6 +9,7 @@ use selvedge_core::{Error, Result};
 use crate::sys::{CmChannel, Device, Gid, GidKind, Port, Service};
 
 /// An active port with an address: one domain.
+#[derive(Clone)]
 pub(crate) struct ActivePort {
     /// The device's name, and for any port but the first, `:` and its number.
     pub name: String,

@@ -108,11 +108,12 @@ fn post_rma(
     start: impl FnOnce(Rma) -> Result<(), Failure>,
     wrap: fn(Rma) -> Request,
 ) -> Result<(), Refusal> {
-    let Rma { remote, data, post, .. } = rma;
+    let (Rma { remote, data, post, .. }, ranges) = (&rma, rma.ranges.clone());
+    let (remote, data, post) = (*remote, *data, *post);
     start(rma).map_err(|Failure { error, buffer, .. }| {
         let again = buffer.map(|buffer| {
             let mut again = Rma::new(buffer, remote);
-            (again.data, again.post) = (data, post);
+            (again.ranges, again.data, again.post) = (ranges, data, post);
             wrap(again)
         });
         Box::new((error, again))

@@ -61,7 +61,7 @@ fn fds() -> impl Strategy<Value = Vec<Fd>> {
 }
 
 fn notes() -> impl Strategy<Value = Vec<(Vec<u8>, Vec<Fd>)>> {
-    let bytes = (1..8u64, 0..3u64, prop::option::weighted(0.2, damage()))
+    let bytes = (1..10u64, 0..3u64, prop::option::weighted(0.2, damage()))
         .prop_map(|(kind, word, damage)| damage.unwrap_or_default().to(note(kind, word)));
     prop::collection::vec((bytes, fds()), 0..8)
 }

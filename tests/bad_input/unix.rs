@@ -98,5 +98,5 @@ pub fn note(kind: u64, word: u64) -> Vec<u8> {
 
 /// The first note of an shm link, which comes with the channel.
 pub fn channel_note() -> Vec<u8> {
-    note(1, 4)
+    note(1, 5)
 }

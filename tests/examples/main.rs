@@ -45,6 +45,11 @@ fn assert_runs_everywhere(name: &str, expected: &str) {
 }
 
 #[test]
+fn block_cache() {
+    assert_runs_everywhere("block_cache", "1024 blocks came in 8 posts");
+}
+
+#[test]
 fn collectives() {
     assert_runs_everywhere("collectives", "16 processes passed 1000 barriers and broadcasts");
 }

@@ -14,6 +14,7 @@ mod hosts;
 mod idle;
 #[cfg(feature = "root-tests")]
 mod isolation;
+mod mapping;
 #[cfg(feature = "root-tests")]
 mod namespaces;
 #[cfg(feature = "root-tests")]
@@ -25,8 +26,11 @@ mod paths;
 mod polling;
 mod process;
 mod restrictions;
+#[path = "../common/workers.rs"]
+mod sharing;
 mod steady;
 mod why_not;
+mod workers;
 
 use std::sync::Arc;
 use std::{fs, thread};

@@ -51,6 +51,7 @@ mod lifecycle;
 mod losses;
 mod matching;
 mod messages;
+mod one_sided;
 mod peers;
 mod pool;
 mod readiness;
@@ -76,6 +77,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         connections::CASES,
         rma::CASES,
         atomics::CASES,
+        one_sided::CASES,
         counters::CASES,
         threads::CASES,
         groups::CASES,

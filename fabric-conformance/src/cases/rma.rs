@@ -1,6 +1,9 @@
 //! Reads and writes of a peer's memory, and the rules that guard it.
 
-use selvedge::{Access, AccessFault, Atomic, AtomicOp, Buffer, CompletionKind, Error, Rma, Token};
+use selvedge::{
+    Access, AccessFault, Atomic, AtomicOp, Buffer, CompletionKind, Counted, Error, Memory, Message,
+    Rma, Token,
+};
 
 use crate::node::{Node, assert_holds, assert_peer_gone, contents, pattern, room};
 use crate::rig::{Rig, Setup, hang};
@@ -16,6 +19,9 @@ cases! {
     a_stale_key_costs_no_message_and_no_other_access: RELIABLE, RMA;
     a_fence_waits_for_what_went_before: RELIABLE, RMA, FENCE;
     death_fails_remote_accesses: RELIABLE, RMA;
+    a_list_of_ranges_completes_once: RELIABLE, RMA;
+    a_list_with_a_closed_region_fails_once: RELIABLE, RMA;
+    a_buffer_becomes_a_region_and_a_region_a_buffer: RELIABLE, RMA;
 }
 
 fn write(node: &Node, rma: Rma) {
@@ -231,9 +237,11 @@ fn a_fence_waits_for_what_went_before(rig: &Rig) {
     );
 }
 
+/// The target counts them, so none can complete without it.
 fn death_fails_remote_accesses(rig: &Rig) {
     let span = rig.bulk() + 16;
-    rig.pair(
+    rig.pair_with(
+        Setup { counted: &[Counted::RemoteReads], ..Setup::USUAL },
         |node| {
             let remote = node.token().at(0);
             node.partner.stop();
@@ -288,6 +296,105 @@ fn a_stale_key_costs_no_message_and_no_other_access(rig: &Rig) {
                 assert_holds(&entries[11], LEN, 0);
             }
             node.sync();
+            node.sync();
+        },
+    );
+}
+
+fn a_list_of_ranges_completes_once(rig: &Rig) {
+    const BLOCKS: usize = 300;
+    let long = rig.bulk();
+    // Backwards through one region, with gaps and with an empty range, and then all of another.
+    let places = || (0..BLOCKS).rev().map(|block| (block * 1000, block * 3));
+    let total = places().map(|(_, len)| len).sum::<usize>() + long;
+    rig.pair(
+        |node| {
+            let regions = [BLOCKS * 1000, long].map(|len| node.expose(len, Access::all()));
+            node.sync();
+            let (mut expected, sent, mut taken) = (pattern(BLOCKS * 1000, 0), pattern(total, 1), 0);
+            for (at, len) in places() {
+                expected[at..][..len].copy_from_slice(&sent[taken..][..len]);
+                taken += len;
+            }
+            assert!(contents(&regions[0]) == expected && contents(&regions[1]) == sent[taken..]);
+        },
+        |node| {
+            let [blocks, whole] = [0; 2].map(|_| node.token());
+            let ranges = || {
+                places().map(|(at, len)| (blocks.at(at as u64), len)).chain([(whole.at(0), long)])
+            };
+            write(node, Rma::ranges(pattern(total, 1), ranges()));
+            assert_eq!(node.expect_ok().len(), total);
+            let halves = Buffer::chain([Buffer::zeroed(777), Buffer::zeroed(total - 777)]);
+            for buffer in [node.domain.alloc(total).unwrap(), halves] {
+                read(node, Rma::ranges(buffer, ranges()));
+                assert_holds(&node.next(), total, 1);
+            }
+            for wrong in [Rma::ranges(vec![0; total + 1], ranges()), Rma::ranges(Vec::new(), [])] {
+                let refused = node.endpoint.read(wrong.to(node.peer)).unwrap_err();
+                assert!(matches!(refused.error, Error::Invalid(_)) && refused.buffer.is_some());
+            }
+            node.expect_nothing();
+            node.sync();
+        },
+    );
+}
+
+fn a_list_with_a_closed_region_fails_once(rig: &Rig) {
+    const LEN: usize = 100_000;
+    rig.pair(
+        |node| {
+            let _live = node.expose(LEN, Access::all());
+            drop(node.expose(LEN, Access::all()));
+            node.sync();
+            node.sync();
+        },
+        |node| {
+            let [live, closed] = [0; 2].map(|_| (node.token().at(0), LEN));
+            node.sync();
+            for ranges in [[closed, live, live], [live, closed, live], [live, live, closed]] {
+                read(node, Rma::ranges(vec![0; 3 * LEN], ranges));
+                write(node, Rma::ranges(pattern(LEN, 0).repeat(3), ranges));
+                read(node, Rma::new(vec![0; LEN], live.0).context(1));
+                let entries = node.sorted(3);
+                assert!(
+                    entries[..2]
+                        .iter()
+                        .all(|entry| entry.error() == Some(&Error::Access(AccessFault::Key)))
+                );
+                assert_holds(&entries[2], LEN, 0);
+            }
+            node.expect_nothing();
+            node.sync();
+        },
+    );
+}
+
+fn a_buffer_becomes_a_region_and_a_region_a_buffer(rig: &Rig) {
+    let len = rig.bulk() + 16;
+    rig.pair(
+        |node| {
+            let mut buffer = node.domain.alloc(len).unwrap();
+            buffer.copy_from_slice(&pattern(len, 1));
+            let region = node.offer(Memory::from_buffer(buffer), Access::all());
+            node.expect_message(64, 1);
+            node.expect_message(64, 2);
+            node.sync();
+            assert!(*region.deregister().into_buffer().unwrap() == *pattern(len, 2));
+        },
+        |node| {
+            let (remote, memory) = (node.token().at(0), Memory::new(len + 5).unwrap());
+            read(node, Rma::new(memory.view(5..).unwrap(), remote));
+            assert_holds(&node.next(), len, 1);
+            assert!(contents(&memory)[5..] == pattern(len, 1));
+            // A view that is posted again carries what the memory holds by then.
+            node.send(Message::new(memory.view(5..69).unwrap()).to(node.peer));
+            let view = node.expect_ok().take_buffer().unwrap();
+            assert!(*view == *pattern(64, 1));
+            memory.copy_in(5, &pattern(len, 2)).unwrap();
+            node.send_whole(Message::new(view).to(node.peer));
+            write(node, Rma::new(memory.view(5..).unwrap(), remote));
+            node.expect_ok();
             node.sync();
         },
     );

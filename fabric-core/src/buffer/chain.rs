@@ -1,9 +1,10 @@
-//! Scatter and gather: several buffers posted as one.
+//! Buffers that are not one slice: several posted as one, and memory that peers may change.
 
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use super::{Buffer, Owner};
+use crate::Memory;
 use crate::provider::Span;
 
 pub(super) struct Chain {
@@ -12,6 +13,19 @@ pub(super) struct Chain {
     ends: Vec<usize>,
     /// Made when the chain is read as one slice.
     flat: OnceLock<Vec<u8>>,
+}
+
+pub(super) struct Racing {
+    /// Reached only as a span.
+    bytes: Buffer,
+    flat: OnceLock<Vec<u8>>,
+    _memory: Memory,
+}
+
+impl Racing {
+    pub fn new(bytes: Buffer, memory: Memory) -> Self {
+        Self { bytes, flat: OnceLock::new(), _memory: memory }
+    }
 }
 
 impl Buffer {
@@ -38,7 +52,7 @@ impl Buffer {
         }
     }
 
-    /// Whether it is one run of memory, as everything but a chain is.
+    /// Whether it is one slice, as everything is but a chain and a view of a [`Memory`].
     #[inline]
     pub fn is_contiguous(&self) -> bool {
         !self.0.base.is_null()
@@ -46,7 +60,11 @@ impl Buffer {
 
     #[cold]
     pub(super) fn chain_span_at(&self, position: usize) -> Span<'_> {
-        let Owner::Chain(chain) = &self.0.owner else { return Span::EMPTY };
+        let chain = match &self.0.owner {
+            Owner::Chain(chain) => chain,
+            Owner::Racing(racing) => return racing.bytes.span_at(position),
+            _ => return Span::EMPTY,
+        };
         let index = chain.ends.partition_point(|end| *end <= position);
         let part = &chain.parts[index];
         part.span_at(part.len() - (chain.ends[index] - position))
@@ -55,15 +73,21 @@ impl Buffer {
     /// The selected range, in one run.
     #[cold]
     pub(super) fn flat_copy(&self) -> &[u8] {
-        let Owner::Chain(chain) = &self.0.owner else { return &[] };
-        let whole =
-            chain.flat.get_or_init(|| chain.parts.iter().flat_map(Buffer::gather).collect());
+        let whole = match &self.0.owner {
+            Owner::Chain(chain) => {
+                chain.flat.get_or_init(|| chain.parts.iter().flat_map(Buffer::gather).collect())
+            }
+            Owner::Racing(racing) => racing.flat.get_or_init(|| racing.bytes.gather()),
+            _ => return &[],
+        };
         &whole[self.0.offset..][..self.0.len]
     }
 
     #[cold]
     pub(super) fn forget_flat_copy(&mut self) {
-        if let Owner::Chain(chain) = &mut self.0.owner {
+        if let Owner::Racing(racing) = &mut self.0.owner {
+            racing.flat.take();
+        } else if let Owner::Chain(chain) = &mut self.0.owner {
             chain.flat.take();
             chain
                 .parts

@@ -3,6 +3,8 @@
 
 mod chain;
 mod pool;
+#[allow(missing_debug_implementations)]
+mod registrations;
 mod spare;
 mod view;
 
@@ -11,15 +13,16 @@ use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
-use chain::Chain;
+use chain::{Chain, Racing};
 pub use pool::{Arena, Chunk, HeapArena, Pool, Site};
+use registrations::Registrations;
 pub use view::{Carver, SharedBuffer};
 
 use crate::provider::Span;
-use crate::{Error, Result};
+use crate::{Error, Memory, Result};
 
 /// Bytes that an operation can own: from a [pool](crate::Domain::alloc), a `Vec<u8>`, a
-/// [`SharedBuffer`], a [chain](Self::chain) of others, or [raw memory](Self::from_raw).
+/// [`SharedBuffer`], a [chain](Self::chain) of others, a [view](Memory::view) of a region, or [raw memory](Self::from_raw).
 ///
 /// A buffer has a selected range, at first all of it. That range is what it dereferences to, and
 /// what a post sends or fills. Changing a shared view, or a chain as one slice, first turns it
@@ -29,7 +32,7 @@ use crate::{Error, Result};
 pub struct Buffer(ManuallyDrop<Box<Header>>);
 
 struct Header {
-    /// Null for a chain.
+    /// Null if the bytes are not one slice: for a chain, and for memory that peers may change.
     base: *mut u8,
     offset: usize,
     len: usize,
@@ -47,11 +50,13 @@ enum Fill {
 }
 
 enum Owner {
-    Heap(Vec<u8>),
+    // The registrations are first, so that a device forgets the bytes before they are freed.
+    Heap(Registrations, Vec<u8>),
     Pool(pool::Lease),
     View(Arc<Buffer>),
     Chain(Box<Chain>),
-    Foreign { _owner: Arc<dyn Send + Sync> },
+    Racing(Box<Racing>),
+    Foreign(Registrations, #[expect(dead_code)] Arc<dyn Send + Sync>),
     Raw,
 }
 
@@ -86,7 +91,12 @@ impl Buffer {
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let owner = Arc::new(owner);
         let bytes = (*owner).as_ref();
-        Self::over(bytes.as_ptr().cast_mut(), bytes.len(), false, Owner::Foreign { _owner: owner })
+        Self::over(
+            bytes.as_ptr().cast_mut(),
+            bytes.len(),
+            false,
+            Owner::Foreign(Registrations::default(), owner),
+        )
     }
 
     /// Memory that the caller owns.
@@ -105,6 +115,16 @@ impl Buffer {
         (header.base, header.offset, header.len, header.capacity, header.fill) =
             (base, 0, len, len, Fill::InOneRun);
         Self::of(header)
+    }
+
+    /// Bytes of `memory`, which are never lent as a slice.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` are that memory's.
+    pub(crate) unsafe fn racing(start: *mut u8, len: usize, memory: Memory) -> Self {
+        let bytes =
+            Self::over(if len == 0 { ptr::dangling_mut() } else { start }, len, true, Owner::Raw);
+        Self::over(ptr::null_mut(), len, true, Owner::Racing(Box::new(Racing::new(bytes, memory))))
     }
 
     /// The length of the selected range.
@@ -147,14 +167,17 @@ impl Buffer {
     /// The selected bytes as a `Vec`. One that was made from a `Vec` keeps its allocation.
     pub fn into_vec(mut self) -> Vec<u8> {
         let (offset, len) = (self.0.offset, self.0.len);
-        let Owner::Heap(bytes) = &mut self.0.owner else { return self.gather() };
+        let Owner::Heap(registrations, bytes) = &mut self.0.owner else { return self.gather() };
+        drop(mem::take(registrations));
         let mut bytes = mem::take(bytes);
         bytes.truncate(offset + len);
         bytes.drain(..offset);
         bytes
     }
 
-    fn gather(&self) -> Vec<u8> {
+    /// A copy of the selected bytes, as they are now.
+    #[doc(hidden)]
+    pub fn gather(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.len());
         while bytes.len() < self.len() {
             self.span_at(bytes.len()).append_to(&mut bytes);
@@ -229,8 +252,14 @@ impl Buffer {
             if len == 0 {
                 return;
             }
-            // SAFETY: `room` is this buffer's writable memory, and `bytes` is readable.
-            unsafe { bytes.take(len).copy_to_raw(room.cast()) };
+            // SAFETY: `room` is this buffer's writable memory, which is its alone if it is one slice.
+            unsafe {
+                if self.is_contiguous() {
+                    bytes.take(len).copy_to_raw(room.cast())
+                } else {
+                    bytes.take(len).store_at(room.cast())
+                }
+            };
             (offset, bytes) = (offset + len, bytes.skip(len));
         }
     }
@@ -238,7 +267,7 @@ impl Buffer {
 
 /// The start and length of `range` within `len` bytes.
 #[inline]
-fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
     let start = match range.start_bound() {
         Bound::Included(start) => *start,
         Bound::Excluded(before) => before.saturating_add(1),
@@ -288,7 +317,12 @@ impl AsRef<[u8]> for Buffer {
 
 impl From<Vec<u8>> for Buffer {
     fn from(mut bytes: Vec<u8>) -> Self {
-        Self::over(bytes.as_mut_ptr(), bytes.len(), true, Owner::Heap(bytes))
+        Self::over(
+            bytes.as_mut_ptr(),
+            bytes.len(),
+            true,
+            Owner::Heap(Registrations::default(), bytes),
+        )
     }
 }
 

@@ -1,11 +1,13 @@
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::racing::{self, Width};
 use crate::provider::{Origin, OsContext, Span};
 use crate::{Error, Result};
 
@@ -90,6 +92,38 @@ impl Mapping {
         unsafe { mm::madvise(start, len.max(1), Advice::LinuxDontFork) }
             .os("keep memory from forked children")?;
         Ok(mapping)
+    }
+
+    /// Replaces shared pages by private copies, in a way that no thread of this process can notice.
+    ///
+    /// # Safety
+    /// `pages` are whole pages of this mapping, which is writable, and they are those of `file` from `offset`.
+    pub(super) unsafe fn copy_on_write(
+        &self,
+        pages: Range<usize>,
+        file: impl AsFd,
+        offset: u64,
+    ) -> Result<()> {
+        let (start, len, action) =
+            (self.start.wrapping_add(pages.start).cast(), pages.len(), "unshare memory");
+        if len > 0 {
+            // SAFETY: the new pages hold what the old did.
+            unsafe {
+                mm::mmap(start, len, READ_WRITE, MapFlags::PRIVATE | MapFlags::FIXED, file, offset)
+                    .os(action)?;
+                mm::madvise(start, len, Advice::LinuxDontFork).os(action)?;
+            }
+        }
+        for at in pages.step_by(rustix::param::page_size()).map(|at| self.start.wrapping_add(at)) {
+            let mut byte = 0;
+            // SAFETY: the byte is mapped and writable. Storing what it holds makes the kernel copy its page.
+            while let found = unsafe { racing::compare_exchange(at, Width::One, byte, byte) }
+                && found != byte
+            {
+                byte = found;
+            }
+        }
+        Ok(())
     }
 
     /// The first byte's address, which is page-aligned.

@@ -93,8 +93,26 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The same, for bytes at `to` that others may be using too.
+    ///
     /// # Safety
-    /// As for [`copy_to_raw`](Self::copy_to_raw).
+    /// That many bytes at `to` are writable, and no reference to them exists.
+    #[inline(always)]
+    pub(crate) unsafe fn store_at(self, to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.len == size_of::<u64>() && to.cast::<u64>().is_aligned() {
+                let mut word = [0; size_of::<u64>()];
+                self.copy_to(&mut word);
+                racing::store_word(to, u64::from_ne_bytes(word));
+            } else {
+                self.copy_long(to);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`store_at`](Self::store_at).
     #[inline(never)]
     unsafe fn copy_long(self, to: *mut u8) {
         const WORTH_STARTING: usize = 6 << 10;

@@ -29,6 +29,7 @@ pub(super) enum Look {
 /// Adds what a trait object lacks.
 pub(super) trait AnyTransport: Transport {
     fn look(&mut self, look: Look, news: &mut News<'_>) -> bool;
+    fn boxed_sibling(&self) -> Result<Box<dyn AnyTransport>>;
 }
 
 impl<T: Transport> AnyTransport for T {
@@ -41,6 +42,10 @@ impl<T: Transport> AnyTransport for T {
         }
         look != Look::Flushed && self.poll(news)
     }
+
+    fn boxed_sibling(&self) -> Result<Box<dyn AnyTransport>> {
+        Ok(Box::new(self.sibling()?))
+    }
 }
 
 pub struct Member {
@@ -52,25 +57,40 @@ pub struct Member {
     /// Where it listens for a fresh endpoint. `None` leaves that to the transport.
     pub(super) homes: Vec<Option<Address>>,
     lookout: Lookout,
+    may_use_aio: bool,
 }
 
 impl Member {
     /// `ip` is that of its device, if it can use no other.
     pub fn new(
-        mut transport: impl Transport,
+        transport: impl Transport,
+        ip: Option<IpAddr>,
+        homes: Vec<Option<Address>>,
+        may_use_aio: bool,
+    ) -> Result<Self> {
+        Self::of(Box::new(transport), ip, homes, may_use_aio)
+    }
+
+    fn of(
+        mut transport: Box<dyn AnyTransport>,
         ip: Option<IpAddr>,
         homes: Vec<Option<Address>>,
         may_use_aio: bool,
     ) -> Result<Self> {
         let (shape, anonymous) = (transport.shape(), transport.anonymous()?);
         Ok(Self {
-            transport: Box::new(transport),
+            transport,
             shape,
             anonymous,
             ip,
             homes,
             lookout: Lookout::new(may_use_aio),
+            may_use_aio,
         })
+    }
+
+    pub(super) fn sibling(&self) -> Result<Self> {
+        Self::of(self.transport.boxed_sibling()?, self.ip, self.homes.clone(), self.may_use_aio)
     }
 
     /// Returns whether there was any news. A tick that would surely find none makes no system call.

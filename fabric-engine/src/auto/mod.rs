@@ -36,6 +36,7 @@ use crate::transport::{Sink, Transport};
 /// Enough to read all that a peer can have sent on its credit.
 const LAST_LOOKS: usize = 4;
 
+#[derive(Clone)]
 pub struct Options {
     /// Why each provider that is no member is none. If shm is among them, it is never tried for an `auto` address.
     pub passed_over: Vec<Mismatch>,

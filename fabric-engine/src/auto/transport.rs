@@ -10,7 +10,8 @@ use super::Auto;
 use super::address::{LOCAL, Parts, TCP, is_auto};
 use super::links::{Way, way};
 use super::local::LocalNews;
-use super::member::Look;
+use super::member::{Look, Member};
+use crate::transport::direct::{Direct, Reached};
 use crate::transport::{LinkId, Move, PortId, Rest, Shape, Sink, Transit, Transport};
 use crate::wire::{Offer, Outgoing};
 
@@ -38,6 +39,12 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
     #[inline(always)]
     fn shape(&self) -> Shape {
         self.local.shape()
+    }
+
+    fn sibling(&self) -> Result<Self> {
+        let members =
+            self.network.connections.members.iter().map(Member::sibling).collect::<Result<_>>()?;
+        Ok(Self::new(self.local.sibling()?, self.names, members, self.network.options.clone()))
     }
 
     fn common_shape(&self) -> Shape {
@@ -307,7 +314,22 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
             .unwrap_or(None))
     }
 
+    fn publish(&mut self, memory: &Memory, token: Token) {
+        self.local.publish(memory, token);
+    }
+
+    fn withdraw(&mut self, token: Token) {
+        self.local.withdraw(token);
+    }
+
+    #[inline(always)]
+    fn reach(&mut self, link: LinkId, direct: Direct<'_>) -> Reached {
+        let Way::Local(link) = way(link) else { return Reached::Declined };
+        self.local.reach(link, direct)
+    }
+
     fn conceal(&mut self, token: Token) {
+        self.local.conceal(token);
         self.network
             .connections
             .members

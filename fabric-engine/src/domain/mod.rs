@@ -1,21 +1,25 @@
-//! The objects that programs hold. Each is a key, and a share in its domain.
+//! The objects that programs hold. Each is a key, and a share in its worker.
 
 mod closing;
 mod endpoint;
 mod open;
 mod peers;
 mod posts;
+mod progress;
 mod queues;
+mod regions;
+mod workers;
 
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 pub use open::open_domain;
-use parking_lot::Mutex;
-use selvedge_core::provider::{Origin, spawn_without_signals};
-use selvedge_core::{Address, Error, ObjectId, Result};
+use progress::Progress;
+use selvedge_core::provider::Origin;
+use selvedge_core::{Address, ObjectId, Result};
+use workers::Workers;
 
 use crate::auto;
 use crate::transport::Transport;
@@ -28,25 +32,12 @@ const SPINS_PER_CLOCK: usize = 32;
 /// After this long it yields as well, since the peer may be waiting for this very core.
 const SPIN_ALONE: Duration = Duration::from_micros(4);
 
-enum ProgressThread {
-    Unstarted,
-    Running(JoinHandle<()>),
-    Stopped,
-}
-
-/// The progress thread. The last handle stops it.
-struct Progress<T: Transport> {
-    monitor: Arc<Monitor<Worker<T>>>,
-    thread: Mutex<ProgressThread>,
-    origin: Origin,
-    provider: String,
-}
-
-/// Each handle's share in its domain.
+/// Each handle's share in its worker.
 struct Shared<T: Transport> {
     // Declared first, so that the progress thread has gone by the time that the worker does.
     progress: Arc<Progress<T>>,
     monitor: SharedRef<Monitor<Worker<T>>>,
+    workers: Arc<Workers<T>>,
     serial: u64,
     origin: Origin,
     spin: Duration,
@@ -54,7 +45,12 @@ struct Shared<T: Transport> {
 
 impl<T: Transport> Clone for Shared<T> {
     fn clone(&self) -> Self {
-        Self { progress: self.progress.clone(), monitor: self.monitor.clone(), ..*self }
+        Self {
+            progress: self.progress.clone(),
+            monitor: self.monitor.clone(),
+            workers: self.workers.clone(),
+            ..*self
+        }
     }
 }
 
@@ -69,7 +65,7 @@ impl<T: Transport> Shared<T> {
 
     /// Prepares a peer's address, with no lock held. A single provider takes its own part of an `auto` address.
     fn look_up_peer(&self, address: &Address) -> Result<Address> {
-        T::look_up(auto::part(address, &self.progress.provider).as_ref().unwrap_or(address))
+        T::look_up(auto::part(address, &self.workers.info.provider).as_ref().unwrap_or(address))
     }
 
     /// Runs `body` under the lock.
@@ -130,47 +126,5 @@ impl<T: Transport> Shared<T> {
             }
         };
         Ok(self.monitor.sleep_until(timeout.and_then(|timeout| start.checked_add(timeout)), check))
-    }
-}
-
-impl<T: Transport> Progress<T> {
-    fn start(&self) -> Result<()> {
-        self.origin.check()?;
-        let mut thread = self.thread.lock();
-        match *thread {
-            ProgressThread::Unstarted => {}
-            ProgressThread::Running(_) => return Ok(()),
-            ProgressThread::Stopped => {
-                return Err(Error::invalid("this domain's progress thread was stopped for good"));
-            }
-        }
-        self.monitor.with(|worker| worker.honours_more = false);
-        let monitor = self.monitor.clone();
-        let running = spawn_without_signals("selvedge", move || monitor.drive_until_stopped())?;
-        *thread = ProgressThread::Running(running);
-        Ok(())
-    }
-
-    fn stop(&self) -> Result<()> {
-        self.origin.check()?;
-        let before = mem::replace(&mut *self.thread.lock(), ProgressThread::Stopped);
-        if let ProgressThread::Running(thread) = before {
-            self.monitor.stop();
-            if thread.thread().id() != thread::current().id() {
-                // A panic there has already been printed.
-                let _ = thread.join();
-            }
-        }
-        Ok(())
-    }
-}
-
-impl<T: Transport> Drop for Progress<T> {
-    fn drop(&mut self) {
-        if self.stop().is_err() {
-            // The state may have been half changed at the fork, and its fds are the parent's too.
-            let thread = mem::replace(self.thread.get_mut(), ProgressThread::Stopped);
-            let _ = ManuallyDrop::new((self.monitor.clone(), thread));
-        }
     }
 }

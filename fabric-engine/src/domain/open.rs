@@ -1,19 +1,19 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-use rustix::param::page_size;
-use selvedge_core::provider::{Arena, Origin, Pool, Rejecter};
+use selvedge_core::provider::{Arena, Pool, Rejecter};
 use selvedge_core::{
     Address, AddressVector, Buffer, CompletionQueue, Counter, Domain, DomainOptions, Endpoint,
-    EndpointOptions, Error, EventQueue, Info, KeyChoice, Listener, Memory, ObjectId, Region,
-    RegionOptions, Result, Token,
+    EndpointOptions, Error, EventQueue, Info, Listener, Memory, ObjectId, Region, RegionOptions,
+    Result,
 };
 
 use super::endpoint::EndpointHandle;
 use super::peers::VectorHandle;
+use super::progress::Duty;
 use super::queues::{CompletionsHandle, CounterHandle, EventsHandle};
-use super::{Progress, ProgressThread, Shared};
+use super::workers::{CommonArena, Workers};
+use super::{Progress, Shared};
 use crate::endpoint::{Context, Lane};
 use crate::transport::Transport;
 use crate::util::Word;
@@ -26,39 +26,56 @@ pub fn open_domain<T: Transport>(
     info: &Info,
     options: &DomainOptions,
 ) -> Result<Arc<dyn Domain>> {
-    static DOMAINS: AtomicU64 = AtomicU64::new(0);
-    let serial = DOMAINS.fetch_add(1, Ordering::Relaxed);
-    let pool = Arc::new(Pool::new(Box::new(arena), options.pool_cap));
-    let (wait_set, origin) = (WaitSet::new(&transport)?, Origin::current());
-    let progress = Arc::new_cyclic(|progress| {
-        let rejecter = Arc::new(RequestRejecter { progress: progress.clone(), serial });
-        let router =
-            Router::new(Context::new(transport.common_shape(), pool.clone()), serial, rejecter);
-        let monitor = Arc::new(Monitor::new(Worker::new(transport, router), wait_set));
-        Progress {
-            monitor,
-            thread: Mutex::new(ProgressThread::Unstarted),
-            origin,
-            provider: info.provider.clone(),
-        }
-    });
-    let monitor = progress.monitor.clone().into();
-    let shared = Shared { progress, monitor, serial, origin, spin: options.spin };
-    if options.automatic_progress {
-        shared.progress.start()?;
-    }
-    Ok(Arc::new(DomainHandle { shared, pool, info: info.clone() }))
+    let workers = Workers::new(info.clone(), options.clone(), CommonArena(Arc::new(arena)));
+    Ok(Arc::new(DomainHandle::open(transport, Arc::new(workers))?))
 }
 
+/// A domain, as seen from one of its workers.
 struct DomainHandle<T: Transport> {
     shared: Shared<T>,
     pool: Arc<Pool>,
-    info: Info,
+}
+
+impl<T: Transport> DomainHandle<T> {
+    fn open(transport: T, workers: Arc<Workers<T>>) -> Result<Self> {
+        static WORKERS: AtomicU64 = AtomicU64::new(0);
+        let (serial, options) = (WORKERS.fetch_add(1, Ordering::Relaxed), &workers.options);
+        let pool = Arc::new(Pool::new(Box::new(workers.arena.clone()), options.pool_cap));
+        let wait_set = WaitSet::new(&transport)?;
+        let progress = Arc::new_cyclic(|progress| {
+            let rejecter = Arc::new(RequestRejecter { progress: progress.clone(), serial });
+            let router =
+                Router::new(Context::new(transport.common_shape(), pool.clone()), serial, rejecter);
+            Progress::new(Monitor::new(Worker::new(transport, router), wait_set), serial)
+        });
+        if options.automatic_progress {
+            progress.start(Duty::Drive)?;
+        }
+        workers.enrol(&progress);
+        let (monitor, origin, spin) =
+            (progress.monitor.clone().into(), progress.origin, options.spin);
+        Ok(Self { shared: Shared { progress, monitor, workers, serial, origin, spin }, pool })
+    }
 }
 
 impl<T: Transport> Domain for DomainHandle<T> {
     fn info(&self) -> &Info {
-        &self.info
+        &self.shared.workers.info
+    }
+
+    fn worker(&self) -> Result<Arc<dyn Domain>> {
+        self.shared.among_workers(|_| {
+            let (transport, regions) = self.shared.with(|worker| {
+                let regions =
+                    worker.router.cx.regions.all().map(|(token, memory)| (token, memory.clone()));
+                (worker.transport.sibling(), regions.collect::<Vec<_>>())
+            })?;
+            let new = Self::open(transport?, self.shared.workers.clone())?;
+            regions
+                .iter()
+                .try_for_each(|(token, memory)| new.shared.progress.open_region(*token, memory))?;
+            Ok(Arc::new(new) as _)
+        })
     }
 
     fn completion_queue(&self, size: usize) -> Result<Arc<dyn CompletionQueue>> {
@@ -80,13 +97,14 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn address_vector(&self) -> Result<Arc<dyn AddressVector>> {
-        let key = self.shared.with(|worker| worker.router.cx.vectors.insert(Default::default()))?;
-        Ok(Arc::new(VectorHandle { shared: self.shared.clone(), key }))
+        Ok(Arc::new(VectorHandle::new(&self.shared, Default::default())?))
     }
 
     fn endpoint(&self, options: EndpointOptions) -> Result<Arc<dyn Endpoint>> {
-        let peers = options.peers.clone().map_or_else(|| self.address_vector(), Ok)?;
-        let kind = options.endpoint_type.unwrap_or(self.info.endpoint_type);
+        let given =
+            options.peers.clone().map(|peers| VectorHandle::on_this_worker(&self.shared, peers));
+        let peers = given.unwrap_or_else(|| self.address_vector())?;
+        let kind = options.endpoint_type.unwrap_or(self.info().endpoint_type);
         Ok(Arc::new(EndpointHandle::open(&self.shared, kind, options, peers)?))
     }
 
@@ -107,50 +125,20 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn register_with(&self, memory: Memory, options: RegionOptions) -> Result<Region> {
-        let token = self.shared.act(|worker| {
-            let key = worker.router.cx.regions.choose_key(options.key)?;
-            let token = Token::new(key, memory.len() as u64, options.access)
-                .with_first_offset(options.first_offset);
-            // A device maps whole pages, so an offset must lie where its address does within one.
-            let skew = (memory.addr() as u64).wrapping_sub(options.first_offset);
-            let is_native = !memory.is_empty()
-                && !matches!(options.key, KeyChoice::Given(_))
-                && skew.is_multiple_of(page_size() as u64)
-                && !worker.counts_remote_accesses();
-            let device_key =
-                if is_native { worker.transport.expose(&memory, token)? } else { None };
-            let token = token.with_device_key(device_key);
-            worker.router.cx.regions.insert(token, memory.clone());
-            Ok(token)
-        })?;
-        Ok(Region::new(memory, token, Registration { shared: self.shared.clone(), token }))
+        self.shared.register(memory, &options)
     }
 
     fn count_writes(&self, region: &Region, counter: &Arc<dyn Counter>) -> Result<()> {
         let counter = self.shared.own(counter.id(), "counter")?;
-        self.shared.with(|worker| worker.router.cx.regions.count_writes(region.token(), counter))?
+        self.shared.with(|worker| worker.count_writes(region.token(), counter))?
     }
 
     fn start_progress(&self) -> Result<()> {
-        self.shared.progress.start()
+        self.shared.progress.start(Duty::Drive)
     }
 
     fn stop_progress(&self) -> Result<()> {
         self.shared.progress.stop()
-    }
-}
-
-struct Registration<T: Transport> {
-    shared: Shared<T>,
-    token: Token,
-}
-
-impl<T: Transport> Drop for Registration<T> {
-    fn drop(&mut self) {
-        let _ = self.shared.with(|worker| {
-            worker.transport.conceal(self.token);
-            worker.router.cx.regions.remove(self.token)
-        });
     }
 }
 

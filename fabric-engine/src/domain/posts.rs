@@ -132,13 +132,16 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
+    #[inline(always)]
     pub(super) fn rma(&self, rma: Rma, direction: Direction) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
             return Err(Failure::new(Error::Forked, rma.buffer));
         }
-        self.post(rma.post.more, |endpoint, cx, transport| {
-            endpoint.rma(cx, transport, rma, direction)
-        })
+        let (mut locked, more_follows) = (self.lock(), rma.post.more);
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let posted = endpoint.rma(cx, transport, rma, direction);
+        end_post(locked, more_follows);
+        posted
     }
 }
 

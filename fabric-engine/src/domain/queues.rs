@@ -7,6 +7,7 @@ use selvedge_core::{
 };
 
 use super::Shared;
+use super::progress::Duty;
 use crate::queue::{self, Completions, QueuePtr};
 use crate::transport::Transport;
 use crate::util::{CounterKey, EventsKey, QueueKey};
@@ -72,7 +73,7 @@ impl<T: Transport> CompletionsHandle<T> {
 
 impl<T: Transport> WaitObject for CompletionsHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start()?;
+        self.shared.progress.start(Duty::Drive)?;
         self.shared.with(|worker| worker.queues().completions_fd(self.ptr))?
     }
 }
@@ -138,7 +139,7 @@ pub(super) struct EventsHandle<T: Transport> {
 
 impl<T: Transport> WaitObject for EventsHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start()?;
+        self.shared.progress.start(Duty::Drive)?;
         self.shared.with(|worker| worker.queues().events(self.key).readiness().wait_fd())?
     }
 }
@@ -201,7 +202,7 @@ impl<T: Transport> CounterHandle<T> {
 
 impl<T: Transport> WaitObject for CounterHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start()?;
+        self.shared.progress.start(Duty::Drive)?;
         self.shared.with(|worker| worker.queues().counter(self.key).readiness.wait_fd())?
     }
 }

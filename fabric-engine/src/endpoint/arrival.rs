@@ -16,7 +16,7 @@ use crate::matching::Place;
 use crate::peer::{PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};
 use crate::proto::rndv::Rts;
-use crate::proto::{Op, Stage, eager};
+use crate::proto::{Op, eager};
 use crate::transport::cause::ENDED;
 use crate::util::{OpKey, PeerKey, RndvKey, Word};
 use crate::wire::{Frame, FrameHeader, Role, Violation};
@@ -263,9 +263,9 @@ impl Endpoint {
                 self.awaiting(key, op)?.handle_reply(at, body)?;
             }
             Frame::Ack { op, fault } => {
-                let found = self.awaiting(key, op)?;
-                fault.map_or_else(|| found.check_replied(), |_| Ok(()))?;
-                self.finish(cx, OpKey::from_word(op), fault.map(Error::Access));
+                if let Some(fault) = self.awaiting(key, op)?.handle_ack(fault)? {
+                    self.finish(cx, OpKey::from_word(op), fault.map(Error::Access));
+                }
             }
             Frame::Decline { op, kind } => {
                 let cause = if kind == CauseKind::Removed { REMOVED_US } else { ENDED };
@@ -289,7 +289,8 @@ impl Endpoint {
                 return Err(MALFORMED);
             }
             Frame::Atomic { op, range, action, element, fetches } => {
-                let request = AtomicRequest::new(range, action, element, fetches, body.to_vec())?;
+                let request =
+                    AtomicRequest::new(range, action, element, fetches, body.to_vec().into())?;
                 self.handle_atomic(cx, key, op, &request);
             }
         }
@@ -298,10 +299,7 @@ impl Endpoint {
 
     /// The operation that a peer names, if it is waiting on that peer.
     fn awaiting(&mut self, peer: PeerKey, op: u64) -> Result<&mut Op, Violation> {
-        self.sender
-            .ops
-            .at_stage(OpKey::from_word(op), peer, Stage::Sent)
-            .ok_or("an answer to no operation")
+        self.sender.ops.awaiting(OpKey::from_word(op), peer).ok_or("an answer to no operation")
     }
 
     fn start_stream(&mut self, cx: &mut Context, key: PeerKey, source: Source, len: usize) {

@@ -7,6 +7,7 @@ mod connect;
 mod context;
 mod counters;
 mod delivery;
+mod direct;
 mod disconnect;
 mod landing;
 mod moves;

@@ -5,6 +5,7 @@ use selvedge_core::{Access, CompletionLevel, Counted};
 
 use super::{Context, Endpoint};
 use crate::peer::{Keep, Source, Stream};
+use crate::proto::rma::PIECE;
 use crate::proto::{Op, Stage, Work, eager};
 use crate::transport::{Direction, LinkId, Move, Subject, Ticket, Transport};
 use crate::util::{OpKey, PeerKey, Word};
@@ -54,30 +55,39 @@ impl Endpoint {
         {
             return;
         }
+        let mut copied = 0;
         for _ in 0..BURST {
             let has_moved = if self.peers[key].has_control() {
                 self.notify_if_closing(&mut cx.queues);
                 self.peers[key].send_control(transport)
             } else {
-                self.pump_backlog(cx, transport, key) | self.pump_stream(cx, transport, key)
+                self.pump_backlog(cx, transport, key, &mut copied)
+                    | self.pump_stream(cx, transport, key)
             };
             if !has_moved {
                 return self.peers[key].send_grant_if_due(transport);
+            }
+            if copied >= PIECE {
+                break;
             }
         }
         self.wake(cx, key);
     }
 
-    /// Sends the next frame of the oldest queued operation. Returns whether one went.
+    /// Moves the oldest queued operation on, by a frame or by a piece that it adds to `copied`. Returns whether it did.
     fn pump_backlog(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         key: PeerKey,
+        copied: &mut usize,
     ) -> bool {
         let Some(op) = self.peers[key].next_op(&self.sender.ops) else { return false };
         if let Some(doom) = self.sender.ops[op].doom.take() {
             self.finish(cx, op, Some(*doom));
+            return true;
+        }
+        if self.reach_queued(cx, transport, op, copied) {
             return true;
         }
         match self.step(transport, key, op) {
@@ -104,7 +114,9 @@ impl Endpoint {
                 let is_short = len <= shape.max_eager;
                 if is_short && eager::cost(len) <= peer.credits().available() {
                     let ack = (*level == CompletionLevel::Delivery).then_some(key.word());
-                    let bytes = buffer.span().unwrap_or_else(|| (&*buffer).into());
+                    let gathered =
+                        if buffer.is_contiguous() { Vec::new() } else { buffer.gather() };
+                    let bytes = buffer.span().unwrap_or((&gathered).into());
                     let has_gone = peer.send_eager(transport, (*label, ack), bytes, usual);
                     return left(has_gone, eager::stage_after(*level, shape));
                 }
@@ -129,9 +141,11 @@ impl Endpoint {
                 }
                 let body = match direction {
                     Direction::Read => Span::EMPTY,
-                    Direction::Write => next_piece(transport, link, buffer.span_at(rma.written())),
+                    Direction::Write => {
+                        next_piece(transport, link, buffer.span_at(rma.position()).take(rma.left()))
+                    }
                 };
-                let place = Keep::InOp { op: key, at: rma.written() };
+                let place = Keep::InOp { op: key, at: rma.position() };
                 match peer.emit_part(transport, rma.frame(key), (body, place), usual) {
                     true if !rma.sent(body.len()) => Step::Partway,
                     has_gone => left(has_gone, Some(Stage::Sent)),

@@ -3,7 +3,8 @@
 use std::hint::cold_path;
 
 use selvedge_core::{
-    Backpressure, Buffer, Completion, CompletionKind, Counted, EndpointOptions, Error, Label, Post,
+    Backpressure, Buffer, Completion, CompletionKind, Counted, EndpointOptions, Error, Label,
+    PeerId, Post,
 };
 
 use super::{Bindings, Counters};
@@ -34,15 +35,31 @@ impl Summary {
         }
     }
 
-    pub fn of(op: &Op) -> Self {
-        let kind = match &op.work {
-            Work::Send { label, .. } => return Self::of_send(op.post, *label, op.len),
-            Work::Rma(rma) if rma.direction() == Direction::Read => CompletionKind::Read,
-            Work::Rma(_) => CompletionKind::Write,
-            Work::Atomic(_) => CompletionKind::Atomic,
+    #[inline(always)]
+    pub fn of_rma(post: Post, direction: Direction, len: usize) -> Self {
+        let (kind, class) = match direction {
+            Direction::Read => (CompletionKind::Read, Counted::Reads),
+            Direction::Write => (CompletionKind::Write, Counted::Writes),
         };
-        let class = if op.expects_reply() { Counted::Reads } else { Counted::Writes };
-        Self { kind, class, post: op.post, label: Label::default(), len: op.len }
+        Self { kind, class, post, label: Label::default(), len }
+    }
+
+    #[inline(always)]
+    pub fn of_atomic(post: Post, fetches: bool, len: usize) -> Self {
+        let class = if fetches { Counted::Reads } else { Counted::Writes };
+        Self { kind: CompletionKind::Atomic, class, post, label: Label::default(), len }
+    }
+
+    pub fn peer(&self) -> Option<PeerId> {
+        self.post.peer
+    }
+
+    pub fn of(op: &Op) -> Self {
+        match &op.work {
+            Work::Send { label, .. } => Self::of_send(op.post, *label, op.len),
+            Work::Rma(rma) => Self::of_rma(op.post, rma.direction(), op.len),
+            Work::Atomic(request) => Self::of_atomic(op.post, request.fetches(), op.len),
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use ops::SendQueue;
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, Identity, Label, PeerId};
 pub(crate) use session::{Keep, Session};
-pub(crate) use vector::Vector;
+pub(crate) use vector::{Replica, Vector};
 
 use crate::proto::rma::RmaTarget;
 use crate::proto::{eager, race};
@@ -162,7 +162,7 @@ impl Peer {
 
     /// Whether nothing has to go ahead of a new message.
     #[inline(always)]
-    fn is_clear(&self) -> bool {
+    pub fn is_clear(&self) -> bool {
         self.takes_operations()
             && !self.handshake.is_tentative()
             && self.control.is_empty()

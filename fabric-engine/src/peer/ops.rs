@@ -50,6 +50,12 @@ impl Ops {
         Some(&mut entry.op).filter(|op| op.peer == peer)
     }
 
+    /// The operation, if this peer may answer it.
+    pub fn awaiting(&mut self, key: OpKey, peer: PeerKey) -> Option<&mut Op> {
+        let Entry { op, stage, .. } = self.table.get_mut(key)?;
+        (op.peer == peer && (*stage == Stage::Sent || op.awaits_answer_early())).then_some(op)
+    }
+
     pub fn get(&self, key: OpKey) -> Option<&Op> {
         self.table.get(key).map(|entry| &entry.op)
     }
@@ -88,6 +94,8 @@ pub(super) struct SendQueue {
     backlog: IndexList<OpKey>,
     in_flight: IndexList<OpKey>,
     last_fence: Option<OpKey>,
+    /// The RMA and atomics in flight that the target has to carry out.
+    with_target: usize,
     copied_bytes: usize,
     /// By class.
     message_bytes: [usize; 2],
@@ -106,7 +114,7 @@ impl Peer {
         self.queue.backlog.len() + self.queue.in_flight.len()
     }
 
-    /// Bytes of injects and atomics that wait, copied.
+    /// Bytes of injects, atomics and lists of ranges that wait, copied.
     pub fn copied_bytes(&self) -> usize {
         self.queue.copied_bytes
     }
@@ -114,6 +122,12 @@ impl Peer {
     #[inline]
     pub fn has_backlog(&self) -> bool {
         !self.queue.backlog.is_empty()
+    }
+
+    /// Whether an access that this process made by itself would overtake an earlier one.
+    #[inline(always)]
+    pub fn has_accesses_with_target(&self) -> bool {
+        self.queue.with_target > 0
     }
 
     /// Bytes of outstanding sends.
@@ -172,6 +186,8 @@ impl Peer {
         debug_assert_eq!(ops.table[key].stage, Stage::Queued);
         self.queue.backlog.remove(&mut ops.order, key);
         ops.table[key].stage = stage;
+        self.queue.with_target +=
+            usize::from(stage == Stage::Sent && ops[key].is_served_by_target());
         self.enlist(ops, key, stage);
     }
 
@@ -205,6 +221,7 @@ impl Peer {
             ops[next].post.fence = true;
         }
         self.queue.list(stage).remove(&mut ops.order, key);
+        self.queue.with_target -= usize::from(stage == Stage::Sent && op.is_served_by_target());
         ops.silent -= usize::from(op.post.silent);
         self.queue.copied_bytes -= op.copied_bytes();
         op.class().into_iter().for_each(|class| self.queue.message_bytes[class as usize] -= op.len);

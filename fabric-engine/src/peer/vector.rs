@@ -2,15 +2,20 @@
 //!
 //! An id stands for an address, whoever holds it. But a *transient* one, from `insert_sender`, stands for one
 //! incarnation, and is forgotten when that leaves.
+//!
+//! Workers that share a vector have a replica each. A transient id is in that of the worker which met its peer, and any other is in all.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use selvedge_core::{
     Address, Cause, CauseKind, Error, Identity, Incarnation, PeerId, Result, Stamp,
 };
 use smallvec::SmallVec;
+
+use crate::util::VectorKey;
 
 /// So many departed peers are remembered, for their addresses in errors.
 const DEPARTED_KEPT: usize = 64;
@@ -27,11 +32,49 @@ pub(crate) struct Entry {
     pub has_started: bool,
 }
 
-pub(crate) struct Vector {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Replica {
+    /// Its worker's serial number.
+    pub worker: u64,
+    pub key: VectorKey,
+}
+
+/// What the replicas agree on.
+struct Indices {
     /// That of each index's first id.
     stamp: Stamp,
+    used: usize,
+    free: BTreeSet<usize>,
+    replicas: Vec<Replica>,
+}
+
+impl Default for Indices {
+    fn default() -> Self {
+        Self { stamp: Stamp::draw(), used: 0, free: BTreeSet::new(), replicas: Vec::new() }
+    }
+}
+
+impl Indices {
+    fn draw(&mut self) -> Result<PeerId> {
+        match self.free.pop_first() {
+            Some(index) => Ok(PeerId::new(index, Stamp::draw())),
+            None if self.used == PeerId::CAPACITY => Err(Error::invalid(format!(
+                "an address vector holds at most {} peers",
+                PeerId::CAPACITY
+            ))),
+            None => {
+                self.used += 1;
+                Ok(PeerId::new(self.used - 1, self.stamp))
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Vector {
+    indices: Arc<Mutex<Indices>>,
+    name: Option<Replica>,
     entries: Vec<Option<Entry>>,
-    free: BinaryHeap<Reverse<usize>>,
     /// An address has several only if strangers share it. The newest is last.
     ids: FxHashMap<Address, SmallVec<[PeerId; 1]>>,
     /// The latest, newest last.
@@ -39,14 +82,41 @@ pub(crate) struct Vector {
     disconnected: VecDeque<Identity>,
 }
 
-impl Default for Vector {
-    fn default() -> Self {
-        let (entries, free, ids, departed, disconnected) = Default::default();
-        Self { stamp: Stamp::draw(), entries, free, ids, departed, disconnected }
+impl Drop for Vector {
+    fn drop(&mut self) {
+        let mut indices = self.indices.lock();
+        indices.replicas.retain(|replica| Some(*replica) != self.name);
+        let transient = self.entries.iter().flatten().filter(|entry| entry.holder.is_some());
+        indices.free.extend(transient.map(|entry| entry.id.index()));
     }
 }
 
 impl Vector {
+    pub fn enrolled(mut self, name: Replica) -> Self {
+        self.indices.lock().replicas.push(name);
+        self.name = Some(name);
+        self
+    }
+
+    pub fn replicate(&self) -> Self {
+        let mut replica = Self::default();
+        replica.indices = self.indices.clone();
+        for entry in self.entries.iter().flatten().filter(|entry| entry.holder.is_none()) {
+            replica.put(entry.id, &entry.address, None).has_started = entry.has_started;
+        }
+        replica
+    }
+
+    pub fn other_replicas(&self) -> Vec<Replica> {
+        self.indices
+            .lock()
+            .replicas
+            .iter()
+            .copied()
+            .filter(|replica| Some(*replica) != self.name)
+            .collect()
+    }
+
     pub fn peer_at(&self, index: usize) -> Option<PeerId> {
         Some(self.entries.get(index)?.as_ref()?.id)
     }
@@ -85,25 +155,24 @@ impl Vector {
 
     /// Adds an id, which is transient if it is for one `holder`.
     pub fn add(&mut self, address: &Address, holder: Option<Incarnation>) -> Result<PeerId> {
-        let id = match self.free.pop() {
-            Some(Reverse(index)) => PeerId::new(index, Stamp::draw()),
-            None if self.entries.len() == PeerId::CAPACITY => {
-                let limit = PeerId::CAPACITY;
-                return Err(Error::invalid(format!(
-                    "an address vector holds at most {limit} peers"
-                )));
-            }
-            None => {
-                self.entries.push(None);
-                PeerId::new(self.entries.len() - 1, self.stamp)
-            }
-        };
-        let (id, has_started) =
-            (if holder.is_some() { id.transient() } else { id }, holder.is_some());
-        self.entries[id.index()] =
-            Some(Entry { id, address: address.clone(), holder, has_started });
+        let id = self.indices.lock().draw()?;
+        Ok(self.put(if holder.is_some() { id.transient() } else { id }, address, holder).id)
+    }
+
+    pub fn put(
+        &mut self,
+        id: PeerId,
+        address: &Address,
+        holder: Option<Incarnation>,
+    ) -> &mut Entry {
         self.ids.entry(address.clone()).or_default().push(id);
-        Ok(id)
+        self.entries.resize_with(self.entries.len().max(id.index() + 1), || None);
+        self.entries[id.index()].insert(Entry {
+            id,
+            address: address.clone(),
+            holder,
+            has_started: holder.is_some(),
+        })
     }
 
     pub fn remove(&mut self, peer: PeerId) -> Result<Entry> {
@@ -112,7 +181,7 @@ impl Vector {
             .get_mut(peer.index())
             .and_then(|entry| entry.take_if(|entry| entry.id == peer));
         let entry = entry.ok_or(Error::UnknownPeer(peer))?;
-        self.free.push(Reverse(peer.index()));
+        self.indices.lock().free.insert(peer.index());
         if let Some(ids) = self.ids.get_mut(&entry.address) {
             ids.retain(|other| *other != peer);
             if ids.is_empty() {

@@ -1,11 +1,12 @@
-//! Atomics, which the target's engine applies one element at a time.
+//! Atomics, applied one element at a time: by the initiator if it has the region mapped, or else by the target.
 
 use std::ops::Range;
 
-use selvedge_core::provider::Span;
-use selvedge_core::{AccessFault, AtomicOp, ElementType, Memory};
+use selvedge_core::provider::{Operands, Span};
+use selvedge_core::{AccessFault, AtomicOp, Buffer, ElementType, Memory};
 
 use super::Regions;
+use crate::transport::direct::{Action, Direct, Reached, Update};
 use crate::util::{OpKey, Word};
 use crate::wire::{Frame, RemoteRange, Violation};
 
@@ -18,16 +19,17 @@ pub(crate) struct AtomicRequest {
     element: ElementType,
     fetches: bool,
     /// The operands, then any values to compare with.
-    body: Vec<u8>,
+    body: Operands,
 }
 
 impl AtomicRequest {
+    #[inline]
     pub fn new(
         range: RemoteRange,
         action: AtomicOp,
         element: ElementType,
         fetches: bool,
-        body: Vec<u8>,
+        body: Operands,
     ) -> Result<Self, Violation> {
         let copies = 1 + usize::from(action.compares());
         let fits = action.applies_to(element)
@@ -51,32 +53,67 @@ impl AtomicRequest {
         (Frame::Atomic { op: op.word(), range, action, element, fetches }, (&self.body).into())
     }
 
-    /// Returns the old values if it fetches, and otherwise none.
+    /// The target's side. Returns the old values if it fetches, and otherwise none.
     pub fn apply(&self, regions: &Regions) -> Result<Vec<u8>, AccessFault> {
+        let ((memory, start), mut old) =
+            (regions.open(self.range, self.action.access(self.fetches))?, Vec::new());
+        self.apply_at(memory, start, |_, bytes| old.extend_from_slice(bytes))?;
+        Ok(old)
+    }
+
+    /// The initiator's side. `reach` makes the access, and the old values go to `result`.
+    #[inline(always)]
+    pub fn apply_directly(
+        &self,
+        result: Option<&mut Buffer>,
+        reach: impl FnOnce(Direct<'_>) -> Reached,
+    ) -> Reached {
+        let (RemoteRange { key, offset, len }, access) =
+            (self.range, self.action.access(self.fetches));
+        reach(Direct { key, offset, len, access, action: Action::Update(&mut (self, result)) })
+    }
+
+    #[inline(always)]
+    fn apply_at(
+        &self,
+        memory: &Memory,
+        start: usize,
+        mut fetched: impl FnMut(usize, &[u8]),
+    ) -> Result<(), AccessFault> {
         let (size, (operands, compare)) = (self.element.size(), self.body.split_at(self.range.len));
-        let (memory, start): (&Memory, _) =
-            regions.open(self.range, self.action.access(self.fetches))?;
         // A caller's memory may start anywhere, so an aligned offset can still be a misaligned address.
         if !memory.addr().wrapping_add(start).is_multiple_of(size) {
             return Err(AccessFault::Range);
         }
-        let mut old = Vec::new();
-        for at in (0..self.range.len).step_by(size) {
+        let mut at = 0;
+        while at < self.range.len {
             let [operand, compare] =
                 [operands, compare].map(|all| all.get(at..at + size).map_or(0, to_bits));
             let bits = memory.atomic_bits(start + at, self.action, self.element, operand, compare);
             let bytes = bits.map_err(|_| AccessFault::Range)?.to_ne_bytes();
-            old.extend_from_slice(if self.fetches { &bytes[low_bytes(size)] } else { &[] });
+            if self.fetches {
+                fetched(at, &bytes[low_bytes(size)]);
+            }
+            at += size;
         }
-        debug_assert!(!self.fetches || old.len() == self.range.len);
-        Ok(old)
+        Ok(())
+    }
+}
+
+impl Update for (&AtomicRequest, Option<&mut Buffer>) {
+    fn apply(&mut self, memory: &Memory, start: usize) -> Result<(), AccessFault> {
+        let (request, result) = self;
+        request.apply_at(memory, start, |at, old| {
+            result.iter_mut().for_each(|result| result.write_at(at, old.into()))
+        })
     }
 }
 
 /// An element's bytes, in native order, as the low bits of a word.
+#[inline(always)]
 fn to_bits(bytes: &[u8]) -> u64 {
     let mut word = [0; 8];
-    word[low_bytes(bytes.len())].copy_from_slice(bytes);
+    Span::from(bytes).copy_to(&mut word[low_bytes(bytes.len())]);
     u64::from_ne_bytes(word)
 }
 

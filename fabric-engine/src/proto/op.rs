@@ -1,7 +1,7 @@
 //! A send, RMA or atomic between its acceptance and its completion.
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Buffer, CompletionLevel, Error, Label, Post};
+use selvedge_core::{AccessFault, Buffer, CompletionLevel, Error, Label, Post};
 
 use super::atomic::AtomicRequest;
 use super::rma::RmaInitiator;
@@ -61,7 +61,7 @@ pub(crate) struct Op {
     pub is_repeat: bool,
     /// How it fails when its turn comes.
     pub doom: Option<Box<Error>>,
-    /// Bytes of its reply that have come.
+    /// Bytes that have come of the reply that is due next.
     replied: usize,
 }
 
@@ -111,12 +111,30 @@ impl Op {
 
     /// Bytes that the engines hold for it, here or in a reply.
     pub fn copied_bytes(&self) -> usize {
-        if self.is_copy() || matches!(self.work, Work::Atomic(_)) { self.len } else { 0 }
+        match &self.work {
+            Work::Send { is_copy: true, .. } | Work::Atomic(_) => self.len,
+            Work::Send { .. } => 0,
+            Work::Rma(rma) => rma.footprint(),
+        }
+    }
+
+    /// Whether, once it has left, it has yet to take effect at the target.
+    pub fn is_served_by_target(&self) -> bool {
+        match &self.work {
+            Work::Send { .. } => false,
+            Work::Rma(rma) => rma.is_handed_over(),
+            Work::Atomic(_) => true,
+        }
+    }
+
+    /// Whether a part of it is waiting for an answer, though the rest is still queued.
+    pub fn awaits_answer_early(&self) -> bool {
+        matches!(&self.work, Work::Rma(rma) if rma.awaits_answer())
     }
 
     /// Whether some of it has left, though it is still queued.
     pub fn has_begun(&self) -> bool {
-        matches!(&self.work, Work::Rma(rma) if rma.written() > 0)
+        matches!(&self.work, Work::Rma(rma) if rma.has_begun())
     }
 
     pub fn expects_reply(&self) -> bool {
@@ -127,28 +145,37 @@ impl Op {
         }
     }
 
+    /// Where in the buffer the next reply starts, and its length.
+    fn next_reply(&self) -> (usize, usize) {
+        if let Work::Rma(rma) = &self.work { rma.answered_next() } else { (0, self.len) }
+    }
+
     /// Where a part of its reply goes, if one is due at `at`.
     pub fn room_for_reply(&mut self, at: usize) -> Option<*mut [u8]> {
-        let is_due = self.expects_reply() && at == self.replied;
-        Some(self.buffer.as_mut().filter(|_| is_due)?.room_at(at))
+        let (is_due, (start, _)) = (self.expects_reply() && at == self.replied, self.next_reply());
+        Some(self.buffer.as_mut().filter(|_| is_due)?.room_at(start + at))
     }
 
     pub fn handle_reply(&mut self, at: usize, body: Span<'_>) -> Result<(), Violation> {
-        if !self.expects_reply() || at != self.replied || body.len() > self.len - at {
+        let (start, len) = self.next_reply();
+        if !self.expects_reply() || at != self.replied || body.len() > len - at {
             return Err("a reply that does not fit its request");
         }
-        self.buffer.iter_mut().for_each(|buffer| buffer.write_at(at, body));
+        self.buffer.iter_mut().for_each(|buffer| buffer.write_at(start + at, body));
         self.replied += body.len();
         Ok(())
     }
 
-    /// Checks that it may now end as a success.
-    pub fn check_replied(&self) -> Result<(), Violation> {
-        if self.expects_reply() && self.replied != self.len {
-            Err("too short a reply")
-        } else {
-            Ok(())
+    /// Takes the peer's answer. Returns the outcome, if no other answer is due.
+    pub fn handle_ack(
+        &mut self,
+        fault: Option<AccessFault>,
+    ) -> Result<Option<Option<AccessFault>>, Violation> {
+        if fault.is_none() && self.expects_reply() && self.replied != self.next_reply().1 {
+            return Err("too short a reply");
         }
+        self.replied = 0;
+        Ok(if let Work::Rma(rma) = &mut self.work { rma.handle_ack(fault) } else { Some(fault) })
     }
 
     /// Checks a CTS for the first `len` bytes.

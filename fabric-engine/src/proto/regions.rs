@@ -37,6 +37,10 @@ impl Regions {
         self.0.insert(token.key(), Registered { token, memory, write_counters: Vec::new() });
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (Token, &Memory)> {
+        self.0.values().map(|region| (region.token, &region.memory))
+    }
+
     pub fn remove(&mut self, token: Token) -> Option<Memory> {
         self.0.remove(&token.key()).map(|region| region.memory)
     }

@@ -2,6 +2,9 @@
 
 mod aio;
 pub mod cause;
+#[allow(missing_debug_implementations, missing_docs)]
+#[doc(hidden)]
+pub mod direct;
 #[allow(missing_debug_implementations)]
 #[doc(hidden)]
 pub mod lookout;
@@ -21,6 +24,7 @@ use selvedge_core::provider::Span;
 use selvedge_core::{Address, Buffer, Error, Memory, Path, Rail, RailState, Result, Token};
 pub use selvedge_core::{Cause, CauseKind};
 
+use direct::{Direct, Reached};
 pub(crate) use moves::Subject;
 pub use moves::{Direction, Far, Move, Ticket};
 pub use parts::{Blank, Remainder};
@@ -159,6 +163,15 @@ pub trait Sink: sealed::Engine {
 pub trait Transport: Send + 'static {
     /// Its fixed traits.
     fn shape(&self) -> Shape;
+
+    /// Another transport with the same settings and on the same device, for a new [worker](selvedge_core::Domain::worker).
+    /// The domain's pool, and the regions that this one has exposed, must be of use to it too.
+    fn sibling(&self) -> Result<Self>
+    where
+        Self: Sized,
+    {
+        Err(Error::unsupported("workers"))
+    }
 
     /// For a transport that is made of others: what holds for all its links.
     #[doc(hidden)]
@@ -378,7 +391,27 @@ pub trait Transport: Send + 'static {
         Ok(None)
     }
 
-    /// Undoes [`expose`](Self::expose). On return no device touches the region.
+    /// Lets peers on this host [reach](Self::reach) a region by themselves, if it can.
+    #[doc(hidden)]
+    fn publish(&mut self, memory: &Memory, token: Token) {
+        let _ = (memory, token);
+    }
+
+    /// Has peers leave a published region to the engine from now on. An access that has begun goes on.
+    #[doc(hidden)]
+    fn withdraw(&mut self, token: Token) {
+        let _ = token;
+    }
+
+    /// Makes an access to a region that the link's peer has published.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn reach(&mut self, link: LinkId, direct: Direct<'_>) -> Reached {
+        let _ = (link, direct);
+        Reached::Declined
+    }
+
+    /// Undoes [`expose`](Self::expose). On return neither a device nor a peer touches the region.
     fn conceal(&mut self, token: Token) {
         let _ = token;
     }

@@ -90,9 +90,14 @@ impl<T: Transport> Worker<T> {
             )
         });
         let ptr = router.endpoints.ptr(key);
+        let is_first_to_count = router.endpoints[ptr].counts_remote_accesses()
+            && router.index.counting_remote_accesses.is_empty();
 
         router.index.insert(key, &router.endpoints[ptr]);
         lane.into_iter().for_each(|lane| router.ports.open(lane, Tenant::Endpoint(key)));
+        if is_first_to_count {
+            self.withdraw_regions();
+        }
         Ok((key, ptr))
     }
 

@@ -1,10 +1,12 @@
 //! A transport, the endpoints on it, their lock, and the progress loop that drives them.
 
 mod endpoints;
+mod heartbeat;
 mod monitor;
 mod pacing;
 mod ports;
 mod race;
+mod regions;
 mod router;
 mod sync;
 mod tasks;
@@ -13,6 +15,7 @@ mod vectors;
 use std::hint::cold_path;
 use std::mem;
 
+pub(crate) use heartbeat::Heartbeat;
 pub(crate) use monitor::{Driven, Locked, Monitor, Pace};
 use pacing::Pacing;
 pub(crate) use router::Router;
@@ -27,12 +30,19 @@ pub(crate) struct Worker<T> {
     pub router: Router,
     /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
     pub honours_more: bool,
+    pub heartbeat: Heartbeat,
     pacing: Pacing,
 }
 
 impl<T: Transport> Worker<T> {
     pub fn new(transport: T, router: Router) -> Self {
-        Self { transport, router, honours_more: true, pacing: Pacing::default() }
+        Self {
+            transport,
+            router,
+            honours_more: true,
+            heartbeat: Heartbeat::default(),
+            pacing: Pacing::default(),
+        }
     }
 
     /// An endpoint, and what its methods take.
@@ -123,6 +133,7 @@ impl<T: Transport> Worker<T> {
 
     #[cold]
     fn serve(&mut self, pace: Pace) {
+        self.heartbeat.beat();
         match pace {
             Pace::Quick => self.transport.tick(&mut self.router),
             Pace::Thorough => self.transport.service(&mut self.router),

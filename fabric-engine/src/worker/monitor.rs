@@ -148,16 +148,21 @@ impl<S: Driven> Monitor<S> {
         }
     }
 
-    /// The body of the progress thread.
-    pub fn drive_until_stopped(&self) {
+    /// The progress thread's work, until it is stopped or `should_pause`. Returns whether it may go on later.
+    pub fn drive_until(&self, should_pause: impl Fn() -> bool) -> bool {
         let mut pace = Pace::Thorough;
         loop {
             let mut inner = self.inner.lock();
             if inner.stopping {
-                return;
+                return false;
             }
             if inner.waiters > 0 {
                 self.followers.notify_all();
+            }
+            if should_pause() {
+                return true;
+            }
+            if inner.waiters > 0 {
                 self.standby.wait(inner, None);
             } else {
                 if !inner.state.progress(Pace::Quick) && pace == Pace::Thorough {

@@ -32,11 +32,24 @@ impl Router {
 }
 
 impl<T: Transport> Worker<T> {
-    pub fn insert_peer(&mut self, vector: VectorKey, address: &Address) -> Result<PeerId> {
+    /// Returns the id, and the address as the vector spells it.
+    pub fn insert_peer(
+        &mut self,
+        vector: VectorKey,
+        address: &Address,
+    ) -> Result<(PeerId, Address)> {
         let address = self.transport.resolve(address)?;
-        self.router.cx.vectors[vector]
-            .keep(&address)
-            .map_or_else(|| self.router.add_peer(vector, &address, None), Ok)
+        let kept = self.router.cx.vectors[vector].keep(&address);
+        Ok((kept.map_or_else(|| self.router.add_peer(vector, &address, None), Ok)?, address))
+    }
+
+    /// Takes on an id that another replica has given out.
+    pub fn adopt_peer(&mut self, vector: VectorKey, id: PeerId, address: &Address) {
+        if self.router.cx.vectors[vector].get(id).is_err() {
+            self.router.cx.vectors[vector].put(id, address, None);
+            self.router
+                .each_user(vector, |endpoint, _| endpoint.handle_inserted(address, None, id));
+        }
     }
 
     /// The id by which to answer a stranger. If it has left already, that id has departed too.

@@ -120,7 +120,7 @@ impl Domain {
     }
 
     fn with_progress_thread(&self, body: impl FnOnce()) {
-        let thread = self.spawn(|domain| domain.0.drive_until_stopped());
+        let thread = self.spawn(|domain| assert!(!domain.0.drive_until(|| false)));
         body();
         self.0.stop();
         thread.join().unwrap();

@@ -27,6 +27,8 @@ pub struct Node {
 impl Node {
     fn new(network: &Network) -> Self {
         let domain = network.domain();
+        // Only the test decides when anything moves.
+        domain.stop_progress().unwrap();
         let queue = domain.completion_queue(usize::MAX).unwrap();
         let endpoint = domain.endpoint(EndpointOptions::new(&queue).unexpected_cap(1000)).unwrap();
         let region = domain.register(Memory::new(REGION).unwrap(), Access::all()).unwrap();

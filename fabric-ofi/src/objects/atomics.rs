@@ -125,8 +125,8 @@ impl Endpoint {
             && compare.as_ref().is_none_or(|values| values.len() <= self.limits.max_atomic);
         require(fits, Code::EMSGSIZE, "the atomic has more elements than fi_query_atomic allows")?;
         let mut atomic = Atomic::new::<u8>(update.op, &[], self.remote(to));
-        atomic.operands = operands.map_or_else(|| vec![0; len], Buffer::into_vec);
-        atomic.compare = compare.map(|values| (update.element, values.into_vec()));
+        atomic.operands = operands.map_or_else(|| vec![0; len], Buffer::into_vec).into();
+        atomic.compare = compare.map(|values| (update.element, values.into_vec().into()));
         (atomic.element, atomic.result, atomic.post) = (update.element, result, post);
         self.posted(inner.atomic(atomic))
     }

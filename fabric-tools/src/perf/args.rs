@@ -2,7 +2,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use selvedge::EndpointType;
+use selvedge::{EndpointType, Limits};
 
 use crate::selection::Selection;
 use crate::units::{DEFAULT_SIZES, Sizes, all_sizes, parse_sizes};
@@ -43,6 +43,8 @@ pub enum Operation {
     Write,
     /// RMA reads of it
     Read,
+    /// Fetch-and-adds on it, of one 64-bit word for every 8 bytes
+    Atomic,
 }
 
 #[derive(clap::Args)]
@@ -61,6 +63,9 @@ pub struct Args {
     /// Check every byte received
     #[arg(short, long)]
     pub check: bool,
+    /// What moves the bytes
+    #[arg(long, value_enum, default_value = "send")]
+    pub op: Operation,
     /// Whether messages are tagged
     #[arg(short, long, value_enum, default_value = "msg")]
     pub mode: Mode,
@@ -106,9 +111,6 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct StreamArgs {
-    /// What moves the bytes
-    #[arg(long, value_enum, default_value = "send")]
-    pub op: Operation,
     /// Receive buffers to recycle [default: 64, or 2 from 64 KiB up]
     #[arg(long, value_name = "N")]
     pub rx_buffers: Option<NonZeroUsize>,
@@ -139,14 +141,21 @@ fn parse_pin(text: &str) -> Result<[usize; 2], &'static str> {
 }
 
 impl Args {
-    /// The sizes to measure. Sweeps are cut to `limit`; a size that was typed must fit it.
-    pub fn sizes(&self, limit: usize) -> Result<Vec<usize>> {
-        let fits = |size: &usize| *size <= limit;
+    /// The sizes to measure. Sweeps are cut to the limits; a size that was typed must fit them.
+    pub fn sizes(&self, limits: Limits) -> Result<Vec<usize>> {
+        let is_atomic = self.op == Operation::Atomic;
+        let (limit, unit) =
+            if is_atomic { (limits.max_atomic, size_of::<u64>()) } else { (limits.max_message, 1) };
+        let fits = |size: &usize| *size <= limit && size.is_multiple_of(unit);
         let mut sizes = Vec::new();
         for given in &self.size {
             match given {
                 Sizes::All => sizes.extend(all_sizes().filter(fits)),
                 Sizes::One(size) => {
+                    ensure!(
+                        size.is_multiple_of(unit),
+                        "-S {size} is not a whole number of 8-byte words"
+                    );
                     ensure!(
                         fits(size),
                         "-S {size} is over the {} endpoint's limit of {limit} bytes",

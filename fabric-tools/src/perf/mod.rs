@@ -7,6 +7,7 @@ mod local;
 mod pace;
 mod pattern;
 mod pingpong;
+mod remote;
 mod report;
 mod session;
 mod stream;
@@ -23,12 +24,10 @@ use session::Session;
 
 pub fn run(args: &Args, stream: Option<&StreamArgs>) -> Result<()> {
     // Before any wait for the other side, so that a mistake shows at once.
-    args.sizes(args.selection.best(Some(args.endpoint_type))?.info.limits.max_message)?;
-    if stream.is_some_and(|stream| stream.op != Operation::Send)
-        && args.endpoint_type == EndpointType::Dgram
-    {
+    if args.op != Operation::Send && args.endpoint_type == EndpointType::Dgram {
         bail!("datagram endpoints have no RMA; use -e rdm or -e msg");
     }
+    args.sizes(args.selection.best(Some(args.endpoint_type))?.info.limits)?;
     let measure = |control| measure(args, stream, control);
     match (&args.server, args.local, args.local_client) {
         (_, _, Some(port)) => measure(Control::connect(local::host(args), port, args.ipv6)?),
@@ -56,7 +55,7 @@ fn candidate_for(args: &Args, control: &Control) -> Result<Candidate> {
 
 fn measure(args: &Args, stream: Option<&StreamArgs>, mut control: Control) -> Result<()> {
     let candidate = &candidate_for(args, &control)?;
-    let sizes = &args.sizes(candidate.info.limits.max_message)?;
+    let sizes = &args.sizes(candidate.info.limits)?;
     control.agree(&[
         ("the command", stream.map_or("pingpong", |_| "bw").to_owned()),
         ("-p", candidate.info.provider.clone()),
@@ -65,20 +64,22 @@ fn measure(args: &Args, stream: Option<&StreamArgs>, mut control: Control) -> Re
         ("-I", args.iterations.map_or("none".to_owned(), |count| count.to_string())),
         ("-S", format!("{sizes:?}")),
         ("-c", args.check.to_string()),
-        (
-            "--op",
-            stream.map(|stream| format!("{:?}", stream.op).to_lowercase()).unwrap_or_default(),
-        ),
+        ("--op", format!("{:?}", args.op).to_lowercase()),
     ])?;
     if let Some([server, client]) = args.pin {
         pin(if control.role == Role::Server { server } else { client })?;
     }
     let mut session = Session::open(args, candidate, control)?;
-    let mut report = Report::new(args.json, stream.is_none());
+    let mut report = Report::new(
+        args.json,
+        stream.is_none() && matches!(args.op, Operation::Send | Operation::Write),
+    );
     for &size in sizes {
-        let run = |session: &mut Session, count| match stream {
-            None => pingpong::run(session, size, count),
-            Some(stream) => stream::run(session, stream, size, count),
+        let run = |session: &mut Session, count| match (stream, args.op) {
+            (None, Operation::Send) => pingpong::run(session, size, count),
+            (None, Operation::Write) => remote::trade_writes(session, size, count),
+            (None, op) => remote::run(session, op, size, count, 1),
+            (Some(stream), op) => stream::run(session, op, stream, size, count),
         };
         let (iterations, figures) = match args.iterations {
             Some(count) => (count.get(), laps::counted(&mut session, count.get(), run)?),

@@ -160,6 +160,11 @@ impl Session {
         }
     }
 
+    /// Drives the domain once, and takes no entry.
+    pub fn progress(&self) -> Result<()> {
+        Ok(self.queue.read(&mut Vec::new(), 0).map(drop)?)
+    }
+
     /// Trades a value with the other side, whose last operations may still need this one to work.
     pub fn exchange<T: serde::Serialize + serde::de::DeserializeOwned>(
         &mut self,

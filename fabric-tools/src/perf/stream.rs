@@ -5,27 +5,30 @@ use std::iter;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use selvedge::{
-    Access, Buffer, Completion, CompletionKind, Memory, Message, Rma, SharedBuffer, Token,
-};
+use selvedge::{Buffer, Completion, CompletionKind, Message, SharedBuffer};
 
 use super::args::{Operation, StreamArgs};
 use super::control::Role;
-use super::pattern;
 use super::session::{Lap, Session, check_memory};
+use super::{pattern, remote};
 
-const WINDOW: u64 = 64;
+pub const WINDOW: u64 = 64;
 
-pub fn run(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Result<Lap> {
+pub fn run(
+    session: &mut Session,
+    op: Operation,
+    args: &StreamArgs,
+    size: usize,
+    count: u64,
+) -> Result<Lap> {
     let depth =
         args.rx_buffers.map_or(if size >= 64 << 10 { 2 } else { WINDOW as usize }, usize::from);
     let depth = depth.min(count as usize);
     check_memory(size.saturating_mul(depth.max(args.tx_buffers.map_or(0, usize::from))))?;
-    match (session.control.role, args.op) {
+    match (session.control.role, op) {
         (Role::Client, Operation::Send) => send(session, args, size, count),
         (Role::Server, Operation::Send) => receive(session, size, count, depth, args.batch.get()),
-        (Role::Client, op) => access(session, op, size, count, depth),
-        (Role::Server, op) => expose(session, op, size),
+        _ => remote::run(session, op, size, count, depth),
     }
 }
 
@@ -36,14 +39,14 @@ fn source(session: &Session, size: usize) -> Result<Buffer> {
 }
 
 /// A window's worth of views of one buffer.
-fn views(session: &Session, size: usize) -> Result<Vec<Buffer>> {
+pub fn views(session: &Session, size: usize) -> Result<Vec<Buffer>> {
     let shared = SharedBuffer::new(source(session, size)?);
     Ok((0..WINDOW).map(|_| shared.view()).collect())
 }
 
 /// The buffer of an entry that succeeded. With `-c`, what arrived is checked and then spoilt.
 #[inline(always)]
-fn reclaim(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
+pub fn reclaim(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
     if entry.error().is_none() && expected.is_none() {
         Ok(entry.take_buffer())
     } else {
@@ -166,60 +169,4 @@ fn receive(
         is_over |= received == count;
     }
     Ok(Lap { lost: count - received, ..Lap::default() })
-}
-
-fn access(
-    session: &mut Session,
-    op: Operation,
-    size: usize,
-    count: u64,
-    depth: usize,
-) -> Result<Lap> {
-    let is_read = op == Operation::Read;
-    let mut free = match is_read {
-        true => iter::repeat_with(|| session.buffer(size)).take(depth).collect::<Result<_>>()?,
-        false => views(session, size)?,
-    };
-    let remote = Token::from_bytes(&session.exchange(&Vec::new())?)?.at(0);
-    let (expected, mut entries) = ((session.check && is_read).then_some(size), Vec::new());
-    let (start, mut posted, mut done) = (Instant::now(), 0, 0);
-    while done < count {
-        let end = count.min((done / WINDOW + 1) * WINDOW);
-        while posted < end
-            && let Some(buffer) = free.pop()
-        {
-            let rma = Rma::new(buffer, remote).to(session.peer);
-            if is_read {
-                session.endpoint.read(rma)?
-            } else {
-                session.endpoint.write(rma)?
-            }
-            posted += 1;
-        }
-        session.wait(&mut entries)?;
-        for mut entry in entries.drain(..) {
-            free.extend(reclaim(&mut entry, expected)?);
-            done += 1;
-        }
-    }
-    let elapsed = start.elapsed();
-    session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
-    Ok(Lap { elapsed, lost: 0 })
-}
-
-/// Serves a region until the client says that it has finished.
-fn expose(session: &mut Session, op: Operation, size: usize) -> Result<Lap> {
-    let region = session.domain.register(Memory::new(size)?, Access::all())?;
-    let (mut bytes, mut entries) = (vec![0; size], Vec::new());
-    pattern::fill(&mut bytes, size as u64 + u64::from(op == Operation::Write));
-    region.copy_in(0, &bytes)?;
-    session.endpoint.recv(session.receive(Buffer::zeroed(0)))?;
-    session.exchange(&region.token().to_bytes())?;
-    session.wait(&mut entries)?;
-    entries.iter_mut().try_for_each(|entry| reclaim(entry, None).map(drop))?;
-    if session.check {
-        region.copy_out(0, &mut bytes)?;
-        pattern::verify(&bytes, size, size as u64)?;
-    }
-    Ok(Lap::default())
 }

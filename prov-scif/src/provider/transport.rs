@@ -161,6 +161,10 @@ impl Transport for ScifTransport {
         SHAPE
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(self.node.clone())
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

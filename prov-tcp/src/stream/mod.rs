@@ -103,6 +103,10 @@ impl Transport for TcpTransport {
         SHAPE
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(self.settings.clone())
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

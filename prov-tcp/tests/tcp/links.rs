@@ -116,10 +116,14 @@ fn a_peer_that_is_slow_to_read_is_not_taken_for_dead() {
     let peer = writer.know(target.endpoint.address());
     writer.endpoint.inject(Message::borrowed(&[]).to(peer)).unwrap();
     target.receive();
+    target.domain.stop_progress().unwrap();
     let region = target.domain.register(Memory::new(64 << 20).unwrap(), Access::WRITE).unwrap();
     writer.endpoint.write(Rma::new(vec![1; region.len()], region.token().at(0)).to(peer)).unwrap();
     assert!(writer.queue.next(Some(6 * timeout)).unwrap().is_none());
-    let _target = target.driven();
+    eventually(|| {
+        target.queue.next(Some(Duration::ZERO)).unwrap();
+        writer.queue.wait_pending(Some(Duration::ZERO)).unwrap()
+    });
     writer.next().into_result().unwrap();
     assert_eq!(region.load::<u8>(region.len() - 1), Ok(1));
 }

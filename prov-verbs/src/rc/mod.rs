@@ -181,6 +181,10 @@ impl Transport for RcTransport {
         SHAPE
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(&self.fabric.scheme, self.fabric.active.clone())
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.fabric.fd()
     }

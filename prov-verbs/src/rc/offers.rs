@@ -1,8 +1,9 @@
 //! Buffers that the peer may read, and the taking back of them all.
 //!
-//! A pool's key outlives any offer, so offers belong to an epoch. Taking them back starts the next,
+//! The key of a pool, or of a cached registration, outlives any offer, so offers belong to an epoch. Taking them back starts the next,
 //! and the peer hears of that before it can open another pair.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -40,7 +41,8 @@ pub(super) struct Offers {
     epoch: u32,
     /// How many of this epoch have not been retracted.
     open: usize,
-    heap: FxHashMap<u32, Registration>,
+    /// By key, once for each offer.
+    heap: FxHashMap<u32, Vec<Arc<Registration>>>,
 }
 
 impl Offers {
@@ -51,7 +53,7 @@ impl Offers {
                 let rights = Rights { local_write: false, remote_read: true, remote_write: false };
                 let heap = register_heap(device, buffer, rights)?;
                 let key = heap.remote_key;
-                self.heap.insert(key, heap);
+                self.heap.entry(key).or_default().push(heap);
                 (key, true)
             }
         };
@@ -64,8 +66,11 @@ impl Offers {
         let Terms { key, epoch, is_heap, .. } = offer.into();
         if epoch == self.epoch {
             self.open -= 1;
-            if is_heap {
-                self.heap.remove(&key);
+            if let (true, Entry::Occupied(mut offered)) = (is_heap, self.heap.entry(key)) {
+                offered.get_mut().pop();
+                if offered.get().is_empty() {
+                    offered.remove();
+                }
             }
         }
     }

@@ -26,7 +26,7 @@ const REVOKED: Cause =
 /// A job's ticket, and the registration of its buffer if that is on the heap.
 struct Owner {
     ticket: Ticket,
-    _heap: Option<Registration>,
+    _heap: Option<Arc<Registration>>,
 }
 
 #[derive(Default)]
@@ -59,18 +59,22 @@ pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Res
     unsafe { device.register(bytes, start, rights) }
 }
 
-/// Registers a heap buffer for as long as an operation holds it, if that is worth it.
+/// Registers a heap buffer, if that is worth it: in the cache, or else with `rights` for as long as an operation holds it.
 pub(super) fn register_heap(
     device: &Arc<Device>,
     buffer: &Buffer,
     rights: Rights,
-) -> Option<Registration> {
+) -> Option<Arc<Registration>> {
     let bytes = buffer.span_at(0);
     let is_worth_it =
         buffer.is_contiguous() && bytes.len() >= WORTH_REGISTERING && device.can_register_heap();
     is_worth_it.then_some(())?;
     // SAFETY: the engine keeps the buffer until the offer or the job ends, or the link closes.
-    unsafe { device.register(bytes, bytes.as_ptr().addr() as u64, rights) }.ok()
+    unsafe {
+        device.register_cached(buffer).or_else(|| {
+            device.register(bytes, bytes.as_ptr().addr() as u64, rights).ok().map(Arc::new)
+        })
+    }
 }
 
 fn report_failure(ticket: Ticket, doubt: Option<Cause>, sink: &mut impl Sink) {

@@ -10,11 +10,15 @@ use selvedge_core::provider::{Origin, OsContext, Span};
 use selvedge_core::{Error, Result};
 
 use super::abi::*;
+use super::cache::Cache;
 use super::library::{Functions, done, functions, made};
+use super::mailbox::Mailboxes;
 
 pub(crate) struct Device {
     pub name: String,
     pub limits: DeviceAttr,
+    pub mailboxes: Mailboxes,
+    pub cache: Cache,
     pub(super) call: &'static Functions,
     pub(super) context: *mut Context,
     pub(super) domain: *mut c_void,
@@ -51,6 +55,7 @@ pub(crate) struct Gid {
 }
 
 /// An asynchronous event.
+#[derive(Clone, Copy)]
 pub(crate) enum Upset {
     Device(&'static str),
     PortDown(u8),
@@ -108,7 +113,16 @@ impl Device {
             let context = made((call.ibv_open_device)(device)).os(&action)?;
             let (limits, domain, origin) =
                 (DeviceAttr::default(), ptr::null_mut(), Origin::current());
-            let mut device = Self { name, limits, call, context, domain, origin };
+            let mut device = Self {
+                name,
+                limits,
+                mailboxes: Mailboxes::default(),
+                cache: Cache::default(),
+                call,
+                context,
+                domain,
+                origin,
+            };
             done((call.ibv_query_device)(context, &mut device.limits)).os(&action)?;
             device.domain = made((call.ibv_alloc_pd)(context)).os(&action)?;
             rustix::io::ioctl_fionbio(device.events_fd(), true).os(&action)?;
@@ -180,7 +194,7 @@ impl Device {
     }
 
     /// The next asynchronous event that matters.
-    pub fn next_upset(&self) -> Option<Upset> {
+    pub(super) fn next_upset(&self) -> Option<Upset> {
         loop {
             let mut event = AsyncEvent::default();
             // SAFETY: the event's object can't be destroyed until it is acknowledged.
@@ -231,10 +245,17 @@ impl Device {
         if len > limit {
             return Err(Error::too_large("a registration", len, limit));
         }
-        // SAFETY: the caller vouches for the bytes.
-        let region = made(unsafe {
-            (self.call.ibv_reg_mr_iova2)(self.domain, bytes.as_ptr(), len, start, flags)
-        });
+        let region = loop {
+            // SAFETY: the caller vouches for the bytes.
+            let region = made(unsafe {
+                (self.call.ibv_reg_mr_iova2)(self.domain, bytes.as_ptr(), len, start, flags)
+            });
+            let is_at_limit =
+                region.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOMEM));
+            if !(is_at_limit && self.cache.evict()) {
+                break region;
+            }
+        };
         let explain = |error: io::Error| {
             let limit = getrlimit(Resource::Memlock)
                 .current

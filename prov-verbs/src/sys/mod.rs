@@ -3,11 +3,13 @@
 
 mod abi;
 mod address_handle;
+mod cache;
 mod cm;
 mod device;
 #[cfg(all(test, feature = "guest-tests"))]
 mod layout;
 mod library;
+mod mailbox;
 mod pair;
 mod queues;
 
@@ -15,5 +17,6 @@ pub(crate) use abi::{AhAttr, WorkCompletion};
 pub(crate) use address_handle::AddressHandle;
 pub(crate) use cm::{CmChannel, CmEvent, CmId, Service};
 pub(crate) use device::{Device, Gid, GidKind, Port, Registration, Rights, Upset};
+pub(crate) use mailbox::Mailbox;
 pub(crate) use pair::{Action, QueuePair, Receives, Request, Segment};
 pub(crate) use queues::{Completions, SharedReceives};

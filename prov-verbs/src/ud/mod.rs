@@ -118,6 +118,7 @@ pub(crate) struct UdTransport {
     dying: Vec<(usize, Cause)>,
     timer: Option<Instant>,
     shape: Shape,
+    types: &'static [EndpointType],
     patience: Duration,
     /// Why the queue pair has stopped for good, if it has.
     broken: Option<Cause>,
@@ -146,6 +147,7 @@ impl UdTransport {
         inbox.grow_to(pair.depth, AddressHandle::HEADER + port.mtu, &fabric.packets)?;
         let (sends, handles, paths, links, names, closed, unflushed, dying) = Default::default();
         let mut this = Self {
+            types,
             pair,
             inbox,
             sends,
@@ -340,6 +342,10 @@ impl Transport for UdTransport {
         self.shape
     }
 
+    fn sibling(&self) -> Result<Self> {
+        Self::new(&self.fabric.scheme, self.fabric.active.clone(), self.types, self.patience)
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.fabric.fd()
     }
@@ -452,7 +458,12 @@ impl Transport for UdTransport {
 
     fn service(&mut self, sink: &mut impl Sink) {
         for (pair, cause) in self.fabric.take_upsets() {
-            if pair.is_some() { self.break_down(cause) } else { self.fail_all(cause) }
+            match pair {
+                None => self.fail_all(cause),
+                Some(number) if number == self.pair.number => self.break_down(cause),
+                // It is another worker's.
+                Some(_) => {}
+            }
         }
         while let Some((label, event)) = self.fabric.channel.next_event() {
             match (label.into(), event) {

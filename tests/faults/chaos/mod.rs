@@ -20,7 +20,7 @@ use std::thread;
 
 use plan::{Plan, Protocol};
 use round::Survivor;
-use selvedge::{Address, EndpointType, Message};
+use selvedge::{Access, Address, EndpointType, Memory, Message};
 use station::{Station, Waiting};
 use tally::Tally;
 
@@ -74,6 +74,10 @@ fn run_stint(site: &Site, plans: &[Plan], echoes: &[Address], tally: &mut Tally)
         Survivor::new(Station::open(site, endpoint_type, waiting, 256 << 10), echo)
     };
     let mut survivors: Vec<_> = bystander::TYPES.into_iter().zip(echoes).map(open).collect();
+    // What a domain's first region starts lasts as long as the domain: its thread, and shm's table.
+    for Survivor { station, .. } in &survivors {
+        drop(station.domain.register(Memory::new(1).unwrap(), Access::READ).unwrap());
+    }
     let with_no_peer = Census::take(Scope::BesidePools);
     for plan in plans {
         process::begin(format!("{plan:?}, {waiting:?}"));

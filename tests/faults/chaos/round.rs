@@ -49,7 +49,7 @@ pub fn suffer(site: &Site, round: u64, mut line: Line) -> ! {
 
 /// The survivor's station, with its traffic to the bystander.
 pub struct Survivor {
-    station: Station,
+    pub station: Station,
     pings: Pings,
 }
 

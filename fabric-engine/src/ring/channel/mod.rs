@@ -14,6 +14,8 @@ mod reader;
 mod tests;
 mod writer;
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
@@ -171,6 +173,8 @@ impl Channel {
     pub const SIZE: usize = CONTROL + 2 * (RING + BAYS);
     /// The bytes of zeroed memory that each end needs, [where each has its own](Self::between).
     pub const END_SIZE: usize = CONTROL + RING;
+    /// The bytes of that memory which a channel leaves to its provider.
+    pub const SPARE: Range<usize> = 2 * size_of::<Control>()..CONTROL;
     pub(super) const PORTIONS: usize = 8;
     /// The most payload in a frame: a quarter of the ring.
     pub const MAX_PAYLOAD: usize = RING / 4 - LEAD;
@@ -180,7 +184,8 @@ impl Channel {
     pub const MAX_WIDE_PAYLOAD: usize = 64 << 10;
 
     /// Takes one end of the channel in `pages`.
-    pub fn new(pages: Mapping, side: Side) -> Result<Self> {
+    pub fn new(pages: impl Into<Arc<Mapping>>, side: Side) -> Result<Self> {
+        let pages = pages.into();
         if pages.size() != Self::SIZE || !pages.is_writable() {
             return Err(Error::invalid("the shared memory is not that of a channel"));
         }

@@ -1,16 +1,25 @@
 //! Memory that peers may change at any time, and so is never lent out as a slice.
 #![allow(unsafe_code)]
 
-use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd};
+mod pages;
+mod region;
+
+use std::ops::{Range, RangeBounds};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{fmt, io, ptr};
 
-use crate::provider::{Mapping, Origin, OsContext, Span};
-use crate::sys::racing::{self, Width};
-use crate::{AtomicOp, Element, ElementType, Error, Result, Token};
+pub use pages::Hold;
+use pages::Pages;
+pub use region::Region;
 
-/// Whole pages, zeroed at first, that can be [registered](crate::Domain::register).
+use crate::buffer::resolve;
+use crate::provider::{Mapping, Origin, OsContext, Span};
+use crate::sys::HeapPages;
+use crate::sys::racing::{self, Width};
+use crate::{AtomicOp, Buffer, Element, ElementType, Error, Result};
+
+/// Bytes that can be [registered](crate::Domain::register).
 ///
 /// Clones share the pages. Copies and atomics of any sizes may race. A copy then sees each byte as it
 /// was before a write or after it; a completion, a counter or an atomic tells when all are whole.
@@ -19,15 +28,80 @@ pub struct Memory {
     /// Exposed, since a caller's memory may be named by address alone.
     start: usize,
     /// `None` if the caller owns the bytes.
-    _pages: Option<Arc<Mapping>>,
+    pages: Option<Arc<Pages>>,
     len: usize,
     origin: Origin,
 }
 
 impl Memory {
-    /// Allocates `len` bytes.
+    /// Allocates `len` zeroed bytes, in whole pages. Once they are registered, peers on shm map them.
     pub fn new(len: usize) -> Result<Self> {
-        Self::over(Mapping::anonymous(len)?, len)
+        // The kernel would promise a memfd any length, but refuses this for one that it could never provide.
+        let private = Mapping::anonymous(len)?;
+        match HeapPages::new(len) {
+            Some(shared) => Ok(Self::of(
+                shared.mapping.as_ptr(),
+                len,
+                Pages::Shared(shared, Default::default()),
+            )),
+            None => Self::over(private, len),
+        }
+    }
+
+    /// Takes over the selected range of a pool buffer or a `Vec`, with no copy. A chain or a read-only buffer is copied.
+    pub fn from_buffer(buffer: impl Into<Buffer>) -> Self {
+        let mut buffer = buffer.into();
+        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
+        Self::of(start, len, Pages::Buffer(buffer))
+    }
+
+    /// The buffer that it was [made from](Self::from_buffer), once no clone, region or [view](Self::view) is left.
+    pub fn into_buffer(mut self) -> Result<Buffer, Self> {
+        match self.pages.take().map(Arc::try_unwrap) {
+            Some(Ok(Pages::Buffer(buffer))) => Ok(buffer),
+            other => Err(Self {
+                pages: other.map(|pages| pages.map_or_else(|shared| shared, Arc::new)),
+                ..self
+            }),
+        }
+    }
+
+    fn of(start: *mut u8, len: usize, pages: Pages) -> Self {
+        Self {
+            start: start.expose_provenance(),
+            pages: Some(Arc::new(pages)),
+            len,
+            origin: Origin::current(),
+        }
+    }
+
+    /// A range as a buffer, so that a post sends from this memory or fills it, with no copy by hand.
+    ///
+    /// Read the bytes through this memory. The buffer's own slice is a copy, made at its first use since the
+    /// buffer was last filled, and changing that slice parts the buffer from this memory.
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Buffer> {
+        let (offset, len) = resolve(range, self.len)?;
+        let start = self.locate(offset, len)?;
+        // SAFETY: the range stays mapped for as long as the clone lives, and no reference to it exists.
+        Ok(unsafe { Buffer::racing(start, len, self.clone()) })
+    }
+
+    /// The file that local peers may map it from, and its offset there.
+    #[doc(hidden)]
+    pub fn shared_place(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        self.pages.as_ref().filter(|_| !self.origin.is_inherited())?.shared_place()
+    }
+
+    /// Counts a registration, until the result is dropped.
+    #[doc(hidden)]
+    pub fn hold(&self) -> Hold {
+        Hold::new(self.pages.clone(), self.origin)
+    }
+
+    /// Says that a peer which maps it may yet touch these bytes, though its region is closing.
+    #[doc(hidden)]
+    pub fn note_stalled_access(&self, bytes: Range<usize>) {
+        self.pages.iter().for_each(|pages| pages.note_stalled_access(bytes.clone()));
     }
 
     /// The first `len` bytes of pages that a provider mapped.
@@ -36,8 +110,7 @@ impl Memory {
         if len > pages.size() || !pages.is_writable() {
             return Err(Error::invalid("the pages are too few, or read-only"));
         }
-        let start = pages.as_ptr().expose_provenance();
-        Ok(Self { start, _pages: Some(Arc::new(pages)), len, origin: Origin::current() })
+        Ok(Self::of(pages.as_ptr(), len, Pages::Mapped { _mapping: pages }))
     }
 
     /// Memory that the caller owns, with any alignment.
@@ -46,7 +119,7 @@ impl Memory {
     /// Until the last clone is dropped, each of the `len` bytes at `start` that this process or a
     /// peer reaches is mapped, is writable if it is written, and has no Rust reference to it.
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self { start: start.expose_provenance(), _pages: None, len, origin: Origin::current() }
+        Self { start: start.expose_provenance(), pages: None, len, origin: Origin::current() }
     }
 
     /// The address of its first byte.
@@ -65,18 +138,25 @@ impl Memory {
     }
 
     /// The start of a range, if all of it is inside.
+    #[inline(always)]
     fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
         self.origin.check()?;
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
-            let size = self.len;
-            let reason =
-                format!("{len} bytes at offset {offset} lie outside {size} bytes of memory");
-            return Err(Error::invalid(reason));
+            return Err(self.outside(offset, len));
         }
         Ok(ptr::with_exposed_provenance_mut(self.start.wrapping_add(offset)))
     }
 
+    #[cold]
+    fn outside(&self, offset: usize, len: usize) -> Error {
+        Error::invalid(format!(
+            "{len} bytes at offset {offset} lie outside {} bytes of memory",
+            self.len
+        ))
+    }
+
     /// A range, for a provider to copy from.
+    #[inline]
     pub fn span(&self, offset: usize, len: usize) -> Result<Span<'_>> {
         let start = self.locate(offset, len)?;
         // SAFETY: the range stays mapped for as long as `self` lives.
@@ -97,10 +177,11 @@ impl Memory {
     }
 
     /// [`copy_in`](Self::copy_in), for a provider.
+    #[inline]
     pub fn copy_span_in(&self, offset: usize, bytes: Span<'_>) -> Result<()> {
         let start = self.locate(offset, bytes.len())?;
         // SAFETY: both ranges are mapped, and no reference to these pages exists.
-        unsafe { racing::copy(bytes.as_ptr(), start, bytes.len()) };
+        unsafe { bytes.store_at(start) };
         Ok(())
     }
 
@@ -132,6 +213,7 @@ impl Memory {
 
     /// [`atomic`](Self::atomic) for a type known only at run time; values are in the low bits.
     #[doc(hidden)]
+    #[inline]
     pub fn atomic_bits(
         &self,
         offset: usize,
@@ -196,44 +278,5 @@ fn moved(count: isize) -> io::Result<usize> {
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Memory").field("len", &self.len).finish_non_exhaustive()
-    }
-}
-
-/// Registered [`Memory`]. Dropping it deregisters: no peer touches the memory afterwards.
-pub struct Region {
-    _registration: Box<dyn Send + Sync>,
-    memory: Memory,
-    token: Token,
-}
-
-impl Region {
-    /// A region that stays registered until `registration` is dropped.
-    #[doc(hidden)]
-    pub fn new(memory: Memory, token: Token, registration: impl Send + Sync + 'static) -> Self {
-        Self { _registration: Box::new(registration), memory, token }
-    }
-
-    /// What a peer needs to reach it.
-    pub fn token(&self) -> Token {
-        self.token
-    }
-
-    /// Deregisters, and keeps the memory.
-    pub fn deregister(self) -> Memory {
-        self.memory
-    }
-}
-
-impl Deref for Region {
-    type Target = Memory;
-
-    fn deref(&self) -> &Memory {
-        &self.memory
-    }
-}
-
-impl fmt::Debug for Region {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Region").field(&self.token).finish()
     }
 }
