@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Result;
+use selvedge_core::Memory;
 use selvedge_core::provider::{Mapping, Span};
 
+use crate::room::Room;
 use crate::{Initiator, Port, PortAddress, Protection, Ready, Transfer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +43,7 @@ pub(crate) enum Near<'a> {
         len: usize,
     },
     /// Always finished on return, since the borrow ends there.
-    ReadToMemory(&'a mut [u8]),
+    ReadToMemory(Room<'a>),
     WriteFromMemory(Span<'a>),
 }
 
@@ -62,6 +64,10 @@ pub(crate) trait Connected: AsFd + Send + Sync {
     /// Makes a window of `len` bytes, in whole pages, and returns its memory.
     fn register(&self, len: usize, at: u64, rights: Protection) -> Result<Mapping>;
     fn unregister(&self, offset: u64, len: usize) -> Result<()>;
+    /// Makes a window of memory that local peers could map, for transfers to and from ordinary memory only.
+    fn lend(&self, memory: &Memory, at: u64, rights: Protection) -> Result<()>;
+    /// Unregisters such a window. Returns false if a transfer of the peer has stalled in it.
+    fn recall(&self, offset: u64, len: usize) -> bool;
     fn transfer(&self, near: Near<'_>, remote: u64, flags: Transfer) -> Result<()>;
     fn mark(&self, initiator: Initiator) -> Result<i32>;
     fn wait(&self, mark: i32) -> Result<()>;

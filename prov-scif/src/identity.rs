@@ -45,7 +45,7 @@ impl Identities {
     pub fn is_peer(&self, endpoint: &dyn Connected, claimed: Identity) -> Result<bool, Errno> {
         if self.peer.load(Relaxed) == 0 {
             let mut word = [0; 8];
-            let near = Near::ReadToMemory(&mut word);
+            let near = Near::ReadToMemory(word.as_mut_slice().into());
             match endpoint.transfer(near, IDENTITY_OFFSET, Transfer::USE_CPU) {
                 Err(Errno::NXIO) => return Ok(false),
                 read => read?,

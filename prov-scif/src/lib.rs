@@ -51,6 +51,7 @@ mod node;
 mod offset;
 mod pages;
 mod provider;
+mod room;
 mod software;
 mod transfer;
 mod window;

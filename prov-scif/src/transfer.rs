@@ -4,6 +4,7 @@ use selvedge_core::provider::Span;
 
 use crate::access::Access;
 use crate::backend::Near;
+use crate::room::Room;
 use crate::{Connection, LocalOffset, Protection, RemoteOffset, Result};
 
 bitflags::bitflags! {
@@ -57,6 +58,15 @@ impl Connection {
     /// Fills ordinary memory from the peer's window. It is always [`SYNC`](Transfer::SYNC), since
     /// nothing may write to `room` once its borrow has ended.
     pub fn vread_from(&self, room: &mut [u8], remote: RemoteOffset, how: Transfer) -> Result<()> {
+        self.read_room(room.into(), remote, how)
+    }
+
+    pub(crate) fn read_room(
+        &self,
+        room: Room<'_>,
+        remote: RemoteOffset,
+        how: Transfer,
+    ) -> Result<()> {
         let (len, remote) = (room.len(), Some((remote, Protection::READ)));
         let access = Access { verb: "read", len, local: None, remote };
         self.transfer(access, |_| Near::ReadToMemory(room), how)

@@ -37,7 +37,11 @@ impl Witness {
 
     /// Fails with `ENXIO` if the peer has unregistered it.
     pub fn check(self, endpoint: &dyn Connected) -> Result<()> {
-        endpoint.transfer(Near::ReadToMemory(&mut [0]), self.offset(), Transfer::USE_CPU)
+        endpoint.transfer(
+            Near::ReadToMemory([0].as_mut_slice().into()),
+            self.offset(),
+            Transfer::USE_CPU,
+        )
     }
 
     /// The same, and keeps it alive, as a mapping does its window.

@@ -14,7 +14,7 @@ use selvedge_engine::ring::Channel;
 use crate::mangle::{Damage, damage, garbage, seeded};
 use crate::victim::{Victim, WATCHDOG, fresh_name};
 
-const GREETING: &[u8] = b"selvedge\x03";
+const GREETING: &[u8] = b"selvedge\x04";
 const BELL: u8 = 1;
 const WANT_BULK: u8 = 2;
 const BULK: u8 = 3;

@@ -6,11 +6,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
 use rustix::io::{Errno, Result, retry_on_intr};
+use selvedge_core::Memory;
 use selvedge_core::provider::Mapping;
 
 use super::Driver;
 use crate::backend::{Near, Patience, Store};
 use crate::descriptor::Descriptor;
+use crate::window::whole_pages;
 use crate::{Initiator, NodeId, Port, PortAddress, Protection, Transfer};
 
 #[derive(Clone, Copy)]
@@ -222,15 +224,37 @@ impl File {
     }
 
     pub fn register(&self, pages: &Mapping, at: u64, rights: Protection) -> Result<u64> {
+        // SAFETY: a mapping is whole pages, and is never lent as a slice.
+        unsafe { self.register_pages(pages.as_ptr(), pages.size(), at, rights) }
+    }
+
+    /// The same, for memory that local peers could map.
+    pub fn lend(&self, memory: &Memory, at: u64, rights: Protection) -> Result<u64> {
+        let len = memory.shared_place().and(whole_pages(memory.len())).ok_or(Errno::INVAL)?;
+        // SAFETY: such memory owns whole pages, and is never lent as a slice.
+        unsafe {
+            self.register_pages(ptr::with_exposed_provenance_mut(memory.addr()), len, at, rights)
+        }
+    }
+
+    /// # Safety
+    /// The peer may reach every byte of these pages for as long as they stay mapped.
+    unsafe fn register_pages(
+        &self,
+        start: *mut u8,
+        len: usize,
+        at: u64,
+        rights: Protection,
+    ) -> Result<u64> {
         let mut register = Register {
-            memory: pages.as_ptr(),
-            len: pages.size() as u64,
+            memory: start,
+            len: len as u64,
             wanted: at,
             protection: rights.bits().into(),
             flags: MAP_FIXED,
             offset: 0,
         };
-        // SAFETY: a mapping is never lent as a slice, and the driver holds the pages themselves,
+        // SAFETY: the caller's promise. The driver holds the pages themselves,
         // so the peer can't reach whatever is mapped there later.
         unsafe { self.call(Request::Register, &raw mut register) }?;
         Ok(register.offset)
@@ -249,7 +273,7 @@ impl File {
             Near::WriteFromMemory(bytes) => (Request::VwriteTo, 0, bytes.as_ptr(), bytes.len()),
             Near::ReadToMemory(room) => {
                 how |= Transfer::SYNC;
-                (Request::VreadFrom, 0, room.as_mut_ptr().cast_const(), room.len())
+                (Request::VreadFrom, 0, room.start().cast_const(), room.len())
             }
         };
         let mut copy = Copy { local, len: len as u64, remote, memory, flags: how.bits().into() };

@@ -10,13 +10,15 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{self, Mode, OFlags};
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, Result, retry_on_intr};
+use selvedge_core::Memory;
 use selvedge_core::provider::Mapping;
 
 use self::abi::File;
 use crate::backend::{Connected, Hold, Near, Patience, Store, Unconnected, poll};
 use crate::descriptor::{Descriptor, OnFork};
 use crate::error::errno_of;
+use crate::window::whole_pages;
 use crate::{Error, Initiator, NodeId, Port, PortAddress, Protection, Ready, Transfer};
 
 const PATHS: [&str; 2] = ["/dev/mic/scif", "/dev/scif"];
@@ -164,6 +166,18 @@ fn in_pieces(len: usize, mut step: impl FnMut(Range<usize>) -> Result<usize>) ->
     Ok(done)
 }
 
+impl File {
+    /// Mainline Linux moves a window that overlaps another.
+    fn check_placed(&self, placed: Result<u64>, at: u64, len: usize) -> Result<()> {
+        let offset = placed.map_err(|errno| self.blame_peer(errno))?;
+        if offset != at {
+            File::unregister(self, offset, len).map_err(|errno| self.blame_peer(errno))?;
+            return Err(Errno::ADDRINUSE);
+        }
+        Ok(())
+    }
+}
+
 impl Connected for File {
     fn send(&self, bytes: &[u8], patience: Patience) -> Result<usize> {
         in_pieces(bytes.len(), |piece| File::send(self, &bytes[piece], patience))
@@ -190,14 +204,18 @@ impl Connected for File {
 
     fn register(&self, len: usize, at: u64, rights: Protection) -> Result<Mapping> {
         let pages = Mapping::anonymous(len).map_err(|error| errno_of(&error))?;
-        let offset =
-            File::register(self, &pages, at, rights).map_err(|errno| self.blame_peer(errno))?;
-        // Mainline Linux moves a window that overlaps another.
-        if offset != at {
-            File::unregister(self, offset, len).map_err(|errno| self.blame_peer(errno))?;
-            return Err(Errno::ADDRINUSE);
-        }
-        Ok(pages)
+        self.check_placed(File::register(self, &pages, at, rights), at, len).map(|()| pages)
+    }
+
+    fn lend(&self, memory: &Memory, at: u64, rights: Protection) -> Result<()> {
+        let len = whole_pages(memory.len()).ok_or(Errno::INVAL)?;
+        self.check_placed(File::lend(self, memory, at, rights), at, len)
+    }
+
+    /// The driver waits for the peer's transfers. It fails only once the connection is over, which has ended them too.
+    fn recall(&self, offset: u64, len: usize) -> bool {
+        let _ = retry_on_intr(|| File::unregister(self, offset, len));
+        true
     }
 
     fn unregister(&self, offset: u64, len: usize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Frames that are too large for the ring: large messages and RMA.
+//! Frames that are too large for the ring: large messages, and RMA on a region that is no window.
 //!
 //! The body goes by one transfer, from where it lies to a slot of a window at the peer. After the
 //! fence, a small frame in the ring says where it is, and so keeps its place in the order.
@@ -6,7 +6,7 @@
 use selvedge_core::provider::Span;
 use selvedge_engine::{FrameHeader, Outgoing};
 
-use crate::{Connection, Initiator, Pages, Protection, Result, Token, Transfer};
+use crate::{Connection, Initiator, Pages, Result, Token, Transfer};
 
 const SLOT: usize = 256 << 10;
 const SLOTS: usize = 4;
@@ -47,7 +47,7 @@ impl BulkSender {
     ) -> Result<R> {
         // DMA is direct only where source and destination lie alike within a cache line.
         let at = self.sent % SLOTS * SLOT + MARGIN - LINE + frame.body.as_ptr().addr() % LINE;
-        connection.write_span(frame.body, self.token.at(at), Transfer::empty())?;
+        connection.write_span(frame.body, self.token.at(at), Transfer::USE_CACHE)?;
         connection.fence(Initiator::This)?;
         self.sent += 1;
         let place = FrameHeader::private([at as u64, frame.body.len() as u64]);
@@ -56,14 +56,10 @@ impl BulkSender {
 }
 
 /// This side's window, which is made only once the peer has such a frame.
-pub(super) struct BulkReceiver(Pages);
+pub(super) struct BulkReceiver(pub Pages);
 
 impl BulkReceiver {
-    pub fn open(connection: &Connection) -> Result<(Self, Token)> {
-        let window = connection.register(SLOTS * SLOT, Protection::WRITE)?;
-        let token = window.token();
-        Ok((Self(window.into_pages()), token))
-    }
+    pub const SIZE: usize = SLOTS * SLOT;
 
     /// The frame that one in the ring stands for; `None` if that is malformed.
     pub fn frame(&self, [at, len]: [u64; 2], lead: Span<'_>) -> Option<(FrameHeader, Span<'_>)> {

@@ -5,17 +5,22 @@
 
 use std::mem;
 
+use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 use selvedge_engine::cause::{ENDED, local};
 use selvedge_engine::ring::Channel;
 use selvedge_engine::{Cause, CauseKind, PortId};
 
 use super::bulk::{BulkReceiver, BulkSender};
 use super::dial::Dial;
+use super::loans::{Loans, RegionWindow};
 use super::note::Note;
-use crate::{Connection, Error, Pages, Protection, Token};
+use crate::{Connection, Error, Pages, Protection, Token, Window};
 
 /// Reads of one peer's notes before the others get their turn.
 const BURST: usize = 8;
+/// A peer that leaves so many bytes of notes unread is told of no more regions.
+const MOST_UNSENT: usize = 64 << 10;
 
 pub(super) enum Link {
     Dialing(Dial),
@@ -50,15 +55,21 @@ pub(super) struct Line {
     has_asked_for_bulk: bool,
     /// The peer's window, which its mapping keeps alive.
     far: Option<crate::PeerPages>,
+    loans: Loans,
+    /// By key. One that has been asked for has no window until the peer answers.
+    pub peer_regions: FxHashMap<u64, Option<RegionWindow>>,
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.loans.recall_from(self.connection.identities.own);
+    }
 }
 
 /// Why a connect failed.
 pub(super) fn unreached(error: &Error) -> Cause {
-    let kind = if error.is(rustix::io::Errno::CONNREFUSED) {
-        CauseKind::Absent
-    } else {
-        CauseKind::Unreachable
-    };
+    let kind =
+        if error.is(Errno::CONNREFUSED) { CauseKind::Absent } else { CauseKind::Unreachable };
     Cause::new(kind, error.reason())
 }
 
@@ -67,7 +78,7 @@ pub(super) fn cause(error: Error) -> Cause {
 }
 
 impl Line {
-    fn new(connection: Connection, phase: Phase) -> Box<Self> {
+    fn new(connection: Connection, loans: &Loans, phase: Phase) -> Box<Self> {
         Box::new(Self {
             connection,
             phase,
@@ -77,26 +88,44 @@ impl Line {
             outlet: None,
             has_asked_for_bulk: false,
             far: None,
+            loans: loans.clone(),
+            peer_regions: FxHashMap::default(),
         })
     }
 
-    pub fn accepted(connection: Connection, port: PortId) -> Box<Self> {
-        Self::new(connection, Phase::Arriving(port))
+    pub fn accepted(connection: Connection, port: PortId, loans: &Loans) -> Box<Self> {
+        Self::new(connection, loans, Phase::Arriving(port))
     }
 
-    pub fn dialed(connection: Connection) -> Result<Box<Self>, Cause> {
-        let mut line = Self::new(connection, Phase::Up);
+    pub fn dialed(connection: Connection, loans: &Loans) -> Result<Box<Self>, Cause> {
+        let mut line = Self::new(connection, loans, Phase::Up);
         line.phase = Phase::Greeted(line.greet()?);
         Ok(line)
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.phase, Phase::Up)
     }
 
     pub fn arriving_at(&self) -> Option<PortId> {
         if let Phase::Arriving(port) = self.phase { Some(port) } else { None }
     }
 
+    /// Regions can do without their windows, so those go when the limit on locked memory is met.
+    fn register(&self, len: usize, protection: Protection) -> Result<Window, Cause> {
+        match self.connection.register(len, protection) {
+            Err(error)
+                if (error.is(Errno::NOMEM) || error.is(Errno::AGAIN))
+                    && self.loans.recall_all() =>
+            {
+                self.register(len, protection)
+            }
+            outcome => outcome.map_err(cause),
+        }
+    }
+
     fn greet(&mut self) -> Result<Pages, Cause> {
-        let window =
-            self.connection.register(Channel::END_SIZE, Protection::all()).map_err(cause)?;
+        let window = self.register(Channel::END_SIZE, Protection::all())?;
         self.tell(Note::Greeting(window.token()));
         Ok(window.into_pages())
     }
@@ -161,9 +190,21 @@ impl Line {
             }
             (Note::Bell, Phase::Up, _) => Ok(None),
             (Note::WantBulk, Phase::Up, _) if self.inlet.is_none() => {
-                let (inlet, token) = BulkReceiver::open(&self.connection).map_err(cause)?;
-                self.inlet = Some(inlet);
-                self.tell(Note::Bulk(token));
+                let window = self.register(BulkReceiver::SIZE, Protection::WRITE)?;
+                self.tell(Note::Bulk(window.token()));
+                self.inlet = Some(BulkReceiver(window.into_pages()));
+                Ok(None)
+            }
+            (Note::WantRegion { key }, Phase::Up, _) => {
+                if self.outbox.len() < MOST_UNSENT
+                    && let Some(place) = self.loans.lend(key, &self.connection)
+                {
+                    self.tell(Note::Region { key, place });
+                }
+                Ok(None)
+            }
+            (Note::Region { key, place }, Phase::Up, _) => {
+                self.peer_regions.entry(key).and_modify(|known| *known = Some(place));
                 Ok(None)
             }
             (Note::Bulk(token), Phase::Up, outlet @ None) => {

@@ -4,7 +4,9 @@
 mod bulk;
 mod dial;
 mod link;
+mod loans;
 mod note;
+mod reach;
 mod service;
 mod transport;
 

@@ -91,7 +91,10 @@ impl ScifTransport {
                 continue;
             };
             self.links[index] = Link::Vacant;
-            match connected.map_err(|error| unreached(&error)).and_then(Line::dialed) {
+            match connected
+                .map_err(|error| unreached(&error))
+                .and_then(|connection| Line::dialed(connection, &self.loans))
+            {
                 Ok(line) => self.follow(index, line, sink),
                 Err(cause) => self.rings.fail(LinkId(index), cause),
             }
@@ -104,7 +107,11 @@ impl ScifTransport {
                 Ok(None) => return,
                 Ok(Some(connection)) => {
                     let index = self.add(Link::Vacant);
-                    self.follow(index, Line::accepted(connection, PortId(listener)), sink);
+                    self.follow(
+                        index,
+                        Line::accepted(connection, PortId(listener), &self.loans),
+                        sink,
+                    );
                 }
                 Err(error) => {
                     tracing::warn!(%error, "will retry");

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use selvedge_core::provider::{EventFd, Span, random_u64};
-use selvedge_core::{Address, Error, Result};
+use selvedge_core::{Address, Error, Memory, Result, Token};
+use selvedge_engine::direct::{Direct, Reached};
 use selvedge_engine::poller::Poller;
 use selvedge_engine::ring::{Bell, Carrier, Channel, Rings};
 use selvedge_engine::{FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
@@ -13,6 +14,7 @@ use slab::Slab;
 
 use super::dial::Dial;
 use super::link::Link;
+use super::loans::Loans;
 use super::note::Note;
 use super::service::Source;
 use super::{NAME, bulk};
@@ -34,6 +36,7 @@ pub(super) struct ScifTransport {
     pub awaiting_bulk: Vec<usize>,
     /// Links that had more notes than one turn takes.
     pub unread: Vec<usize>,
+    pub loans: Loans,
     pub poller: Poller,
     pub retry_at: Option<Instant>,
 }
@@ -60,6 +63,7 @@ impl ScifTransport {
             dialed,
             awaiting_bulk: Vec::new(),
             unread: Vec::new(),
+            loans: Loans::default(),
             poller,
             retry_at: None,
         })
@@ -221,6 +225,29 @@ impl Transport for ScifTransport {
             return self.send_in_bulk(link, frame);
         }
         self.rings.send(link, frame)
+    }
+
+    fn publish(&mut self, memory: &Memory, token: Token) {
+        self.loans.publish(memory, token);
+    }
+
+    fn withdraw(&mut self, token: Token) {
+        self.loans.withdraw(token.key());
+    }
+
+    fn conceal(&mut self, token: Token) {
+        self.withdraw(token);
+    }
+
+    fn reach(&mut self, LinkId(index): LinkId, direct: Direct<'_>) -> Reached {
+        let Some(line) = self.links[index].line().filter(|line| line.is_up()) else {
+            return Reached::Declined;
+        };
+        let moved = line.reach(direct);
+        if line.has_unsent_notes() {
+            self.retry_later();
+        }
+        moved.map_or(Reached::Declined, Reached::Moved)
     }
 
     fn flush(&mut self) {

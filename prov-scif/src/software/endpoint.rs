@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
 
-use rustix::io::{Result, pread, retry_on_intr};
+use parking_lot::Mutex;
+use rustix::io::Result;
 use rustix::param::page_size;
 use selvedge_core::Memory;
 use selvedge_core::provider::{Mapping, Origin, Span};
 
 use super::late::{Direction, Job, Route};
+use super::lent::PeerFile;
 use super::space::Space;
 use crate::backend::{Connected, Hold, Near, Patience, Store};
 use crate::descriptor::Descriptor;
@@ -22,6 +24,7 @@ pub(super) struct Endpoint {
     pub socket: Descriptor,
     pub ours: Space,
     pub theirs: Space,
+    pub peer_file: Mutex<Option<PeerFile>>,
     lands_late: bool,
 }
 
@@ -31,19 +34,11 @@ impl AsFd for Endpoint {
     }
 }
 
-pub(super) fn write_all(space: &Space, offset: u64, bytes: Span<'_>) -> Result<()> {
+pub(super) fn write_all(file: &impl AsFd, offset: u64, bytes: Span<'_>) -> Result<()> {
     let mut done = 0;
     while done < bytes.len() {
-        let written = bytes.skip(done).write_at(space, offset + done as u64);
+        let written = bytes.skip(done).write_at(file, offset + done as u64);
         done += written.map_err(|error| errno_of(&error))?;
-    }
-    Ok(())
-}
-
-fn read_all(space: &Space, offset: u64, room: &mut [u8]) -> Result<()> {
-    let mut done = 0;
-    while done < room.len() {
-        done += retry_on_intr(|| pread(space, &mut room[done..], offset + done as u64))?;
     }
     Ok(())
 }
@@ -108,7 +103,7 @@ fn store(space: &Space, Store { offset, value }: Store) -> Result<()> {
 
 impl Endpoint {
     pub fn new(socket: Descriptor, ours: Space, theirs: Space, lands_late: bool) -> Self {
-        Self { socket, ours, theirs, lands_late }
+        Self { socket, ours, theirs, peer_file: Mutex::default(), lands_late }
     }
 
     fn route(&self, initiator: Initiator) -> Route<'_> {
@@ -155,8 +150,22 @@ impl Connected for Endpoint {
         self.check_connected()
     }
 
+    fn lend(&self, memory: &Memory, at: u64, rights: Protection) -> Result<()> {
+        self.check_connected()?;
+        self.lend_pages(memory, at, rights)
+    }
+
+    fn recall(&self, offset: u64, _len: usize) -> bool {
+        self.recall_pages(offset)
+    }
+
     fn transfer(&self, near: Near<'_>, far: u64, how: Transfer) -> Result<()> {
         self.check_connected()?;
+        if let Some(window) = self.theirs.window_at(far)
+            && let Some(backing) = window.backing
+        {
+            return self.reach_lent(&window, backing, near, far);
+        }
         if how.contains(Transfer::ORDERED)
             && let Some((head, at, last_line)) = split_off_last_line(&near, far)
         {
@@ -176,7 +185,7 @@ impl Connected for Endpoint {
             Near::ReadToMemory(room) => {
                 let far_range = range(far, room.len());
                 holding(&self.theirs, far_range, Protection::READ, || {
-                    read_all(&self.theirs, far, room)
+                    room.fill_from(&self.theirs, far)
                 })
             }
             Near::WriteFromMemory(bytes) if is_late => {

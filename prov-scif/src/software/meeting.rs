@@ -22,7 +22,7 @@ use crate::descriptor::{Descriptor, OnFork};
 use crate::{NodeId, Port, PortAddress};
 
 /// The version of the answer and of the ledger's layout. It is the answer's only byte.
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 /// In its place, says that the acceptor's user has too many fds in flight to pass these.
 const CROWDED: u8 = 0;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;

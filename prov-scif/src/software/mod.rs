@@ -7,6 +7,7 @@
 mod endpoint;
 mod late;
 mod ledger;
+mod lent;
 mod lock;
 mod meeting;
 mod slot;

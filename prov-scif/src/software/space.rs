@@ -14,7 +14,7 @@ use rustix::process::{Resource, getrlimit};
 use selvedge_core::provider::Mapping;
 
 use super::ledger::Ledger;
-use super::slot::{Entry, Slot};
+use super::slot::{Backing, Entry, Slot};
 use crate::Protection;
 use crate::descriptor::{Descriptor, OnFork};
 use crate::error::errno_of;
@@ -60,7 +60,7 @@ impl Space {
         self.ledger.slots.iter().take(self.ledger.slots_used.load(SeqCst)).filter_map(Slot::entry)
     }
 
-    fn window_at(&self, offset: u64) -> Option<Entry<'_>> {
+    pub fn window_at(&self, offset: u64) -> Option<Entry<'_>> {
         self.windows().find(|window| window.range.contains(&offset))
     }
 
@@ -69,16 +69,27 @@ impl Space {
     }
 
     pub fn register(&self, len: usize, start: u64, rights: Protection) -> Result<Mapping> {
+        self.open(len, start, (rights, None), || self.map(start, len, true))
+    }
+
+    /// Opens a window, if there is room for it and `prepare` succeeds.
+    pub fn open<T>(
+        &self,
+        len: usize,
+        start: u64,
+        (rights, backing): (Protection, Option<Backing>),
+        prepare: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         if !Protection::all().contains(rights) {
             return Err(Errno::INVAL);
         }
         self.ledger.registering.with(|| {
             self.check_gap(start, len as u64)?;
             let index = self.ledger.slots.iter().position(Slot::is_free).ok_or(Errno::NOSPC)?;
-            let pages = self.map(start, len, true)?;
+            let prepared = prepare()?;
             self.ledger.slots_used.fetch_max(index + 1, SeqCst);
-            self.ledger.slots[index].open(start..start + len as u64, rights);
-            Ok(pages)
+            self.ledger.slots[index].open(start..start + len as u64, rights, backing);
+            Ok(prepared)
         })
     }
 
@@ -102,7 +113,7 @@ impl Space {
         Ok(())
     }
 
-    fn free(&self, window: &Entry<'_>) {
+    pub fn free(&self, window: &Entry<'_>) {
         self.discard(window.range.clone());
         window.free();
     }
