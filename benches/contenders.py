@@ -57,7 +57,7 @@ def probe(provider, case, load, **settings):
 
 
 def libfabric(load, **settings):
-    return probe(load.provider, load.kind, load, **settings)
+    return probe(load.provider, load.kind if load.op == "send" else f"{load.op}_{load.kind}", load, **settings)
 
 
 def libfabric_asleep(load):
@@ -87,6 +87,10 @@ def ucx_stream(load, **settings):
     env = {**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS[load.provider], **settings}
     per_second = float(output(f"{OUT}/ucx_stream", load.size, load.count, env=env))
     return per_second / 1e6 if load.kind == "rate" else per_second * load.size / 1e9
+
+
+def ucx_threads() -> float:
+    return float(output(f"{OUT}/ucx_threads", env={**PEER_ENV, "UCX_TLS": UCX_TRANSPORTS["shm"]}))
 
 
 def floor(name):

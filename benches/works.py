@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Optional
 
-from contenders import Load, floor, libfabric, libfabric_asleep, plug_in, scale, selvedge, ucx, ucx_stream
+from contenders import Load, floor, libfabric, libfabric_asleep, plug_in, scale, selvedge, ucx, ucx_stream, ucx_threads
 from hosts import across, pause
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -88,7 +88,7 @@ def between_hosts(name: str, load: Load, rates: tuple[str, ...], goal: float) ->
 
 
 def one_sided(name: str, load: Load, flags: str = "") -> Work:
-    return Work(load.kind, {"UCX": partial(ucx, load)}, [Row(f"RMA {name}", partial(selvedge, load, flags), ("UCX",), 1)])
+    return beside_peers(load, (f"RMA {name}", ours(flags), PEERS, 1))
 
 
 def first(*args):
@@ -125,9 +125,10 @@ WORKS = [
     Work("lat", {"no idle peer": first("idle", 0, 0)}, [
         Row("shm latency, 1,000 idle peers", first("idle", 1000, 1), ("no idle peer",), 1.25),
     ]),
-    Work("rate", {"one thread": first("threads", "separate", 1)}, [
+    Work("rate", {"one thread": first("threads", "separate", 1), "UCX": ucx_threads}, [
         Row("shm rate, two threads, a worker each", first("threads", "separate", 2), ("one thread",), 1.8),
         Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",), 0.9),
+        Row("shm rate, two threads, the same beside UCX", first("threads", "shared", 2), ("UCX",), 1),
     ]),
     one_sided("write latency, 8 B", Load("lat", 8, 200_000, op="write")),
     one_sided("read latency, 8 B", Load("lat", 8, 1_000_000, op="read")),

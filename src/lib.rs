@@ -62,6 +62,7 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[doc = include_str!("../docs/delivery.md")]
 #[doc = include_str!("../docs/paths.md")]
 #[doc = include_str!("../docs/providers.md")]
+#[doc = include_str!("../docs/rma.md")]
 #[doc = include_str!("../docs/scif.md")]
 #[doc = include_str!("../docs/tcp.md")]
 struct Manual;

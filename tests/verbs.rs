@@ -260,6 +260,9 @@ fn a_heap_buffer_is_registered_once_for_a_thousand_sends_and_dies_with_its_regis
     assert!(matches!(&registrations(LEN)[..], [second] if *second != first[0]));
     drop(buffer);
     assert_eq!(registrations(LEN), [""; 0]);
+    let _outlives_its_domain = pass(Buffer::zeroed(LEN), &link);
+    drop(link);
+    assert_eq!(registrations(LEN), [""; 0]);
 }
 
 #[test]

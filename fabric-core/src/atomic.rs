@@ -61,11 +61,13 @@ impl AtomicOp {
     };
 
     /// Whether it needs values to compare with.
+    #[inline]
     pub fn compares(self) -> bool {
         (Self::SwapIfEq as u8..=Self::MaskedSwap as u8).contains(&(self as u8))
     }
 
     /// Whether it is defined for this type.
+    #[inline]
     pub fn applies_to(self, element: ElementType) -> bool {
         let bitwise = matches!(self, Self::BitOr | Self::BitAnd | Self::BitXor | Self::MaskedSwap);
         !(bitwise && matches!(element, ElementType::F32 | ElementType::F64))
@@ -73,6 +75,7 @@ impl AtomicOp {
 
     /// The rights that it needs, given whether it returns the old values.
     #[doc(hidden)]
+    #[inline]
     pub fn access(self, fetches: bool) -> Access {
         match (self, fetches) {
             (Self::Read, _) => Access::READ,
@@ -82,6 +85,7 @@ impl AtomicOp {
     }
 
     /// The value that an element holds afterwards.
+    #[inline]
     pub fn apply<T: Element>(self, element: T, operand: T, compare: T) -> T {
         let swap_if = |condition| if condition { operand } else { element };
         let (is_set, operand_set) = (element != T::truth(false), operand != T::truth(false));
@@ -146,11 +150,13 @@ macro_rules! elements {
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
             /// The bytes in one element, which is also its alignment.
+            #[inline]
             pub fn size(self) -> usize {
                 match self { $(Self::$name => size_of::<$number>(),)* }
             }
 
             /// [`AtomicOp::apply`] on the bits of elements of this type.
+            #[inline]
             pub(crate) fn apply(self, op: AtomicOp, bits: [u64; 3]) -> u64 {
                 use sealed::Arithmetic;
                 match self {
@@ -190,6 +196,23 @@ elements! {
     U64: u64 as u64, u64::wrapping_add, u64::wrapping_sub, u64::wrapping_mul;
     F32: f32 as u32, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
     F64: f64 as u64, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
+}
+
+/// An atomic on one element. Its values are in the low bits.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct ElementUpdate {
+    pub op: AtomicOp,
+    pub element: ElementType,
+    pub operand: u64,
+    pub compare: u64,
+}
+
+impl ElementUpdate {
+    #[inline]
+    pub(crate) fn new<T: Element>(op: AtomicOp, operand: T, compare: T) -> Self {
+        Self { op, element: T::TYPE, operand: operand.bits(), compare: compare.bits() }
+    }
 }
 
 /// An atomic's values. One word and another to compare with need no allocation.
@@ -237,15 +260,16 @@ impl Atomic {
 
     /// Checks that its parts agree with each other.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         let (op, element, len) = (self.op, self.element, self.operands.len());
         let compared = self.compare.as_ref().map(|(element, values)| (*element, values.len()));
+        let below_size = element.size() - 1;
         let fault = if !op.applies_to(element) {
             "is defined for integers only"
-        } else if !len.is_multiple_of(element.size()) {
+        } else if len & below_size != 0 {
             "needs whole operands"
-        } else if !self.remote.offset.is_multiple_of(element.size() as u64) {
+        } else if self.remote.offset as usize & below_size != 0 {
             "needs an offset that is a multiple of the element's size"
         } else if op.compares() && compared != Some((element, len)) {
             "needs a value of the same type to compare with for each operand"
@@ -258,7 +282,12 @@ impl Atomic {
         } else {
             return Ok(());
         };
-        Err(Error::invalid(format!("atomic {op:?} on {element:?} {fault}")))
+        Err(self.refuse(fault))
+    }
+
+    #[cold]
+    fn refuse(&self, fault: &str) -> Error {
+        Error::invalid(format!("atomic {:?} on {:?} {fault}", self.op, self.element))
     }
 }
 

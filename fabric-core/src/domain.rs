@@ -17,7 +17,8 @@ pub trait Domain: Send + Sync {
     ///
     /// Queues, counters and endpoints belong to the worker that made them, and only calls on them drive it. The rest is
     /// common to all. A region can be reached through any worker's endpoint, a pool buffer is as fast on one as on another,
-    /// and an [address vector](EndpointOptions::peers) can serve endpoints of several, with the same ids.
+    /// and an [address vector](EndpointOptions::peers) can serve endpoints of several, with the same ids. But an id from
+    /// [`insert_sender`](Endpoint::insert_sender) holds only in its own worker, whose endpoints' [`peers`](Endpoint::peers) know it.
     fn worker(&self) -> Result<Arc<dyn Domain>> {
         Err(Error::unsupported("workers"))
     }
@@ -95,7 +96,7 @@ pub trait Domain: Send + Sync {
         Err(Error::unsupported("automatic progress"))
     }
 
-    /// Ends the progress thread for good, as a library must before it is unloaded. From then on
+    /// Ends the progress threads of all its workers for good, as a library must before it is unloaded. From then on
     /// only reads and waits drive the domain, and taking a wait fd fails.
     fn stop_progress(&self) -> Result<()> {
         Err(Error::unsupported("stopping progress"))

@@ -2,9 +2,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::provider::ElementUpdate;
 use crate::{
-    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Error, Failure, Message,
-    ObjectId, Path, Peek, PeerId, Receive, Result, Rma,
+    Address, AddressVector, Atomic, AtomicOp, Claim, Completion, ConnectRequest, Element, Error,
+    Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -196,6 +197,18 @@ pub trait Endpoint: Send + Sync {
         Err(Failure::new(Error::unsupported("atomics"), atomic.result))
     }
 
+    /// [`try_atomic`](#method.try_atomic) for a type known only at run time.
+    #[doc(hidden)]
+    fn try_update(
+        &self,
+        peer: Option<PeerId>,
+        remote: &Remote,
+        update: &ElementUpdate,
+    ) -> Option<u64> {
+        let _ = (peer, remote, update);
+        None
+    }
+
     /// Asks the listener at `address` for a connection. The answer is an [`Event`](crate::Event).
     /// Posts made in the meantime wait for it.
     fn connect(&self, address: &Address, private_data: &[u8]) -> Result<()> {
@@ -213,6 +226,44 @@ pub trait Endpoint: Send + Sync {
     /// shutdown event after the messages that had completed here.
     fn shutdown(&self) -> Result<()> {
         Err(Error::unsupported("connections"))
+    }
+}
+
+impl dyn Endpoint + '_ {
+    /// Applies `op` to one element of a peer's region and returns its old value, if that can be done at once: the region is mapped
+    /// here, and no earlier post has to go first. It makes no entry, but counters count it.
+    ///
+    /// On `None`, post an [`Atomic`] instead. That works on every path, and names any fault. An `op` that
+    /// [compares](AtomicOp::compares) needs [`try_compare_atomic`](Self::try_compare_atomic).
+    #[inline]
+    #[must_use]
+    pub fn try_atomic<T: Element>(
+        &self,
+        peer: impl Into<Option<PeerId>>,
+        remote: Remote,
+        op: AtomicOp,
+        operand: T,
+    ) -> Option<T> {
+        if op.compares() {
+            None
+        } else {
+            self.try_compare_atomic(peer, remote, op, operand, operand)
+        }
+    }
+
+    /// Like [`try_atomic`](Self::try_atomic), for an operation that compares.
+    #[inline]
+    #[must_use]
+    pub fn try_compare_atomic<T: Element>(
+        &self,
+        peer: impl Into<Option<PeerId>>,
+        remote: Remote,
+        op: AtomicOp,
+        operand: T,
+        compare: T,
+    ) -> Option<T> {
+        self.try_update(peer.into(), &remote, &ElementUpdate::new(op, operand, compare))
+            .map(T::with_bits)
     }
 }
 

@@ -75,7 +75,7 @@ impl Readiness {
 /// A queue whose signal is raised exactly while it holds an entry.
 #[derive(Debug)]
 pub struct ExactQueue<T, S = EventFd> {
-    /// What a read left behind, which is older than `newer`.
+    /// What a read has set aside, which is older than `newer`.
     older: VecDeque<T>,
     newer: Vec<T>,
     readiness: Readiness<S>,
@@ -156,7 +156,7 @@ impl<T, S: Signal> ExactQueue<T, S> {
         self.copy_out(out, max)
     }
 
-    /// The entries that were added since a read last left some behind.
+    /// The entries but for those that a read has set aside.
     #[inline(always)]
     pub fn newer_len(&self) -> usize {
         self.newer.len()
@@ -183,8 +183,13 @@ impl<T, S: Signal> ExactQueue<T, S> {
             // So that the next read can trade.
             self.newer.reserve(out.capacity().min(TRADED_CAPACITY));
         } else {
-            self.older.extend(self.newer.drain(..));
-            out.extend(self.older.drain(..count));
+            let old = count.min(self.older.len());
+            out.extend(self.older.drain(..old));
+            // Taking from the front moves the rest, so a long rest is set aside once.
+            if self.newer.len() > 2 * count {
+                self.older.extend(self.newer.drain(count - old..));
+            }
+            out.extend(self.newer.drain(..count - old));
         }
         if self.is_empty() {
             self.readiness.seen_idle();

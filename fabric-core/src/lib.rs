@@ -68,7 +68,7 @@ pub mod provider {
     pub use crate::sys::{Mapping, Origin, Span, Uninherited, random_u64};
     #[doc(hidden)]
     pub use crate::{
-        atomic::Operands,
+        atomic::{ElementUpdate, Operands},
         buffer::{Carver, Pool},
         event::Rejecter,
         exact::{ExactQueue, Readiness, Signal},

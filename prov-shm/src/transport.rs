@@ -273,11 +273,13 @@ impl Transport for ShmTransport {
 
     #[inline(always)]
     fn reach(&mut self, LinkId(index): LinkId, direct: Direct<'_>) -> Reached {
-        if self.links[index].lacks_regions() {
+        let mut link = &mut self.links[index];
+        if link.lacks_regions() {
             std::hint::cold_path();
             self.read_notes(index);
+            link = &mut self.links[index];
         }
-        self.links[index].reach(direct).unwrap_or(Reached::Declined)
+        link.reach(direct).unwrap_or(Reached::Declined)
     }
 
     fn pulls_slowly(&self, link: LinkId, offer: Offer) -> bool {
@@ -298,5 +300,13 @@ impl Transport for ShmTransport {
         let copied = self.links[index].pull(offer, at, len, into)?;
         // A sender that closed or revoked has its buffer back, and may have changed it under the copy.
         self.rings.channel(LinkId(index))?.are_offers_good().then_some(copied)
+    }
+}
+
+impl Drop for ShmTransport {
+    fn drop(&mut self) {
+        if let Some(regions) = &mut self.regions {
+            self.links.drain().for_each(|link| regions.dismiss(link));
+        }
     }
 }

@@ -16,7 +16,7 @@ use slab::Slab;
 use crate::memory::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{
-    CmChannel, CmId, Completions, Mailbox, QueuePair, Service, Upset, WorkCompletion,
+    CmChannel, CmId, Completions, Device, Mailbox, QueuePair, Service, Upset, WorkCompletion,
 };
 
 const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
@@ -62,6 +62,15 @@ impl From<usize> for Label {
     }
 }
 
+/// Empties a device's cache once its last transport has gone. Else a buffer would keep the device open.
+struct CacheFlush(Arc<Device>);
+
+impl Drop for CacheFlush {
+    fn drop(&mut self) {
+        while self.0.mailboxes.count() == 0 && self.0.cache.evict() {}
+    }
+}
+
 pub(crate) struct Fabric {
     pub active: ActivePort,
     pub completions: Arc<Completions>,
@@ -78,6 +87,8 @@ pub(crate) struct Fabric {
     poller: Poller,
     is_notifying: bool,
     mailbox: Arc<Mailbox>,
+    /// Declared after the mailbox.
+    _flush: CacheFlush,
     upsets: Vec<(Option<u32>, Cause)>,
 
     /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
@@ -94,6 +105,7 @@ impl Fabric {
         }
         let (packets, doors, polled, scheme) =
             (Packets::new(&active.device), Slab::new(), Vec::new(), scheme.to_owned());
+        let _flush = CacheFlush(active.device.clone());
         Ok(Self {
             active,
             completions,
@@ -107,6 +119,7 @@ impl Fabric {
             poller,
             is_notifying: false,
             mailbox,
+            _flush,
             upsets: Vec::new(),
 
             reports_draining: None,

@@ -21,6 +21,7 @@ const BELL: u64 = 3;
 const WANT_PIDFD: u64 = 5;
 const PIDFD: u64 = 6;
 const QUICK_BELL: u64 = 7;
+const REGIONS: u64 = 9;
 /// Where in a channel its acceptor asks to be woken.
 const ACCEPTORS_DOORBELL: u64 = 896;
 
@@ -61,7 +62,11 @@ fn fds() -> impl Strategy<Value = Vec<Fd>> {
 }
 
 fn notes() -> impl Strategy<Value = Vec<(Vec<u8>, Vec<Fd>)>> {
-    let bytes = (1..10u64, 0..3u64, prop::option::weighted(0.2, damage()))
+    let bytes = (
+        prop_oneof![7 => 1..8u64, 1 => Just(REGIONS)],
+        0..3u64,
+        prop::option::weighted(0.2, damage()),
+    )
         .prop_map(|(kind, word, damage)| damage.unwrap_or_default().to(note(kind, word)));
     prop::collection::vec((bytes, fds()), 0..8)
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use selvedge::{Access, Memory, Rma};
+use selvedge::{Access, AtomicOp, Memory, Rma};
 
 use crate::process::{Node, alone};
 
@@ -28,7 +28,11 @@ fn a_region_is_mapped_with_its_rights_and_unmapped_in_the_end() {
         const LEN: usize = 3 << 16;
         let (owner, reader) = (Node::new(), Node::new());
         let peer = reader.know(&owner);
+        let _makes_the_table =
+            owner.domain.register(Memory::new(1).unwrap(), Access::READ).unwrap();
         let read_a_new_region = || {
+            // Neighbours in the file could show as one mapping.
+            drop(Memory::new(1).unwrap());
             let region = owner.domain.register(Memory::new(LEN).unwrap(), Access::READ).unwrap();
             // The first of all makes the link.
             for _ in 0..2 {
@@ -39,7 +43,12 @@ fn a_region_is_mapped_with_its_rights_and_unmapped_in_the_end() {
         };
         let region = read_a_new_region();
         assert_eq!(mappings(LEN), ["r--s", "rw-s"]);
+        let word = region.token().at(0);
+        let tried = [AtomicOp::Read, AtomicOp::Sum]
+            .map(|op| reader.endpoint.try_atomic(peer, word, op, 1u64));
+        assert_eq!(tried, [Some(0), None]);
         drop(region);
+        assert_eq!(reader.endpoint.try_atomic(peer, word, AtomicOp::Read, 0u64), None);
         (0..1000).for_each(|_| drop(read_a_new_region()));
         assert!(mappings(LEN).len() < 16, "closed regions stay mapped");
     });

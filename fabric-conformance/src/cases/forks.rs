@@ -60,6 +60,7 @@ fn a_forked_child_is_refused_and_harmless(rig: &Rig) {
             let watcher = Watcher::new(&*queue, rig.trigger());
             endpoint.recv(Receive::new(node.domain.alloc(node.large()).unwrap())).unwrap();
             let mut inherited = Some((endpoint, queue, node.domain.alloc(8).unwrap()));
+            let memory = Memory::new(8).unwrap();
             let child = fork(|| {
                 let (endpoint, queue, _buffer) = inherited.take().unwrap();
                 let refused = endpoint.send(node.message(8, 0).to(peer)).unwrap_err();
@@ -68,6 +69,7 @@ fn a_forked_child_is_refused_and_harmless(rig: &Rig) {
                 assert_eq!(node.domain.alloc(8).err(), Some(Error::Forked));
                 let own = rig.open();
                 own.endpoint(EndpointOptions::new(&own.completion_queue(1).unwrap())).unwrap();
+                assert!(own.register(memory.clone(), Access::all()).is_err());
             });
             await_success(child);
             node.partner.sync();

@@ -12,6 +12,7 @@ cases! {
     a_computing_target_is_served: RELIABLE, RMA, ATOMIC;
     a_stopped_target_is_served_where_the_path_needs_none: RELIABLE, RMA, ATOMIC;
     a_stopped_initiator_touches_no_deregistered_memory: RELIABLE, RMA;
+    atomics_that_need_no_post_end_with_their_target: RELIABLE, ATOMIC;
     atomics_of_peers_and_of_the_owner_lose_no_update: RELIABLE, ATOMIC;
 }
 
@@ -81,6 +82,13 @@ fn a_stopped_target_is_served_where_the_path_needs_none(rig: &Rig) {
                 node.partner.resume();
             }
             assert_eq!(fetched(node), 0);
+            let (endpoint, word) = (&node.endpoint, token.at(0));
+            let tried = [
+                endpoint.try_atomic(node.peer, word, AtomicOp::Sum, 4u64),
+                endpoint.try_compare_atomic(node.peer, word, AtomicOp::SwapIfEq, 1, 5),
+                endpoint.try_atomic(node.peer, token.at(token.size()), AtomicOp::Sum, 1),
+            ];
+            assert!(tried == [Some(1), Some(5), None] || tried == [None; 3], "{tried:?}");
             node.partner.resume();
             node.sync();
         },
@@ -157,6 +165,23 @@ fn atomics_of_peers_and_of_the_owner_lose_no_update(rig: &Rig) {
                 post_increment(node, token.at(0));
                 fetched(node);
             }
+            node.sync();
+        },
+    );
+}
+
+/// As one does that spins on a lock which the target held.
+fn atomics_that_need_no_post_end_with_their_target(rig: &Rig) {
+    rig.pair(
+        |node| {
+            let word = node.token().at(0);
+            post_increment(node, word);
+            fetched(node);
+            node.partner.kill();
+            while node.endpoint.try_atomic(node.peer, word, AtomicOp::Sum, 1u64).is_some() {}
+        },
+        |node| {
+            let _region = node.offer(Memory::new(8).unwrap(), Access::all());
             node.sync();
         },
     );

@@ -14,10 +14,10 @@ use pages::Pages;
 pub use region::Region;
 
 use crate::buffer::resolve;
-use crate::provider::{Mapping, Origin, OsContext, Span};
+use crate::provider::{ElementUpdate, Mapping, Origin, OsContext, Span};
 use crate::sys::HeapPages;
 use crate::sys::racing::{self, Width};
-use crate::{AtomicOp, Buffer, Element, ElementType, Error, Result};
+use crate::{AtomicOp, Buffer, Element, Error, Result};
 
 /// Bytes that can be [registered](crate::Domain::register).
 ///
@@ -156,7 +156,7 @@ impl Memory {
     }
 
     /// A range, for a provider to copy from.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self, offset: usize, len: usize) -> Result<Span<'_>> {
         let start = self.locate(offset, len)?;
         // SAFETY: the range stays mapped for as long as `self` lives.
@@ -177,7 +177,7 @@ impl Memory {
     }
 
     /// [`copy_in`](Self::copy_in), for a provider.
-    #[inline]
+    #[inline(always)]
     pub fn copy_span_in(&self, offset: usize, bytes: Span<'_>) -> Result<()> {
         let start = self.locate(offset, bytes.len())?;
         // SAFETY: both ranges are mapped, and no reference to these pages exists.
@@ -208,37 +208,40 @@ impl Memory {
         operand: T,
         compare: T,
     ) -> Result<T> {
-        self.atomic_bits(offset, op, T::TYPE, operand.bits(), compare.bits()).map(T::with_bits)
+        self.locate(offset, T::TYPE.size())?;
+        let old = self.update(offset, ElementUpdate::new(op, operand, compare));
+        old.map(T::with_bits).ok_or_else(|| {
+            Error::invalid(format!(
+                "atomic {op:?} on {:?} is not possible at offset {offset}",
+                T::TYPE
+            ))
+        })
     }
 
-    /// [`atomic`](Self::atomic) for a type known only at run time; values are in the low bits.
+    /// [`atomic`](Self::atomic) for a type known only at run time. `None` if it is not possible.
     #[doc(hidden)]
-    #[inline]
-    pub fn atomic_bits(
+    #[inline(always)]
+    pub fn update(
         &self,
         offset: usize,
-        op: AtomicOp,
-        element: ElementType,
-        operand: u64,
-        compare: u64,
-    ) -> Result<u64> {
-        let start = self.locate(offset, element.size())?;
-        if !start.addr().is_multiple_of(element.size()) || !op.applies_to(element) {
-            let reason = format!("atomic {op:?} on {element:?} is not possible at offset {offset}");
-            return Err(Error::invalid(reason));
+        ElementUpdate { op, element, operand, compare }: ElementUpdate,
+    ) -> Option<u64> {
+        let start = self.locate(offset, element.size()).ok()?;
+        if start.addr() & (element.size() - 1) != 0 || !op.applies_to(element) {
+            return None;
         }
         let width = Width::of(element.size());
         // SAFETY: the element is mapped and aligned, and no reference to it exists.
         let mut old = unsafe { racing::load(start, width) };
         if op == AtomicOp::Read {
-            return Ok(old);
+            return Some(old);
         }
         loop {
             // Even an unchanged value is stored, or earlier stores could pass it.
             let new = element.apply(op, [old, operand, compare]);
             // SAFETY: as above, and it is writable.
             match unsafe { racing::compare_exchange(start, width, old, new) } {
-                found if found == old => return Ok(old),
+                found if found == old => return Some(old),
                 found => old = found,
             }
         }

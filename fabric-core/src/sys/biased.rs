@@ -3,7 +3,7 @@
 //! A thread that takes the lock many times in a row becomes its favourite, and from then on only
 //! marks its own seat. Any other thread takes a mutex, ends the favour, makes every core execute a
 //! fence, and waits for the seat to empty. That takes microseconds, so each time it happens the run
-//! that earns the favour doubles.
+//! that earns the favour doubles. Threads that all keep the lock busy are favoured for a long turn each.
 #![allow(unsafe_code)]
 
 use std::hint::cold_path;
@@ -13,7 +13,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::threads::{
-    AtomicBool, AtomicPtr, AtomicUsize, FIRST_RUN, OwnedSeat, RawMutex, UnsafeCell,
+    AtomicBool, AtomicPtr, AtomicUsize, FIRST_RUN, OwnedSeat, TurnMutex, UnsafeCell,
     can_fence_others, fence_others, holds, is_favoured, light_fence, thread_id, wait_until,
 };
 
@@ -42,7 +42,7 @@ struct History {
 pub struct BiasedLock<T> {
     /// The seat of the latest favourite. It and the favour change only under the mutex.
     latest: AtomicPtr<Seat>,
-    mutex: RawMutex,
+    mutex: TurnMutex,
     history: UnsafeCell<History>,
     value: UnsafeCell<T>,
 }
@@ -58,7 +58,7 @@ impl<T> BiasedLock<T> {
         let seats = vec![OwnedSeat::nobodys()];
         Self {
             latest: AtomicPtr::new(ptr::from_ref(seats[0].get()).cast_mut()),
-            mutex: RawMutex::new(),
+            mutex: TurnMutex::new(),
             history: UnsafeCell::new(History { thread: 0, run: 0, run_needed: FIRST_RUN, seats }),
             value: UnsafeCell::new(value),
         }
@@ -90,6 +90,12 @@ impl<T> BiasedLock<T> {
         }
     }
 
+    /// Says that this thread has nothing to do with the lock for now, so that no other waits for its turn to end.
+    #[inline]
+    pub fn give_way(&self) {
+        self.mutex.give_way();
+    }
+
     #[inline(always)]
     fn latest(&self) -> &Seat {
         // SAFETY: it points to one of the history's seats, which neither move nor leave.
@@ -100,19 +106,22 @@ impl<T> BiasedLock<T> {
     #[cold]
     #[inline(never)]
     fn lock_mutex(&self) -> bool {
-        self.mutex.lock();
+        let thread = thread_id();
+        let has_long_turn =
+            self.mutex.lock(thread, || self.latest().thread.load(Relaxed) & INSIDE != 0);
         // SAFETY: the mutex guards the history.
-        let (history, thread) = (unsafe { &mut *self.history.get() }, thread_id());
-        let latest = self.latest();
+        let (history, latest) = (unsafe { &mut *self.history.get() }, self.latest());
         if latest.is_favoured.load(Relaxed) {
             latest.is_favoured.store(false, Relaxed);
             fence_others();
             wait_until(|| latest.thread.load(Acquire) & INSIDE == 0);
-            history.run_needed = LONGEST_RUN.min(2 * history.run_needed);
+            if !has_long_turn {
+                history.run_needed = LONGEST_RUN.min(2 * history.run_needed);
+            }
         }
         history.run = if history.thread == thread { history.run + 1 } else { 1 };
         history.thread = thread;
-        if history.run < history.run_needed {
+        if history.run < history.run_needed && !has_long_turn {
             return false;
         }
         history.run = 0;

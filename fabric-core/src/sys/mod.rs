@@ -13,6 +13,7 @@ mod seats;
 mod slot;
 mod span;
 mod threads;
+mod turns;
 mod uninherited;
 
 pub use biased::{BiasedGuard, BiasedLock};

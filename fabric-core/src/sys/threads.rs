@@ -7,35 +7,14 @@ use std::sync::atomic::{AtomicU8, Ordering, compiler_fence};
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::lock_api::RawMutex as _;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::biased::Seat;
 pub(super) use super::seats::OwnedSeat;
+pub(super) use super::turns::TurnMutex;
 
 /// So many locks in a row earn a lock's first favour.
 pub(super) const FIRST_RUN: u32 = 4;
-
-pub(super) struct RawMutex(parking_lot::RawMutex);
-
-impl RawMutex {
-    pub fn new() -> Self {
-        Self(parking_lot::RawMutex::INIT)
-    }
-
-    #[inline]
-    pub fn lock(&self) {
-        self.0.lock();
-    }
-
-    /// # Safety
-    /// This thread locked it.
-    #[inline(never)]
-    pub unsafe fn unlock(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.unlock() }
-    }
-}
 
 /// An even number, not 0, that no other live thread has: the address of its control block.
 #[inline(always)]

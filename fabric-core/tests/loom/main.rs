@@ -1,6 +1,7 @@
 //! Explores the schedules of the real biased lock. Two threads inside it show as a data race.
 
 #[path = "../../src/sys/biased.rs"]
+#[allow(dead_code)]
 mod biased;
 mod threads;
 

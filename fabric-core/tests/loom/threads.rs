@@ -31,20 +31,23 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-pub struct RawMutex {
+pub struct TurnMutex {
     guard: RefCell<Option<MutexGuard<'static, ()>>>,
     mutex: Mutex<()>,
 }
 
-impl RawMutex {
+impl TurnMutex {
     pub fn new() -> Self {
         Self { guard: RefCell::new(None), mutex: Mutex::new(()) }
     }
 
-    pub fn lock(&self) {
+    pub fn give_way(&self) {}
+
+    pub fn lock(&self, _thread: usize, _is_held: impl Fn() -> bool) -> bool {
         // SAFETY: a lock does not move while it is held, and the guard is dropped before the mutex.
         let guard = unsafe { &*std::ptr::from_ref(&self.mutex) }.lock().unwrap();
         self.guard.replace(Some(guard));
+        false
     }
 
     pub unsafe fn unlock(&self) {

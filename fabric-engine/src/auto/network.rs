@@ -178,6 +178,7 @@ impl Network {
     }
 
     /// Returns whether there was any news.
+    #[inline(always)]
     pub fn look(&mut self, look: Look, ports: &Ports, sink: &mut dyn Sink) -> bool {
         let mut has_any = false;
         let Connections { members, owners } = &mut self.connections;

@@ -2,9 +2,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use selvedge_core::provider::ElementUpdate;
 use selvedge_core::{
     Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint, EndpointOptions,
-    EndpointType, Error, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Result, Rma,
+    EndpointType, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma,
     Statistics,
 };
 
@@ -163,12 +164,16 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn atomic(&self, atomic: Atomic) -> Result<(), Failure> {
-        if self.shared.origin.is_inherited() {
-            return Err(Failure::new(Error::Forked, atomic.result));
-        }
-        self.post(atomic.post.more, |endpoint, cx, transport| {
-            endpoint.atomic(cx, transport, atomic)
-        })
+        self.post_atomic(atomic)
+    }
+
+    fn try_update(
+        &self,
+        peer: Option<PeerId>,
+        remote: &Remote,
+        update: &ElementUpdate,
+    ) -> Option<u64> {
+        self.update(peer, remote, update)
     }
 
     fn cancel(&self, context: u64) -> Result<bool> {

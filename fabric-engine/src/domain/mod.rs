@@ -86,10 +86,12 @@ impl<T: Transport> Shared<T> {
 
     /// Makes progress, then runs `body` under the same lock.
     fn drive<R>(&self, body: impl FnOnce(&mut Worker<T>) -> R) -> Result<R> {
-        self.with(|worker| {
+        let found = self.with(|worker| {
             worker.progress(Pace::Quick);
             body(worker)
-        })
+        })?;
+        self.monitor.give_way();
+        Ok(found)
     }
 
     /// Drives the domain until `check` finds something: spinning at first, then asleep.
@@ -104,13 +106,15 @@ impl<T: Transport> Shared<T> {
         let (mut times, mut streamed) = (None, false);
         let start = loop {
             for _ in 0..tries {
-                let found = self.drive(|worker| {
+                let found = self.with(|worker| {
+                    worker.progress(Pace::Quick);
                     streamed |= mem::take(&mut worker.router.cx.has_streamed);
                     check(worker)
                 })?;
                 if found.is_some() {
                     return Ok(found);
                 }
+                self.monitor.give_way();
             }
             let now = Instant::now();
             let (start, spin_start) = times.get_or_insert((now, now));

@@ -48,7 +48,9 @@ impl<T: Transport> DomainHandle<T> {
                 Router::new(Context::new(transport.common_shape(), pool.clone()), serial, rejecter);
             Progress::new(Monitor::new(Worker::new(transport, router), wait_set), serial)
         });
-        if options.automatic_progress {
+        if workers.is_stopped.load(Ordering::Relaxed) {
+            progress.stop()?;
+        } else if options.automatic_progress {
             progress.start(Duty::Drive)?;
         }
         workers.enrol(&progress);
@@ -138,7 +140,12 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn stop_progress(&self) -> Result<()> {
-        self.shared.progress.stop()
+        // Outside the workers' lock, which a thread may need in order to end.
+        let all = self.shared.among_workers(|all| {
+            self.shared.workers.is_stopped.store(true, Ordering::Relaxed);
+            Ok(all.to_vec())
+        })?;
+        all.iter().try_for_each(|worker| worker.stop())
     }
 }
 

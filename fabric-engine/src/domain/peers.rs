@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use selvedge_core::{Address, AddressVector, Identity, ObjectId, PeerId, Result};
 
@@ -26,12 +26,16 @@ impl<T: Transport> VectorHandle<T> {
         Ok(Self { shared: shared.clone(), key })
     }
 
-    /// `given`, or a new replica of it if it is another worker's.
+    /// `given`, or this worker's replica of it if it is another worker's.
     pub fn on_this_worker(
         shared: &Shared<T>,
         given: Arc<dyn AddressVector>,
     ) -> Result<Arc<dyn AddressVector>> {
         shared.among_workers(|all| {
+            let (replicas, name) = (&shared.workers.replicas, (given.id(), shared.serial));
+            if let Some(known) = replicas.lock().get(&name).and_then(Weak::upgrade) {
+                return Ok(known);
+            }
             let mut others = all.iter().filter(|other| other.serial != shared.serial);
             let replica = others.find_map(|other| {
                 let key = VectorKey::from_word(given.id().index_in(other.serial, "").ok()?);
@@ -39,7 +43,12 @@ impl<T: Transport> VectorHandle<T> {
                     .monitor
                     .with(|worker| worker.router.cx.vectors.get(key).map(Vector::replicate))
             });
-            replica.map_or(Ok(given), |vector| Ok(Arc::new(Self::new(shared, vector)?) as _))
+            let Some(vector) = replica else { return Ok(given) };
+            let (new, mut replicas): (Arc<dyn AddressVector>, _) =
+                (Arc::new(Self::new(shared, vector)?), replicas.lock());
+            replicas.retain(|_, replica| replica.strong_count() > 0);
+            replicas.insert(name, Arc::downgrade(&new));
+            Ok(new)
         })
     }
 

@@ -5,10 +5,12 @@
 
 use std::hint::cold_path;
 
-use selvedge_core::{Error, Failure, Message, Receive, Result, Rma};
+use selvedge_core::provider::ElementUpdate;
+use selvedge_core::{Atomic, Error, Failure, Message, PeerId, Receive, Remote, Result, Rma};
 
 use super::endpoint::EndpointHandle;
 use crate::endpoint::{self, Context, Emitted, Payload, Refused, Spot};
+use crate::transport::direct::Reached;
 use crate::transport::{Direction, Transport};
 use crate::wire::Handling;
 use crate::worker::{Locked, Worker};
@@ -24,7 +26,17 @@ impl<T: Transport> EndpointHandle<T> {
         locked
     }
 
-    /// The same, if that is next to free.
+    /// The same, for RMA or an atomic.
+    #[inline(always)]
+    fn lock_for_access(&self) -> Locked<'_, Worker<T>> {
+        let mut locked = self.shared.monitor.lock();
+        if locked.state().is_access_out_of_touch() {
+            locked.state().look_around();
+        }
+        locked
+    }
+
+    /// Takes the lock for a post, if that is next to free.
     #[inline(always)]
     pub(super) fn lock_at_once(&self) -> Option<Locked<'_, Worker<T>>> {
         let mut locked = self.shared.monitor.lock_if_favoured()?;
@@ -91,6 +103,8 @@ impl<T: Transport> EndpointHandle<T> {
             None => {
                 let queued = endpoint.queue_message(cx, transport, message);
                 end_post(locked, more_follows);
+                // Its peer is not keeping up.
+                self.shared.monitor.give_way();
                 return Ok(queued?);
             }
         }
@@ -127,21 +141,80 @@ impl<T: Transport> EndpointHandle<T> {
                     endpoint.recv(cx, transport, receive, found);
                     Ok(())
                 }
-                Err(error) => Err(Failure::new(error, receive.into_buffer())),
+                Err(error) => {
+                    self.shared.monitor.give_way();
+                    Err(Failure::new(error, receive.into_buffer()))
+                }
             }
         })
     }
 
     #[inline(always)]
-    pub(super) fn rma(&self, rma: Rma, direction: Direction) -> Result<(), Failure> {
+    pub(super) fn rma(&self, mut rma: Rma, direction: Direction) -> Result<(), Failure> {
         if self.shared.origin.is_inherited() {
             return Err(Failure::new(Error::Forked, rma.buffer));
         }
-        let (mut locked, more_follows) = (self.lock(), rma.post.more);
+        let (mut locked, more_follows) = (self.lock_for_access(), rma.post.more);
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
-        let posted = endpoint.rma(cx, transport, rma, direction);
+        let reached = endpoint.reach_rma(cx, transport, &mut rma, direction);
+        if reached == Reached::Declined {
+            return self.queue_access(locked, more_follows, move |endpoint, cx, transport| {
+                endpoint.queue_rma(cx, transport, rma, direction)
+            });
+        }
+        endpoint.end_rma(cx, reached, rma, direction);
         end_post(locked, more_follows);
-        posted
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_atomic(&self, mut atomic: Atomic) -> Result<(), Failure> {
+        if self.shared.origin.is_inherited() {
+            return Err(Failure::new(Error::Forked, atomic.result));
+        }
+        let (mut locked, more_follows) = (self.lock_for_access(), atomic.post.more);
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let reached = endpoint.reach_atomic(cx, transport, &mut atomic);
+        if reached == Reached::Declined {
+            return self.queue_access(locked, more_follows, move |endpoint, cx, transport| {
+                endpoint.queue_atomic(cx, transport, atomic)
+            });
+        }
+        endpoint.end_atomic(cx, reached, atomic);
+        end_post(locked, more_follows);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn update(
+        &self,
+        peer: Option<PeerId>,
+        remote: &Remote,
+        update: &ElementUpdate,
+    ) -> Option<u64> {
+        if self.shared.origin.is_inherited() {
+            return None;
+        }
+        let mut locked = self.lock_for_access();
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let old = endpoint.try_update(cx, transport, peer, remote, update);
+        end_post(locked, false);
+        old
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn queue_access(
+        &self,
+        mut locked: Locked<'_, Worker<T>>,
+        more_follows: bool,
+        queue: impl FnOnce(&mut endpoint::Endpoint, &mut Context, &mut T) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
+        let queued = queue(endpoint, cx, transport);
+        end_post(locked, more_follows);
+        self.shared.monitor.give_way();
+        queued
     }
 }
 

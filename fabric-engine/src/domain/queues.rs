@@ -35,6 +35,9 @@ impl<T: Transport> CompletionsHandle<T> {
         if worker.poll()
             && let Some(count) = worker.queues().take_plain(self.ptr, entries, max)
         {
+            if count == 0 {
+                self.shared.monitor.give_way();
+            }
             return Ok(count.into());
         }
         cold_path();
@@ -65,7 +68,11 @@ impl<T: Transport> CompletionsHandle<T> {
         take: fn(&mut Completions, &mut Vec<Completion>, usize) -> R,
     ) -> R {
         locked.state().finish_poll();
+        let before = entries.len();
         let taken = take(locked.state().queues().change(self.ptr), entries, max);
+        if entries.len() == before {
+            self.shared.monitor.give_way();
+        }
         locked.release();
         taken
     }

@@ -15,6 +15,8 @@ struct Registration<T: Transport> {
 
 impl<T: Transport> Shared<T> {
     pub fn register(&self, memory: Memory, options: &RegionOptions) -> Result<Region> {
+        // In a forked child, its address may have been given to something else.
+        memory.span(0, 0)?;
         let _hold = memory.hold();
         let registration = self.among_workers(|all| {
             let is_counted = all

@@ -4,11 +4,13 @@
 //! arrival takes no lock but that worker's. Changes to those are made to every copy, one change at a time.
 
 use std::cell::RefCell;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
-use parking_lot::ReentrantMutex;
+use parking_lot::{Mutex, ReentrantMutex};
+use rustc_hash::FxHashMap;
 use selvedge_core::provider::{Arena, Chunk};
-use selvedge_core::{DomainOptions, Info, Result};
+use selvedge_core::{AddressVector, DomainOptions, Info, ObjectId, Result};
 
 use super::{Progress, Shared};
 use crate::transport::Transport;
@@ -28,11 +30,22 @@ pub(super) struct Workers<T: Transport> {
     pub arena: CommonArena,
     /// Reentrant, since leaving a worker's lock may drop a buffer whose owner has a region.
     all: ReentrantMutex<RefCell<Vec<Weak<Progress<T>>>>>,
+    /// Whether progress threads have been stopped for good.
+    pub is_stopped: AtomicBool,
+    /// By the vector that was given, and by the worker that it was given to.
+    pub replicas: Mutex<FxHashMap<(ObjectId, u64), Weak<dyn AddressVector>>>,
 }
 
 impl<T: Transport> Workers<T> {
     pub fn new(info: Info, options: DomainOptions, arena: CommonArena) -> Self {
-        Self { info, options, arena, all: ReentrantMutex::default() }
+        Self {
+            info,
+            options,
+            arena,
+            all: ReentrantMutex::default(),
+            is_stopped: AtomicBool::default(),
+            replicas: Mutex::default(),
+        }
     }
 
     pub fn enrol(&self, worker: &Arc<Progress<T>>) {

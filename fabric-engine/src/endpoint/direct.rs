@@ -2,7 +2,7 @@
 //!
 //! None overtakes an access that the target has yet to carry out. Behind one of those, it goes in frames too.
 
-use selvedge_core::{EndpointType, Error, Post};
+use selvedge_core::{AccessFault, EndpointType, Error, Post};
 
 use super::{Context, Endpoint};
 use crate::proto::{Op, Work};
@@ -38,7 +38,7 @@ impl Endpoint {
         };
         let (reached, is_over) = match (work, buffer) {
             (Work::Atomic(request), result) => {
-                (request.apply_directly(result.as_mut(), reach), true)
+                (request.terms().apply_directly(result.as_mut(), reach), true)
             }
             (Work::Rma(rma), Some(buffer)) => match rma.next_piece(buffer).map(&mut reach) {
                 None => return false,
@@ -52,7 +52,7 @@ impl Endpoint {
         };
         match reached {
             Reached::Declined => return false,
-            Reached::Failed(fault) => self.finish(cx, key, Some(Error::Access(fault))),
+            Reached::Revoked => self.finish(cx, key, Some(Error::Access(AccessFault::Key))),
             Reached::Moved(len) => {
                 (*copied, peer.has_headway) = (*copied + len, true);
                 if is_over {

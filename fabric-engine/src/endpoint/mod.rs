@@ -25,6 +25,7 @@ mod resume;
 mod room;
 mod send;
 mod sender;
+mod target;
 mod teardown;
 mod timers;
 mod unexpected;

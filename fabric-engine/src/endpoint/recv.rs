@@ -44,12 +44,13 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self::invalid(match fault {
             Fault::ReadOnly => "a shared view can be sent, but not filled",
-            Fault::OddMulti => "a multi-receive takes neither a chain nor a claim",
+            Fault::OddMulti => "a multi-receive takes no chain, view of a Memory or claim",
             Fault::SilentPooled => "a silent receive into the pool would lose its message",
         })
     }
 }
 
+#[inline(always)]
 pub(super) fn check_writable(buffer: &Buffer) -> Result<()> {
     if buffer.is_writable() { Ok(()) } else { Err(Fault::ReadOnly.into()) }
 }

@@ -1,24 +1,23 @@
-//! RMA and atomics: their posts here, and what peers' ones do here.
+//! RMA and atomics: their posts.
 
-use selvedge_core::provider::Span;
+use selvedge_core::provider::ElementUpdate;
 use selvedge_core::{
-    Access, AccessFault, Atomic, Buffer, CompletionKind, Counted, EndpointType, Error, Failure,
-    Label, Post, Remote, Result, Rma,
+    Access, AccessFault, Atomic, Buffer, EndpointType, Error, Failure, PeerId, Post, Remote,
+    Result, Rma,
 };
 use slotmap::Key;
 
-use super::delivery::Envelope;
 use super::recv::check_writable;
 use super::send::check_size;
 use super::sender::Summary;
 use super::{Context, Endpoint};
-use crate::proto::atomic::AtomicRequest;
+use crate::proto::atomic::{AtomicRequest, AtomicTerms};
 use crate::proto::rma::{self, PIECE, RmaInitiator};
 use crate::proto::{Op, Work};
-use crate::transport::direct::Reached;
+use crate::transport::direct::{Action, Direct, Reached};
 use crate::transport::{Direction, Transport};
 use crate::util::PeerKey;
-use crate::wire::{Frame, RemoteRange, Violation};
+use crate::wire::RemoteRange;
 
 #[inline(always)]
 fn range_at(remote: Remote, len: usize) -> RemoteRange {
@@ -53,39 +52,45 @@ fn check_rma(Rma { buffer, ranges, data, .. }: &Rma, direction: Direction) -> Re
     if direction == Direction::Read { check_writable(buffer) } else { Ok(()) }
 }
 
+#[inline(always)]
+fn check_atomic(cx: &Context, atomic: &Atomic) -> Result<()> {
+    atomic.check()?;
+    check_size("an atomic", atomic.operands.len(), cx.shape.limits(EndpointType::Rdm).max_atomic)?;
+    atomic.result.as_ref().map_or(Ok(()), check_writable)
+}
+
 impl Endpoint {
+    /// Carries out a post of one piece without its joining the peer's queue, if nothing stands in the way.
     #[inline(always)]
-    pub fn rma(
+    pub fn reach_rma(
         &mut self,
-        cx: &mut Context,
+        cx: &Context,
         transport: &mut impl Transport,
-        mut rma: Rma,
+        rma: &mut Rma,
         direction: Direction,
-    ) -> Result<(), Failure> {
-        let (len, Rma { buffer, remote, ranges, data, post, .. }) = (rma.buffer.len(), &mut rma);
+    ) -> Reached {
+        let (len, Rma { buffer, remote, ranges, data, post, .. }) = (rma.buffer.len(), rma);
         let is_one_piece =
             len <= PIECE && ranges.is_none() && data.is_none() && buffer.is_contiguous();
         if is_one_piece
             && (direction == Direction::Write || buffer.is_writable())
             && permitted(*remote, len, access_for(direction)).is_ok()
             && let Some(link) = self.link_for_direct(cx, *post)
-            && let reached =
-                transport.reach(link, rma::piece(direction, range_at(*remote, len), 0, buffer, 0))
-            && reached != Reached::Declined
         {
-            self.end_direct(
-                cx,
-                reached,
-                Summary::of_rma(rma.post, direction, len),
-                Some(rma.buffer),
-            );
-            return Ok(());
+            return transport
+                .reach(link, rma::piece(direction, range_at(*remote, len), 0, buffer, 0));
         }
-        self.queue_rma(cx, transport, rma, direction)
+        Reached::Declined
+    }
+
+    #[inline(always)]
+    pub fn end_rma(&mut self, cx: &mut Context, reached: Reached, rma: Rma, direction: Direction) {
+        let summary = Summary::of_rma(rma.post, direction, rma.buffer.len());
+        self.end_direct(cx, reached, summary, Some(rma.buffer));
     }
 
     #[inline(never)]
-    fn queue_rma(
+    pub fn queue_rma(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
@@ -127,20 +132,70 @@ impl Endpoint {
         Ok(())
     }
 
+    /// The same as [`reach_rma`](Self::reach_rma).
     #[inline(always)]
-    pub fn atomic(
+    pub fn reach_atomic(
+        &mut self,
+        cx: &Context,
+        transport: &mut impl Transport,
+        atomic: &mut Atomic,
+    ) -> Reached {
+        if check_atomic(cx, atomic).is_err() {
+            return Reached::Declined;
+        }
+        let Atomic { op, element, operands, compare, result, remote, post, .. } = atomic;
+        let (len, fetches) = (operands.len(), result.is_some());
+        let Some(link) = permitted(*remote, len, op.access(fetches))
+            .ok()
+            .and_then(|()| self.link_for_direct(cx, *post))
+        else {
+            return Reached::Declined;
+        };
+        let (range, compare) =
+            (range_at(*remote, len), compare.as_ref().map_or(&[][..], |(_, values)| values));
+        let terms =
+            AtomicTerms { range, action: *op, element: *element, fetches, operands, compare };
+        terms.apply_directly(result.as_mut(), |direct| transport.reach(link, direct))
+    }
+
+    #[inline(always)]
+    pub fn end_atomic(&mut self, cx: &mut Context, reached: Reached, atomic: Atomic) {
+        let summary =
+            Summary::of_atomic(atomic.post, atomic.result.is_some(), atomic.operands.len());
+        self.end_direct(cx, reached, summary, atomic.result);
+    }
+
+    /// Returns the element's old value. If its region closed meanwhile, a post will say so.
+    #[inline(always)]
+    pub fn try_update(
+        &mut self,
+        cx: &mut Context,
+        transport: &mut impl Transport,
+        peer: Option<PeerId>,
+        remote: &Remote,
+        update: &ElementUpdate,
+    ) -> Option<u64> {
+        let (len, access, mut post, mut old) =
+            (update.element.size(), update.op.access(true), Post::default(), None);
+        (post.peer, post.silent) = (peer, true);
+        permitted(*remote, len, access).ok()?;
+        let link = self.link_for_direct(cx, post)?;
+        let action = Action::Update(&mut (update, &mut old));
+        let direct = Direct { key: remote.token.key(), offset: remote.offset, len, access, action };
+        let Reached::Moved(_) = transport.reach(link, direct) else { return None };
+        self.sender.succeed(&mut cx.queues, Summary::of_atomic(post, true, len), None);
+        old
+    }
+
+    #[inline(never)]
+    pub fn queue_atomic(
         &mut self,
         cx: &mut Context,
         transport: &mut impl Transport,
         atomic: Atomic,
     ) -> Result<(), Failure> {
-        let (len, limit) = (atomic.operands.len(), cx.shape.limits(EndpointType::Rdm).max_atomic);
-        let checked = atomic
-            .check()
-            .and_then(|()| check_size("an atomic", len, limit))
-            .and_then(|()| atomic.result.as_ref().map_or(Ok(()), check_writable));
-        let Atomic { op, element, operands: mut body, compare, mut result, remote, post, .. } =
-            atomic;
+        let (len, checked) = (atomic.operands.len(), check_atomic(cx, &atomic));
+        let Atomic { op, element, operands: mut body, compare, result, remote, post, .. } = atomic;
         if let Some((_, values)) = compare {
             body.extend_from_slice(&values);
         }
@@ -153,15 +208,6 @@ impl Endpoint {
             Err(error) => return Err(Failure::new(error, result)),
         };
         let permission = permitted(remote, len, op.access(fetches));
-        if permission.is_ok()
-            && let Some(link) = self.link_for_direct(cx, post)
-            && let reached =
-                request.apply_directly(result.as_mut(), |direct| transport.reach(link, direct))
-            && reached != Reached::Declined
-        {
-            self.end_direct(cx, reached, Summary::of_atomic(post, fetches, len), result);
-            return Ok(());
-        }
         match self.admit_remote(cx, transport, post) {
             Ok(key) => self.queue_remote(
                 cx,
@@ -183,10 +229,10 @@ impl Endpoint {
         summary: Summary,
         buffer: Option<Buffer>,
     ) {
-        if let Reached::Failed(fault) = reached {
+        if reached == Reached::Revoked {
             std::hint::cold_path();
             self.broken_fences.insert(summary.peer());
-            self.sender.fail(&mut cx.queues, summary, buffer, Error::Access(fault));
+            self.sender.fail(&mut cx.queues, summary, buffer, Error::Access(AccessFault::Key));
         } else {
             self.sender.succeed(&mut cx.queues, summary, buffer);
         }
@@ -225,66 +271,5 @@ impl Endpoint {
             }
         }
         self.queue(cx, transport, op);
-    }
-
-    pub(super) fn handle_write(
-        &mut self,
-        cx: &mut Context,
-        key: PeerKey,
-        (op, range, at, data): (u64, RemoteRange, usize, Option<u64>),
-        body: Span<'_>,
-    ) -> Result<(), Violation> {
-        let peer = &mut self.peers[key];
-        let Some(outcome) = peer.inbound.rma.handle_write(&cx.regions, range, at, body)? else {
-            return Ok(());
-        };
-        if outcome.is_ok() {
-            self.remote_counters.count(&mut cx.queues, Counted::RemoteWrites, true);
-            cx.count_write(range);
-        }
-        if outcome.is_ok() && data.is_some() {
-            let envelope =
-                Envelope { label: Label::new(None, data), len: range.len, sender: peer.id };
-            let entry = self.receiver.delivery.describe(
-                CompletionKind::RemoteWrite,
-                self.context,
-                envelope,
-                &peer.identity,
-            );
-            self.hold_entry(cx, key, op, entry);
-        } else {
-            peer.ack(&mut cx.agenda, op, outcome.err());
-        }
-        Ok(())
-    }
-
-    pub(super) fn handle_atomic(
-        &mut self,
-        cx: &mut Context,
-        key: PeerKey,
-        op: u64,
-        request: &AtomicRequest,
-    ) {
-        let (peer, outcome): (_, Result<_, AccessFault>) =
-            (&mut self.peers[key], request.apply(&cx.regions));
-        let fault = outcome.as_ref().err().copied();
-        if let Ok(old) = outcome {
-            let class =
-                if request.fetches() { Counted::RemoteReads } else { Counted::RemoteWrites };
-            self.remote_counters.count(&mut cx.queues, class, true);
-            request.written().into_iter().for_each(|range| cx.count_write(range));
-            if request.fetches() {
-                peer.tell(&mut cx.agenda, Frame::Reply { op, at: 0 }, old);
-            }
-        }
-        peer.ack(&mut cx.agenda, op, fault);
-    }
-}
-
-impl Context {
-    fn count_write(&mut self, range: RemoteRange) {
-        for counter in self.regions.write_counters(range) {
-            self.queues.count(*counter, true);
-        }
     }
 }

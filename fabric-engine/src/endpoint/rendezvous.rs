@@ -18,7 +18,7 @@ use crate::util::{BoundKey, Neighbours, PeerKey, RndvKey};
 use crate::wire::{Caching, Violation};
 
 /// Bytes to copy directly before other peers and threads get their turn.
-pub(crate) const PULL_BURST: usize = 4 << 20;
+pub(crate) const PULL_BURST: usize = 1 << 20;
 
 /// What becomes of a payload that is fetched into a buffer other than the program's.
 pub(super) enum Sequel {

@@ -77,6 +77,7 @@ pub(crate) struct Emitted {
     settles_later: bool,
 }
 
+#[inline(always)]
 pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result<()> {
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }

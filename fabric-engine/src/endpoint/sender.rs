@@ -142,6 +142,7 @@ impl Sender {
         self.counters.count(queues, class, true);
     }
 
+    #[inline(always)]
     pub fn fail(
         &self,
         queues: &mut Queues,

@@ -253,9 +253,11 @@ impl Session {
         self.ack_sent();
     }
 
-    /// A read's reply can't be sent again, so any answer that is kept for it must tell of the fault.
+    /// A read's reply can't be sent again, so the next answer that is kept for it must tell of the fault.
     pub fn spoil_read(&mut self, read: u64, why: AccessFault) {
-        let answer = self.kept.iter_mut().rev().find_map(|kept| match &mut kept.frame {
+        // A list of ranges has an answer for each.
+        let sent = self.kept.len() - self.unsent;
+        let answer = self.kept.iter_mut().skip(sent).find_map(|kept| match &mut kept.frame {
             Frame::Ack { op, fault } if *op == read => Some(fault),
             _ => None,
         });
@@ -271,6 +273,20 @@ mod tests {
         let mut dialer = Session::new(SessionId(1), Role::Dialer);
         dialer.keep(Frame::Credit, Grant::default(), Keep::Copy, b"greeting".into());
         [dialer, Session::new(SessionId(1), Role::Acceptor)]
+    }
+
+    #[test]
+    fn a_spoilt_reply_blames_its_own_range_of_a_list() {
+        let [_, mut target] = pair();
+        for frame in
+            [[Frame::Reply { op: 7, at: 0 }, Frame::Ack { op: 7, fault: None }]; 3].concat()
+        {
+            target.keep(frame, Grant::default(), Keep::Copy, Span::EMPTY);
+        }
+        target.unsent = 4;
+        target.spoil_read(7, AccessFault::Key);
+        let is_spoilt = |kept: &Kept| matches!(kept.frame, Frame::Ack { fault: Some(_), .. });
+        assert!(target.kept.iter().map(is_spoilt).eq([false, false, false, true, false, false]));
     }
 
     fn resume([dialer, acceptor]: &mut [Session; 2]) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use selvedge_core::provider::{Operands, Span};
+use selvedge_core::provider::{ElementUpdate, Operands, Span};
 use selvedge_core::{AccessFault, AtomicOp, Buffer, ElementType, Memory};
 
 use super::Regions;
@@ -53,14 +53,33 @@ impl AtomicRequest {
         (Frame::Atomic { op: op.word(), range, action, element, fetches }, (&self.body).into())
     }
 
+    #[inline(always)]
+    pub fn terms(&self) -> AtomicTerms<'_> {
+        let Self { range, action, element, fetches, .. } = *self;
+        let (operands, compare) = self.body.split_at(range.len);
+        AtomicTerms { range, action, element, fetches, operands, compare }
+    }
+
     /// The target's side. Returns the old values if it fetches, and otherwise none.
     pub fn apply(&self, regions: &Regions) -> Result<Vec<u8>, AccessFault> {
         let ((memory, start), mut old) =
             (regions.open(self.range, self.action.access(self.fetches))?, Vec::new());
-        self.apply_at(memory, start, |_, bytes| old.extend_from_slice(bytes))?;
+        self.terms().apply_at(memory, start, |_, bytes| old.extend_from_slice(bytes))?;
         Ok(old)
     }
+}
 
+/// An atomic that has been checked, with its values borrowed.
+pub(crate) struct AtomicTerms<'a> {
+    pub range: RemoteRange,
+    pub action: AtomicOp,
+    pub element: ElementType,
+    pub fetches: bool,
+    pub operands: &'a [u8],
+    pub compare: &'a [u8],
+}
+
+impl AtomicTerms<'_> {
     /// The initiator's side. `reach` makes the access, and the old values go to `result`.
     #[inline(always)]
     pub fn apply_directly(
@@ -78,45 +97,74 @@ impl AtomicRequest {
         &self,
         memory: &Memory,
         start: usize,
+        fetched: impl FnMut(usize, &[u8]),
+    ) -> Result<(), AccessFault> {
+        // With a constant size, each element's bytes move as one word.
+        match self.element.size() {
+            1 => self.apply_to_each::<1>(memory, start, fetched),
+            2 => self.apply_to_each::<2>(memory, start, fetched),
+            4 => self.apply_to_each::<4>(memory, start, fetched),
+            _ => self.apply_to_each::<8>(memory, start, fetched),
+        }
+    }
+
+    /// A caller's memory may start anywhere, so an aligned offset can still be a misaligned address. Then the first element fails.
+    #[inline(always)]
+    fn apply_to_each<const SIZE: usize>(
+        &self,
+        memory: &Memory,
+        start: usize,
         mut fetched: impl FnMut(usize, &[u8]),
     ) -> Result<(), AccessFault> {
-        let (size, (operands, compare)) = (self.element.size(), self.body.split_at(self.range.len));
-        // A caller's memory may start anywhere, so an aligned offset can still be a misaligned address.
-        if !memory.addr().wrapping_add(start).is_multiple_of(size) {
-            return Err(AccessFault::Range);
-        }
-        let mut at = 0;
-        while at < self.range.len {
-            let [operand, compare] =
-                [operands, compare].map(|all| all.get(at..at + size).map_or(0, to_bits));
-            let bits = memory.atomic_bits(start + at, self.action, self.element, operand, compare);
-            let bytes = bits.map_err(|_| AccessFault::Range)?.to_ne_bytes();
+        let compare = self.compare.as_chunks::<SIZE>().0;
+        for (index, operand) in self.operands.as_chunks::<SIZE>().0.iter().enumerate() {
+            let (at, compare) = (index * SIZE, compare.get(index).map_or(0, to_bits));
+            let bits = memory.update(
+                start + at,
+                ElementUpdate {
+                    op: self.action,
+                    element: self.element,
+                    operand: to_bits(operand),
+                    compare,
+                },
+            );
+            let bytes = bits.ok_or(AccessFault::Range)?.to_ne_bytes();
             if self.fetches {
-                fetched(at, &bytes[low_bytes(size)]);
+                fetched(at, &bytes[low_bytes(SIZE)]);
             }
-            at += size;
         }
         Ok(())
     }
 }
 
-impl Update for (&AtomicRequest, Option<&mut Buffer>) {
-    fn apply(&mut self, memory: &Memory, start: usize) -> Result<(), AccessFault> {
-        let (request, result) = self;
-        request.apply_at(memory, start, |at, old| {
-            result.iter_mut().for_each(|result| result.write_at(at, old.into()))
-        })
+impl Update for (&AtomicTerms<'_>, Option<&mut Buffer>) {
+    fn apply(&mut self, memory: &Memory, start: usize) -> bool {
+        let (terms, result) = self;
+        terms
+            .apply_at(memory, start, |at, old| {
+                result.iter_mut().for_each(|result| result.write_at(at, old.into()))
+            })
+            .is_ok()
+    }
+}
+
+/// With the old value.
+impl Update for (&ElementUpdate, &mut Option<u64>) {
+    fn apply(&mut self, memory: &Memory, start: usize) -> bool {
+        *self.1 = memory.update(start, *self.0);
+        self.1.is_some()
     }
 }
 
 /// An element's bytes, in native order, as the low bits of a word.
 #[inline(always)]
-fn to_bits(bytes: &[u8]) -> u64 {
+fn to_bits<const SIZE: usize>(bytes: &[u8; SIZE]) -> u64 {
     let mut word = [0; 8];
-    Span::from(bytes).copy_to(&mut word[low_bytes(bytes.len())]);
+    word[low_bytes(SIZE)].copy_from_slice(bytes);
     u64::from_ne_bytes(word)
 }
 
+#[inline(always)]
 fn low_bytes(size: usize) -> Range<usize> {
     if cfg!(target_endian = "little") { 0..size } else { 8 - size..8 }
 }

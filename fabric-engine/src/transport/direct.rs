@@ -1,7 +1,7 @@
 //! Accesses that this process makes to a local peer's region by itself, while it waits.
 
 use selvedge_core::provider::Span;
-use selvedge_core::{Access, AccessFault, Buffer, Memory};
+use selvedge_core::{Access, Buffer, Memory};
 
 /// One such access.
 pub struct Direct<'a> {
@@ -23,7 +23,8 @@ pub enum Action<'a> {
 
 /// An atomic, which needs the memory mapped.
 pub trait Update {
-    fn apply(&mut self, memory: &Memory, start: usize) -> Result<(), AccessFault>;
+    /// Returns false, having changed nothing, if it is not possible there.
+    fn apply(&mut self, memory: &Memory, start: usize) -> bool;
 }
 
 /// What came of it.
@@ -33,22 +34,21 @@ pub enum Reached {
     Moved(usize),
     /// Nothing happened. The peer's engine has to serve it, or to name its fault.
     Declined,
-    /// It failed, and may have been carried out.
-    Failed(AccessFault),
+    /// The region closed meanwhile. It may have been carried out.
+    Revoked,
 }
 
 impl Direct<'_> {
     /// Carries it out at `start` of the region's mapped memory.
     #[inline(always)]
     pub fn apply(self, memory: &Memory, start: usize) -> Reached {
-        let outcome = match self.action {
-            Action::Read(buffer, at) => memory
-                .span(start, self.len)
-                .map(|bytes| buffer.write_at(at, bytes))
-                .or(Err(AccessFault::Range)),
-            Action::Write(bytes) => memory.copy_span_in(start, bytes).or(Err(AccessFault::Range)),
+        let is_done = match self.action {
+            Action::Read(buffer, at) => {
+                memory.span(start, self.len).map(|bytes| buffer.write_at(at, bytes)).is_ok()
+            }
+            Action::Write(bytes) => memory.copy_span_in(start, bytes).is_ok(),
             Action::Update(update) => update.apply(memory, start),
         };
-        outcome.map_or_else(Reached::Failed, |()| Reached::Moved(self.len))
+        if is_done { Reached::Moved(self.len) } else { Reached::Declined }
     }
 }

@@ -163,6 +163,7 @@ impl Shape {
         self.types.iter().map(offer).collect()
     }
 
+    #[inline]
     pub(crate) fn limits(self, endpoint_type: EndpointType) -> Limits {
         let mut limits = Limits::default();
         (limits.max_inject, limits.max_eager) =

@@ -92,6 +92,16 @@ impl<T: Transport> Worker<T> {
         self.transport.may_resume() && self.pacing.has_paused()
     }
 
+    /// The same for a remote access, which no frame may have to follow. Else nothing would notice that its owner has died.
+    #[inline(always)]
+    pub fn is_access_out_of_touch(&mut self) -> bool {
+        if self.transport.may_resume() {
+            self.pacing.has_paused()
+        } else {
+            self.pacing.has_paused_lately()
+        }
+    }
+
     /// The same for a post that is hurried, and so can go only on a link of the transport's own shape.
     #[inline(always)]
     pub fn is_too_late_to_hurry(&self) -> bool {

@@ -114,6 +114,12 @@ impl<S: Driven> Monitor<S> {
         Some(Locked { monitor: self, inner: self.inner.lock_if_favoured()? })
     }
 
+    /// A thread that has found nothing to do must not keep others waiting for their turn.
+    #[inline(always)]
+    pub fn give_way(&self) {
+        self.inner.give_way();
+    }
+
     /// Drives the domain until `check` finds something or the deadline passes.
     pub fn sleep_until<R>(
         &self,
@@ -187,6 +193,7 @@ impl<S: Driven> Monitor<S> {
         role: Role,
         deadline: Option<Instant>,
     ) -> Pace {
+        self.give_way();
         let news = self.publish(&mut inner);
         let deferred = inner.state.take_deferred();
         if deferred.is_some() || (news && role == Role::Caller) {

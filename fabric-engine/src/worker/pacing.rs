@@ -11,6 +11,7 @@ use crate::util::Moment;
 const IDLE_POLLS_PER_TICK: i32 = 2048;
 /// While polls find something, the clock is read at least this often.
 const LONGEST_STRIDE: i32 = 64;
+const MOST_CALM_LOOKS: u8 = 64;
 
 #[derive(Default)]
 pub(super) struct Pacing {
@@ -22,6 +23,9 @@ pub(super) struct Pacing {
     read_at: Moment,
     clock: Timespec,
     is_due: bool,
+    /// Looks in a row that have found no pause. Each four of them let a call skip the next.
+    calm_looks: u8,
+    skips_left: u8,
 }
 
 impl Pacing {
@@ -48,6 +52,19 @@ impl Pacing {
     #[inline(always)]
     pub fn has_paused(&self) -> bool {
         Moment::now() != self.read_at
+    }
+
+    /// The same, for a fraction of the cost. In a burst of calls it mostly says no without looking.
+    #[inline(always)]
+    pub fn has_paused_lately(&mut self) -> bool {
+        if self.skips_left > 0 {
+            self.skips_left -= 1;
+            return false;
+        }
+        let has_paused = self.has_paused();
+        self.calm_looks = if has_paused { 0 } else { MOST_CALM_LOOKS.min(self.calm_looks + 1) };
+        self.skips_left = self.calm_looks / 4;
+        has_paused
     }
 
     pub fn end_pause(&mut self) {

@@ -20,6 +20,8 @@ impl<T> Mutex<T> {
         self.0.lock().unwrap()
     }
 
+    pub fn give_way(&self) {}
+
     pub fn lock_if_favoured(&self) -> Option<MutexGuard<'_, T>> {
         Some(self.lock())
     }

@@ -62,7 +62,15 @@ fn access(
     let (expected, mut entries) =
         ((session.check && op == Operation::Read).then_some(size), Vec::new());
     let (start, mut posted, mut done) = (Instant::now(), 0, 0);
+    // One at a time, and on one word, an atomic may need no post.
+    let is_lone_word = op == Operation::Atomic && depth == 1 && size == 8;
     while done < count {
+        if is_lone_word
+            && session.endpoint.try_atomic(session.peer, remote, AtomicOp::Sum, 1u64).is_some()
+        {
+            (posted, done) = (posted + 1, done + 1);
+            continue;
+        }
         let end = count.min((done / WINDOW + 1) * WINDOW);
         while posted < end
             && let Some(buffer) = free.pop()

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use rustc_hash::FxHashMap;
 use rustix::fs::{self, SealFlags};
 use selvedge_core::provider::Mapping;
-use selvedge_core::{Access, AccessFault, Memory};
+use selvedge_core::{Access, Memory};
 use selvedge_engine::direct::{Action, Direct, Reached};
 
 use super::seat::{Invitation, Seat};
@@ -51,11 +51,19 @@ fn check_file(file: &OwnedFd, offset: u64, len: u64) -> Option<()> {
     (is_sealed && offset.checked_add(len)? <= fs::fstat(file).ok()?.st_size as u64).then_some(())
 }
 
+struct Known {
+    listing: Listing,
+    /// A private region has none.
+    window: Option<Window>,
+}
+
 pub(crate) struct PeerRegions {
     file: OwnedFd,
     table: Table,
-    /// By key. A private region has no window.
-    known: FxHashMap<u64, (Listing, Option<Window>)>,
+    /// By key.
+    known: FxHashMap<u64, Known>,
+    /// The one that was reached last. It is kept out of `known`, so that it needs no hashing.
+    latest: Option<Known>,
 }
 
 impl PeerRegions {
@@ -65,18 +73,32 @@ impl PeerRegions {
             table: Table::map(&file, offset, false).ok()?,
             file,
             known: FxHashMap::default(),
+            latest: None,
         })
     }
 
-    /// Looks a key up anew.
+    /// Makes the region with this key the latest.
+    #[inline(never)]
+    fn turn_to(&mut self, key: u64) -> Option<()> {
+        let wanted = self
+            .known
+            .remove(&key)
+            .filter(|known| self.table.holds(&known.listing))
+            .or_else(|| self.learn(key))?;
+        if let Some(earlier) = self.latest.take().filter(|known| self.table.holds(&known.listing)) {
+            self.known.insert(earlier.listing.token.key(), earlier);
+        }
+        self.latest = Some(wanted);
+        Some(())
+    }
+
     #[cold]
-    fn learn(&mut self, key: u64) -> Option<()> {
-        self.known.remove(&key);
+    fn learn(&mut self, key: u64) -> Option<Known> {
         let listing = self.table.find(key)?;
         if self.known.len() == self.known.capacity()
             || WINDOWS.load(Ordering::Relaxed) >= MOST_WINDOWS
         {
-            self.known.retain(|_, (listing, _)| self.table.holds(listing));
+            self.known.retain(|_, known| self.table.holds(&known.listing));
         }
         let window = match listing.place {
             Place::Shared(offset) => {
@@ -84,8 +106,7 @@ impl PeerRegions {
             }
             Place::Private(_) => None,
         };
-        self.known.insert(key, (listing, window));
-        Some(())
+        Some(Known { listing, window })
     }
 }
 
@@ -99,13 +120,15 @@ impl Link {
 
     #[inline(always)]
     pub fn reach(&mut self, direct: Direct<'_>) -> Option<Reached> {
-        let (regions, seat) = (self.peer_regions.as_ref()?, self.seats.as_ref()?.own());
-        let Some((listing, window)) =
-            regions.known.get(&direct.key).filter(|(listing, _)| regions.table.holds(listing))
-        else {
+        let regions = self.peer_regions.as_mut()?;
+        if !regions.latest.as_ref().is_some_and(|Known { listing, .. }| {
+            listing.token.key() == direct.key && regions.table.holds(listing)
+        }) {
             cold_path();
-            return self.learn_and_reach(direct);
-        };
+            regions.turn_to(direct.key)?;
+        }
+        let (regions, seat) = (self.peer_regions.as_ref()?, self.seats.as_ref()?.own());
+        let Known { listing, window } = regions.latest.as_ref()?;
         listing.token.permits(direct.access, direct.offset, direct.len as u64).ok()?;
         let start = direct.offset - listing.token.first_offset();
         seat.take(listing.serial, listing.place.start().wrapping_add(start), direct.len)
@@ -117,27 +140,21 @@ impl Link {
         let reached = match window {
             _ if !regions.table.holds(listing) => Reached::Declined,
             Some(window) => direct.apply(&window.memory, start as usize),
-            None => self.reach_through_kernel(seat, direct),
+            None => self.reach_through_kernel(seat, direct.len, direct.action),
         };
-        Some(if seat.leave(listing.serial) { reached } else { Reached::Failed(AccessFault::Key) })
+        Some(if seat.leave(listing.serial) { reached } else { Reached::Revoked })
     }
 
     #[inline(never)]
-    fn learn_and_reach(&mut self, direct: Direct<'_>) -> Option<Reached> {
-        self.peer_regions.as_mut()?.learn(direct.key)?;
-        self.reach(direct)
-    }
-
-    #[inline(never)]
-    fn reach_through_kernel(&self, seat: &Seat, direct: Direct<'_>) -> Reached {
+    fn reach_through_kernel(&self, seat: &Seat, len: usize, action: Action<'_>) -> Reached {
         let Some(pid) =
             self.readable_pid.get().filter(|_| seat.invitation() == Invitation::MappingAndKernel)
         else {
             return Reached::Declined;
         };
-        let moved = match direct.action {
+        let moved = match action {
             Action::Read(buffer, at) => {
-                let len = direct.len.min(buffer.span_at(at).len());
+                let len = len.min(buffer.span_at(at).len());
                 let copied = self.note_refusal(read_process(pid, seat.iovec(), len, buffer, at));
                 copied.filter(|copied| *copied == len && self.is_peer_unchanged())
             }

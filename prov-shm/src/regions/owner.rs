@@ -9,6 +9,7 @@ use std::{fs, thread};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Pid;
+use selvedge_core::provider::Hold;
 use selvedge_core::{Memory, Token};
 
 use super::Seats;
@@ -33,7 +34,8 @@ pub(crate) struct OwnRegions {
     table: Table,
     /// The table's pages.
     pages: Memory,
-    listed: FxHashMap<u64, (Listing, Memory)>,
+    /// Each with a hold, since this worker may outlast the registration while it is being dropped.
+    listed: FxHashMap<u64, (Listing, Memory, Hold)>,
     next_serial: NonZeroU64,
     stragglers: Vec<Straggler>,
     allows_kernel: bool,
@@ -87,7 +89,7 @@ impl OwnRegions {
             .map_or(Place::Private(memory.addr() as u64), |(_, offset)| Place::Shared(offset));
         self.next_serial = self.next_serial.saturating_add(1);
         if let Some(listing) = self.table.insert(Serial(self.next_serial), token, place) {
-            self.listed.insert(token.key(), (listing, memory.clone()));
+            self.listed.insert(token.key(), (listing, memory.clone(), memory.hold()));
         }
     }
 
@@ -95,12 +97,12 @@ impl OwnRegions {
         self.listed
             .get(&token.key())
             .into_iter()
-            .for_each(|(listing, _)| self.table.remove(listing));
+            .for_each(|(listing, ..)| self.table.remove(listing));
     }
 
     /// On return, no access of these links' peers, or of earlier ones, can reach the memory once it is deregistered.
     pub fn close<'a>(&mut self, token: Token, links: impl Iterator<Item = &'a Link>) {
-        let Some((listing, memory)) = self.listed.remove(&token.key()) else { return };
+        let Some((listing, memory, _hold)) = self.listed.remove(&token.key()) else { return };
         self.table.remove(&listing);
         fence(Ordering::SeqCst);
         self.forget_stragglers();
@@ -139,6 +141,15 @@ impl OwnRegions {
     fn forget_stragglers(&mut self) {
         self.stragglers
             .retain(|peer| peer.seats.peers().close() && !has_exited(peer.pidfd.as_ref()));
+    }
+}
+
+/// A region may live on in another worker, which knows nothing of the peers that have stalled here.
+impl Drop for OwnRegions {
+    fn drop(&mut self) {
+        for token in Vec::from_iter(self.listed.values().map(|(listing, ..)| listing.token)) {
+            self.close(token, std::iter::empty());
+        }
     }
 }
 

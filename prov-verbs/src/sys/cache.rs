@@ -66,7 +66,7 @@ impl Cache {
     }
 
     /// Makes room for another registration, and returns whether there was anything to evict.
-    pub(super) fn evict(&self) -> bool {
+    pub fn evict(&self) -> bool {
         self.evict_if(|_| true)
     }
 }

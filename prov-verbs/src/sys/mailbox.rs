@@ -35,6 +35,11 @@ impl Mailboxes {
         Ok(mailbox)
     }
 
+    /// Each transport on the device has one.
+    pub fn count(&self) -> usize {
+        self.all.lock().iter().filter(|mailbox| mailbox.strong_count() > 0).count()
+    }
+
     pub fn take_drained(&self, pair: u32) -> bool {
         self.drained.lock().remove(&pair)
     }
