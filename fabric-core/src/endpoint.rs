@@ -234,7 +234,7 @@ impl dyn Endpoint + '_ {
     /// here, and no earlier post has to go first. It makes no entry, but counters count it.
     ///
     /// On `None`, post an [`Atomic`] instead. That works on every path, and names any fault. An `op` that
-    /// [compares](AtomicOp::compares) needs [`try_compare_atomic`](Self::try_compare_atomic).
+    /// [compares](AtomicOp::compares) needs [`try_compare_atomic`](#method.try_compare_atomic).
     #[inline]
     #[must_use]
     pub fn try_atomic<T: Element>(
@@ -251,7 +251,7 @@ impl dyn Endpoint + '_ {
         }
     }
 
-    /// Like [`try_atomic`](Self::try_atomic), for an operation that compares.
+    /// Like [`try_atomic`](#method.try_atomic), for an operation that compares.
     #[inline]
     #[must_use]
     pub fn try_compare_atomic<T: Element>(

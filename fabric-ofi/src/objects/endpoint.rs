@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Error, Limits, Statistics};
 
-use super::listener::check_private_data;
+use super::listener::cut_private_data;
 use super::{CompletionQueue, Counter, Domain, EventQueue, Request, Shared, Vector};
 use crate::abi::{Flags, Opaque, OptionName};
 use crate::calls::Object;
@@ -279,16 +279,16 @@ impl Object<Endpoint> {
         Ok(())
     }
 
-    fn prepare_connection(&self, data: &[u8]) -> Result<&dyn selvedge::Endpoint> {
+    fn prepare_connection(&self) -> Result<&dyn selvedge::Endpoint> {
         require(self.kind == EndpointType::Msg, Code::ENOSYS, "only FI_EP_MSG has connections")?;
-        check_private_data(data, &self.limits)?;
+
         self.enable()?;
         Ok(&*self.active()?.inner)
     }
 
     pub fn connect(&self, name: &Name, data: &[u8]) -> Result<()> {
         let address = self.domain.naming.address(name)?;
-        self.prepare_connection(data)?.connect(&address, data)?;
+        self.prepare_connection()?.connect(&address, cut_private_data(data, &self.limits))?;
         self.peer.get_or_init(|| address);
         Ok(())
     }
@@ -298,7 +298,7 @@ impl Object<Endpoint> {
             .request
             .as_ref()
             .ok_or_else(|| Code::EINVAL.because("the endpoint was not made for a request"))?;
-        self.prepare_connection(data)?.accept(request.take()?, data)?;
+        self.prepare_connection()?.accept(request.take()?, cut_private_data(data, &self.limits))?;
         self.peer.get_or_init(|| request.peer.clone());
         Ok(())
     }

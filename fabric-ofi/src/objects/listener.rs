@@ -40,12 +40,9 @@ impl Request {
     }
 }
 
-pub fn check_private_data(data: &[u8], limits: &Limits) -> Result<()> {
-    require(
-        data.len() <= limits.max_private_data,
-        Code::EINVAL,
-        "the private data is over FI_OPT_CM_DATA_SIZE",
-    )
+/// `fi_cm(3)` has what does not fit cut off, with no error.
+pub fn cut_private_data<'a>(data: &'a [u8], limits: &Limits) -> &'a [u8] {
+    &data[..data.len().min(limits.max_private_data)]
 }
 
 #[derive(Default)]
@@ -133,7 +130,7 @@ impl PassiveEndpoint {
     }
 
     pub fn reject(&self, handle: Opaque, data: &[u8]) -> Result<()> {
-        check_private_data(data, &self.limits)?;
+        let data = cut_private_data(data, &self.limits);
         let request = self
             .fabric
             .request(handle)

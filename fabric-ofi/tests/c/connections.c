@@ -87,6 +87,20 @@ static void a_request_can_be_rejected_after_its_endpoint_is_made(void) {
     expect_refusal(client, "busy");
 }
 
+static void private_data_that_is_too_long_is_cut(void) {
+    static char data[1000];
+    static union { struct fi_eq_cm_entry entry; char room[2000]; } request;
+    size_t most;
+    start_listening();
+    struct fid_ep *client = endpoint(info, near);
+    OK(fi_getopt(&client->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &most, &(size_t){sizeof most}));
+    OK(fi_connect(client, name, data, sizeof data));
+    WANT(most < sizeof data);
+    GIVES(fi_eq_sread(far, &(uint32_t){0}, &request, sizeof request, -1, 0), sizeof entry + most);
+    OK(fi_reject(pep, request.entry.info->handle, data, sizeof data));
+    fi_freeinfo(request.entry.info);
+}
+
 static void closing_a_listener_drops_its_unread_requests(void) {
     start_listening();
     struct fid_ep *client = dial();
@@ -183,6 +197,7 @@ static void a_sleeper_gets_events_in_order_while_another_thread_shuts_down(void)
 int main(void) {
     const struct test tests[] = {
         TEST(a_request_can_be_rejected_after_its_endpoint_is_made),
+        TEST(private_data_that_is_too_long_is_cut),
         TEST(closing_a_listener_drops_its_unread_requests),
         TEST(closing_an_endpoint_drops_its_events_and_no_others),
         TEST(each_side_hears_of_a_shutdown_once),
