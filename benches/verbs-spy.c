@@ -31,10 +31,6 @@ static int post_recv(struct ibv_qp *pair, struct ibv_recv_wr *first, struct ibv_
     return driver.post_recv(pair, noted(first), bad);
 }
 
-static int post_srq_recv(struct ibv_srq *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **bad) {
-    return driver.post_srq_recv(queue, noted(first), bad);
-}
-
 static int poll_cq(struct ibv_cq *queue, int room, struct ibv_wc *out) {
     int count = driver.poll_cq(queue, room, out);
     if (count == 0) saw_empty_poll();
@@ -47,7 +43,6 @@ static struct ibv_context *open_spied(struct ibv_device *device) {
     driver = context->ops;
     context->ops.post_send = post_send;
     context->ops.post_recv = post_recv;
-    context->ops.post_srq_recv = post_srq_recv;
     context->ops.poll_cq = poll_cq;
     return context;
 }

@@ -7,7 +7,7 @@ mod ordeal;
 #[path = "common/workers.rs"]
 mod workers;
 
-use std::process::Command;
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -37,13 +37,26 @@ impl Node {
 
     /// A node on `rxe0` that has reached one on `rxe1`.
     fn linked(provider: &str) -> (Self, PeerId, Self) {
-        let (node, other) = (Self::on(provider, "rxe0"), Self::on(provider, "rxe1"));
+        Self::linked_on(provider, ["rxe0", "rxe1"])
+    }
+
+    fn linked_on(provider: &str, devices: [&str; 2]) -> (Self, PeerId, Self) {
+        let [node, other] = devices.map(|device| Self::on(provider, device));
         let peer = node.know(&other);
         let message = Message::new(vec![1]).to(peer).level(CompletionLevel::Delivery);
         node.endpoint.send(message).unwrap();
         node.next_with(&other).into_result().unwrap();
         (node, peer, other)
     }
+}
+
+fn start(line: &str) -> Child {
+    let mut words = line.split(' ');
+    Command::new(words.next().unwrap()).args(words).spawn().unwrap()
+}
+
+fn run(line: &str) {
+    assert!(start(line).wait().unwrap().success(), "{line}");
 }
 
 /// While it lives, nothing leaves `rxe1`.
@@ -56,7 +69,7 @@ impl Cut {
     }
 
     fn tc(words: &str) {
-        assert!(Command::new("tc").arg("qdisc").args(words.split(' ')).status().unwrap().success());
+        run(&format!("tc qdisc {words}"));
     }
 }
 
@@ -171,6 +184,7 @@ fn accesses_on_either_side_of_a_refused_one_succeed() {
 #[test]
 fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
     let (initiator, target) = (Node::on("verbs", "rxe0"), Node::on("verbs", "rxe1"));
+    target.domain.stop_progress().unwrap();
     let peer = initiator.know(&target);
     let register = || target.domain.register(Memory::new(LEN).unwrap(), Access::all()).unwrap();
     let (region, stale) = (register(), register().token());
@@ -183,8 +197,9 @@ fn the_device_serves_rma_by_itself_also_after_a_stale_key() {
 
         // From here the target makes no call, and has no thread.
         initiator.endpoint.write(rma(region.token(), byte)).unwrap();
-        initiator.endpoint.read(rma(region.token(), 0).fence()).unwrap();
-        let [_, read] = [0; 2].map(|_| initiator.next().into_result().unwrap());
+        initiator.next().into_result().unwrap();
+        initiator.endpoint.read(rma(region.token(), 0)).unwrap();
+        let read = initiator.next().into_result().unwrap();
         assert!(read.bytes() == [byte; LEN] && region.load(LEN - 1) == Ok(byte));
     }
     assert_eq!(initiator.endpoint.statistics().unwrap().retries, 2);
@@ -239,6 +254,8 @@ fn pass(buffer: Buffer, (node, peer, other): &(Node, PeerId, Node)) -> Buffer {
 
 fn linked_to_a_driven_peer() -> (Node, PeerId, Node) {
     let (node, peer, other) = Node::linked("verbs");
+    other.endpoint.recv(Receive::pooled(1)).unwrap();
+    other.next();
     (node, peer, other.driven())
 }
 
@@ -268,14 +285,20 @@ fn a_heap_buffer_is_registered_once_for_a_thousand_sends_and_dies_with_its_regis
 #[test]
 fn cached_registrations_keep_to_a_quarter_of_the_locked_memory_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    const LEN: usize = 44_444;
-    let (link, before) = (linked_to_a_driven_peer(), getrlimit(Resource::Memlock));
-    setrlimit(Resource::Memlock, Rlimit { current: Some(4 * 5 * LEN as u64), ..before }).unwrap();
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+    const LEN: usize = 400_444;
+    let (before, mut held) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
+    // First, since the kernel refuses a device that was opened with other rights.
+    held.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, held).unwrap();
+    setrlimit(Resource::Memlock, Rlimit { current: Some(8 << 20), ..before }).unwrap();
+    let link = linked_to_a_driven_peer();
     let buffers: Vec<_> = (0..12).map(|byte| pass(vec![byte; LEN].into(), &link)).collect();
     let kept = registrations(LEN).len();
     let _sent_again: Vec<_> = buffers.into_iter().map(|buffer| pass(buffer, &link)).collect();
     setrlimit(Resource::Memlock, before).unwrap();
-    assert_eq!([kept, registrations(LEN).len()], [5, 5]);
+    // The peer's pool has some of the share too.
+    assert!((2..=(2 << 20) / LEN).contains(&kept) && registrations(LEN).len() == kept, "{kept}");
 }
 
 fn auto_on(interfaces: &str) -> Node {
@@ -287,6 +310,7 @@ fn auto_on(interfaces: &str) -> Node {
 #[test]
 fn auto_prefers_verbs_and_its_device_serves_a_target_that_makes_no_call() {
     let (initiator, target) = (auto_on("rxe0"), auto_on("rxe1"));
+    target.domain.stop_progress().unwrap();
     let (peer, region) = (
         initiator.know(&target),
         target.domain.register(Memory::new(LEN).unwrap(), Access::WRITE).unwrap(),
@@ -333,7 +357,7 @@ fn auto_fails_over_from_verbs_to_tcp_and_back() {
     endure(&sides, 1, false, |_| (), meddle);
 }
 
-/// Its name sorts last, and the tests run one at a time, since it takes the link away. Soft-RoCE makes no
+/// Names that start so sort last, and the tests run one at a time, since this takes the link away. Soft-RoCE makes no
 /// connection after that, even if the link comes back.
 #[test]
 fn when_the_port_goes_down_operations_fail_or_fail_over_and_discovery_says_why() {
@@ -350,13 +374,7 @@ fn when_the_port_goes_down_operations_fail_or_fail_over_and_discovery_says_why()
         |_| (),
         || {
             await_traffic_by(&on_auto, "verbs");
-            assert!(
-                Command::new("ip")
-                    .args(["link", "set", "roce0", "down"])
-                    .status()
-                    .unwrap()
-                    .success()
-            );
+            run("ip link set roce0 down");
             await_traffic_by(&on_auto, "tcp");
         },
     );
@@ -370,4 +388,37 @@ fn when_the_port_goes_down_operations_fail_or_fail_over_and_discovery_says_why()
         let reason = open(&Hints::new().provider(provider).domain("rxe0")).err().unwrap();
         assert!(reason.to_string().contains("the port of rxe0 is down"), "{reason}");
     }
+}
+
+#[test]
+fn when_the_spare_device_loses_its_address_or_is_deleted_operations_fail() {
+    run("ip link add spare mtu 9000 type veth peer name other");
+    ["ip link set spare up", "ip link set other up", "rdma link add rxe2 type rxe netdev spare"]
+        .into_iter()
+        .for_each(run);
+    let fails = |address: &str, upset: &str, cause: &str| {
+        run(&format!("ip address add {address}/24 dev spare"));
+        eventually(|| open(&Hints::new().provider("verbs").domain("rxe2")).is_ok());
+        let pairs = ["verbs", "verbs-ud"].map(|provider| {
+            let (node, peer, other) = Node::linked_on(provider, ["rxe2"; 2]);
+            node.endpoint.recv(Receive::new(vec![0]).from(peer)).unwrap();
+            (node, other)
+        });
+        let upset = start(upset);
+        for (node, _) in &pairs {
+            let mut entry = node.next();
+            assert!(entry.error().unwrap().to_string().contains(cause), "{entry:?}");
+            assert!(entry.take_buffer().is_some());
+        }
+        upset
+    };
+    assert!(
+        fails("203.0.113.1", "ip address flush dev spare", "lost its IP address")
+            .wait()
+            .unwrap()
+            .success()
+    );
+    // It returns only once this process has closed the device, which librdmacm never does.
+    #[allow(clippy::zombie_processes)]
+    let _deleting = fails("203.0.113.2", "rdma link delete rxe2", "the device here was removed");
 }

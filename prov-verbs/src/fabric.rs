@@ -3,20 +3,21 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use selvedge_core::provider::{OsContext, random_u64};
 use selvedge_core::{Address, Cause, CauseKind, Error, Result};
 use selvedge_engine::PortId;
+use selvedge_engine::cause::ENDED;
 use selvedge_engine::poller::Key;
 use selvedge_engine::poller::Poller;
 use slab::Slab;
 
-use crate::memory::Packets;
+use crate::packets::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{
-    CmChannel, CmId, Completions, Device, Mailbox, QueuePair, Service, Upset, WorkCompletion,
+    CmChannel, CmEvent, CmId, Completions, Device, Mailbox, Network, QueuePair, Service, Upset,
+    WorkCompletion,
 };
 
 const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
@@ -25,8 +26,12 @@ const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here wen
 pub(crate) const REFUSED: Cause =
     Cause::fixed(CauseKind::Absent, "nothing listens there, or too many peers wait for it");
 
-/// How long a halted pair is given to drain. Cards take microseconds.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
+const REMOVED: Cause = Cause::fixed(CauseKind::Local, "the device here was removed");
+const ADDRESS_LOST: Cause =
+    Cause::fixed(CauseKind::Unreachable, "the port here lost its IP address");
+
+/// On iWARP a listener also needs the TCP port of its number, which the connection manager does not look at.
+const FRESH_PORT_TRIES: usize = 16;
 const POLL_BATCH: usize = 16;
 
 /// A fault on this side, as the cause of a link's end.
@@ -91,8 +96,7 @@ pub(crate) struct Fabric {
     _flush: CacheFlush,
     upsets: Vec<(Option<u32>, Cause)>,
 
-    /// Whether the device says when a pair has drained, once that is known. Soft-RoCE does not.
-    reports_draining: Option<bool>,
+    is_removed: bool,
 }
 
 impl Fabric {
@@ -104,7 +108,7 @@ impl Fabric {
             poller.watch(Key(0, 0), fd, epoll::EventFlags::IN)?;
         }
         let (packets, doors, polled, scheme) =
-            (Packets::new(&active.device), Slab::new(), Vec::new(), scheme.to_owned());
+            (Packets::new(&active.device)?, Slab::new(), Vec::new(), scheme.to_owned());
         let _flush = CacheFlush(active.device.clone());
         Ok(Self {
             active,
@@ -122,7 +126,7 @@ impl Fabric {
             _flush,
             upsets: Vec::new(),
 
-            reports_draining: None,
+            is_removed: false,
         })
     }
 
@@ -158,23 +162,31 @@ impl Fabric {
                 format!("domain {} is at {ip}", self.active.name),
             ));
         }
-        let id = self.channel.id(self.service, Label::Door(self.doors.vacant_key()).into())?;
-        let bound = match id
-            .allow_reuse()
-            .and_then(|()| id.bind(wanted))
-            .and_then(|bound| id.listen(i32::MAX).map(|()| bound))
-        {
-            Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => {
-                return Err(Error::AddressInUse(named(wanted)?));
-            }
-            bound => bound.os(format_args!("listen on {wanted}"))?,
-        };
-        let address = named(bound)?;
-        Ok((PortId(self.doors.insert((id, bound.port()))), address))
+        let label = Label::Door(self.doors.vacant_key());
+        for _ in 0..if wanted.port() == 0 { FRESH_PORT_TRIES } else { 1 } {
+            let id = self.channel.id(self.service, label.into())?;
+            let bound = match id
+                .allow_reuse()
+                .and_then(|()| id.bind(wanted))
+                .and_then(|bound| id.listen(i32::MAX).map(|()| bound))
+            {
+                Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => continue,
+                bound => bound.os(format_args!("listen on {wanted}"))?,
+            };
+            let address = named(bound)?;
+            return Ok((PortId(self.doors.insert((id, bound.port()))), address));
+        }
+        Err(Error::AddressInUse(named(wanted)?))
     }
 
     /// Starts to look for the way to `to`.
     pub fn seek(&self, label: Label, to: SocketAddr) -> Result<CmId> {
+        if self.is_removed {
+            return Err(Error::invalid(format!(
+                "{} was removed; open a new domain",
+                self.active.name
+            )));
+        }
         let id = self.channel.id(self.service, label.into())?;
         id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
         Ok(id)
@@ -216,11 +228,49 @@ impl Fabric {
         std::mem::take(&mut self.upsets)
     }
 
+    /// The connection manager's next event. A device's removal counts as an upset too.
+    pub fn next_event(&mut self) -> Option<(Label, CmEvent)> {
+        let (label, event) = self.channel.next_event()?;
+        if let CmEvent::DeviceRemoved = event {
+            self.note_removal();
+            return Some((label.into(), CmEvent::Ended(REMOVED)));
+        }
+        Some((label.into(), event))
+    }
+
+    pub fn has_upsets(&self) -> bool {
+        !self.upsets.is_empty()
+    }
+
+    /// The device's fds stay readable from now on, and would keep a sleeper awake.
+    fn note_removal(&mut self) {
+        if !std::mem::replace(&mut self.is_removed, true) {
+            for fd in [self.completions.fd(), self.active.device.events_fd(), self.mailbox.fd()] {
+                self.poller.forget(fd);
+            }
+            self.upsets.push((None, REMOVED));
+        }
+    }
+
     /// The cause of a failed request, which can come before the event that says that the port is down.
     #[cold]
     pub fn blame(&self, failed: &WorkCompletion) -> Cause {
         let port = self.active.device.port(self.active.port.number);
-        if port.is_ok_and(|port| !port.is_active) { PORT_DOWN } else { failed.cause() }
+        match self.active.port.network {
+            _ if port.is_ok_and(|port| !port.is_active) => PORT_DOWN,
+            // There a pair is flushed as soon as its TCP connection ends.
+            Network::Iwarp if failed.was_flushed() => ENDED,
+            _ => failed.cause(),
+        }
+    }
+
+    /// The same, for a post that the driver has refused.
+    #[cold]
+    pub fn blame_post(&self, error: Error) -> Cause {
+        match error {
+            Error::Os { errno: libc::ENOTCONN, .. } => ENDED,
+            other => local(other),
+        }
     }
 
     fn collect_upsets(&mut self) {
@@ -230,7 +280,13 @@ impl Fabric {
                 Upset::PortDown(port) if port == self.active.port.number => {
                     self.upsets.push((None, PORT_DOWN))
                 }
-                Upset::PortDown(_) | Upset::Drained(_) => {}
+                Upset::Addresses(port)
+                    if port == self.active.port.number && self.active.has_lost_address() =>
+                {
+                    self.upsets.push((None, ADDRESS_LOST))
+                }
+                Upset::PortDown(_) | Upset::Addresses(_) => {}
+                Upset::Removed => self.note_removal(),
                 Upset::QueuePair(number) => {
                     self.upsets.push((Some(number), "its queue pair failed".into()))
                 }
@@ -238,33 +294,15 @@ impl Fabric {
         }
     }
 
-    /// Stops a pair, so that it acknowledges no more, and adds its last completions to `polled`.
-    pub fn halt(&mut self, pair: &QueuePair) {
+    /// Destroys a pair. Its last completions are marked as nobody's, since another pair may get its number.
+    pub fn retire(&mut self, pair: QueuePair) {
+        let number = pair.number;
         pair.halt();
-        let (was_connected, deadline) = (pair.is_connected.take(), Instant::now() + DRAIN_PATIENCE);
-        while was_connected && self.reports_draining != Some(false) {
-            self.collect_upsets();
-            if self.active.device.mailboxes.take_drained(pair.number) {
-                self.reports_draining = Some(true);
-                break;
-            }
-            if Instant::now() > deadline {
-                self.reports_draining.get_or_insert(false);
-                break;
-            }
-            std::thread::yield_now();
-        }
-        self.active.device.mailboxes.take_drained(pair.number);
+        drop(pair);
         self.drain();
-    }
-
-    /// Halts a pair that is about to be destroyed: a driver may drop its last completions otherwise,
-    /// and shared receive buffers with them. Its own are marked as nobody's.
-    pub fn retire(&mut self, pair: &QueuePair) {
-        self.halt(pair);
         self.polled
             .iter_mut()
-            .filter(|done| done.qp_num == pair.number)
+            .filter(|done| done.qp_num == number)
             .for_each(|done| done.qp_num = 0);
     }
 }

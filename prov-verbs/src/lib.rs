@@ -1,13 +1,15 @@
-//! The providers for InfiniBand and RoCE.
+//! The providers for InfiniBand, RoCE and iWARP.
 //!
 //! [`Verbs`] gives each peer a reliable queue pair, and has native RDMA. [`VerbsUd`] reaches every
 //! peer through one datagram queue pair, for jobs too large for that. Both load libibverbs and
 //! librdmacm at run time, and name endpoints by IP address: `verbs://192.0.2.1:7000`.
 
+mod arena;
 mod fabric;
+mod inbox;
 #[cfg(all(test, feature = "guest-tests"))]
 mod meddled;
-mod memory;
+mod packets;
 mod ports;
 mod rc;
 mod sys;
@@ -19,13 +21,14 @@ use std::sync::Arc;
 
 use selvedge_core::provider::Arena;
 use selvedge_core::{
-    Capabilities, Domain, DomainOptions, EndpointType, Info, Provider, Result, Setting,
+    Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
 };
 use selvedge_engine::{Shape, Transport, open_domain};
 
-use crate::memory::RegisteredArena;
+use crate::arena::RegisteredArena;
 use crate::ports::ActivePort;
 use crate::rc::RcTransport;
+use crate::sys::Network;
 use crate::ud::UdTransport;
 
 const GID_INDEX: Setting = Setting::new(
@@ -39,22 +42,33 @@ const PATIENCE: Setting = Setting::new(
     "Over datagram queue pairs, how long an awaited peer's host may be silent before the peer is gone (default: 4000)",
 );
 
-fn offers(provider: &str, shapes: impl Fn(&ActivePort) -> Vec<Shape>) -> Result<Vec<Info>> {
-    let mut offers = Vec::new();
-    for active in ActivePort::all(GID_INDEX.number()?)? {
-        let (fabric, reach) = (
-            if active.port.is_ethernet { "RoCE" } else { "InfiniBand" },
-            Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM,
-        );
-        for mut offer in shapes(&active)
+/// `connected` is offered on every port, and endpoints of these types on each port that has datagram pairs.
+fn offers(
+    provider: &str,
+    connected: Option<Shape>,
+    on_datagrams: &'static [EndpointType],
+) -> Result<Vec<Info>> {
+    let (ports, mut offers) = (ActivePort::all(GID_INDEX.number()?)?, Vec::new());
+    for active in &ports {
+        let (network, reach) =
+            (active.port.network, Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM);
+        let shapes = connected
             .into_iter()
-            .flat_map(|shape| shape.offers(provider, fabric, &active.name, reach))
+            .chain((network != Network::Iwarp).then(|| ud::shape(active, on_datagrams)));
+        for mut offer in
+            shapes.flat_map(|shape| shape.offers(provider, network.name(), &active.name, reach))
         {
             offer.ip = Some(active.ip);
             offers.push(offer);
         }
     }
-    Ok(offers)
+    match ports.first().filter(|_| offers.is_empty()) {
+        Some(active) => Err(Error::invalid(format!(
+            "{} is an iWARP device, which has no datagram queue pairs",
+            active.name
+        ))),
+        None => Ok(offers),
+    }
 }
 
 fn open_datagram_pair(
@@ -102,11 +116,23 @@ impl Verbs {
         Self
     }
 
+    /// For the `doctor` command: the name of each port, or why it can't be used.
+    #[doc(hidden)]
+    pub fn ports() -> Result<Vec<Result<String>>> {
+        Ok(ActivePort::each(GID_INDEX.number()?)?.into_iter().map(|port| Ok(port?.name)).collect())
+    }
+
+    /// For the same: the bytes that this process may lock.
+    #[doc(hidden)]
+    pub fn locked_memory_limit() -> usize {
+        sys::memlock::limit()
+    }
+
     /// For the `auto` provider.
     #[doc(hidden)]
     pub fn parts(&self, info: &Info) -> Result<(impl Transport + use<>, impl Arena + use<>)> {
         let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
-        let arena = RegisteredArena::readable(&active.device);
+        let arena = RegisteredArena::new(&active);
         Ok((RcTransport::new(self.name(), active)?, arena))
     }
 }
@@ -115,7 +141,7 @@ impl Provider for Verbs {
     identity!("verbs");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), |active| vec![rc::SHAPE, ud::shape(active, &[EndpointType::Dgram])])
+        offers(self.name(), Some(rc::SHAPE), &[EndpointType::Dgram])
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
@@ -144,7 +170,7 @@ impl Provider for VerbsUd {
     identity!("verbs-ud");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), |active| vec![ud::shape(active, &[EndpointType::Rdm])])
+        offers(self.name(), None, &[EndpointType::Rdm])
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use selvedge_core::provider::OsContext;
 use selvedge_core::{Error, Result};
 
-use crate::sys::{CmChannel, Device, Gid, GidKind, Port, Service};
+use crate::sys::{CmChannel, Device, Gid, GidKind, Network, Port, Service, guard_against_fork};
 
 /// An active port with an address: one domain.
 #[derive(Clone)]
@@ -25,18 +25,23 @@ fn is_routable(ip: &IpAddr) -> bool {
 }
 
 /// On RoCE a GID is an IP address. Version 2 crosses routers, and peers most often have IPv4.
-fn choose_gid(gids: impl Iterator<Item = Gid>, wanted: Option<u32>) -> Option<IpAddr> {
+/// The table also holds the addresses of other containers, which are not among `own`.
+fn choose_gid(
+    gids: impl Iterator<Item = Gid>,
+    own: &[IpAddr],
+    wanted: Option<u32>,
+) -> Option<IpAddr> {
     let allowed = gids.filter(|gid| wanted.is_none_or(|index| gid.index == index));
     let routable = allowed
         .map(|gid| (gid, Ipv6Addr::from(gid.bytes).to_canonical()))
-        .filter(|(_, ip)| is_routable(ip));
+        .filter(|(_, ip)| is_routable(ip) && own.contains(ip));
     routable
         .min_by_key(|(gid, ip)| (gid.kind != GidKind::RoceV2, ip.is_ipv6(), gid.index))
         .map(|(_, ip)| ip)
 }
 
-/// On InfiniBand the address is that of an IPoIB interface, which binding reveals.
-fn find_ipoib(device: &Device, port: Port) -> Result<Option<IpAddr>> {
+/// On InfiniBand and iWARP the address is that of an interface, which binding reveals.
+fn find_interface(device: &Device, port: Port, own: &[IpAddr]) -> Result<Option<IpAddr>> {
     let channel = CmChannel::new()?;
     let is_on_port = |ip: &IpAddr| {
         channel.id(Service::Connections, 0).is_ok_and(|id| {
@@ -44,8 +49,7 @@ fn find_ipoib(device: &Device, port: Port) -> Result<Option<IpAddr>> {
                 && id.port() == Some((device.name.clone(), port.number))
         })
     };
-    let interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
-    Ok(interfaces.iter().map(if_addrs::Interface::ip).filter(is_routable).filter(is_on_port).min())
+    Ok(own.iter().copied().filter(is_routable).filter(is_on_port).min())
 }
 
 impl ActivePort {
@@ -54,37 +58,50 @@ impl ActivePort {
             if number == 1 { device.name.clone() } else { format!("{}:{number}", device.name) };
         let port = device.port(number)?;
         if !port.is_active {
-            return Err(Error::invalid(format!("the port of {name} is down")));
+            return Err(Error::invalid(format!(
+                "the port of {name} is down; check its cable and its interface, or on InfiniBand the subnet manager"
+            )));
         }
-        let ip = if port.is_ethernet {
-            choose_gid(device.gids(port), gid_index)
+        let interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
+        let (own, is_roce) = (
+            Vec::from_iter(interfaces.iter().map(if_addrs::Interface::ip)),
+            port.network == Network::Roce,
+        );
+        let ip = if is_roce {
+            choose_gid(device.gids(port)?.into_iter(), &own, gid_index)
         } else {
-            find_ipoib(device, port)?
+            find_interface(device, port, &own)?
         };
-        let ip = ip.ok_or_else(|| match gid_index.filter(|_| port.is_ethernet) {
-            Some(index) => {
-                Error::invalid(format!("GID {index} of {name} holds no routable IP address"))
-            }
+        let ip = ip.ok_or_else(|| match gid_index.filter(|_| is_roce) {
+            Some(index) => Error::invalid(format!(
+                "GID {index} of {name} holds no routable IP address of this host"
+            )),
             None => {
-                Error::invalid(format!("{name} has no routable IP address; give its interface one"))
+                Error::invalid(format!("{name} has no routable IP address; give its interface one, which on InfiniBand is IPoIB's"))
             }
         })?;
         Ok(Self { name, device: device.clone(), port, ip })
     }
 
-    fn among(wanted: impl Fn(&str) -> bool, gid_index: Option<u32>) -> Result<Vec<Result<Self>>> {
+    /// Whether its GID table has lost the address.
+    pub fn has_lost_address(&self) -> bool {
+        let lacks = |gids: Vec<Gid>| choose_gid(gids.into_iter(), &[self.ip], None).is_none();
+        self.port.network == Network::Roce && self.device.gids(self.port).is_ok_and(lacks)
+    }
+
+    pub fn each(gid_index: Option<u32>) -> Result<Vec<Result<Self>>> {
         let ports = |device: Result<Arc<Device>>| match device {
             Ok(device) => (1..=device.limits.phys_port_cnt)
                 .map(|number| Self::new(&device, number, gid_index))
                 .collect(),
             Err(error) => vec![Err(error)],
         };
-        Ok(Device::open_all(wanted)?.into_iter().flat_map(ports).collect())
+        Ok(Device::open_all(|_| true)?.into_iter().flat_map(ports).collect())
     }
 
     /// Every usable port. If there is none, the error says what is wrong with each.
     pub fn all(gid_index: Option<u32>) -> Result<Vec<Self>> {
-        let found = Self::among(|_| true, gid_index)?;
+        let found = Self::each(gid_index)?;
         if found.is_empty() || found.iter().any(Result::is_ok) {
             return Ok(found.into_iter().flatten().collect());
         }
@@ -96,6 +113,7 @@ impl ActivePort {
     pub fn named(name: &str, gid_index: Option<u32>) -> Result<Self> {
         let (device, port) = name.split_once(':').unwrap_or((name, "1"));
         let missing = || Error::invalid(format!("there is no RDMA device and port {name}"));
+        guard_against_fork();
         let device = Device::open_all(|found| found == device)?.pop().ok_or_else(missing)??;
         Self::new(&device, port.parse().map_err(|_| missing())?, gid_index)
     }
@@ -127,11 +145,17 @@ mod tests {
                     kind,
                 })
             };
-            assert_eq!(choose_gid(gids(), None), "192.0.2.1".parse().ok());
+            let own = ["192.0.2.9", "2001:db8::1", "192.0.2.1"].map(|ip| ip.parse().unwrap());
+            assert_eq!(choose_gid(gids(), &own, None), Some(own[2]));
+            assert_eq!(
+                choose_gid(gids(), &own[..2], None),
+                Some(own[1]),
+                "another container's was chosen"
+            );
             let global =
                 table.iter().position(|(text, _)| text.starts_with("2001")).unwrap() as u32;
-            assert_eq!(choose_gid(gids(), Some(global)), "2001:db8::1".parse().ok());
-            assert_eq!(choose_gid(gids(), Some(99)), None);
+            assert_eq!(choose_gid(gids(), &own, Some(global)), "2001:db8::1".parse().ok());
+            assert_eq!(choose_gid(gids(), &own, Some(99)), None);
         }
     }
 }

@@ -61,6 +61,8 @@ impl Victim {
     /// Starts a send and a receive that wait on `address`.
     pub fn engage(&self, address: &Address) {
         let peer = self.endpoint.peers().insert(address).unwrap();
+        // Garbage can say that nothing is there yet.
+        self.endpoint.peers().assume_started(peer).unwrap();
         let message = Message::new(vec![1; 8]).level(CompletionLevel::Delivery);
         self.endpoint.send(message.to(peer)).unwrap();
         self.endpoint.recv(Receive::new(vec![0; 8]).from(peer).tag(u64::MAX)).unwrap();

@@ -3,19 +3,78 @@
 use std::process::Command;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use selvedge::*;
 
 use crate::idle::assert_a_close_is_silent;
 use crate::namespaces::{a_full_dev_shm_is_harmless, run};
-use crate::process::{Node, await_ready, await_success, on_each_provider, part, say_ready, start};
-use crate::restrictions::a_low_memlock_is_harmless_or_named;
+use crate::process::{
+    Node, Trial, await_ready, await_success, on_each_provider, part, say_ready, start, status,
+};
+use crate::restrictions::{a_low_memlock_is_harmless_or_named, become_ordinary, limit};
 use crate::why_not::{assert_reasons, impossible};
 
 const VERBS: &[&str] = &["verbs", "verbs-ud"];
 
 on_each_provider!(a_low_memlock_is_harmless_or_named: verbs "verbs", verbs_ud "verbs-ud");
+on_each_provider!(an_ordinary_user_has_64_peers_within_the_usual_memlock: verbs "verbs", verbs_ud "verbs-ud");
 on_each_provider!(a_full_dev_shm_is_harmless: verbs "verbs", verbs_ud "verbs-ud");
+
+/// Each side dials the other, and all send at once.
+fn an_ordinary_user_has_64_peers_within_the_usual_memlock(trial: Trial) {
+    const PEERS: u16 = 64;
+    let first_port = if trial.provider == "verbs" { 7200 } else { 7300 };
+    let address = |rank: u16| {
+        format!("{}://192.0.2.1:{}", trial.provider, first_port + rank).parse::<Address>().unwrap()
+    };
+    let lens = |rank: u16| [8, 3000, if rank == 1 { 3 << 20 } else { 40_000 }];
+    let trade = |endpoint: &dyn Endpoint, other: u16, rank: u16| {
+        let peer = endpoint.peers().insert(&address(other)).unwrap();
+        for len in lens(rank) {
+            endpoint
+                .send(Message::new(vec![rank as u8; len]).to(peer).context(rank.into()))
+                .unwrap();
+            endpoint.recv(Receive::pooled(len).from(peer).context(rank.into())).unwrap();
+        }
+    };
+    let finish = |node: &Node| {
+        for entry in (0..6 * PEERS).map(|_| node.next().into_result().unwrap()) {
+            let rank = entry.context() as u16;
+            assert!(
+                lens(rank).contains(&entry.bytes().len())
+                    && entry.bytes().iter().all(|byte| *byte == rank as u8)
+            );
+        }
+    };
+    let open = |rank| {
+        let domain = selvedge::open(&Hints::new().provider(trial.provider).domain("rxe0")).unwrap();
+        let queue = domain.completion_queue(1024).unwrap();
+        Node {
+            endpoint: domain.endpoint(EndpointOptions::new(&queue).address(address(rank))).unwrap(),
+            domain,
+            queue,
+        }
+    };
+    if part().is_some() {
+        become_ordinary();
+        limit(Resource::Memlock, 8 << 20);
+        let node = open(0);
+        say_ready();
+        (1..=PEERS).for_each(|rank| trade(&*node.endpoint, rank, rank));
+        finish(&node);
+        return assert!((1 << 10..=8 << 10).contains(&status("VmPin:")));
+    }
+    let crowd = open(1).driven();
+    let others = (2..=PEERS).map(|rank| {
+        crowd.domain.endpoint(EndpointOptions::new(&crowd.queue).address(address(rank))).unwrap()
+    });
+    let endpoints = Vec::from_iter([crowd.endpoint.clone()].into_iter().chain(others));
+    let mut user = start(&[], trial.name(), "user");
+    await_ready(&mut user);
+    (1..).zip(&endpoints).for_each(|(rank, endpoint)| trade(&**endpoint, 0, rank));
+    finish(&crowd);
+    await_success(user);
+}
 
 #[test]
 fn a_close_is_silent_past_every_time_out() {

@@ -61,7 +61,7 @@ fn a_computing_target_is_served(rig: &Rig) {
     );
 }
 
-/// On shm nothing needs the target, and on verbs only atomics do. Whatever needs it completes once it goes on.
+/// On shm nothing needs the target, and on InfiniBand and RoCE only atomics do. Whatever needs it completes once it goes on.
 fn a_stopped_target_is_served_where_the_path_needs_none(rig: &Rig) {
     let len = rig.bulk();
     rig.pair(
@@ -73,7 +73,8 @@ fn a_stopped_target_is_served_where_the_path_needs_none(rig: &Rig) {
             let provider = path.as_ref().and_then(|path| path.provider());
             let is_shm = provider == Some("shm");
             node.partner.stop();
-            if is_shm || provider == Some("verbs") && rig.info().provider == "verbs" {
+            let has_rdma = rig.info().provider == "verbs" && rig.info().fabric != "iWARP";
+            if is_shm || provider == Some("verbs") && has_rdma {
                 [8, len].into_iter().for_each(|len| write_and_read_back(node, token.at(8), len, 2));
             }
             post_increment(node, token.at(0));

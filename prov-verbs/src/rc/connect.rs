@@ -3,17 +3,39 @@
 use selvedge_core::{Error, Result};
 use selvedge_engine::{Cause, LinkId, PortId, Sink, Transport};
 
+use super::beacon::Beacon;
 use super::greeting::{Greeting, REFUSAL, read_refusal};
-use super::link::Link;
-use super::{Duty, PACKET, RcTransport};
+use super::link::{Link, Provisions};
+use super::{Duty, RcTransport, rdma};
 use crate::fabric::{Label, local};
-use crate::memory::Inbox;
-use crate::sys::{CmEvent, CmId, QueuePair};
+use crate::sys::{CmEvent, CmId, Device, Network};
+
+const WIDE_WINDOW: usize = 64;
+const MOST_WIDE_LINKS: usize = 8;
+/// Bytes of the limit on locked memory for each wide link, which takes half a mebibyte.
+const LIMIT_PER_WIDE_LINK: usize = 8 << 20;
+/// Under a limit that is below this, a crowd's windows are narrower still. Then 64 peers fit in 8 MiB, even while each has two links.
+const AMPLE_LIMIT: usize = 64 << 20;
 
 /// The first few links get a wide window; a crowd gets a narrow one each.
-const WIDE_LINKS: usize = 8;
-const WIDE_WINDOW: usize = 64;
-const NARROW_WINDOW: usize = 8;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Windows {
+    wide_links: usize,
+    wide: usize,
+    narrow: usize,
+}
+
+impl Windows {
+    pub fn new(device: &Device, limit: usize) -> Self {
+        let most = (device.limits.max_qp_wr as usize / 2).max(2);
+        let narrow = if limit < AMPLE_LIMIT { 3 } else { 8 };
+        Self {
+            wide_links: MOST_WIDE_LINKS.min(limit / LIMIT_PER_WIDE_LINK),
+            wide: WIDE_WINDOW.min(most),
+            narrow: most.min(narrow),
+        }
+    }
+}
 
 impl RcTransport {
     fn reads(&self) -> u8 {
@@ -21,30 +43,32 @@ impl RcTransport {
     }
 
     fn greeting(&self, index: usize) -> Vec<u8> {
-        Greeting { window: self.links[index].window as u8, reads: self.reads() }.to_bytes()
+        let beacon = self.beacon.as_ref().map(Beacon::place).unwrap_or_default();
+        Greeting { window: self.links[index].own.window as u8, reads: self.reads(), beacon }
+            .to_bytes()
     }
 
-    /// Makes a link's queue pair, and posts the receives that its peer will be promised. Returns the window too.
-    pub(super) fn provision(&mut self) -> Result<(QueuePair, usize)> {
-        let window = if self.links.len() < WIDE_LINKS { WIDE_WINDOW } else { NARROW_WINDOW };
-        let promised = self.promised + Link::receives_for(window);
-        // With the slack on top, every credit has a posted receive even while spent ones wait.
-        let (needed, limit) = (promised + Inbox::SLACK, self.receives.capacity);
-        if needed > limit {
-            let peers = self.links.len();
+    pub(super) fn completions_for(&self, window: usize) -> usize {
+        Provisions::completions(self.network(), window) + rdma::DEPTH
+    }
+
+    pub(super) fn provision(&mut self) -> Result<Provisions> {
+        let (Windows { wide_links, wide, narrow }, peers) = (self.windows, self.links.len());
+        let (window, capacity) =
+            (if peers < wide_links { wide } else { narrow }, self.fabric.completions.capacity);
+        if self.promised + self.completions_for(window) > capacity {
             return Err(Error::invalid(format!(
-                "{peers} peers use all {limit} shared receives of the device; use verbs-ud"
+                "{peers} peers fill the {capacity} entries that the device and RLIMIT_MEMLOCK allow a completion queue; \
+                 raise ulimit -l, or use verbs-ud"
             )));
         }
-        self.inbox.grow_to(needed, PACKET, &self.fabric.packets)?;
-        self.refill()?;
-        Ok((QueuePair::reliable(&self.fabric.completions, &self.receives, window)?, window))
+        Provisions::new(&self.fabric.completions, self.network(), window)
     }
 
-    pub(super) fn add_link(&mut self, id: CmId, (pair, window): (QueuePair, usize)) -> usize {
-        self.duties.insert(pair.number, (self.links.vacant_key(), Duty::Frames));
-        self.promised += Link::receives_for(window);
-        self.links.insert(Link::new(id, pair, window))
+    pub(super) fn add_link(&mut self, id: CmId, provisions: Provisions) -> usize {
+        self.duties.insert(provisions.pair.number, (self.links.vacant_key(), Duty::Frames));
+        self.promised += self.completions_for(provisions.window);
+        self.links.insert(Link::new(id, provisions))
     }
 
     pub(super) fn on_cm_event(&mut self, label: Label, event: CmEvent, sink: &mut impl Sink) {
@@ -63,41 +87,67 @@ impl RcTransport {
     }
 
     pub(super) fn accept(&mut self, mut id: CmId, data: &[u8]) -> Result<usize, Cause> {
-        let (Greeting { window, reads }, provisions) = Greeting::read(data)
+        let (theirs, provisions) = Greeting::read(data)
             .and_then(|theirs| Ok((theirs, self.provision().map_err(local)?)))
             .inspect_err(|_| drop(id.reject(REFUSAL)))?;
         id.relabel(Label::Link(self.links.vacant_key()).into());
         let index = self.add_link(id, provisions);
-        let (link, greeting) = (&self.links[index], self.greeting(index));
+        let (greeting, reads, network) =
+            (self.greeting(index), theirs.reads.min(self.reads()), self.network());
+        let link = self.open(index, theirs);
         let accepted = link
-            .pair
-            .connect(&link.id, None)
-            .and_then(|()| link.id.accept(link.pair.number, reads.min(self.reads()), &greeting));
-        self.links[index].credit = window.into();
+            .prepare(network)
+            .and_then(|()| {
+                if network == Network::Iwarp {
+                    Ok(())
+                } else {
+                    link.own.pair.connect(&link.id, None)
+                }
+            })
+            .and_then(|()| link.id.accept(link.own.pair.number, reads, &greeting));
         accepted.map(|()| index).map_err(local).inspect_err(|_| self.close(LinkId(index)))
     }
 
+    fn open(&mut self, index: usize, theirs: Greeting) -> &mut Link {
+        let link = &mut self.links[index];
+        (link.credit, link.is_open) = (theirs.window.into(), true);
+        link.ping = self.beacon.as_ref().map(|own| own.ping(theirs.beacon));
+        link
+    }
+
+    /// The peer has accepted a link that this side dialed.
+    fn on_answer(&mut self, index: usize, data: &[u8], sink: &mut impl Sink) -> Result<(), Cause> {
+        let (theirs, link) = (Greeting::read(data)?, &self.links[index]);
+        if self.network() != Network::Iwarp {
+            link.own
+                .pair
+                .connect(&link.id, None)
+                .and_then(|()| link.id.establish())
+                .map_err(local)?;
+        }
+        self.open(index, theirs);
+        self.hear(index);
+        self.touch(index);
+        sink.writable(LinkId(index));
+        Ok(())
+    }
+
     fn advance(&mut self, index: usize, event: CmEvent, sink: &mut impl Sink) -> Result<(), Cause> {
-        let link = &self.links[index];
+        let (greeting, reads, network) = (self.greeting(index), self.reads(), self.network());
+        let link = &mut self.links[index];
         match event {
+            _ if link.is_down => Ok(()),
             CmEvent::AddressResolved => link.id.resolve_route().map_err(local),
-            CmEvent::RouteResolved => link
-                .id
-                .connect(link.pair.number, self.reads(), &self.greeting(index))
-                .map_err(local),
-            CmEvent::Response { data } => {
-                let Greeting { window, .. } = Greeting::read(&data)?;
-                link.pair
-                    .connect(&link.id, None)
-                    .and_then(|()| link.id.establish())
-                    .map_err(local)?;
-                self.links[index].credit = window.into();
-                self.hear(index);
-                self.touch(index);
-                sink.writable(LinkId(index));
-                Ok(())
+            CmEvent::RouteResolved => {
+                link.prepare(network).map_err(local)?;
+                link.id.connect(link.own.pair.number, reads, &greeting)
             }
-            CmEvent::Established { .. } => {
+            CmEvent::Response { data } => self.on_answer(index, &data, sink),
+            CmEvent::Established { data, .. } if !link.is_open && network == Network::Iwarp => {
+                self.on_answer(index, &data, sink)
+            }
+            // On iWARP the side that dialed must send first, so the other does not probe it yet.
+            CmEvent::Established { .. } if network != Network::Iwarp => {
                 self.hear(index);
                 Ok(())
             }

@@ -7,8 +7,8 @@ use selvedge_engine::CauseKind;
 
 use super::*;
 use crate::Verbs;
+use crate::arena::RegisteredArena;
 use crate::meddled::{LINK, Meddled};
-use crate::memory::RegisteredArena;
 use crate::sys::{Action, CmEvent, CmId, Request};
 use crate::victim::{Victim, eventually, garbage, port, rounds};
 
@@ -24,13 +24,12 @@ impl Forger {
     }
 
     /// Waits for a receive or else a send to complete on the link. It may have failed.
-    fn await_completion(&mut self, index: usize, is_receive: bool) {
+    fn await_completion(&mut self, index: usize, of_a_receive: bool) {
         let own = &mut self.transport;
         eventually(|| {
-            own.refill().unwrap();
             own.fabric.drain();
             let done = own.fabric.polled.pop()?;
-            (own.inbox.spend(&done) == is_receive && done.qp_num == own.links[index].pair.number)
+            (is_receive(&done) == of_a_receive && done.qp_num == own.links[index].own.pair.number)
                 .then_some(())
         });
     }
@@ -44,21 +43,22 @@ impl Forger {
         })
     }
 
-    /// Has the victim connect, sends each immediate word with its bytes, and hangs up.
+    /// Has the victim connect, sends each lead with its bytes, and hangs up.
     fn misbehave(&mut self, victim: &Victim, sends: &[(u32, Vec<u8>)]) -> Cause {
         let (id, data) = self.await_request(victim);
         let index = self.transport.accept(id, &data).unwrap();
         self.await_completion(index, true);
 
         let own = &mut self.transport;
-        let packets: Vec<_> =
-            sends.iter().map(|(_, bytes)| own.fabric.packets.of([bytes.into()]).unwrap()).collect();
-        let requests = sends.iter().zip(&packets).map(|((immediate, bytes), packet)| Request {
-            action: Action::Send { immediate: *immediate },
-            bytes: (!bytes.is_empty()).then_some(packet.segment),
-        });
+        let packet = |(lead, bytes): &(u32, Vec<u8>)| {
+            own.fabric.packets.of([(&lead.to_le_bytes()).into(), bytes.into()]).unwrap()
+        };
+        let packets: Vec<_> = sends.iter().map(packet).collect();
+        let requests = packets
+            .iter()
+            .map(|packet| Request { action: Action::Send, bytes: Some(packet.segment) });
         // SAFETY: the packets outlive the pair, which is closed below.
-        unsafe { own.links[index].pair.post(requests, 0) }.unwrap();
+        unsafe { own.links[index].own.pair.post(requests, 0) }.unwrap();
         self.await_completion(index, false);
         self.transport.close(LinkId(index));
         victim.cause()
@@ -68,7 +68,7 @@ impl Forger {
 #[test]
 fn an_unknown_kind_and_a_short_frame_or_note_are_named() {
     let (victim, mut forger) = (Victim::new(Verbs), Forger::new());
-    for (kind, len) in [(5, 40), (1, FrameHeader::LEN - 1), (2, 3), (3, 0), (4, 1)] {
+    for (kind, len) in [(6, 40), (5, 3), (1, FrameHeader::LEN - 1), (2, 3), (3, 0), (4, 1)] {
         let cause = forger.misbehave(&victim, &[(kind, vec![6; len])]);
         assert_eq!(cause, cut_off("a malformed packet"), "kind {kind}");
     }
@@ -80,7 +80,7 @@ fn a_listener_that_refuses_says_why() {
     forger.await_request(&victim).0.reject(b"slv9").unwrap();
     assert_eq!(victim.cause().kind(), CauseKind::Incompatible);
 
-    forger.transport.promised = forger.transport.receives.capacity;
+    forger.transport.promised = forger.transport.fabric.completions.capacity;
     let (id, data) = forger.await_request(&victim);
     forger.transport.accept(id, &data).unwrap_err();
     assert_eq!(victim.cause().kind(), CauseKind::Rejected);
@@ -93,7 +93,7 @@ fn garbage_ends_only_its_own_link() {
         let count = random.usize(1..8);
         let mut send = |_| {
             let credit = if random.bool() { 0 } else { random.u32(..) << 8 };
-            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..5) };
+            let kind = if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..6) };
             (credit | u32::from(kind), garbage(&mut random, PACKET))
         };
         forger.misbehave(&victim, &Vec::from_iter((0..count).map(&mut send)));
@@ -102,7 +102,7 @@ fn garbage_ends_only_its_own_link() {
 
 fn meddled() -> Meddled<RcTransport> {
     let transport = RcTransport::new("verbs", port()).unwrap();
-    let arena = RegisteredArena::readable(&transport.fabric.active.device);
+    let arena = RegisteredArena::new(&transport.fabric.active);
     Meddled::new(Verbs, transport, arena)
 }
 

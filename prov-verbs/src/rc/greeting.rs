@@ -3,13 +3,17 @@
 use selvedge_engine::cause::other_version;
 use selvedge_engine::{Cause, CauseKind};
 
+use super::beacon::Place;
 use crate::fabric::REFUSED;
 
 /// Leads all private data. Its last byte is the version's digit.
-const GREETING: [u8; 4] = *b"slv2";
+const GREETING: [u8; 4] = *b"slv3";
 const FOREIGN: Cause =
     Cause::fixed(CauseKind::Incompatible, "it does not speak the verbs provider's protocol");
-const FULL: Cause = Cause::fixed(CauseKind::Rejected, "it can take no more peers");
+const FULL: Cause = Cause::fixed(
+    CauseKind::Rejected,
+    "it can take no more peers; its locked memory may be used up",
+);
 
 /// The private data of a refusal. It lets a peer of another version name the mismatch.
 pub(super) const REFUSAL: &[u8] = &GREETING;
@@ -20,18 +24,39 @@ pub(super) struct Greeting {
     pub window: u8,
     /// Its sender's depth of RDMA reads.
     pub reads: u8,
+    /// Zeroes, except on iWARP.
+    pub beacon: Place,
 }
 
 impl Greeting {
     pub fn to_bytes(self) -> Vec<u8> {
-        [&GREETING[..], &[self.window, self.reads]].concat()
+        [
+            &GREETING[..],
+            &[self.window, self.reads],
+            &self.beacon.address.to_le_bytes(),
+            &self.beacon.key.to_le_bytes(),
+        ]
+        .concat()
     }
 
     pub fn read(data: &[u8]) -> Result<Self, Cause> {
-        match data.split_first_chunk() {
-            Some((&GREETING, &[window @ 1..=u8::MAX, reads, ..])) => Ok(Self { window, reads }),
-            _ => Err(mismatch(data).unwrap_or(FOREIGN)),
-        }
+        let whole = || {
+            let (&[window @ 1..=u8::MAX, reads], rest) =
+                data.strip_prefix(&GREETING)?.split_first_chunk()?
+            else {
+                return None;
+            };
+            let (address, rest) = rest.split_first_chunk()?;
+            Some(Self {
+                window,
+                reads,
+                beacon: Place {
+                    address: u64::from_le_bytes(*address),
+                    key: u32::from_le_bytes(*rest.first_chunk()?),
+                },
+            })
+        };
+        whole().ok_or_else(|| mismatch(data).unwrap_or(FOREIGN))
     }
 }
 
@@ -49,14 +74,19 @@ pub(super) fn read_refusal(data: &[u8]) -> Cause {
 #[test]
 fn only_a_whole_greeting_with_a_window_is_taken() {
     // The connection manager pads private data with zeroes.
-    let valid = [&GREETING[..], b"\x08\x10\0\0"].concat();
+    let valid = [
+        Greeting { window: 8, reads: 16, beacon: Place { address: 4096, key: 7 } }.to_bytes(),
+        vec![0; 2],
+    ]
+    .concat();
     for (at, byte) in (0..valid.len()).flat_map(|at| (0..=u8::MAX).map(move |byte| (at, byte))) {
         let mut data = valid.clone();
         data[at] = byte;
         for len in 0..=data.len() {
-            let is_valid = len >= 6 && data.starts_with(&GREETING) && data[4] > 0;
-            let read = Greeting::read(&data[..len]).map_err(|cause| cause.kind());
-            let whole = Greeting { window: data[4], reads: data[5] };
+            let is_valid = len >= 18 && data.starts_with(&GREETING) && data[4] > 0;
+            let read =
+                Greeting::read(&data[..len]).map(Greeting::to_bytes).map_err(|cause| cause.kind());
+            let whole = data[..18].to_vec();
             assert_eq!(read, is_valid.then_some(whole).ok_or(CauseKind::Incompatible));
         }
     }

@@ -4,6 +4,7 @@
 //! access, which kills its pair, costs no message.
 #![allow(unsafe_code)]
 
+mod beacon;
 mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
@@ -16,12 +17,14 @@ mod vigil;
 
 use std::mem;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::time::Instant;
 
-use link::{Link, Message, Note};
+use std::time::{Duration, Instant};
+
+use beacon::Beacon;
+use connect::Windows;
+use link::{Link, Message, Note, PACKET};
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::Span;
+
 use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
 use selvedge_engine::cause::cut_off;
 use selvedge_engine::{
@@ -30,17 +33,25 @@ use selvedge_engine::{
 use slab::Slab;
 
 use crate::fabric::{Fabric, Label, local};
-use crate::memory::Inbox;
+use crate::inbox::is_receive;
 use crate::ports::ActivePort;
-use crate::sys::{QueuePair, Registration, Service, SharedReceives, WorkCompletion};
+use crate::sys::{Network, QueuePair, Registration, Service, WorkCompletion, memlock};
 
-const PACKET: usize = 8 << 10;
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
     .settles_later()
+    .confirms()
     .probes_hosts()
     .types(&[EndpointType::Rdm, EndpointType::Msg]);
-const COMPLETIONS: usize = 64 << 10;
+/// A card locks 64 bytes for each, so this many take 4 MiB.
+const MOST_COMPLETIONS: usize = 64 << 10;
+/// Bytes of the limit on locked memory for each entry of the completion queue.
+const LIMIT_PER_COMPLETION: usize = 2 << 10;
+/// How long halted pairs are given to drain. Cards take microseconds.
+const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
+
+/// It takes one round trip, unless the peer's host has died.
+const FAREWELL_PATIENCE: Duration = Duration::from_millis(200);
 
 /// What a queue pair is to its link.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,15 +63,19 @@ enum Duty {
 pub(crate) struct RcTransport {
     // Queue pairs are declared, and so dropped, before the memory that they use.
     links: Slab<Link>,
-    receives: Arc<SharedReceives>,
-    inbox: Inbox,
+
+    beacon: Option<Beacon>,
     regions: FxHashMap<u64, (Registration, Memory)>,
     fabric: Fabric,
     duties: FxHashMap<u32, (usize, Duty)>,
-    /// Receive buffers that peers have been promised.
+    windows: Windows,
+    /// Entries of the completion queue that links may fill.
     promised: usize,
     /// Links with something to post.
     unflushed: Vec<usize>,
+    /// Links that wait for a packet, and whether any has come back since.
+    starved: Vec<usize>,
+    has_freed_packets: bool,
     dying: Vec<(usize, Cause)>,
     /// Moves that have yet to be reported, each with whether the device had it.
     revoked: Vec<(Ticket, bool)>,
@@ -70,23 +85,42 @@ pub(crate) struct RcTransport {
 
 impl RcTransport {
     pub fn new(scheme: &str, active: ActivePort) -> Result<Self> {
-        let fabric = Fabric::new(scheme, active, Service::Connections, COMPLETIONS)?;
-        // A link's sends and RDMA can leave no more completions than twice its receives.
-        let receives = SharedReceives::new(&fabric.active.device, fabric.completions.capacity / 3)?;
-        let (links, inbox, regions, duties, unflushed, dying, revoked) = Default::default();
+        let limit = memlock::limit();
+        // Drivers add one, and round up to a power of two.
+        let entries =
+            (1 << (limit / LIMIT_PER_COMPLETION).clamp(256, MOST_COMPLETIONS).ilog2()) - 1;
+        let (windows, fabric) = (
+            Windows::new(&active.device, limit),
+            Fabric::new(scheme, active, Service::Connections, entries)?,
+        );
+        let beacon = (fabric.active.port.network == Network::Iwarp)
+            .then(|| Beacon::new(&fabric.active.device))
+            .transpose()?;
+        let (links, regions, duties, unflushed, starved, dying, revoked) = Default::default();
         Ok(Self {
             links,
-            receives,
-            inbox,
+            beacon,
             regions,
             fabric,
             duties,
+            windows,
             promised: 0,
             unflushed,
+            starved,
+            has_freed_packets: false,
             dying,
             revoked,
             next_look: None,
         })
+    }
+
+    fn network(&self) -> Network {
+        self.fabric.active.port.network
+    }
+
+    /// On iWARP a further pair would need a connection of its own, and a write's completion would not show that it has landed.
+    fn has_rdma(&self) -> bool {
+        self.network() != Network::Iwarp
     }
 
     #[inline]
@@ -100,15 +134,39 @@ impl RcTransport {
         self.dying.push((index, cause));
     }
 
-    fn refill(&mut self) -> Result<()> {
-        // SAFETY: the inbox outlives the queue, and reads a buffer only once it has completed.
-        unsafe { self.receives.post(&mut self.inbox.spent) }
-    }
-
-    /// Makes sure that nothing more is heard of a pair that is about to be destroyed.
-    fn retire(&mut self, pair: &QueuePair) {
+    fn retire(&mut self, pair: QueuePair) {
         self.duties.remove(&pair.number);
         self.fabric.retire(pair);
+    }
+
+    fn handle_upsets(&mut self) {
+        for (pair, cause) in self.fabric.take_upsets() {
+            let hit = self
+                .links
+                .iter()
+                .filter(|(_, link)| pair.is_none_or(|number| number == link.own.pair.number));
+            self.dying.extend(hit.map(|(index, _)| (index, cause.clone())));
+        }
+    }
+
+    /// Waits until so many of a pair's sends have completed, or one has failed.
+    fn await_sends(&mut self, pair: u32, count: u64) {
+        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        while Instant::now() < deadline {
+            self.fabric.drain();
+            let own = || self.fabric.polled.iter().filter(|done| done.qp_num == pair);
+            if own().any(WorkCompletion::has_failed)
+                || own().filter(|done| !is_receive(done)).map(|done| done.wr_id).sum::<u64>()
+                    >= count
+            {
+                return;
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    fn may_feed_starved(&self) -> bool {
+        !self.starved.is_empty() && self.has_freed_packets
     }
 
     fn handle_polled(&mut self, sink: &mut impl Sink) {
@@ -119,59 +177,83 @@ impl RcTransport {
             next += 1;
         }
         self.fabric.polled.clear();
-        // Before any credit is returned that the slack does not cover.
-        if self.inbox.is_due()
-            && let Err(error) = self.refill()
-        {
-            self.dying.extend(self.links.iter().map(|(index, _)| (index, local(error.clone()))));
-        }
     }
 
     fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
-        let is_receive = self.inbox.spend(&done);
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
-        self.hear(index);
-        let received = is_receive.then(|| self.inbox.bytes(&done));
+        if !done.has_failed() {
+            self.hear(index);
+        }
         let link = &mut self.links[index];
-        let outcome = match (duty, done.has_failed(), received) {
-            (Duty::Rdma, _, None) => return self.on_rdma_done(index, done, sink),
-            (Duty::Rdma, _, Some(_)) => Err("a message on a queue pair that is for RDMA"),
-            (_, true, _) => return self.fail(index, self.fabric.blame(&done)),
-            (_, false, None) => {
-                sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
-                Ok(None)
+        if duty == Duty::Rdma {
+            return self.on_rdma_done(index, done, sink);
+        }
+        if done.has_failed() {
+            link.is_drained |= is_receive(&done);
+            // Until then, the connection manager says why.
+            if link.is_open {
+                self.fail(index, self.fabric.blame(&done));
             }
-            (_, false, Some(bytes)) => {
-                link.on_received(done.immediate(), bytes).map(|message| match message {
-                    Message::Frame(header, payload) => {
-                        sink.frame(LinkId(index), header, payload);
-                        None
-                    }
-                    Message::Note(note) => Some(note),
-                    Message::Credit => None,
-                })
+            return;
+        }
+        if is_receive(&done) {
+            if let Err(cause) = self.on_received(index, &done, sink) {
+                return self.fail(index, cause);
             }
-        };
+        } else {
+            sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
+            self.has_freed_packets = true;
+        }
+        let link = &mut self.links[index];
         if link.blocked && link.has_room() {
             link.blocked = false;
             sink.writable(LinkId(index));
         }
         self.touch(index);
-        match outcome {
-            Ok(Some(Note::OpenRdma(number))) => self.open_target(index, number),
-            Ok(Some(Note::RdmaOpened(number))) => self.on_rdma_opened(index, number, sink),
-            Ok(Some(Note::Revoked(epoch))) => self.on_revoked(index, epoch, sink),
-            Ok(None) => {}
-            Err(violation) => self.fail(index, cut_off(violation)),
+    }
+
+    #[inline]
+    fn on_received(
+        &mut self,
+        index: usize,
+        done: &WorkCompletion,
+        sink: &mut impl Sink,
+    ) -> Result<(), Cause> {
+        let message = self.links[index].on_received(done).map_err(cut_off)?;
+        let was_credit = matches!(message, Message::Credit);
+        match message {
+            Message::Frame(header, payload) => sink.frame(LinkId(index), header, payload),
+            Message::Note(Note::OpenRdma(number)) => self.open_target(index, number),
+            Message::Note(Note::RdmaOpened(number)) => self.on_rdma_opened(index, number, sink),
+            Message::Note(Note::Revoked(epoch)) => self.on_revoked(index, epoch, sink),
+            Message::Farewell(received) => {
+                sink.settled(LinkId(index), self.links[index].on_farewell(received))
+            }
+            Message::Credit => {}
         }
+        self.links[index].after_receive(was_credit).map_err(|error| self.fabric.blame_post(error))
     }
 
     /// What the device has acknowledged counts as arrived at its sender, so all that goes first.
     fn report_deaths(&mut self, sink: &mut impl Sink) {
         let mut dead = mem::take(&mut self.dying);
         dead.retain(|(index, _)| !mem::replace(&mut self.links[*index].is_down, true));
-        dead.iter().for_each(|(index, _)| self.fabric.halt(&self.links[*index].pair));
-        self.handle_polled(sink);
+        dead.iter().for_each(|(index, _)| self.links[*index].own.pair.halt());
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        loop {
+            self.fabric.drain();
+            self.handle_polled(sink);
+            // A pair's receives complete in order, so its first that fails follows its last message.
+            if dead
+                .iter()
+                .map(|(index, _)| &self.links[*index])
+                .all(|link| link.is_drained || !link.is_open)
+                || Instant::now() > deadline
+            {
+                break;
+            }
+            std::thread::yield_now();
+        }
         dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
     }
 }
@@ -216,9 +298,14 @@ impl Transport for RcTransport {
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
-        let link = self.links.remove(index);
-        self.promised -= link.promised();
-        link.rdma.pairs().chain([&link.pair]).for_each(|pair| self.retire(pair));
+        let mut link = self.links.remove(index);
+        if let Some(sends) = link.bid_farewell() {
+            self.await_sends(link.own.pair.number, sends);
+        }
+        self.promised -= self.completions_for(link.own.window);
+        link.rdma.take_pairs().chain([link.own.pair]).for_each(|pair| self.retire(pair));
+        self.has_freed_packets = true;
+        self.starved.retain(|other| *other != index);
         self.unflushed.retain(|other| *other != index);
         self.dying.retain(|(other, _)| *other != index);
     }
@@ -230,27 +317,33 @@ impl Transport for RcTransport {
             self.attend(index);
             return false;
         }
-        let packet = self.fabric.packets.of([
-            Span::from(&frame.header.to_bytes()),
-            frame.prefix.into(),
-            frame.body,
-        ]);
-        let staged = packet
-            .map(|packet| link.stage_frame(packet))
-            .map_err(|error| self.fail(index, local(error)));
-        self.touch(index);
-        staged.is_ok()
+        match link.stage_frame(frame, &mut self.fabric.packets) {
+            Ok(()) => {
+                self.touch(index);
+                return true;
+            }
+            Err(_) if self.links.iter().any(|(_, link)| link.is_sending()) => {
+                self.has_freed_packets &= !self.starved.is_empty();
+                self.starved.retain(|other| *other != index);
+                self.starved.push(index);
+            }
+            Err(error) => self.fail(index, local(error)),
+        }
+        false
+    }
+
+    fn needs_flush(&self) -> bool {
+        !self.unflushed.is_empty()
     }
 
     fn flush(&mut self) {
         while let Some(index) = self.unflushed.pop() {
             let link = &mut self.links[index];
             link.unflushed = false;
-            if let Err(error) = link
-                .post(&mut self.fabric.packets)
-                .and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
+            if let Err(error) =
+                link.post().and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
             {
-                self.fail(index, local(error));
+                self.fail(index, self.fabric.blame_post(error));
             }
         }
     }
@@ -260,6 +353,9 @@ impl Transport for RcTransport {
         let busy = !self.fabric.polled.is_empty();
         if busy {
             self.handle_polled(sink);
+        }
+        if self.may_feed_starved() {
+            self.starved.drain(..).for_each(|index| sink.writable(LinkId(index)));
         }
         if !self.revoked.is_empty() {
             self.report_revoked(sink);
@@ -271,15 +367,12 @@ impl Transport for RcTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        for (pair, cause) in self.fabric.take_upsets() {
-            let hit = self
-                .links
-                .iter()
-                .filter(|(_, link)| pair.is_none_or(|number| number == link.pair.number));
-            self.dying.extend(hit.map(|(index, _)| (index, cause.clone())));
+        self.handle_upsets();
+        while let Some((label, event)) = self.fabric.next_event() {
+            self.on_cm_event(label, event, sink);
         }
-        while let Some((label, event)) = self.fabric.channel.next_event() {
-            self.on_cm_event(label.into(), event, sink);
+        if self.fabric.has_upsets() {
+            self.handle_upsets();
         }
         // A notice stands for any number of completions.
         self.fabric.drain();
@@ -287,7 +380,11 @@ impl Transport for RcTransport {
     }
 
     fn arm(&mut self) -> Rest {
-        if self.fabric.arm() || !self.dying.is_empty() || !self.revoked.is_empty() {
+        if self.fabric.arm()
+            || !self.dying.is_empty()
+            || !self.revoked.is_empty()
+            || self.may_feed_starved()
+        {
             Rest::Busy
         } else {
             Rest::Until(self.next_look)
@@ -299,6 +396,7 @@ impl Transport for RcTransport {
     }
 
     fn offer(&mut self, link: LinkId, buffer: &Buffer) -> Option<Offer> {
+        self.has_rdma().then_some(())?;
         self.links[link.0].rdma.offers.make(&self.fabric.active.device, buffer)
     }
 
@@ -312,11 +410,13 @@ impl Transport for RcTransport {
     }
 
     fn start(&mut self, link: LinkId, job: Move<'_>) -> bool {
-        self.start_rdma(link.0, job)
+        self.has_rdma() && self.start_rdma(link.0, job)
     }
 
     fn expose(&mut self, memory: &Memory, token: Token) -> Result<Option<u32>> {
-        let registration = rdma::expose(&self.fabric.active.device, memory, token)?;
+        let exposed =
+            self.has_rdma().then(|| rdma::expose(&self.fabric.active.device, memory, token));
+        let Some(registration) = exposed.flatten() else { return Ok(None) };
         let key = registration.remote_key;
         self.regions.insert(token.key(), (registration, memory.clone()));
         Ok(Some(key))

@@ -11,7 +11,7 @@ use selvedge_core::Buffer;
 use selvedge_engine::Offer;
 
 use super::rdma::register_heap;
-use crate::memory::registration;
+use crate::arena::registration;
 use crate::sys::{Device, Registration, Rights};
 
 /// An [`Offer`], word by word. The epoch and `is_heap` share the last.

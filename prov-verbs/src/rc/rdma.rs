@@ -14,10 +14,12 @@ use super::jobs::{Job, Jobs};
 use super::link::Note;
 use super::offers::{Offers, Terms};
 use super::{Duty, RcTransport};
-use crate::memory::registration;
-use crate::sys::{Device, QueuePair, Registration, Rights, Segment, WorkCompletion};
+use crate::arena::registration;
+use crate::sys::{
+    Device, QueuePair, Registration, Rights, Segment, WorkCompletion, copies_on_fork,
+};
 
-const DEPTH: usize = 8;
+pub(super) const DEPTH: usize = 8;
 /// Below this, copying a heap buffer into frames costs less than registering it.
 const WORTH_REGISTERING: usize = 32 << 10;
 const REVOKED: Cause =
@@ -47,8 +49,10 @@ fn region_start(key: u64) -> u64 {
     key >> 2 & !0xffff
 }
 
-pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Result<Registration> {
-    let (bytes, access) = (memory.span(0, memory.len())?, token.access());
+pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Option<Registration> {
+    // Otherwise a child would lose whatever else lies in its pages.
+    (copies_on_fork() || memory.shared_place().is_some()).then_some(())?;
+    let (bytes, access) = (memory.span(0, memory.len()).ok()?, token.access());
     let rights = Rights {
         local_write: false,
         remote_read: access.contains(Access::READ),
@@ -56,7 +60,7 @@ pub(super) fn expose(device: &Arc<Device>, memory: &Memory, token: Token) -> Res
     };
     let start = region_start(token.key()).wrapping_add(token.first_offset());
     // SAFETY: the caller keeps the memory with the registration, and it is never lent as a slice.
-    unsafe { device.register(bytes, start, rights) }
+    unsafe { device.register_for_rdma(bytes, start, rights) }
 }
 
 /// Registers a heap buffer, if that is worth it: in the cache, or else with `rights` for as long as an operation holds it.
@@ -67,12 +71,12 @@ pub(super) fn register_heap(
 ) -> Option<Arc<Registration>> {
     let bytes = buffer.span_at(0);
     let is_worth_it =
-        buffer.is_contiguous() && bytes.len() >= WORTH_REGISTERING && device.can_register_heap();
+        buffer.is_contiguous() && bytes.len() >= WORTH_REGISTERING && copies_on_fork();
     is_worth_it.then_some(())?;
     // SAFETY: the engine keeps the buffer until the offer or the job ends, or the link closes.
     unsafe {
         device.register_cached(buffer).or_else(|| {
-            device.register(bytes, bytes.as_ptr().addr() as u64, rights).ok().map(Arc::new)
+            device.register_for_rdma(bytes, bytes.as_ptr().addr() as u64, rights).map(Arc::new)
         })
     }
 }
@@ -85,8 +89,8 @@ fn report_failure(ticket: Ticket, doubt: Option<Cause>, sink: &mut impl Sink) {
 }
 
 impl Rdma {
-    pub fn pairs(&self) -> impl Iterator<Item = &QueuePair> {
-        self.initiator.iter().chain(&self.target)
+    pub fn take_pairs(&mut self) -> impl Iterator<Item = QueuePair> + use<> {
+        self.initiator.take().into_iter().chain(self.target.take())
     }
 
     pub fn is_with_device(&self) -> bool {
@@ -109,7 +113,8 @@ impl Rdma {
 
 impl RcTransport {
     fn new_rdma_pair(&self) -> Result<QueuePair> {
-        QueuePair::reliable(&self.fabric.completions, &self.receives, DEPTH)
+        // It is never given a receive, but not every driver takes 0.
+        QueuePair::reliable(&self.fabric.completions, DEPTH, 1)
     }
 
     pub(super) fn start_rdma(
@@ -159,7 +164,7 @@ impl RcTransport {
 
     /// Answers the peer's new pair with one that only serves it.
     pub(super) fn open_target(&mut self, index: usize, theirs: u32) {
-        self.links[index].rdma.target.take().iter().for_each(|old| self.retire(old));
+        self.links[index].rdma.target.take().into_iter().for_each(|old| self.retire(old));
         let pair = self
             .new_rdma_pair()
             .and_then(|pair| pair.connect(&self.links[index].id, Some(theirs)).map(|()| pair));
@@ -214,7 +219,7 @@ impl RcTransport {
         let jobs = mem::take(&mut self.links[index].rdma.jobs).abandon();
         self.revoked.extend(jobs.map(|(owner, was_posted)| (owner.ticket, was_posted)));
         if let Some(epoch) = self.links[index].rdma.offers.revoke() {
-            self.links[index].rdma.target.take().iter().for_each(|pair| self.retire(pair));
+            self.links[index].rdma.target.take().into_iter().for_each(|pair| self.retire(pair));
             self.links[index].notes.push_back(Note::Revoked(epoch));
             self.touch(index);
         }
@@ -238,7 +243,7 @@ impl RcTransport {
     }
 
     fn close_initiator(&mut self, index: usize) {
-        self.links[index].rdma.initiator.take().iter().for_each(|pair| self.retire(pair));
+        self.links[index].rdma.initiator.take().into_iter().for_each(|pair| self.retire(pair));
         self.links[index].rdma.is_connected = false;
     }
 

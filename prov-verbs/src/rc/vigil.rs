@@ -1,6 +1,6 @@
 //! Probes quiet peers while something waits on them, since a dead host says nothing.
 //!
-//! A probe is an empty RDMA write. The peer's device answers it, with no receive and no help from
+//! A probe is an empty RDMA write, or on iWARP a [read](super::beacon). The peer's device answers it, with no receive and no help from
 //! its process, and the device here gives up if it does not.
 
 use std::time::{Duration, Instant};

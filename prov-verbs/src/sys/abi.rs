@@ -52,16 +52,15 @@ type Post<Queue, Request> =
 structures! {
     DeviceName = "ibv_device" prefix {
         _ops: [Opaque; 2],
-        _kinds: [c_int; 2],
+        _node_type: c_int,
+        transport_type: c_int,
         name: [c_char; 64],
     }
     Context = "ibv_context" prefix {
         _device_and_ops: [Opaque; 12],
         poll_cq as "ops.poll_cq": Option<unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int>,
         req_notify_cq as "ops.req_notify_cq": Option<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>,
-        _srq_ops: [Opaque; 7],
-        post_srq_recv as "ops.post_srq_recv": Post<c_void, RecvRequest>,
-        _qp_ops: [Opaque; 4],
+        _srq_and_qp_ops: [Opaque; 12],
         post_send as "ops.post_send": Post<Qp, SendRequest>,
         post_recv as "ops.post_recv": Post<Qp, RecvRequest>,
         _other_ops: [Opaque; 5],
@@ -80,10 +79,7 @@ structures! {
         max_qp_rd_atom: c_int,
         _atoms: [c_int; 2],
         max_qp_init_rd_atom: c_int,
-        _rare: [c_int; 13],
-        max_srq: c_int,
-        max_srq_wr: c_int,
-        _srq_sge: c_int,
+        _rare: [c_int; 16],
         _pkeys_and_delay: [u8; 3],
         phys_port_cnt: u8,
     }
@@ -91,8 +87,7 @@ structures! {
         state: u32,
         _max_mtu: u32,
         active_mtu: u32,
-        gid_tbl_len: c_int,
-        _flags: u32,
+        _gids_and_flags: [u32; 2],
         max_msg_sz: u32,
         _counters: [u32; 2],
         _lids: [u16; 3],
@@ -105,7 +100,7 @@ structures! {
         _aligned: [u64; 0],
         gid: [u8; 16],
         gid_index: u32,
-        _port: u32,
+        port_num: u32,
         gid_type: u32,
         _interface: u32,
     }
@@ -118,7 +113,7 @@ structures! {
         status: u32,
         _opcode_and_vendor_err: [u32; 2],
         byte_len: u32,
-        imm_data: u32,
+        _imm_data: u32,
         qp_num: u32,
         src_qp: u32,
         wc_flags: u32,
@@ -145,17 +140,11 @@ structures! {
         dlid: u16,
         _path: [u8; 6],
     }
-    SrqInitAttr = "ibv_srq_init_attr" {
-        _context: Opaque,
-        max_wr as "attr.max_wr": u32,
-        max_sge as "attr.max_sge": u32,
-        _limit: u32,
-    }
     QpInitAttr = "ibv_qp_init_attr" {
         _context: Opaque,
         send_cq: Opaque,
         recv_cq: Opaque,
-        srq: Opaque,
+        _srq: Opaque,
         max_send_wr as "cap.max_send_wr": u32,
         max_recv_wr as "cap.max_recv_wr": u32,
         max_send_sge as "cap.max_send_sge": u32,
@@ -202,7 +191,7 @@ structures! {
         num_sge: c_int,
         opcode: u32,
         send_flags: u32,
-        imm_data: u32,
+        _imm_data: u32,
         // For a datagram, the next two hold `wr.ud.ah` and `wr.ud.remote_qpn`.
         remote_addr as "wr.rdma.remote_addr": u64,
         rkey as "wr.rdma.rkey": u32,
@@ -236,7 +225,7 @@ structures! {
         _flow_control: u8,
         retry_count: u8,
         rnr_retry_count: u8,
-        srq: u8,
+        _srq: u8,
         qp_num: u32,
     }
     IdEvent = "rdma_cm_event" {
@@ -254,19 +243,20 @@ structures! {
 }
 
 constants! {
+    IBV_TRANSPORT_IB: c_int = 0;
+    IBV_TRANSPORT_IWARP: c_int = 1;
     IBV_PORT_ACTIVE: u32 = 4;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
-    IBV_FORK_DISABLED: c_int = 0;
     IBV_FORK_UNNEEDED: c_int = 2;
     IBV_EVENT_CQ_ERR: u32 = 0;
     IBV_EVENT_QP_FATAL: u32 = 1;
     IBV_EVENT_QP_REQ_ERR: u32 = 2;
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ERR: u32 = 10;
-    IBV_EVENT_SRQ_ERR: u32 = 14;
-    IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
+    IBV_EVENT_GID_CHANGE: u32 = 18;
+    IBV_WC_WR_FLUSH_ERR: u32 = 5;
     IBV_WC_BAD_RESP_ERR: u32 = 7;
     IBV_WC_REM_ACCESS_ERR: u32 = 10;
     IBV_WC_RETRY_EXC_ERR: u32 = 12;
@@ -289,7 +279,6 @@ constants! {
     IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_WR_RDMA_WRITE: u32 = 0;
     IBV_WR_SEND: u32 = 2;
-    IBV_WR_SEND_WITH_IMM: u32 = 3;
     IBV_WR_RDMA_READ: u32 = 4;
     IBV_SEND_SIGNALED: u32 = 2;
     IBV_SEND_INLINE: u32 = 8;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
+
 use selvedge_core::Buffer;
 use selvedge_core::provider::Origin;
 
@@ -15,9 +15,6 @@ use super::{Device, Registration, Rights};
 
 const MOST_ENTRIES: usize = 1024;
 const MOST_BYTES: usize = 1 << 30;
-/// Queues need locked memory too, so the cache takes only this part of the limit.
-const SHARE_OF_LIMIT: usize = 4;
-
 /// A count of uses, which tells the older of two.
 type Use = u64;
 
@@ -106,9 +103,7 @@ impl Device {
             Some(known) => known,
             None => {
                 drop(entries);
-                let limit =
-                    getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize);
-                let room = MOST_BYTES.min(limit / SHARE_OF_LIMIT).checked_sub(len)?;
+                let room = MOST_BYTES.checked_sub(len)?;
                 while self.cache.evict_if(|entries| {
                     entries.bytes > room || entries.by_use.len() >= MOST_ENTRIES
                 }) {}
@@ -118,9 +113,9 @@ impl Device {
                     remote_write: false,
                 };
                 // SAFETY: the buffer drops its entry before its bytes, and the caller drops the result before the buffer.
-                let new = Arc::new(
-                    unsafe { self.register(bytes, bytes.as_ptr().addr() as u64, rights) }.ok()?,
-                );
+                let new = Arc::new(unsafe {
+                    self.register_for_rdma(bytes, bytes.as_ptr().addr() as u64, rights)
+                }?);
                 entries = self.cache.0.lock();
                 // Another worker may have registered a view of the same buffer meanwhile.
                 entries.unlist(entry).unwrap_or(new)

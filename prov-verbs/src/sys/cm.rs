@@ -21,6 +21,8 @@ const RESOLVE_MILLISECONDS: i32 = 4000;
 const CONNECTION_REFUSED: i32 = 28;
 const LOOKUP_REFUSED: i32 = 2;
 
+const UNANSWERED: Cause = Cause::fixed(CauseKind::Unreachable, "it did not answer");
+
 #[derive(Clone, Copy)]
 pub(crate) enum Service {
     Connections,
@@ -40,7 +42,7 @@ pub(crate) enum CmEvent {
     Response {
         data: Vec<u8>,
     },
-    /// For a datagram lookup, the fields are the answer.
+    /// For a datagram lookup, the fields are the answer. On iWARP the data is, and there is no `Response`.
     Established {
         path: AhAttr,
         queue_pair: u32,
@@ -51,6 +53,7 @@ pub(crate) enum CmEvent {
         data: Vec<u8>,
     },
     Ended(Cause),
+    DeviceRemoved,
     Other,
 }
 
@@ -136,22 +139,29 @@ impl CmChannel {
                     ended(CauseKind::Unreachable, "no RDMA route leads there from this domain")
                 }
                 RDMA_CM_EVENT_UNREACHABLE if event.status == -libc::ETIMEDOUT => {
-                    ended(CauseKind::Unreachable, "it did not answer")
+                    CmEvent::Ended(UNANSWERED)
                 }
-                RDMA_CM_EVENT_REJECTED if event.status == CONNECTION_REFUSED => {
+                // On iWARP the status is an error number, and only the data tells a refusal from an absence.
+                RDMA_CM_EVENT_REJECTED
+                    if event.status == CONNECTION_REFUSED
+                        || event.status < 0 && !data().is_empty() =>
+                {
                     CmEvent::Refused { data: data() }
                 }
                 RDMA_CM_EVENT_UNREACHABLE if event.status == LOOKUP_REFUSED => {
                     CmEvent::Refused { data: data() }
                 }
                 RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_REJECTED => CmEvent::Ended(ABSENT),
+                RDMA_CM_EVENT_CONNECT_ERROR
+                    if matches!(-event.status, libc::EHOSTUNREACH | libc::ENETUNREACH) =>
+                {
+                    CmEvent::Ended(UNANSWERED)
+                }
                 RDMA_CM_EVENT_CONNECT_ERROR => {
                     ended(CauseKind::Other, "the connection could not be set up")
                 }
                 RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ENDED),
-                RDMA_CM_EVENT_DEVICE_REMOVAL => {
-                    ended(CauseKind::Local, "the device here was removed")
-                }
+                RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::DeviceRemoved,
                 _ => CmEvent::Other,
             };
             let label = (*event.id).context.addr();
@@ -244,14 +254,21 @@ impl CmId {
             initiator_depth: reads,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
-            srq: 1,
+
             qp_num,
             ..Default::default()
         }
     }
 
-    pub fn connect(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
-        call!(self.rdma_connect(&mut Self::parameters(queue_pair, reads, data))).os("connect")
+    /// The `siw` driver makes its TCP connection within this call, and so can fail it for the peer's sake.
+    pub fn connect(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<(), Cause> {
+        call!(self.rdma_connect(&mut Self::parameters(queue_pair, reads, data))).map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::ECONNREFUSED | libc::ECONNRESET) => ABSENT,
+                Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ETIMEDOUT) => UNANSWERED,
+                _ => Cause::new(CauseKind::Local, format_args!("could not connect: {error}")),
+            }
+        })
     }
 
     pub fn accept(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {

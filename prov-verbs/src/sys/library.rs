@@ -39,7 +39,7 @@ functions! {
         ibv_close_device(*mut Context) -> c_int;
         ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
         ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
-        _ibv_query_gid_ex(*mut Context, u32, u32, *mut GidEntry, u32, usize) -> c_int;
+        _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
         ibv_fork_init() -> c_int;
         ibv_is_fork_initialized() -> c_int;
         ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
@@ -54,8 +54,6 @@ functions! {
         ibv_destroy_cq(Opaque) -> c_int;
         ibv_get_cq_event(*mut CompChannel, *mut Opaque, *mut Opaque) -> c_int;
         ibv_ack_cq_events(Opaque, c_uint);
-        ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
-        ibv_destroy_srq(Opaque) -> c_int;
         ibv_create_qp(Opaque, *mut QpInitAttr) -> *mut Qp;
         ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         ibv_destroy_qp(*mut Qp) -> c_int;
@@ -83,20 +81,28 @@ functions! {
     }
 }
 
-/// Before Linux 5.12, a fork would part this process from the rings that its device reads.
-fn guard_against_fork(call: &Functions) {
-    // SAFETY: the calls have no requirements. The second fails only if the program has registered memory itself.
-    unsafe {
-        if (call.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
-            (call.ibv_fork_init)();
-        }
-    }
+pub(super) fn functions() -> Result<&'static Functions> {
+    static LOADED: LazyLock<Result<Functions, String>> = LazyLock::new(load);
+    LOADED.as_ref().map_err(|reason| Error::unsupported(reason.as_str()))
 }
 
-pub(super) fn functions() -> Result<&'static Functions> {
-    static LOADED: LazyLock<Result<Functions, String>> =
-        LazyLock::new(|| load().inspect(guard_against_fork));
-    LOADED.as_ref().map_err(|reason| Error::unsupported(reason.as_str()))
+/// Whether registered pages stay with the device after a fork, as they do since Linux 5.13. The library asks the kernel anew each time.
+pub(crate) fn copies_on_fork() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        // SAFETY: the call has no requirements.
+        functions()
+            .is_ok_and(|call| unsafe { (call.ibv_is_fork_initialized)() } == IBV_FORK_UNNEEDED)
+    });
+    *ANSWER
+}
+
+/// On older kernels, a fork would part this process from the rings that its device reads. This changes how all the process's
+/// libraries register memory, so mere discovery does not call it.
+pub(crate) fn guard_against_fork() {
+    if let (false, Ok(call)) = (copies_on_fork(), functions()) {
+        // SAFETY: the call has no requirements. It fails only if the program has registered memory itself.
+        unsafe { (call.ibv_fork_init)() };
+    }
 }
 
 /// For calls that return null and set errno.

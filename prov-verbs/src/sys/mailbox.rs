@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+
 use selvedge_core::Result;
 use selvedge_core::provider::{EventFd, Signal};
 
@@ -20,8 +20,6 @@ pub(crate) struct Mailbox {
 #[derive(Default)]
 pub(crate) struct Mailboxes {
     all: Mutex<Vec<Weak<Mailbox>>>,
-    /// The queue pairs that have drained, until their workers ask.
-    drained: Mutex<FxHashSet<u32>>,
 }
 
 impl Mailboxes {
@@ -39,10 +37,6 @@ impl Mailboxes {
     pub fn count(&self) -> usize {
         self.all.lock().iter().filter(|mailbox| mailbox.strong_count() > 0).count()
     }
-
-    pub fn take_drained(&self, pair: u32) -> bool {
-        self.drained.lock().remove(&pair)
-    }
 }
 
 impl Mailbox {
@@ -53,13 +47,10 @@ impl Mailbox {
     /// The events that this worker has yet to see.
     pub fn collect(&self, device: &Device) -> Vec<Upset> {
         while let Some(upset) = device.next_upset() {
-            let upset = match upset {
-                Upset::Drained(number) => {
-                    device.mailboxes.drained.lock().insert(number);
-                    continue;
-                }
-                other => other,
-            };
+            // Each worker finds this out for itself, and it never ends.
+            if let Upset::Removed = upset {
+                return vec![upset];
+            }
             for mailbox in device.mailboxes.all.lock().iter().filter_map(Weak::upgrade) {
                 let mut upsets = mailbox.upsets.lock();
                 if upsets.is_empty() {

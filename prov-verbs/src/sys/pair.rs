@@ -1,6 +1,5 @@
 //! Queue pairs, and the work that is posted to them.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -10,7 +9,8 @@ use selvedge_core::provider::{OsContext, Span};
 use super::AddressHandle;
 use super::abi::*;
 use super::library::{done, made};
-use super::{CmId, Completions, Device, SharedReceives};
+use super::memlock::explain;
+use super::{CmId, Completions, Device};
 
 /// Devices give no way to ask for their inline limit, so these are tried in turn.
 const INLINE_SIZES: [u32; 3] = [220, 64, 0];
@@ -39,7 +39,7 @@ impl Segment {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action<'a> {
-    Send { immediate: u32 },
+    Send,
     Datagram { to: &'a AddressHandle, queue_pair: u32 },
     Read { address: u64, key: u32 },
     Write { address: u64, key: u32 },
@@ -53,13 +53,12 @@ pub(crate) struct Request<'a> {
 pub(crate) struct QueuePair {
     pub number: u32,
     pub depth: usize,
-    pub is_connected: Cell<bool>,
+
     max_inline: u32,
     pair: *mut Qp,
     /// Room for a batch, kept from one post to the next.
     batch: Vec<(SendRequest, Sge)>,
     completions: Arc<Completions>,
-    _receives: Option<Arc<SharedReceives>>,
 }
 
 // SAFETY: as for `Device`.
@@ -70,7 +69,7 @@ impl QueuePair {
         completions: &Arc<Completions>,
         qp_type: u32,
         depth: usize,
-        receives: Result<&Arc<SharedReceives>, usize>,
+        receives: usize,
     ) -> Result<Self> {
         let device = &completions.device;
         let depth = depth.min(device.limits.max_qp_wr as usize);
@@ -79,9 +78,9 @@ impl QueuePair {
             let mut attributes = QpInitAttr {
                 send_cq: completions.queue,
                 recv_cq: completions.queue,
-                srq: receives.map_or(ptr::null_mut(), |shared| shared.queue),
+
                 max_send_wr: depth as u32,
-                max_recv_wr: receives.err().unwrap_or(0) as u32,
+                max_recv_wr: receives as u32,
                 max_send_sge: 1,
                 max_recv_sge: 1,
                 max_inline_data,
@@ -96,30 +95,29 @@ impl QueuePair {
                     return Ok(Self {
                         number,
                         depth,
-                        is_connected: Cell::new(false),
-                        max_inline: max_inline_data,
+
+                        // Some drivers lower it, and succeed.
+                        max_inline: max_inline_data.min(attributes.max_inline_data),
                         pair,
                         batch: Vec::new(),
                         completions,
-                        _receives: receives.ok().cloned(),
                     });
                 }
                 Err(error) => failure = error,
             }
         }
-        Err(failure).os(format_args!(
-            "make a queue pair on {}, which allows {}",
-            device.name, device.limits.max_qp
+        Err(explain(
+            format_args!(
+                "make a queue pair on {}, which allows {}",
+                device.name, device.limits.max_qp
+            ),
+            &failure,
         ))
     }
 
-    /// A reliable connected pair, not yet connected.
-    pub fn reliable(
-        completions: &Arc<Completions>,
-        receives: &Arc<SharedReceives>,
-        depth: usize,
-    ) -> Result<Self> {
-        Self::new(completions, IBV_QPT_RC, depth, Ok(receives))
+    /// A reliable connected pair with room for so many sends and receives, not yet connected.
+    pub fn reliable(completions: &Arc<Completions>, depth: usize, receives: usize) -> Result<Self> {
+        Self::new(completions, IBV_QPT_RC, depth, receives)
     }
 
     /// A datagram pair, ready to use, with room for `depth` sends and `depth` receives.
@@ -129,7 +127,7 @@ impl QueuePair {
             completions,
             IBV_QPT_UD,
             depth,
-            Err(depth.min(completions.device.limits.max_qp_wr as usize)),
+            depth.min(completions.device.limits.max_qp_wr as usize),
         )?;
         let entering = |qp_state| QpAttr { qp_state, ..Default::default() };
         let (initial, mask) = bound.pair_attributes(IBV_QPS_INIT)?;
@@ -149,27 +147,30 @@ impl QueuePair {
             .os("change a queue pair's state")
     }
 
+    /// Lets it take receives. `id` must know its port. On iWARP the connection manager does the rest.
+    pub fn prepare(&self, id: &CmId, serves_reads: bool) -> Result<()> {
+        let (attributes, mask) = id.pair_attributes(IBV_QPS_INIT)?;
+        let qp_access_flags =
+            IBV_ACCESS_REMOTE_WRITE | if serves_reads { IBV_ACCESS_REMOTE_READ } else { 0 };
+        self.modify(QpAttr { qp_access_flags, ..attributes }, mask | IBV_QP_ACCESS_FLAGS)
+    }
+
     /// Connects along the path that `id` negotiated. `other` names a further pair at that peer.
     pub fn connect(&self, id: &CmId, other: Option<u32>) -> Result<()> {
-        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
-            let (mut attributes, mut mask) = id.pair_attributes(state)?;
+        // The first pair is never read through, and its only writes are empty probes.
+        self.prepare(id, other.is_some())?;
+        for state in [IBV_QPS_RTR, IBV_QPS_RTS] {
+            let (mut attributes, mask) = id.pair_attributes(state)?;
             (attributes.timeout, attributes.retry_cnt) = (ACK_TIMEOUT, RETRIES);
             // Before an accept these are still what the peer asked for.
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.device().read_depth());
             attributes.max_dest_rd_atomic =
                 attributes.max_dest_rd_atomic.min(self.device().read_depth());
-            if state == IBV_QPS_INIT {
-                // The first pair is never read through, and its only writes are empty probes.
-                attributes.qp_access_flags =
-                    IBV_ACCESS_REMOTE_WRITE | other.map_or(0, |_| IBV_ACCESS_REMOTE_READ);
-                mask |= IBV_QP_ACCESS_FLAGS;
-            }
             if let Some(number) = other {
                 (attributes.dest_qp_num, attributes.rq_psn, attributes.sq_psn) = (number, 0, 0);
             }
             self.modify(attributes, mask)?;
         }
-        self.is_connected.set(true);
         Ok(())
     }
 
@@ -209,13 +210,13 @@ impl QueuePair {
 
     #[inline]
     fn translate(Request { action, bytes }: Request<'_>, max_inline: u32) -> (SendRequest, Sge) {
-        let (opcode, imm_data, remote_addr, rkey) = match action {
-            Action::Send { immediate } => (IBV_WR_SEND_WITH_IMM, immediate.to_be(), 0, 0),
+        let (opcode, remote_addr, rkey) = match action {
+            Action::Send => (IBV_WR_SEND, 0, 0),
             Action::Datagram { to, queue_pair } => {
-                (IBV_WR_SEND, 0, to.handle.expose_provenance() as u64, queue_pair)
+                (IBV_WR_SEND, to.handle.expose_provenance() as u64, queue_pair)
             }
-            Action::Read { address, key } => (IBV_WR_RDMA_READ, 0, address, key),
-            Action::Write { address, key } => (IBV_WR_RDMA_WRITE, 0, address, key),
+            Action::Read { address, key } => (IBV_WR_RDMA_READ, address, key),
+            Action::Write { address, key } => (IBV_WR_RDMA_WRITE, address, key),
         };
         let segment = bytes.map(|bytes| bytes.0).unwrap_or_default();
         let is_inline = opcode != IBV_WR_RDMA_READ && (1..=max_inline).contains(&segment.length);
@@ -227,7 +228,6 @@ impl QueuePair {
                 num_sge,
                 opcode,
                 send_flags,
-                imm_data,
                 remote_addr,
                 rkey,
                 remote_qkey,

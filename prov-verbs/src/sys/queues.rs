@@ -1,4 +1,4 @@
-//! The device's completion queue and shared receive queue.
+//! The device's completion queue.
 
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
@@ -10,8 +10,8 @@ use selvedge_core::{Cause, CauseKind, Result};
 
 use super::Device;
 use super::abi::*;
-use super::library::{done, made};
-use super::pair::Receives;
+use super::library::made;
+use super::memlock::explain;
 
 const STATUSES: [&str; IBV_WC_TM_RNDV_INCOMPLETE as usize + 1] = [
     "the work succeeded",
@@ -58,13 +58,13 @@ impl WorkCompletion {
         Cause::fixed(kind, text.unwrap_or(&"the device reported an unknown status"))
     }
 
+    pub fn was_flushed(&self) -> bool {
+        self.status == IBV_WC_WR_FLUSH_ERR
+    }
+
     /// Whether the peer's device refused this request, and so carried out none after it.
     pub fn was_refused(&self) -> bool {
         self.status == IBV_WC_REM_ACCESS_ERR
-    }
-
-    pub fn immediate(&self) -> u32 {
-        u32::from_be(self.imm_data)
     }
 }
 
@@ -97,7 +97,9 @@ impl Completions {
                 channel,
                 0,
             ))
-            .os(action)?;
+            .map_err(|error| {
+                explain(format_args!("{action} of {capacity} entries on {}", device.name), &error)
+            })?;
             rustix::io::ioctl_fionbio(this.fd(), true).os(action)?;
             Ok(Arc::new(this))
         }
@@ -150,51 +152,5 @@ impl Drop for Completions {
             }
             (self.device.call.ibv_destroy_comp_channel)(self.channel);
         }
-    }
-}
-
-pub(crate) struct SharedReceives {
-    pub capacity: usize,
-    pub(super) queue: *mut c_void,
-    device: Arc<Device>,
-}
-
-// SAFETY: as for `Device`.
-unsafe impl Send for SharedReceives {}
-// SAFETY: as for `Device`.
-unsafe impl Sync for SharedReceives {}
-
-impl SharedReceives {
-    pub fn new(device: &Arc<Device>, wanted: usize) -> Result<Arc<Self>> {
-        let capacity = wanted.min(device.limits.max_srq_wr as usize);
-        let mut attributes =
-            SrqInitAttr { max_wr: capacity as u32, max_sge: 1, ..Default::default() };
-        // SAFETY: the protection domain is alive.
-        let queue = made(unsafe { (device.call.ibv_create_srq)(device.domain, &mut attributes) });
-        Ok(Arc::new(Self {
-            capacity,
-            queue: queue.os("make a shared receive queue")?,
-            device: device.clone(),
-        }))
-    }
-
-    /// # Safety
-    /// Each segment is left to the device until its id completes, or this queue is dropped.
-    pub unsafe fn post(&self, receives: &mut Receives) -> Result<()> {
-        receives.post(|first, bad| {
-            // SAFETY: the queue is alive, and the caller vouches for the memory.
-            done(unsafe {
-                (*self.device.context)
-                    .post_srq_recv
-                    .map_or(libc::ENOSYS, |post| post(self.queue, first, bad))
-            })
-        })
-    }
-}
-
-impl Drop for SharedReceives {
-    fn drop(&mut self) {
-        // SAFETY: its queue pairs hold it alive, so none is left.
-        unsafe { (self.device.call.ibv_destroy_srq)(self.queue) };
     }
 }

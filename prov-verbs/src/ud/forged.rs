@@ -42,10 +42,11 @@ impl Forger {
         own.refill().unwrap();
         own.fabric.drain();
         let done = own.fabric.polled.pop()?;
-        if !own.inbox.spend(&done) {
+        if !is_receive(&done) {
             own.on_sent(done.wr_id);
             return None;
         }
+        own.inbox.spend(&done);
         let (active, datagram) = (&own.fabric.active, own.inbox.bytes(&done));
         let (lead, _) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>().unwrap();
         let path = AddressHandle::return_path(&active.device, active.port.number, done, datagram);

@@ -93,7 +93,7 @@ impl UdTransport {
         let Some(id) = &search.id else { return Ok(()) };
         match event {
             CmEvent::AddressResolved => id.resolve_route().map_err(local)?,
-            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[]).map_err(local)?,
+            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[])?,
             CmEvent::Established { path, queue_pair, data } => {
                 let peer = Introduction::read((&data).into());
                 peer.map_or(Ok(()), |peer| self.check_mtu(peer))?;

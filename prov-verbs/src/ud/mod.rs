@@ -30,14 +30,15 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fabric::{Fabric, Label, local};
-use crate::memory::{Inbox, Packet};
+use crate::inbox::{Inbox, is_receive};
+use crate::packets::Packet;
 use crate::ports::ActivePort;
 use crate::sys::{
     Action, AddressHandle, AhAttr, CmEvent, QueuePair, Request, Service, WorkCompletion,
 };
 
 const DEPTH: usize = 512;
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// Closed links are remembered, so that a late copy of a first packet opens nothing.
 const REMEMBERED: usize = 4096;
 
@@ -136,15 +137,14 @@ impl UdTransport {
             return Err(Error::unsupported("datagram queue pairs on an MTU under 512 bytes"));
         }
         let fabric = Fabric::new(scheme, active, Service::Datagrams, 2 * DEPTH)?;
-        let (pair, mut inbox) = (
-            QueuePair::datagram(
-                &fabric.completions,
-                &fabric.bound_id()?,
-                fabric.completions.capacity / 2,
-            )?,
-            Inbox::default(),
-        );
-        inbox.grow_to(pair.depth, AddressHandle::HEADER + port.mtu, &fabric.packets)?;
+        let pair = QueuePair::datagram(
+            &fabric.completions,
+            &fabric.bound_id()?,
+            fabric.completions.capacity / 2,
+        )?;
+        let inbox =
+            Inbox::new(&fabric.active.device, pair.depth, AddressHandle::HEADER + port.mtu, 0)?;
+        let witnesses = Witnesses::new(&fabric.active, pair.number)?;
         let (sends, handles, paths, links, names, closed, unflushed, dying) = Default::default();
         let mut this = Self {
             types,
@@ -156,7 +156,7 @@ impl UdTransport {
             paths,
             links,
             inquiries: Slab::new(),
-            witnesses: Witnesses::new(&fabric.active)?,
+            witnesses,
             fabric,
             names,
             closed,
@@ -175,8 +175,8 @@ impl UdTransport {
         if self.broken.is_some() {
             return Ok(());
         }
-        // SAFETY: the inbox outlives the pair, and reads a buffer only once it has completed.
-        unsafe { self.pair.post_receives(&mut self.inbox.spent) }
+        // SAFETY: the pair is declared, and so dropped, first.
+        unsafe { self.inbox.refill(&self.pair) }
     }
 
     fn add_link(&mut self, name: u64, door: u16, way: Way, opening: Opening) -> usize {
@@ -249,6 +249,17 @@ impl UdTransport {
         self.fail_all(cause);
     }
 
+    fn handle_upsets(&mut self) {
+        for (pair, cause) in self.fabric.take_upsets() {
+            match pair {
+                None => self.fail_all(cause),
+                Some(number) if number == self.pair.number => self.break_down(cause),
+                // It is another worker's.
+                Some(_) => {}
+            }
+        }
+    }
+
     fn fail_all(&mut self, cause: Cause) {
         self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.clone())));
     }
@@ -259,7 +270,8 @@ impl UdTransport {
             let done = self.fabric.polled[next];
             if done.has_failed() {
                 self.break_down(self.fabric.blame(&done));
-            } else if self.inbox.spend(&done) {
+            } else if is_receive(&done) {
+                self.inbox.spend(&done);
                 self.on_received(done, *now.get_or_insert_with(Instant::now), sink);
             } else {
                 self.on_sent(done.wr_id);
@@ -312,6 +324,10 @@ impl UdTransport {
         let deliver = |frame: Span<'_>| {
             if link.opening == Opening::Awaited {
                 (link.peer, link.opening) = (Introduction::read(frame), Opening::Over);
+                // Broadcom's driver garbles a sender's number above 65,535.
+                if let (Some(peer), Way::Known(route)) = (link.peer, &mut link.way) {
+                    route.queue_pair = peer.queue_pair.get();
+                }
             } else if let Some((header, rest)) = FrameHeader::split_off(frame) {
                 sink.frame(LinkId(index), header, rest);
             } else {
@@ -421,22 +437,21 @@ impl Transport for UdTransport {
             let is_done =
                 link.session.transmit(*now.get_or_insert_with(Instant::now), |header, frame| {
                     let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
-                    let has_room = self.sends.len() < self.pair.depth;
-                    if has_room {
-                        // A packet that can't be made counts as lost, and is repeated.
-                        self.sends.extend(
-                            self.fabric
-                                .packets
-                                .of([lead.as_bytes().into(), frame.into()])
-                                .map(|packet| (route, packet)),
-                        );
+                    if self.sends.len() == self.pair.depth {
+                        return false;
                     }
-                    has_room
+                    match self.fabric.packets.of([lead.as_bytes().into(), frame.into()]) {
+                        Ok(packet) => self.sends.push_back((route, packet)),
+                        // With no send to wait for, it counts as lost, and is repeated.
+                        Err(_) => return self.sends.is_empty(),
+                    }
+                    true
                 });
             let deadline = link.session.deadline();
             self.wake_by(deadline);
             if !is_done {
                 self.touch(index);
+                break;
             }
         }
         if self.posted < self.sends.len() {
@@ -457,16 +472,9 @@ impl Transport for UdTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink) {
-        for (pair, cause) in self.fabric.take_upsets() {
-            match pair {
-                None => self.fail_all(cause),
-                Some(number) if number == self.pair.number => self.break_down(cause),
-                // It is another worker's.
-                Some(_) => {}
-            }
-        }
-        while let Some((label, event)) = self.fabric.channel.next_event() {
-            match (label.into(), event) {
+        self.handle_upsets();
+        while let Some(event) = self.fabric.next_event() {
+            match event {
                 (Label::Door(_), CmEvent::Request { id, .. }) => {
                     drop(id.accept(self.pair.number, 0, self.witnesses.introduction.as_bytes()))
                 }
@@ -477,6 +485,9 @@ impl Transport for UdTransport {
                 (Label::Inquiry(inquiry), event) => self.on_inquiry_event(inquiry, event),
                 (Label::Door(_), _) => {}
             }
+        }
+        if self.fabric.has_upsets() {
+            self.handle_upsets();
         }
         // What has arrived is heard first, so that a delay here is not blamed on a peer.
         let now = Instant::now();

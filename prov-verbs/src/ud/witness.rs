@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use selvedge_core::Result;
 use selvedge_core::provider::{OsContext, Span};
-use zerocopy::little_endian::U16;
+use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::ports::ActivePort;
@@ -24,6 +24,7 @@ pub(super) struct Introduction {
     ip: [u8; 16],
     ports: [U16; WITNESSES],
     pub mtu: U16,
+    pub queue_pair: U32,
 }
 
 impl Introduction {
@@ -45,7 +46,7 @@ pub(super) struct Witnesses {
 }
 
 impl Witnesses {
-    pub fn new(active: &ActivePort) -> Result<Self> {
+    pub fn new(active: &ActivePort, queue_pair: u32) -> Result<Self> {
         let (channel, mut listeners) = (CmChannel::new()?, Vec::new());
         let mut ports = [U16::ZERO; WITNESSES];
         for port in &mut ports {
@@ -61,7 +62,15 @@ impl Witnesses {
             IpAddr::V6(ip) => ip,
         };
         let mtu = (active.port.mtu as u16).into();
-        Ok(Self { introduction: Introduction { ip: ip.octets(), ports, mtu }, listeners })
+        Ok(Self {
+            introduction: Introduction {
+                ip: ip.octets(),
+                ports,
+                mtu,
+                queue_pair: queue_pair.into(),
+            },
+            listeners,
+        })
     }
 
     /// For when this side will never answer again, though its process lives.

@@ -1,0 +1,110 @@
+//! The registered buffers from which a transport sends.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use selvedge_core::provider::{Arena, Chunk, Mapping, Pool, Span};
+use selvedge_core::{Buffer, Error, Result};
+
+use crate::arena::registration;
+use crate::sys::{Device, Rights, Segment, memlock};
+
+/// Packets take no more than this part of the limit on locked memory, or than the least that a pool maps.
+const SHARE_OF_LIMIT: usize = 16;
+const LEAST_CAP: usize = 256 << 10;
+
+struct PacketArena(Arc<Device>);
+
+impl Arena for PacketArena {
+    fn grow(&self, len: usize) -> Result<Chunk> {
+        let (pages, rights) = (
+            Mapping::anonymous(len)?,
+            Rights { local_write: true, remote_read: false, remote_write: false },
+        );
+        // SAFETY: the chunk drops its registration before its pages.
+        let registration =
+            unsafe { self.0.register(pages.span(), pages.as_ptr().addr() as u64, rights) }?;
+        Ok(Chunk::new(pages, registration))
+    }
+}
+
+/// A transport's own buffer.
+pub(crate) struct Packet {
+    buffer: Buffer,
+    /// The part that is in use.
+    pub segment: Segment,
+}
+
+impl Packet {
+    #[inline]
+    pub fn overwrite_start(&mut self, bytes: &[u8]) {
+        self.buffer.write_at(0, bytes.into());
+    }
+}
+
+/// Where a transport's own buffers come from.
+pub(crate) struct Packets {
+    /// Packets whose sends have completed, by the logarithm of their size. They skip the pool's lock.
+    spare: [Vec<Packet>; u32::BITS as usize],
+    pool: Pool,
+    device: Arc<Device>,
+}
+
+impl Packets {
+    const SMALLEST: usize = 128;
+    /// Of each size. The rest go back to the pool, and from there to the system.
+    const SPARE_BYTES: usize = 1 << 20;
+
+    /// It takes its first memory at once, so that some packet can always be had.
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let pool = Pool::new(
+            Box::new(PacketArena(device.clone())),
+            LEAST_CAP.max(memlock::limit() / SHARE_OF_LIMIT),
+        );
+        drop(pool.alloc(LEAST_CAP / 2)?);
+        Ok(Self { spare: Default::default(), pool, device: device.clone() })
+    }
+
+    #[cold]
+    fn blank(&mut self, len: usize) -> Result<Packet> {
+        let buffer = self.pool.alloc(len).or_else(|_| {
+            self.spare.iter_mut().for_each(Vec::clear);
+            self.pool.alloc(len)
+        })?;
+        let key = registration(&buffer, &self.device)
+            .ok_or(Error::invalid("a packet is not registered"))?
+            .local_key;
+        Ok(Packet { segment: Segment::new(buffer.span_at(0), key), buffer })
+    }
+
+    /// A packet that holds `parts`, one after another.
+    #[inline(always)]
+    pub fn of<const N: usize>(&mut self, parts: [Span<'_>; N]) -> Result<Packet> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let size = len.max(Self::SMALLEST).next_power_of_two();
+        let mut packet = match self.spare[size.ilog2() as usize].pop() {
+            Some(packet) => packet,
+            None => self.blank(size)?,
+        };
+        let room = packet.buffer.room_at(0);
+        assert!(len <= room.len());
+        let mut to = room.cast::<u8>();
+        for part in parts {
+            // SAFETY: the parts fit in the room, which only this packet has.
+            unsafe { part.copy_to_raw(to) };
+            to = to.wrapping_add(part.len());
+        }
+        packet.segment = packet.segment.part(0, len);
+        Ok(packet)
+    }
+
+    /// Takes back a packet made by [`of`](Self::of), once the device has done with it.
+    #[inline]
+    pub fn recycle(&mut self, packet: Packet) {
+        let size = packet.buffer.len();
+        let spare = &mut self.spare[size.ilog2() as usize];
+        if spare.len() < spare.capacity() || spare.len() * size < Self::SPARE_BYTES {
+            spare.push(packet);
+        }
+    }
+}
