@@ -20,6 +20,15 @@ Examples:
 
 The reason that a provider is unavailable goes to stderr.";
 
+pub const DOCTOR: &str = "\
+Examples:
+  selvedge doctor            Check this host
+  selvedge doctor --serve    On one host: print a command for the other, and wait
+  selvedge doctor ADDRESS    Check this host, and each path to that endpoint
+  selvedge doctor --json     A report to attach to a bug
+
+The exit status is 1 if something must be mended.";
+
 pub const PINGPONG: &str = "\
 Examples:
   selvedge pingpong --local -c -S all --wait fd    Both sides here, with every byte checked

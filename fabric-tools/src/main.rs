@@ -2,6 +2,7 @@
 
 mod completions;
 mod conform;
+mod doctor;
 mod help;
 mod info;
 mod perf;
@@ -21,6 +22,9 @@ enum Command {
     /// List what the providers offer, and why any is unavailable
     #[command(after_long_help = help::INFO)]
     Info(info::Args),
+    /// Say why a fabric doesn't work or is slow, and what to do about it
+    #[command(after_long_help = help::DOCTOR)]
+    Doctor(doctor::Args),
     /// Measure latency between two processes, as fi_pingpong does
     #[command(after_long_help = help::PINGPONG)]
     Pingpong(perf::Args),
@@ -38,6 +42,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::try_parse() {
         Ok(Command::Info(args)) => info::run(&args),
+        Ok(Command::Doctor(args)) => doctor::run(&args),
         Ok(Command::Pingpong(args)) => perf::run(&args, None),
         Ok(Command::Bw(args)) => perf::run(&args.common, Some(&args.stream)),
         Ok(Command::Conform(args)) => conform::run(&args),

@@ -261,6 +261,7 @@ fn every_command_has_help_with_examples() {
     for tool in [
         "help",
         "info --help",
+        "doctor --help",
         "pingpong --help",
         "bw --help",
         "conform --help",
