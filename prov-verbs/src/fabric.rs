@@ -45,6 +45,7 @@ pub(crate) enum Label {
     Door(usize),
     Link(usize),
     Inquiry(usize),
+    Closing(usize),
 }
 
 impl From<Label> for usize {
@@ -53,6 +54,7 @@ impl From<Label> for usize {
             Label::Door(index) => index << 2,
             Label::Link(index) => index << 2 | 1,
             Label::Inquiry(index) => index << 2 | 2,
+            Label::Closing(index) => index << 2 | 3,
         }
     }
 }
@@ -62,7 +64,8 @@ impl From<usize> for Label {
         match word & 3 {
             0 => Self::Door(word >> 2),
             1 => Self::Link(word >> 2),
-            _ => Self::Inquiry(word >> 2),
+            2 => Self::Inquiry(word >> 2),
+            _ => Self::Closing(word >> 2),
         }
     }
 }
@@ -268,7 +271,12 @@ impl Fabric {
     #[cold]
     pub fn blame_post(&self, error: Error) -> Cause {
         match error {
-            Error::Os { errno: libc::ENOTCONN, .. } => ENDED,
+            // From siw and from cxgb4, once the connection has ended.
+            Error::Os { errno: libc::ENOTCONN | libc::EINVAL, .. }
+                if self.active.port.network == Network::Iwarp =>
+            {
+                ENDED
+            }
             other => local(other),
         }
     }

@@ -125,7 +125,8 @@ impl Verbs {
     /// For the same: the bytes that this process may lock.
     #[doc(hidden)]
     pub fn locked_memory_limit() -> usize {
-        sys::memlock::limit()
+        let ports = ActivePort::all(None).unwrap_or_default();
+        ports.iter().map(|active| active.device.memlock_limit()).min().unwrap_or(usize::MAX)
     }
 
     /// For the `auto` provider.

@@ -7,11 +7,10 @@ use selvedge_core::provider::{Arena, Chunk, Mapping, Pool, Span};
 use selvedge_core::{Buffer, Error, Result};
 
 use crate::arena::registration;
-use crate::sys::{Device, Rights, Segment, memlock};
+use crate::sys::{Device, Rights, Segment};
 
-/// Packets take no more than this part of the limit on locked memory, or than the least that a pool maps.
-const SHARE_OF_LIMIT: usize = 16;
-const LEAST_CAP: usize = 256 << 10;
+/// Taken when a domain opens, so that a limit on locked memory which is too low for any use shows then.
+const FIRST_BYTES: usize = 128 << 10;
 
 struct PacketArena(Arc<Device>);
 
@@ -55,13 +54,9 @@ impl Packets {
     /// Of each size. The rest go back to the pool, and from there to the system.
     const SPARE_BYTES: usize = 1 << 20;
 
-    /// It takes its first memory at once, so that some packet can always be had.
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let pool = Pool::new(
-            Box::new(PacketArena(device.clone())),
-            LEAST_CAP.max(memlock::limit() / SHARE_OF_LIMIT),
-        );
-        drop(pool.alloc(LEAST_CAP / 2)?);
+        let pool = Pool::new(Box::new(PacketArena(device.clone())), usize::MAX);
+        drop(pool.alloc(FIRST_BYTES)?);
         Ok(Self { spare: Default::default(), pool, device: device.clone() })
     }
 

@@ -24,7 +24,7 @@ pub fn findings() -> Vec<Finding> {
     }
     findings.extend(rdma_ports());
     let usable = offers("verbs").candidates;
-    findings.extend(usable.iter().map(try_out));
+    findings.extend(usable.iter().chain(&offers("verbs-ud").candidates).map(try_out));
     findings.extend(usable.first().map(|_| locked_memory(Verbs::locked_memory_limit())));
     findings
 }

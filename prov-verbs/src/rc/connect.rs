@@ -27,7 +27,7 @@ pub(super) struct Windows {
 
 impl Windows {
     pub fn new(device: &Device, limit: usize) -> Self {
-        let most = (device.limits.max_qp_wr as usize / 2).max(2);
+        let most = (device.limits.max_qp_wr as usize / 3).max(2);
         let narrow = if limit < AMPLE_LIMIT { 3 } else { 8 };
         Self {
             wide_links: MOST_WIDE_LINKS.min(limit / LIMIT_PER_WIDE_LINK),
@@ -82,6 +82,7 @@ impl RcTransport {
                     self.fail(index, cause);
                 }
             }
+            (Label::Closing(index), _) => self.on_closing_event(index),
             (Label::Door(_) | Label::Inquiry(_), _) => {}
         }
     }
@@ -105,6 +106,7 @@ impl RcTransport {
                 }
             })
             .and_then(|()| link.id.accept(link.own.pair.number, reads, &greeting));
+        link.is_down = accepted.is_err();
         accepted.map(|()| index).map_err(local).inspect_err(|_| self.close(LinkId(index)))
     }
 
@@ -135,12 +137,15 @@ impl RcTransport {
     fn advance(&mut self, index: usize, event: CmEvent, sink: &mut impl Sink) -> Result<(), Cause> {
         let (greeting, reads, network) = (self.greeting(index), self.reads(), self.network());
         let link = &mut self.links[index];
+        link.is_calling = false;
         match event {
             _ if link.is_down => Ok(()),
             CmEvent::AddressResolved => link.id.resolve_route().map_err(local),
             CmEvent::RouteResolved => {
                 link.prepare(network).map_err(local)?;
-                link.id.connect(link.own.pair.number, reads, &greeting)
+                link.id
+                    .connect(link.own.pair.number, reads, &greeting)
+                    .map(|()| link.is_calling = true)
             }
             CmEvent::Response { data } => self.on_answer(index, &data, sink),
             CmEvent::Established { data, .. } if !link.is_open && network == Network::Iwarp => {

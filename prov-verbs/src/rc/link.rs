@@ -72,9 +72,9 @@ pub(super) struct Provisions {
 }
 
 impl Provisions {
-    /// With room for a [`Ping`] after each send.
+    /// With room for a [`Ping`] after each send, and for a farewell.
     fn depth(network: Network, window: usize) -> usize {
-        if network == Network::Iwarp { 2 * window } else { window }
+        if network == Network::Iwarp { 2 * (window + 1) } else { window }
     }
 
     /// The most completions that its sends and receives can leave.
@@ -108,6 +108,10 @@ pub(super) struct Link {
     pub is_down: bool,
     /// Whether the two sides have greeted each other.
     pub is_open: bool,
+    /// Whether this side has called, and awaits the answer.
+    pub is_calling: bool,
+    /// Frames whose sends have not completed.
+    pub frames: usize,
     /// Whether a receive has failed, after which none succeeds.
     pub is_drained: bool,
     pub vigil: Vigil,
@@ -123,8 +127,8 @@ pub(super) struct Link {
     /// Frames so far, which wrap: those received, and those sent that have completed.
     received: u32,
     completed: u32,
-    /// Frames that a farewell has settled ahead of their completions.
-    settled_early: u64,
+    /// After that, the peer takes no frame that its device answers for.
+    has_heard_farewell: bool,
 }
 
 impl Link {
@@ -140,6 +144,8 @@ impl Link {
             unflushed: false,
             is_down: false,
             is_open: false,
+            is_calling: false,
+            frames: 0,
             is_drained: false,
             vigil: Vigil::Connecting,
             ping: None,
@@ -150,7 +156,7 @@ impl Link {
             short_sends: 0,
             received: 0,
             completed: 0,
-            settled_early: 0,
+            has_heard_farewell: false,
         }
     }
 
@@ -168,17 +174,13 @@ impl Link {
 
     #[inline]
     fn has_slot(&self) -> bool {
-        self.sends.len() + usize::from(self.ping.is_some()) < self.own.pair.depth
+        // For its ping, and for a farewell and that one's.
+        self.sends.len() + if self.ping.is_some() { 3 } else { 0 } < self.own.pair.depth
     }
 
     #[inline]
     pub fn has_room(&self) -> bool {
         self.credit > 0 && self.has_slot() && !self.is_down
-    }
-
-    #[inline]
-    pub fn is_sending(&self) -> bool {
-        !self.sends.is_empty()
     }
 
     #[inline]
@@ -198,6 +200,7 @@ impl Link {
         ])?;
         packet.overwrite_start(&self.lead(Kind::Frame));
         self.sends.push_back(Send::Frame(packet));
+        self.frames += 1;
         Ok(())
     }
 
@@ -264,32 +267,32 @@ impl Link {
                 packets.recycle(packet);
             }
         }
-        let early = self.settled_early.min(frames);
-        (self.completed, self.settled_early) =
-            (self.completed.wrapping_add(frames as u32), self.settled_early - early);
-        frames - early
+        self.frames -= frames as usize;
+        if self.has_heard_farewell {
+            return 0;
+        }
+        self.completed = self.completed.wrapping_add(frames as u32);
+        frames
     }
 
     /// Closing could cut off the answer to the peer's last [`Ping`], and so fail sends that have arrived. This tells it of them.
-    /// Returns how many sends must complete for it to have heard.
-    pub fn bid_farewell(&mut self) -> Option<u64> {
-        (self.ping.is_some() && !self.is_down && self.has_slot()).then_some(())?;
-        self.stage_short(Kind::Farewell, self.received).and_then(|()| self.post()).ok()?;
-        Some(self.posted as u64)
+    /// Returns whether one is under way.
+    pub fn bid_farewell(&mut self) -> bool {
+        self.ping.is_some()
+            && !self.is_down
+            && self.stage_short(Kind::Farewell, self.received).and_then(|()| self.post()).is_ok()
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !self.sends.is_empty()
     }
 
     /// Returns how many more frames have settled.
     pub fn on_farewell(&mut self, received: u32) -> u64 {
-        let sent = self
-            .sends
-            .iter()
-            .take(self.posted)
-            .filter(|send| matches!(send, Send::Frame(_)))
-            .count() as u64;
-        let early = u64::from(received.wrapping_sub(self.completed));
+        let more = received.wrapping_sub(self.completed) as usize;
         // Its device may have answered for more than its engine has seen.
-        let early = if early <= sent { early.max(self.settled_early) } else { self.settled_early };
-        early - mem::replace(&mut self.settled_early, early)
+        let is_news = !mem::replace(&mut self.has_heard_farewell, true) && more <= self.frames;
+        if is_news { more as u64 } else { 0 }
     }
 
     /// What a receive brought, which is there until [`after_receive`](Self::after_receive).

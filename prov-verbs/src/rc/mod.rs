@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod beacon;
+mod closing;
 mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
@@ -21,12 +22,13 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use beacon::Beacon;
+use closing::Closing;
 use connect::Windows;
 use link::{Link, Message, Note, PACKET};
 use rustc_hash::FxHashMap;
 
 use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
-use selvedge_engine::cause::cut_off;
+use selvedge_engine::cause::{ENDED, cut_off};
 use selvedge_engine::{
     Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Ticket, Transport,
 };
@@ -35,7 +37,7 @@ use slab::Slab;
 use crate::fabric::{Fabric, Label, local};
 use crate::inbox::is_receive;
 use crate::ports::ActivePort;
-use crate::sys::{Network, QueuePair, Registration, Service, WorkCompletion, memlock};
+use crate::sys::{Network, QueuePair, Registration, Service, WorkCompletion};
 
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
@@ -50,19 +52,22 @@ const LIMIT_PER_COMPLETION: usize = 2 << 10;
 /// How long halted pairs are given to drain. Cards take microseconds.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
 
-/// It takes one round trip, unless the peer's host has died.
-const FAREWELL_PATIENCE: Duration = Duration::from_millis(200);
+/// Frames that are being sent take this part of the limit, but a link may always have one.
+const LIMIT_PER_FRAME: usize = 16 * PACKET;
 
 /// What a queue pair is to its link.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Duty {
     Frames,
     Rdma,
+    /// The index is among those that are closing.
+    Closing,
 }
 
 pub(crate) struct RcTransport {
     // Queue pairs are declared, and so dropped, before the memory that they use.
     links: Slab<Link>,
+    closing: Slab<Closing>,
 
     beacon: Option<Beacon>,
     regions: FxHashMap<u64, (Registration, Memory)>,
@@ -73,9 +78,9 @@ pub(crate) struct RcTransport {
     promised: usize,
     /// Links with something to post.
     unflushed: Vec<usize>,
-    /// Links that wait for a packet, and whether any has come back since.
-    starved: Vec<usize>,
-    has_freed_packets: bool,
+    /// Frames of all links whose sends have not completed, and how many there may be.
+    frames: usize,
+    most_frames: usize,
     dying: Vec<(usize, Cause)>,
     /// Moves that have yet to be reported, each with whether the device had it.
     revoked: Vec<(Ticket, bool)>,
@@ -85,7 +90,7 @@ pub(crate) struct RcTransport {
 
 impl RcTransport {
     pub fn new(scheme: &str, active: ActivePort) -> Result<Self> {
-        let limit = memlock::limit();
+        let limit = active.device.memlock_limit();
         // Drivers add one, and round up to a power of two.
         let entries =
             (1 << (limit / LIMIT_PER_COMPLETION).clamp(256, MOST_COMPLETIONS).ilog2()) - 1;
@@ -96,7 +101,7 @@ impl RcTransport {
         let beacon = (fabric.active.port.network == Network::Iwarp)
             .then(|| Beacon::new(&fabric.active.device))
             .transpose()?;
-        let (links, regions, duties, unflushed, starved, dying, revoked) = Default::default();
+        let (links, regions, duties, unflushed, closing, dying, revoked) = Default::default();
         Ok(Self {
             links,
             beacon,
@@ -106,8 +111,9 @@ impl RcTransport {
             windows,
             promised: 0,
             unflushed,
-            starved,
-            has_freed_packets: false,
+            closing,
+            frames: 0,
+            most_frames: limit / LIMIT_PER_FRAME,
             dying,
             revoked,
             next_look: None,
@@ -149,26 +155,6 @@ impl RcTransport {
         }
     }
 
-    /// Waits until so many of a pair's sends have completed, or one has failed.
-    fn await_sends(&mut self, pair: u32, count: u64) {
-        let deadline = Instant::now() + FAREWELL_PATIENCE;
-        while Instant::now() < deadline {
-            self.fabric.drain();
-            let own = || self.fabric.polled.iter().filter(|done| done.qp_num == pair);
-            if own().any(WorkCompletion::has_failed)
-                || own().filter(|done| !is_receive(done)).map(|done| done.wr_id).sum::<u64>()
-                    >= count
-            {
-                return;
-            }
-            std::thread::yield_now();
-        }
-    }
-
-    fn may_feed_starved(&self) -> bool {
-        !self.starved.is_empty() && self.has_freed_packets
-    }
-
     fn handle_polled(&mut self, sink: &mut impl Sink) {
         // By index, since handling one may retire a pair, which polls more.
         let mut next = 0;
@@ -181,6 +167,9 @@ impl RcTransport {
 
     fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
         let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
+        if duty == Duty::Closing {
+            return self.on_closing_done(index, &done);
+        }
         if !done.has_failed() {
             self.hear(index);
         }
@@ -201,8 +190,9 @@ impl RcTransport {
                 return self.fail(index, cause);
             }
         } else {
+            self.frames -= link.frames;
             sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
-            self.has_freed_packets = true;
+            self.frames += link.frames;
         }
         let link = &mut self.links[index];
         if link.blocked && link.has_room() {
@@ -227,7 +217,8 @@ impl RcTransport {
             Message::Note(Note::RdmaOpened(number)) => self.on_rdma_opened(index, number, sink),
             Message::Note(Note::Revoked(epoch)) => self.on_revoked(index, epoch, sink),
             Message::Farewell(received) => {
-                sink.settled(LinkId(index), self.links[index].on_farewell(received))
+                sink.settled(LinkId(index), self.links[index].on_farewell(received));
+                return Err(ENDED);
             }
             Message::Credit => {}
         }
@@ -298,35 +289,27 @@ impl Transport for RcTransport {
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
-        let mut link = self.links.remove(index);
-        if let Some(sends) = link.bid_farewell() {
-            self.await_sends(link.own.pair.number, sends);
-        }
-        self.promised -= self.completions_for(link.own.window);
-        link.rdma.take_pairs().chain([link.own.pair]).for_each(|pair| self.retire(pair));
-        self.has_freed_packets = true;
-        self.starved.retain(|other| *other != index);
+        let link = self.links.remove(index);
+        self.frames -= link.frames;
+        self.let_go(link);
         self.unflushed.retain(|other| *other != index);
         self.dying.retain(|(other, _)| *other != index);
     }
 
     fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
         let link = &mut self.links[index];
-        link.blocked = !link.has_room();
+        link.blocked = !link.has_room() || link.frames > 0 && self.frames >= self.most_frames;
         if link.blocked {
             self.attend(index);
             return false;
         }
         match link.stage_frame(frame, &mut self.fabric.packets) {
             Ok(()) => {
+                self.frames += 1;
                 self.touch(index);
                 return true;
             }
-            Err(_) if self.links.iter().any(|(_, link)| link.is_sending()) => {
-                self.has_freed_packets &= !self.starved.is_empty();
-                self.starved.retain(|other| *other != index);
-                self.starved.push(index);
-            }
+            Err(_) if link.frames > 0 => link.blocked = true,
             Err(error) => self.fail(index, local(error)),
         }
         false
@@ -354,9 +337,6 @@ impl Transport for RcTransport {
         if busy {
             self.handle_polled(sink);
         }
-        if self.may_feed_starved() {
-            self.starved.drain(..).for_each(|index| sink.writable(LinkId(index)));
-        }
         if !self.revoked.is_empty() {
             self.report_revoked(sink);
         }
@@ -377,17 +357,14 @@ impl Transport for RcTransport {
         // A notice stands for any number of completions.
         self.fabric.drain();
         self.look_if_due(sink);
+        self.give_up_farewells();
     }
 
     fn arm(&mut self) -> Rest {
-        if self.fabric.arm()
-            || !self.dying.is_empty()
-            || !self.revoked.is_empty()
-            || self.may_feed_starved()
-        {
+        if self.fabric.arm() || !self.dying.is_empty() || !self.revoked.is_empty() {
             Rest::Busy
         } else {
-            Rest::Until(self.next_look)
+            Rest::Until(self.next_look.into_iter().chain(self.closing_deadline()).min())
         }
     }
 

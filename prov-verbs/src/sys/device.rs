@@ -23,7 +23,7 @@ pub(crate) struct Device {
     pub(super) domain: *mut c_void,
     pub(super) origin: Origin,
     /// As the library numbers them.
-    transport: c_int,
+    pub(super) transport: c_int,
 }
 
 // SAFETY: libibverbs is thread-safe, and its objects belong to no thread.

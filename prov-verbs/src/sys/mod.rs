@@ -10,7 +10,7 @@ mod device;
 mod layout;
 mod library;
 mod mailbox;
-pub(crate) mod memlock;
+mod memlock;
 mod pair;
 mod queues;
 mod registration;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustix::param::page_size;
 use selvedge_core::Result;
 use selvedge_core::provider::Span;
 
@@ -81,7 +82,9 @@ impl Device {
         start: u64,
         rights: Rights,
     ) -> Option<Registration> {
-        let (len, most) = (bytes.len(), Charge::most());
+        // Each registration locks whole pages.
+        let len = (bytes.as_ptr().addr() % page_size() + bytes.len()).next_multiple_of(page_size());
+        let most = Charge::most(self);
         let charge = loop {
             match Charge::new(len, most) {
                 Some(charge) => break charge,

@@ -483,7 +483,7 @@ impl Transport for UdTransport {
                     self.dying.extend(failure.map(|cause| (index, cause)));
                 }
                 (Label::Inquiry(inquiry), event) => self.on_inquiry_event(inquiry, event),
-                (Label::Door(_), _) => {}
+                (Label::Door(_) | Label::Closing(_), _) => {}
             }
         }
         if self.fabric.has_upsets() {
