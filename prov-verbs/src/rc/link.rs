@@ -214,7 +214,9 @@ impl Link {
 
     /// Makes sure that the device awaits some answer from the peer's.
     pub fn probe(&mut self) {
-        if self.sends.is_empty() && !self.rdma.is_with_device() {
+        // Linux 6.1's `siw` overlooks what comes while it accepts a call, until more comes.
+        let may_be_overlooked = self.ping.is_some() && self.received == 0 && self.has_slot();
+        if may_be_overlooked || self.sends.is_empty() && !self.rdma.is_with_device() {
             self.sends.push_back(Send::Probe);
         }
     }
