@@ -89,13 +89,24 @@ impl Ledger {
         self.strays.remove(place)
     }
 
-    /// Lets a new receive carry on a dropped one with the same filter, unless a stray comes first or it
-    /// could be serving other senders.
+    /// Lets a new receive carry on a dropped one with the same filter, unless a stray or another
+    /// receive comes first, or it could be serving other senders.
     pub(super) fn resumable(&self, filter: &Filter) -> Option<OpId> {
         let (id, _) = self.unsettled().find(|(_, wanted)| wanted.filter == *filter)?;
         let comes_first = |stray: &Outcome| stray.op < id && self.admits(filter, &stray.entry);
         let has_choice = filter.source.is_none() && self.arriving(id).is_some();
-        (!has_choice && !self.strays.iter().any(comes_first)).then_some(id)
+        (!has_choice && !self.strays.iter().any(comes_first) && !self.may_have_heir(id))
+            .then_some(id)
+    }
+
+    /// Whether a receive that came after a dropped one may be due its message.
+    fn may_have_heir(&self, dropped: OpId) -> bool {
+        let message = self.endpoint.arriving(dropped).ok().flatten();
+        let futures = self.ops.range(dropped..).map(|(_, op)| op);
+        let futures = futures.filter(|op| matches!(op.owner, Owner::Future(_)));
+        let feeds = self.feeds.values().map(|feed| feed.filter);
+        (futures.filter_map(|op| Some(op.wanted?.filter)).chain(feeds))
+            .any(|filter| message.as_ref().is_none_or(|message| self.admits(&filter, message)))
     }
 
     /// A dropped receive has ended, or has an owner again.
