@@ -176,6 +176,8 @@ pub struct Partner {
 impl Partner {
     pub fn new(node: Node, victim: &Victim, len: usize) -> Self {
         let region = node.domain.register(Memory::new(len).unwrap(), Access::all()).unwrap();
+        // The thread that serves a region would write over the damage.
+        node.domain.stop_progress().unwrap();
         region.copy_in(0, &pattern(len)).unwrap();
         for tag in [FIRST, LARGE, LARGE] {
             node.endpoint.recv(Receive::new(vec![0; len]).tag(tag).context(tag)).unwrap();
