@@ -1,7 +1,7 @@
 //! Starts this program again to play a part in a case.
 
 use std::ffi::OsString;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -55,7 +55,8 @@ impl Order {
     pub fn prepare_process(&self) {
         let who = if self.role == Role::Lead { "lead" } else { "peer" };
         panic::set_hook(Box::new(move |panic| {
-            eprintln!("the {who} {panic}");
+            // In one write, since both sides may fail at once.
+            let _ = io::stderr().write_all(format!("the {who} {panic}\n").as_bytes());
             process::exit(1);
         }));
         set_parent_process_death_signal(Some(Signal::KILL)).expect("the signal is valid");

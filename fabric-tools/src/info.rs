@@ -8,6 +8,7 @@ use selvedge::{Candidate, Capabilities, EndpointType, Error, Setting};
 use serde_json::{Value, json};
 
 use crate::selection::Selection;
+use crate::stderr::say;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     for mismatch in &found.mismatches {
-        eprintln!("unavailable: {mismatch}");
+        say(format_args!("unavailable: {mismatch}"));
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod help;
 mod info;
 mod perf;
 mod selection;
+mod stderr;
 mod units;
 
 use std::io::{self, ErrorKind};
@@ -14,6 +15,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind as Usage;
+
+use crate::stderr::say;
 
 /// Inspect, measure and check selvedge's fabric providers
 #[derive(Parser)]
@@ -55,7 +58,7 @@ fn main() -> ExitCode {
     if !(is_bare_io
         && error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe))
     {
-        eprintln!("selvedge: {error:#}");
+        say(format_args!("selvedge: {error:#}"));
     }
     ExitCode::FAILURE
 }
@@ -67,6 +70,6 @@ fn report_usage(usage: &clap::Error) -> ExitCode {
     }
     let text = usage.to_string();
     let mistake: Vec<_> = text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
-    eprintln!("selvedge: {}; see --help", mistake.join(" ").trim_start_matches("error: "));
+    say(format_args!("selvedge: {}; see --help", mistake.join(" ").trim_start_matches("error: ")));
     ExitCode::from(2)
 }

@@ -312,3 +312,19 @@ fn a_mistyped_setting_is_refused() {
         assert!(error.contains(&format!("{name} is \"maybe\"")), "{error}");
     }
 }
+
+/// A datagram socket keeps writes apart.
+#[test]
+fn each_line_on_standard_error_is_one_write() {
+    let (ours, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
+    let mut command = Command::new("timeout");
+    command.args(["300", env!("CARGO_BIN_EXE_selvedge"), "bw", "--local", "-v", "-S8", "-I2"]);
+    assert!(command.stderr(std::os::fd::OwnedFd::from(theirs)).output().unwrap().status.success());
+    ours.set_nonblocking(true).unwrap();
+    let mut bytes = [0; 4096];
+    let writes = Vec::from_iter(std::iter::from_fn(|| {
+        ours.recv(&mut bytes).ok().map(|len| String::from_utf8_lossy(&bytes[..len]).into_owned())
+    }));
+    assert!(writes.iter().any(|write| write.contains("retries: 0")), "{writes:?}");
+    assert!(writes.iter().all(|write| write.ends_with('\n')), "{writes:?}");
+}

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::stderr::say;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
@@ -43,7 +44,7 @@ impl Control {
         let listener = TcpListener::bind((any, port))
             .with_context(|| format!("could not listen on port {port} (set by -B)"))?;
         if verbose {
-            eprintln!("waiting for a client on port {}", listener.local_addr()?.port());
+            say(format_args!("waiting for a client on port {}", listener.local_addr()?.port()));
         }
         Self::new(Role::Server, listener.accept()?.0)
     }

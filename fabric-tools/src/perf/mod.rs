@@ -12,6 +12,7 @@ mod report;
 mod session;
 mod stream;
 
+use crate::stderr::say;
 use anyhow::{Context, Result, bail, ensure};
 pub use args::{Args, BwArgs};
 use args::{Operation, StreamArgs};
@@ -86,8 +87,8 @@ fn measure(args: &Args, stream: Option<&StreamArgs>, mut control: Control) -> Re
             None => laps::paced(&mut session, Pace::new(sizes.len()), run)?,
         };
         if args.verbose {
-            eprintln!("{:?}", session.endpoint.statistics()?);
-            session.path.iter().for_each(|path| eprintln!("{path}"));
+            say(format_args!("{:?}", session.endpoint.statistics()?));
+            session.path.iter().for_each(say);
         }
         report.row(size, iterations, &figures)?;
     }

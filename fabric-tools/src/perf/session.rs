@@ -17,6 +17,7 @@ use selvedge::{
 use super::args::{Args, Buffers, Mode, Wait};
 use super::control::{Control, Role};
 use super::report::Figures;
+use crate::stderr::say;
 
 const TAG: u64 = 1;
 const QUEUE_SIZE: usize = 1 << 16;
@@ -71,12 +72,12 @@ impl Session {
             (endpoint, Some(peer))
         };
         if args.verbose {
-            eprintln!(
+            say(format_args!(
                 "{} endpoint {} on domain {}",
                 args.endpoint_type,
                 endpoint.address(),
                 candidate.info.domain
-            );
+            ));
         }
         let waiter = match args.wait {
             Wait::Spin => Waiter::Spin,
