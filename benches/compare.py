@@ -7,19 +7,8 @@ import charts
 import counts
 import instructions
 from method import measure, medians
+from table import UNITS, print_head, print_row
 from works import WORKS
-
-UNITS = {"lat": "µs", "rate": "M/s", "bw": "GB/s", "pause": "s"}
-
-
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_head(*columns):
-    print()
-    print_row(*columns)
-    print("|" + "---|" * len(columns))
 
 
 def report(kind, row, figures):

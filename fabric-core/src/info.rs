@@ -74,8 +74,10 @@ bitflags::bitflags! {
         const LOCAL_COMM = 1 << 9;
         /// Peers on other hosts.
         const REMOTE_COMM = 1 << 10;
-/// A peer's death is reported even while no operation waits on it. Ours alone.
+        /// A peer's death is reported even while no operation waits on it. Ours alone.
         const PEER_EVENTS = 1 << 11;
+        /// A program can choose an address in advance, and a later process can take it over. Ours alone.
+        const WELL_KNOWN_ADDRESS = 1 << 12;
     }
 }
 

@@ -19,6 +19,7 @@ struct Side {
     batch: VecDeque<Message<Buffer>>,
     /// The buffers that no operation has.
     free: Vec<Buffer>,
+    inbox: Option<Buffer>,
 }
 
 impl Side {
@@ -27,7 +28,16 @@ impl Side {
         let queue = domain.completion_queue(1024)?;
         let endpoint = domain.endpoint(EndpointOptions::new(&queue))?;
         let (peer, entries, batch, free) = Default::default();
-        Ok(Self { domain, queue, endpoint, peer, entries, batch, free })
+        Ok(Self {
+            inbox: Some(domain.alloc(8)?),
+            domain,
+            queue,
+            endpoint,
+            peer,
+            entries,
+            batch,
+            free,
+        })
     }
 
     fn stock(&mut self, count: usize, len: usize) -> Result<()> {
@@ -69,10 +79,15 @@ impl Side {
     }
 }
 
+/// The same calls as in the count for shared memory.
+#[inline(always)]
 fn ping(from: &mut Side, to: &mut Side) -> Result<()> {
-    to.receive()?;
+    to.endpoint.recv(Receive::new(to.inbox.take().expect("it came back")))?;
     from.endpoint.inject(Message::borrowed(&[0; 8]).to(from.peer))?;
-    while to.read()? == 0 {}
+    while to.queue.read(&mut to.entries, 1)? == 0 {}
+    assert!(to.entries[0].error().is_none());
+    to.inbox = to.entries[0].take_buffer();
+    to.entries.clear();
     Ok(())
 }
 
@@ -116,9 +131,8 @@ fn run(provider: &dyn Provider) -> Result<()> {
     // The first large message opens every queue pair, for which the kernel needs the CPU.
     a.stock(1, 1 << 16).and(b.stock(1, 1 << 16))?;
     window(a, b, 1, || std::thread::sleep(Duration::from_millis(10)))?;
-    laps(&name("idle"), 500, 1, || a.read().map(drop))?;
+    laps(&name("idle"), 500, 1, || a.queue.read(&mut a.entries, 1).map(drop))?;
 
-    a.stock(1, 8).and(b.stock(1, 8))?;
     laps(&name("8 B ping-pong"), 64, 2, || ping(a, b).and_then(|()| ping(b, a)))?;
     for (work, len, count, batch, rounds) in [
         ("8 B stream", 8, 64, 1, 4),

@@ -13,11 +13,12 @@ use selvedge_engine::poller::Key;
 use selvedge_engine::poller::Poller;
 use slab::Slab;
 
+use crate::outbox::Staging;
 use crate::packets::Packets;
 use crate::ports::ActivePort;
 use crate::sys::{
-    CmChannel, CmEvent, CmId, Completions, Device, Mailbox, Network, QueuePair, Service, Upset,
-    WorkCompletion,
+    Chain, CmChannel, CmEvent, CmId, Completions, Device, Mailbox, Network, Polled, QueuePair,
+    Service, Upset, WorkCompletion,
 };
 
 const PORT_DOWN: Cause = Cause::fixed(CauseKind::Unreachable, "the port here went down");
@@ -82,14 +83,13 @@ impl Drop for CacheFlush {
 pub(crate) struct Fabric {
     pub active: ActivePort,
     pub completions: Arc<Completions>,
-    pub channel: Arc<CmChannel>,
-    pub packets: Packets,
-    /// Each listener, with its port number.
-    pub doors: Slab<(CmId, u16)>,
-    /// Completions that have been polled but not yet handled.
-    pub polled: Vec<WorkCompletion>,
-    /// What the driver polls into. It is all zeroes between polls.
-    landing: [WorkCompletion; POLL_BATCH],
+    /// EFA has no connection manager.
+    channel: Option<Arc<CmChannel>>,
+    pub staging: Staging,
+    /// Each bound port's listener and number.
+    pub doors: Slab<(Option<CmId>, u16)>,
+    /// Completions that have yet to be handled.
+    pub polled: Polled,
     pub scheme: String,
     service: Service,
     poller: Poller,
@@ -98,29 +98,30 @@ pub(crate) struct Fabric {
     /// Declared after the mailbox.
     _flush: CacheFlush,
     upsets: Vec<(Option<u32>, Cause)>,
-
     is_removed: bool,
 }
 
 impl Fabric {
     pub fn new(scheme: &str, active: ActivePort, service: Service, entries: usize) -> Result<Self> {
-        let (completions, channel) =
-            (Completions::new(&active.device, entries)?, CmChannel::new()?);
+        let completions = Completions::new(&active.device, entries)?;
+        let channel = (active.port.network != Network::Efa)
+            .then(|| CmChannel::new(active.naming))
+            .transpose()?;
         let (poller, mailbox) = (Poller::new()?, active.device.mailboxes.open()?);
-        for fd in [completions.fd(), channel.fd(), active.device.events_fd(), mailbox.fd()] {
+        let fds = [completions.fd(), active.device.events_fd(), mailbox.fd()];
+        for fd in fds.into_iter().chain(channel.as_deref().map(CmChannel::fd)) {
             poller.watch(Key(0, 0), fd, epoll::EventFlags::IN)?;
         }
-        let (packets, doors, polled, scheme) =
-            (Packets::new(&active.device)?, Slab::new(), Vec::new(), scheme.to_owned());
+        let staging = Staging { chain: Chain::new(), packets: Packets::new(&active.device)? };
+        let (doors, polled, scheme) = (Slab::new(), Polled::default(), scheme.to_owned());
         let _flush = CacheFlush(active.device.clone());
         Ok(Self {
             active,
             completions,
             channel,
-            packets,
+            staging,
             doors,
             polled,
-            landing: Default::default(),
             scheme,
             service,
             poller,
@@ -128,7 +129,6 @@ impl Fabric {
             mailbox,
             _flush,
             upsets: Vec::new(),
-
             is_removed: false,
         })
     }
@@ -155,19 +155,30 @@ impl Fabric {
         Address::new(&self.scheme, format_args!("{}/{:x}", self.active.ip, random_u64()?))
     }
 
-    pub fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+    fn id(&self, label: Label) -> Result<CmId> {
+        let channel =
+            self.channel.as_ref().ok_or(Error::unsupported("the connection manager on EFA"))?;
+        channel.id(self.service, label.into())
+    }
+
+    /// The place that a bind asks for, which must be on this port.
+    pub fn wanted(&self, address: Option<&Address>) -> Result<SocketAddr> {
         let ip = self.active.ip;
-        let wanted = address.map_or(Ok(SocketAddr::new(ip, 0)), |address| self.parse(address))?;
-        let named = |place: SocketAddr| Address::new(&self.scheme, place);
-        if wanted.ip() != ip {
-            return Err(Error::bad_address(
-                named(wanted)?.as_str(),
+        match address {
+            Some(address) if self.parse(address)?.ip() != ip => Err(Error::bad_address(
+                address.as_str(),
                 format!("domain {} is at {ip}", self.active.name),
-            ));
+            )),
+            _ => address.map_or(Ok(SocketAddr::new(ip, 0)), |address| self.parse(address)),
         }
+    }
+
+    pub fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        let (wanted, named) =
+            (self.wanted(address)?, |place: SocketAddr| Address::new(&self.scheme, place));
         let label = Label::Door(self.doors.vacant_key());
         for _ in 0..if wanted.port() == 0 { FRESH_PORT_TRIES } else { 1 } {
-            let id = self.channel.id(self.service, label.into())?;
+            let id = self.id(label)?;
             let bound = match id
                 .allow_reuse()
                 .and_then(|()| id.bind(wanted))
@@ -177,7 +188,7 @@ impl Fabric {
                 bound => bound.os(format_args!("listen on {wanted}"))?,
             };
             let address = named(bound)?;
-            return Ok((PortId(self.doors.insert((id, bound.port()))), address));
+            return Ok((PortId(self.doors.insert((Some(id), bound.port()))), address));
         }
         Err(Error::AddressInUse(named(wanted)?))
     }
@@ -190,24 +201,23 @@ impl Fabric {
                 self.active.name
             )));
         }
-        let id = self.channel.id(self.service, label.into())?;
+        self.active.check_kin(to.ip())?;
+        let id = self.id(label)?;
         id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
         Ok(id)
     }
 
     /// An id that is bound to the domain's address, and so knows its port and partition.
     pub fn bound_id(&self) -> Result<CmId> {
-        let id = self.channel.id(self.service, 0)?;
+        let id = self.id(Label::Door(0))?;
         id.bind(SocketAddr::new(self.active.ip, 0)).os(format_args!("bind {}", self.active.ip))?;
         Ok(id)
     }
 
     /// Adds a batch to `polled`, and returns whether there may be more.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        let found = self.completions.poll(&mut self.landing);
-        self.polled.extend(found.iter_mut().map(std::mem::take));
-        found.len() == POLL_BATCH
+        self.completions.poll(&mut self.polled, POLL_BATCH) == POLL_BATCH
     }
 
     /// Polls until the device's queue is empty.
@@ -233,7 +243,7 @@ impl Fabric {
 
     /// The connection manager's next event. A device's removal counts as an upset too.
     pub fn next_event(&mut self) -> Option<(Label, CmEvent)> {
-        let (label, event) = self.channel.next_event()?;
+        let (label, event) = self.channel.as_ref()?.next_event()?;
         if let CmEvent::DeviceRemoved = event {
             self.note_removal();
             return Some((label.into(), CmEvent::Ended(REMOVED)));

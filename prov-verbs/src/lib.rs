@@ -1,14 +1,15 @@
-//! The providers for InfiniBand, RoCE and iWARP.
+//! The providers for InfiniBand, RoCE, iWARP and EFA.
 //!
 //! [`Verbs`] gives each peer a reliable queue pair, and has native RDMA. [`VerbsUd`] reaches every
 //! peer through one datagram queue pair, for jobs too large for that. Both load libibverbs and
-//! librdmacm at run time, and name endpoints by IP address: `verbs://192.0.2.1:7000`.
+//! librdmacm at run time, and name endpoints by IP address, or by GID on a port that has none: `verbs://192.0.2.1:7000`.
 
 mod arena;
 mod fabric;
 mod inbox;
 #[cfg(all(test, feature = "guest-tests"))]
 mod meddled;
+mod outbox;
 mod packets;
 mod ports;
 mod rc;
@@ -16,10 +17,11 @@ mod sys;
 mod ud;
 #[cfg(all(test, feature = "guest-tests"))]
 mod victim;
+mod work;
 
 use std::sync::Arc;
 
-use selvedge_core::provider::Arena;
+use selvedge_core::provider::{Arena, HeapArena};
 use selvedge_core::{
     Capabilities, Domain, DomainOptions, EndpointType, Error, Info, Provider, Result, Setting,
 };
@@ -42,32 +44,33 @@ const PATIENCE: Setting = Setting::new(
     "Over datagram queue pairs, how long an awaited peer's host may be silent before the peer is gone (default: 4000)",
 );
 
-/// `connected` is offered on every port, and endpoints of these types on each port that has datagram pairs.
-fn offers(
-    provider: &str,
-    connected: Option<Shape>,
-    on_datagrams: &'static [EndpointType],
-) -> Result<Vec<Info>> {
-    let (ports, mut offers) = (ActivePort::all(GID_INDEX.number()?)?, Vec::new());
-    for active in &ports {
-        let (network, reach) =
-            (active.port.network, Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM);
-        let shapes = connected
-            .into_iter()
-            .chain((network != Network::Iwarp).then(|| ud::shape(active, on_datagrams)));
-        for mut offer in
-            shapes.flat_map(|shape| shape.offers(provider, network.name(), &active.name, reach))
-        {
+/// What `shapes` gives for each usable port. It refuses a port that lacks the provider's kind of queue pair.
+fn offers(provider: &str, shapes: impl Fn(&ActivePort) -> Result<Vec<Shape>>) -> Result<Vec<Info>> {
+    let reach = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
+    let offers_on = |active: Result<ActivePort>| {
+        let active = active?;
+        let offers =
+            |shape: Shape| shape.offers(provider, active.port.network.name(), &active.name, reach);
+        let mut offers: Vec<Info> = shapes(&active)?.into_iter().flat_map(offers).collect();
+        for offer in &mut offers {
             offer.ip = Some(active.ip);
-            offers.push(offer);
+            offer
+                .capabilities
+                .set(Capabilities::WELL_KNOWN_ADDRESS, active.port.network != Network::Efa);
         }
+        Ok(offers)
+    };
+    let (mut offers, mut reasons) = (Vec::new(), Vec::new());
+    for found in ActivePort::each(GID_INDEX.number()?)?.into_iter().map(offers_on) {
+        found.map_or_else(
+            |error: Error| reasons.push(error.to_string()),
+            |found| offers.extend(found),
+        );
     }
-    match ports.first().filter(|_| offers.is_empty()) {
-        Some(active) => Err(Error::invalid(format!(
-            "{} is an iWARP device, which has no datagram queue pairs",
-            active.name
-        ))),
-        None => Ok(offers),
+    if offers.is_empty() && !reasons.is_empty() {
+        Err(Error::invalid(reasons.join(", ")))
+    } else {
+        Ok(offers)
     }
 }
 
@@ -79,13 +82,7 @@ fn open_datagram_pair(
     let active = ActivePort::named(&info.domain, GID_INDEX.number()?)?;
     let patience = PATIENCE.timeout(None, 4000)?;
     let transport = UdTransport::new(&info.provider, active, types, patience)?;
-    // With a thread to answer for it, a peer that is only computing does not look dead.
-    open_domain(
-        transport,
-        selvedge_core::provider::HeapArena,
-        info,
-        &options.clone().automatic_progress(),
-    )
+    open_domain(transport, HeapArena, info, options)
 }
 
 macro_rules! identity {
@@ -125,8 +122,8 @@ impl Verbs {
     /// For the same: the bytes that this process may lock.
     #[doc(hidden)]
     pub fn locked_memory_limit() -> usize {
-        let ports = ActivePort::all(None).unwrap_or_default();
-        ports.iter().map(|active| active.device.memlock_limit()).min().unwrap_or(usize::MAX)
+        let ports = ActivePort::each(None).unwrap_or_default();
+        ports.iter().flatten().map(|active| active.device.memlock_limit).min().unwrap_or(usize::MAX)
     }
 
     /// For the `auto` provider.
@@ -142,7 +139,16 @@ impl Provider for Verbs {
     identity!("verbs");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), Some(rc::SHAPE), &[EndpointType::Dgram])
+        offers(self.name(), |active| match active.port.network {
+            Network::Efa => Err(Error::invalid(format!(
+                "{} is an EFA device, which has no connected queue pairs; use verbs-ud",
+                active.name
+            ))),
+            Network::Iwarp => Ok(vec![rc::SHAPE]),
+            Network::InfiniBand | Network::Roce => {
+                Ok(vec![rc::SHAPE, ud::shape(&[EndpointType::Dgram])])
+            }
+        })
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
@@ -171,7 +177,13 @@ impl Provider for VerbsUd {
     identity!("verbs-ud");
 
     fn offers(&self) -> Result<Vec<Info>> {
-        offers(self.name(), None, &[EndpointType::Rdm])
+        offers(self.name(), |active| match active.port.network {
+            Network::Iwarp => Err(Error::invalid(format!(
+                "{} is an iWARP device, which has no datagram queue pairs; use verbs",
+                active.name
+            ))),
+            _ => Ok(vec![ud::shape(&[EndpointType::Rdm])]),
+        })
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {

@@ -1,13 +1,13 @@
-//! The registered buffers from which a transport sends.
+//! The registered buffers from which a transport sends what is too long to go inline.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use selvedge_core::provider::{Arena, Chunk, Mapping, Pool, Span};
+use selvedge_core::provider::{Arena, Chunk, Pool, Span};
 use selvedge_core::{Buffer, Error, Result};
 
 use crate::arena::registration;
-use crate::sys::{Device, Rights, Segment};
+use crate::sys::{Device, Segment};
 
 /// Taken when a domain opens, so that a limit on locked memory which is too low for any use shows then.
 const FIRST_BYTES: usize = 128 << 10;
@@ -16,13 +16,8 @@ struct PacketArena(Arc<Device>);
 
 impl Arena for PacketArena {
     fn grow(&self, len: usize) -> Result<Chunk> {
-        let (pages, rights) = (
-            Mapping::anonymous(len)?,
-            Rights { local_write: true, remote_read: false, remote_write: false },
-        );
         // SAFETY: the chunk drops its registration before its pages.
-        let registration =
-            unsafe { self.0.register(pages.span(), pages.as_ptr().addr() as u64, rights) }?;
+        let (pages, registration) = unsafe { self.0.map_local(len) }?;
         Ok(Chunk::new(pages, registration))
     }
 }
@@ -34,17 +29,12 @@ pub(crate) struct Packet {
     pub segment: Segment,
 }
 
-impl Packet {
-    #[inline]
-    pub fn overwrite_start(&mut self, bytes: &[u8]) {
-        self.buffer.write_at(0, bytes.into());
-    }
-}
-
 /// Where a transport's own buffers come from.
 pub(crate) struct Packets {
     /// Packets whose sends have completed, by the logarithm of their size. They skip the pool's lock.
     spare: [Vec<Packet>; u32::BITS as usize],
+    /// How many are out.
+    pub lent: usize,
     pool: Pool,
     device: Arc<Device>,
 }
@@ -57,7 +47,7 @@ impl Packets {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
         let pool = Pool::new(Box::new(PacketArena(device.clone())), usize::MAX);
         drop(pool.alloc(FIRST_BYTES)?);
-        Ok(Self { spare: Default::default(), pool, device: device.clone() })
+        Ok(Self { spare: Default::default(), lent: 0, pool, device: device.clone() })
     }
 
     #[cold]
@@ -83,12 +73,9 @@ impl Packets {
         };
         let room = packet.buffer.room_at(0);
         assert!(len <= room.len());
-        let mut to = room.cast::<u8>();
-        for part in parts {
-            // SAFETY: the parts fit in the room, which only this packet has.
-            unsafe { part.copy_to_raw(to) };
-            to = to.wrapping_add(part.len());
-        }
+        // SAFETY: the parts fit in the room, which only this packet has.
+        unsafe { Span::gather(parts, room.cast()) };
+        self.lent += 1;
         packet.segment = packet.segment.part(0, len);
         Ok(packet)
     }
@@ -97,6 +84,7 @@ impl Packets {
     #[inline]
     pub fn recycle(&mut self, packet: Packet) {
         let size = packet.buffer.len();
+        self.lent -= 1;
         let spare = &mut self.spare[size.ilog2() as usize];
         if spare.len() < spare.capacity() || spare.len() * size < Self::SPARE_BYTES {
             spare.push(packet);

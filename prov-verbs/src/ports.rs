@@ -1,4 +1,4 @@
-//! Finds the ports that can be used, and the IP address of each.
+//! Finds the ports that can be used, and the address of each.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -6,7 +6,9 @@ use std::sync::Arc;
 use selvedge_core::provider::OsContext;
 use selvedge_core::{Error, Result};
 
-use crate::sys::{CmChannel, Device, Gid, GidKind, Network, Port, Service, guard_against_fork};
+use crate::sys::{
+    CmChannel, Device, Gid, GidKind, Naming, Network, Port, Service, guard_against_fork,
+};
 
 /// An active port with an address: one domain.
 #[derive(Clone)]
@@ -15,7 +17,9 @@ pub(crate) struct ActivePort {
     pub name: String,
     pub device: Arc<Device>,
     pub port: Port,
+    /// Its IP address, or its GID, which is written alike.
     pub ip: IpAddr,
+    pub naming: Naming,
 }
 
 fn is_routable(ip: &IpAddr) -> bool {
@@ -42,7 +46,7 @@ fn choose_gid(
 
 /// On InfiniBand and iWARP the address is that of an interface, which binding reveals.
 fn find_interface(device: &Device, port: Port, own: &[IpAddr]) -> Result<Option<IpAddr>> {
-    let channel = CmChannel::new()?;
+    let channel = CmChannel::new(Naming::Ip)?;
     let is_on_port = |ip: &IpAddr| {
         channel.id(Service::Connections, 0).is_ok_and(|id| {
             id.bind(SocketAddr::new(*ip, 0)).is_ok()
@@ -63,24 +67,48 @@ impl ActivePort {
             )));
         }
         let interfaces = if_addrs::get_if_addrs().os("list the network interfaces")?;
-        let (own, is_roce) = (
-            Vec::from_iter(interfaces.iter().map(if_addrs::Interface::ip)),
-            port.network == Network::Roce,
-        );
-        let ip = if is_roce {
-            choose_gid(device.gids(port)?.into_iter(), &own, gid_index)
-        } else {
-            find_interface(device, port, &own)?
+        let own = Vec::from_iter(interfaces.iter().map(if_addrs::Interface::ip));
+        let ip = match port.network {
+            Network::Roce => choose_gid(device.gids(port)?.into_iter(), &own, gid_index),
+            Network::InfiniBand | Network::Iwarp => find_interface(device, port, &own)?,
+            Network::Efa => None,
         };
-        let ip = ip.ok_or_else(|| match gid_index.filter(|_| is_roce) {
-            Some(index) => Error::invalid(format!(
-                "GID {index} of {name} holds no routable IP address of this host"
-            )),
-            None => {
-                Error::invalid(format!("{name} has no routable IP address; give its interface one, which on InfiniBand is IPoIB's"))
+        let (ip, naming) = match (ip, port.network, gid_index) {
+            (Some(ip), ..) => (ip, Naming::Ip),
+            (None, Network::InfiniBand | Network::Efa, _) => {
+                let gid = device.gids(port)?.into_iter().min_by_key(|gid| gid.index);
+                let gid = gid.ok_or_else(|| Error::invalid(format!("{name} has no GID")))?;
+                (gid.bytes.into(), Naming::Gid { partition: device.partition(port)? })
             }
-        })?;
-        Ok(Self { name, device: device.clone(), port, ip })
+            (None, Network::Roce, Some(index)) => {
+                return Err(Error::invalid(format!(
+                    "GID {index} of {name} holds no routable IP address of this host"
+                )));
+            }
+            (None, ..) => {
+                return Err(Error::invalid(format!(
+                    "{name} has no routable IP address; give its interface one"
+                )));
+            }
+        };
+        Ok(Self { name, device: device.clone(), port, ip, naming })
+    }
+
+    /// Checks that a peer's address is of the kind that this port has. An InfiniBand GID starts with its subnet's prefix,
+    /// which is link-local unless the subnet manager has changed it.
+    pub fn check_kin(&self, peer: IpAddr) -> Result<()> {
+        let is_link_local = matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local());
+        let (has, lacks) = match self.naming {
+            Naming::Gid { .. } if peer.is_ipv4() => ("a GID", "an IP address"),
+            Naming::Ip if is_link_local && self.port.network == Network::InfiniBand => {
+                ("an IP address", "a GID")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "{} is named by {has}, and the peer by {lacks}; configure IPoIB on both hosts, or on neither",
+            self.name
+        )))
     }
 
     /// Whether its GID table has lost the address.
@@ -97,17 +125,6 @@ impl ActivePort {
             Err(error) => vec![Err(error)],
         };
         Ok(Device::open_all(|_| true)?.into_iter().flat_map(ports).collect())
-    }
-
-    /// Every usable port. If there is none, the error says what is wrong with each.
-    pub fn all(gid_index: Option<u32>) -> Result<Vec<Self>> {
-        let found = Self::each(gid_index)?;
-        if found.is_empty() || found.iter().any(Result::is_ok) {
-            return Ok(found.into_iter().flatten().collect());
-        }
-        let reasons: Vec<_> =
-            found.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
-        Err(Error::invalid(reasons.join(", ")))
     }
 
     pub fn named(name: &str, gid_index: Option<u32>) -> Result<Self> {

@@ -14,7 +14,7 @@ use crate::ports::ActivePort;
 pub(crate) const WATCHDOG: Duration = Duration::from_secs(120);
 
 pub(crate) fn port() -> ActivePort {
-    ActivePort::all(None).unwrap().remove(0)
+    ActivePort::each(None).unwrap().remove(0).unwrap()
 }
 
 #[track_caller]

@@ -122,6 +122,10 @@ impl Survey {
                 format_args!("{} leaves it out", INTERFACES.name),
             ));
         }
+        // A device's address may be a GID.
+        self.ips.retain(|ip| {
+            !self.allows_tcp || ip.is_loopback() || tcp.iter().any(|offer| offer.ip == Some(*ip))
+        });
         self.devices = devices;
         Ok(())
     }

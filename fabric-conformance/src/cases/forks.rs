@@ -21,7 +21,7 @@ cases! {
     a_forked_child_is_refused_and_harmless: ALL;
     a_forked_child_does_not_hide_a_death: RELIABLE;
     registered_heap_serves_parent_and_child: RELIABLE, RMA;
-    a_killed_owner_frees_its_address_despite_a_child: ALL;
+    a_killed_owner_frees_its_address_despite_a_child: ALL, WELL_KNOWN_ADDRESS;
 }
 
 /// Runs `child` in a forked process, which exits with 0 if it returns.

@@ -14,7 +14,7 @@ use crate::watcher::QUIET;
 cases! {
     collectives_agree_and_leave_the_program_alone: RDM, TAGGED, DIRECTED_RECV;
     a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
-    members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV;
+    members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV, WELL_KNOWN_ADDRESS;
     a_lane_serves_one_group_after_another: RDM, TAGGED, DIRECTED_RECV;
     forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
     a_disagreement_is_named_on_every_member: RDM, TAGGED, DIRECTED_RECV;

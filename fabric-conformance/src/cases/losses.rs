@@ -18,7 +18,7 @@ cases! {
     removing_a_receiver_loses_no_short_message: RDM;
     a_message_that_a_removal_gives_up_never_arrives: RDM, DIRECTED_RECV, TAGGED;
     a_peer_can_answer_long_after_its_removal: RDM, SOURCE;
-a_request_after_a_restart_arrives_or_fails: RDM;
+    a_request_after_a_restart_arrives_or_fails: RDM, WELL_KNOWN_ADDRESS;
     a_failed_send_says_whether_it_may_have_arrived: RDM;
     abandoning_waits_for_a_silent_send: RELIABLE;
     a_drop_waits_for_a_late_receiver: RELIABLE;

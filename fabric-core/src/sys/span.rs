@@ -137,6 +137,40 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Copies `parts` to `to`, one after another.
+    ///
+    /// # Safety
+    /// As for [`copy_to_raw`](Self::copy_to_raw), with room for them all.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn gather<const N: usize>(parts: [Self; N], mut to: *mut u8) {
+        const { assert!(N <= 4) };
+        // The compiler does not unroll a loop here, and then forgets the lengths that it knew.
+        macro_rules! copy {
+            ($($index:literal)*) => {$(if let Some(part) = parts.get($index) {
+                // SAFETY: the caller's promise.
+                unsafe { part.copy_to_raw(to) };
+                to = to.wrapping_add(part.len);
+            })*};
+        }
+        copy!(0 1 2 3);
+        let _ = to;
+    }
+
+    /// Makes `out` hold `parts`, one after another.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn join<const N: usize>(parts: [Self; N], out: &mut Vec<u8>) {
+        let len = parts.iter().map(|part| part.len).sum();
+        out.clear();
+        out.reserve_exact(len);
+        // SAFETY: the room was just reserved, and the copy initialises it.
+        unsafe {
+            Self::gather(parts, out.as_mut_ptr());
+            out.set_len(len);
+        }
+    }
+
     /// One `pwrite` of the bytes to `offset` of `file`. Returns the bytes written.
     #[doc(hidden)]
     pub fn write_at(self, file: impl AsFd, offset: u64) -> crate::Result<usize> {
@@ -154,12 +188,12 @@ impl<'a> Span<'a> {
     }
 
     /// Copies a `T` from the front, and returns it with the rest.
-    #[inline]
+    #[inline(always)]
     #[doc(hidden)]
     pub fn split_off<T: FromBytes + IntoBytes>(self) -> Option<(T, Self)> {
-        let mut front = T::new_zeroed();
-        self.copy_to(front.as_mut_bytes());
-        (self.len >= size_of::<T>()).then(|| (front, self.skip(size_of::<T>())))
+        let (len, mut front) = (self.len.checked_sub(size_of::<T>())?, T::new_zeroed());
+        Self { len: size_of::<T>(), ..self }.copy_to(front.as_mut_bytes());
+        Some((front, Self { start: self.start.wrapping_add(size_of::<T>()), len, ..self }))
     }
 }
 

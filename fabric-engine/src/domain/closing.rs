@@ -39,7 +39,11 @@ impl<T: Transport> EndpointHandle<T> {
         let start = Instant::now();
         let left = || long.saturating_sub(start.elapsed());
         let linger = || self.wait_for(left(), Endpoint::owes_nothing);
-        self.shared.with(|worker| worker.endpoint(self.ptr).0.begin_close())?;
+        self.shared.with(|worker| {
+            worker.endpoint(self.ptr).0.begin_close();
+            worker.transport.hasten();
+            worker.transport.flush();
+        })?;
         if !self.wait_for(briefly.min(BRIEF), is_ready)? && !left().is_zero() {
             self.act(|endpoint, cx, _| {
                 endpoint.linger(cx);

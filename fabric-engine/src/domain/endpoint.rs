@@ -94,12 +94,10 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn inject(&self, mut message: Message<&[u8]>) -> Result<()> {
+        message.post.silent = true;
         match self.emit(&message) {
             Some(emitted) => self.end_send(emitted, message.silent()),
-            None => {
-                message.post.silent = true;
-                self.lock_and_send(message)
-            }
+            None => self.lock_and_send(message),
         }
     }
 

@@ -41,7 +41,7 @@ impl<T: Transport> DomainHandle<T> {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
         let (serial, options) = (WORKERS.fetch_add(1, Ordering::Relaxed), &workers.options);
         let pool = Arc::new(Pool::new(Box::new(workers.arena.clone()), options.pool_cap));
-        let wait_set = WaitSet::new(&transport)?;
+        let (wait_set, stands_by) = (WaitSet::new(&transport)?, transport.shape().stands_by);
         let progress = Arc::new_cyclic(|progress| {
             let rejecter = Arc::new(RequestRejecter { progress: progress.clone(), serial });
             let router =
@@ -52,6 +52,8 @@ impl<T: Transport> DomainHandle<T> {
             progress.stop()?;
         } else if options.automatic_progress {
             progress.start(Duty::Drive)?;
+        } else if stands_by {
+            progress.start(Duty::StandBy)?;
         }
         workers.enrol(&progress);
         let (monitor, origin, spin) =

@@ -1,6 +1,6 @@
 //! A worker's progress thread.
 //!
-//! One that only stands by, for peers' RMA, must not slow a program that polls. So it takes no lock while the program's
+//! One that only stands by, to answer peers, must not slow a program that polls. So it takes no lock while the program's
 //! calls keep coming, and drives the worker from when they stop until the next.
 
 use std::mem::{self, ManuallyDrop};

@@ -8,7 +8,7 @@ use slotmap::Key;
 use super::room::Want;
 use super::sender::Summary;
 use super::{Context, Endpoint};
-use crate::peer::PeerPtr;
+use crate::peer::{Inject, PeerPtr};
 use crate::proto::rndv::RndvSend;
 use crate::proto::{Class, Op, Stage, Work, eager};
 use crate::transport::Transport;
@@ -85,11 +85,11 @@ pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result
 impl Endpoint {
     /// Sends a message's frame if nothing holds it up, and otherwise changes nothing.
     #[inline(always)]
-    pub fn emit(
+    pub fn emit<P: Payload>(
         &mut self,
         cx: &Context,
         transport: &mut impl Transport,
-        message: &Message<impl Payload>,
+        message: &Message<P>,
         handling: Handling,
     ) -> Option<Emitted> {
         let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
@@ -116,6 +116,11 @@ impl Endpoint {
         };
         // The others name an operation on the wire, or wait for earlier ones.
         let is_plain = message.level != CompletionLevel::Delivery && !message.post.fence;
+        let is_unawaited = P::IS_BORROWED
+            && transport.shape().settles_later
+            && message.post.silent
+            && self.sender.counters.is_empty();
+        let handling = Handling { is_unawaited, ..handling };
         let has_gone = is_free
             && is_plain
             && peer.send_eager(transport, (message.label, None), bytes, handling);
@@ -132,20 +137,15 @@ impl Endpoint {
     ) {
         let (len, Message { payload, label, level, post, .. }) = (message.payload.size(), message);
         let buffer = (!P::IS_BORROWED).then(|| payload.into());
-        if eager::awaits_settling(level, settles_later) {
-            let work = Work::Send {
-                label,
-                level,
-                is_copy: false,
-                class: Class::Short,
-                rndv: RndvSend::default(),
-            };
-            let peer = &mut self.peers[peer];
-            let op = Op::new(peer.key(), post, work, len, buffer);
-            peer.add_op(&mut self.sender.ops, op, Stage::Settling);
-        } else {
-            self.peers[peer].promise(settles_later);
+        let peer = &mut self.peers[peer];
+        if !eager::awaits_settling(level, settles_later) {
+            peer.promise(settles_later);
             self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), buffer);
+        } else if P::IS_BORROWED {
+            peer.add_inject(&mut self.sender.ops, Inject { post, label, len });
+        } else {
+            let op = Op::new(peer.key(), post, Work::settling(label), len, buffer);
+            peer.add_op(&mut self.sender.ops, op, Stage::Settling);
         }
     }
 
@@ -248,11 +248,7 @@ impl Endpoint {
         {
             cx.agenda.tasks().spent_offers.push((peer.link(), offer));
         }
-        // A fence may be waiting for this.
-        if peer.has_backlog() {
-            peer.wake(&mut cx.agenda);
-        }
-        peer.has_headway = true;
+        peer.note_headway(&mut cx.agenda);
         cx.queues.notify();
         match error {
             _ if op.is_repeat => return,
@@ -280,7 +276,13 @@ impl Endpoint {
     }
 
     pub fn handle_settled(&mut self, cx: &mut Context, key: PeerKey, frames: u64) {
-        self.peers[key].handle_settled(frames);
+        let peer = &mut self.peers[key];
+        peer.handle_settled(frames);
+        while let Some(Inject { post, label, len }) = peer.poll_settled_inject(&mut self.sender.ops)
+        {
+            self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), None);
+        }
+        peer.note_headway(&mut cx.agenda);
         while let Some(op) = self.peers[key].poll_settled() {
             self.finish(cx, op, None);
         }

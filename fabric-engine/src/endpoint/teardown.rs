@@ -219,6 +219,7 @@ impl Endpoint {
         // First, so that the peer can't go on copying from buffers that are about to be given back.
         cx.close_link(transport, link);
         cx.links.set(link, None);
+        self.peers[key].key_injects(&mut self.sender.ops);
         for op in self.peers[key].all_ops(&self.sender.ops) {
             self.give_up(cx, op, error);
         }

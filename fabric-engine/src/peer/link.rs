@@ -49,6 +49,11 @@ impl Link {
         self.promised = self.frames_sent;
     }
 
+    #[inline(always)]
+    pub fn frames_settled(&self) -> u64 {
+        self.frames_settled
+    }
+
     pub fn has_kept_promises(&self) -> bool {
         self.promised <= self.frames_settled
     }

@@ -17,8 +17,8 @@ pub(crate) use agenda::{Agenda, Errand};
 use credits::Credits;
 pub(crate) use directory::Directory;
 use link::Link;
-pub(crate) use ops::Ops;
 use ops::SendQueue;
+pub(crate) use ops::{Inject, Ops};
 use selvedge_core::provider::Span;
 use selvedge_core::{AccessFault, Address, Identity, Label, PeerId};
 pub(crate) use session::{Keep, Session};
@@ -352,10 +352,9 @@ impl Peer {
         (body, place): (Span<'_>, Keep),
         handling: Handling,
     ) -> bool {
-        // Where a frame costs no call to the system, credit is cheaper to return in one of its own.
+        // Unless a frame costs a call to the system, credit is cheaper to return in one of its own.
         let (link, shape) = (self.link(), self.shape_for(transport, handling));
-        let due =
-            if handling.is_hurried && !shape.settles_later { None } else { self.credits.grant() };
+        let due = if handling.is_hurried && !shape.resumes { None } else { self.credits.grant() };
         let (mut grant, session) =
             (due.unwrap_or_default(), self.session.as_mut().filter(|_| shape.resumes));
         if let Some(session) = &session {
@@ -492,6 +491,6 @@ impl Peer {
             }
             None => return 0,
         };
-        messages.saturating_sub(self.link.settling_after(confirmed))
+        messages.saturating_sub(self.link.settling_after(confirmed) + self.injects_after(confirmed))
     }
 }

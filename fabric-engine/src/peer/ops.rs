@@ -2,17 +2,25 @@
 
 use std::ops::{Index, IndexMut};
 
-use selvedge_core::Error;
+use selvedge_core::{Error, Label, Post};
 use slotmap::SlotMap;
 
-use super::Peer;
-use crate::proto::{Class, Op, Stage};
-use crate::util::{IndexList, LazyLists, Neighbours, OpKey, PeerKey};
+use super::{Agenda, Peer};
+use crate::proto::{Class, Op, Stage, Work};
+use crate::util::{Fifo, IndexList, LazyLists, Neighbours, OpKey, PeerKey};
 
 struct Entry {
     op: Op,
     stage: Stage,
     sequence: u64,
+}
+
+/// A send of borrowed bytes whose frame has gone, and has yet to settle. Nothing can cancel or answer it, so it needs no key.
+#[derive(Clone, Copy)]
+pub(crate) struct Inject {
+    pub post: Post,
+    pub label: Label,
+    pub len: usize,
 }
 
 #[derive(Default)]
@@ -23,6 +31,7 @@ pub(crate) struct Ops {
     by_context: LazyLists<u64, OpKey>,
     sequence: u64,
     silent: usize,
+    injects: usize,
 }
 
 impl Ops {
@@ -39,9 +48,10 @@ impl Ops {
     pub fn stage(&self, key: OpKey) -> Stage {
         self.table[key].stage
     }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.table.len()
+        self.table.len() + self.injects
     }
 
     /// The operation, if it is at this stage with this peer.
@@ -93,6 +103,9 @@ pub(super) struct SendQueue {
     /// Those that have not fully left, in the order posted.
     backlog: IndexList<OpKey>,
     in_flight: IndexList<OpKey>,
+    /// Each with the number of frames that must settle for it to complete.
+    injects: Fifo<(u64, Inject)>,
+    inject_count: usize,
     last_fence: Option<OpKey>,
     /// The RMA and atomics in flight that the target has to carry out.
     with_target: usize,
@@ -111,7 +124,7 @@ impl Peer {
     /// Operations that have not completed.
     #[inline(always)]
     pub fn outstanding(&self) -> usize {
-        self.queue.backlog.len() + self.queue.in_flight.len()
+        self.queue.backlog.len() + self.queue.in_flight.len() + self.queue.inject_count
     }
 
     /// Bytes of injects, atomics and lists of ranges that wait, copied.
@@ -153,10 +166,10 @@ impl Peer {
     /// The operation to send next, unless its fence or the link's state holds it.
     pub fn next_op(&self, ops: &Ops) -> Option<OpKey> {
         let key = self.queue.backlog.front().filter(|_| self.takes_operations())?;
-        (!ops[key].post.fence || self.queue.in_flight.is_empty()).then_some(key)
+        (!ops[key].post.fence || self.outstanding() == self.queue.backlog.len()).then_some(key)
     }
 
-    /// All that are outstanding, oldest first.
+    /// All that have keys, oldest first.
     pub fn all_ops(&self, ops: &Ops) -> Vec<OpKey> {
         let SendQueue { backlog, in_flight, .. } = &self.queue;
         let mut all: Vec<_> = in_flight.iter(&ops.order).chain(backlog.iter(&ops.order)).collect();
@@ -179,6 +192,60 @@ impl Peer {
         }
         self.enlist(ops, key, stage);
         key
+    }
+
+    /// Has an inject wait for the frame that went last.
+    #[inline(always)]
+    pub fn add_inject(&mut self, ops: &mut Ops, inject: Inject) {
+        (ops.injects, ops.silent) = (ops.injects + 1, ops.silent + usize::from(inject.post.silent));
+        self.queue.message_bytes[Class::Short as usize] += inject.len;
+        self.queue.injects.slot().fill((self.link.frames_sent, inject));
+        self.queue.inject_count += 1;
+        self.credits.set_hindered(true);
+    }
+
+    #[inline(always)]
+    fn remove_inject(&mut self, ops: &mut Ops, settled: u64) -> Option<Inject> {
+        let inject = self
+            .queue
+            .injects
+            .spend_front(|(frames, inject)| (*frames <= settled).then_some(*inject))?;
+        self.queue.inject_count -= 1;
+        (ops.injects, ops.silent) = (ops.injects - 1, ops.silent - usize::from(inject.post.silent));
+        self.queue.message_bytes[Class::Short as usize] -= inject.len;
+        Some(inject)
+    }
+
+    /// An inject whose frame has settled. [`note_headway`](Self::note_headway) must follow the last.
+    #[inline(always)]
+    pub fn poll_settled_inject(&mut self, ops: &mut Ops) -> Option<Inject> {
+        self.remove_inject(ops, self.link.frames_settled())
+    }
+
+    /// The injects that wait for a frame after the first so many.
+    pub(super) fn injects_after(&self, frames: u64) -> usize {
+        self.queue.injects.iter().filter(|(last, _)| *last > frames).count()
+    }
+
+    /// Gives its injects keys, so that they can fail as other operations do.
+    pub fn key_injects(&mut self, ops: &mut Ops) {
+        while let Some(Inject { post, label, len }) = self.remove_inject(ops, u64::MAX) {
+            self.add_op(
+                ops,
+                Op::new(self.key, post, Work::settling(label), len, None),
+                Stage::Settling,
+            );
+        }
+    }
+
+    /// Follows the end of operations, for which a fence may be waiting.
+    #[inline]
+    pub fn note_headway(&mut self, agenda: &mut Agenda) {
+        if self.has_backlog() {
+            self.wake(agenda);
+        }
+        self.has_headway = true;
+        self.reset_budget();
     }
 
     /// Moves an operation that has left out of the backlog.
@@ -211,6 +278,7 @@ impl Peer {
         self.reset_budget();
     }
 
+    /// [`note_headway`](Self::note_headway) must follow.
     pub fn remove_op(&mut self, ops: &mut Ops, key: OpKey) -> Option<Op> {
         let Entry { op, stage, .. } = ops.table.remove(key)?;
         // Later operations were promised that they would wait behind its fence.
@@ -226,7 +294,6 @@ impl Peer {
         self.queue.copied_bytes -= op.copied_bytes();
         op.class().into_iter().for_each(|class| self.queue.message_bytes[class as usize] -= op.len);
         ops.by_context.remove(|| op.post.context, key);
-        self.reset_budget();
         Some(op)
     }
 }

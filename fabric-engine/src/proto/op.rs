@@ -23,6 +23,15 @@ pub(crate) enum Work {
     Atomic(AtomicRequest),
 }
 
+impl Work {
+    /// That of a short send whose frame has gone, and has yet to settle.
+    #[inline(always)]
+    pub fn settling(label: Label) -> Self {
+        let (level, rndv) = (CompletionLevel::Transmit, RndvSend::default());
+        Self::Send { label, level, is_copy: false, class: Class::Short, rndv }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
     /// In its peer's backlog. Part of a write may have left.

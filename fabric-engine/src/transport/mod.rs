@@ -327,6 +327,10 @@ pub trait Transport: Send + 'static {
         true
     }
 
+    /// Something now waits for the frames that were not [awaited](Outgoing::is_awaited). A flush follows.
+    #[doc(hidden)]
+    fn hasten(&mut self) {}
+
     /// Reports what flushes have learnt, with no system call, so that no sleeper is woken just for that.
     fn report_flushed(&mut self, sink: &mut impl Sink)
     where

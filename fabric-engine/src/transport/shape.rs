@@ -21,6 +21,7 @@ pub struct Shape {
     pub(crate) probes: bool,
     reports_deaths: bool,
     pub(crate) confirms: bool,
+    pub(crate) stands_by: bool,
     pub(crate) resumes: bool,
     /// Whether a link that is interrupted goes on under the same number at its acceptor too.
     pub(crate) resumes_in_place: bool,
@@ -55,6 +56,7 @@ impl Shape {
             probes: false,
             reports_deaths: true,
             confirms: false,
+            stands_by: false,
             resumes: false,
             resumes_in_place: false,
             is_lossy: false,
@@ -105,6 +107,12 @@ impl Shape {
     /// round trip, and two that dial each other at once end with one link.
     pub const fn confirms(self) -> Self {
         Self { confirms: true, ..self }
+    }
+
+    /// Only software answers its peers. So a thread does that whenever the program's calls stop.
+    #[doc(hidden)]
+    pub const fn stands_by(self) -> Self {
+        Self { stands_by: true, ..self }
     }
 
     /// A connection can break while both ends live. The engine keeps each frame until the peer has acknowledged
@@ -184,7 +192,7 @@ impl Shape {
 
 fn capabilities(endpoint_type: EndpointType) -> Capabilities {
     use Capabilities as C;
-    let mut all = C::MSG | C::TAGGED | C::MULTI_RECV | C::REMOTE_CQ_DATA;
+    let mut all = C::MSG | C::TAGGED | C::MULTI_RECV | C::REMOTE_CQ_DATA | C::WELL_KNOWN_ADDRESS;
     all.set(C::RMA | C::ATOMIC | C::FENCE, endpoint_type != EndpointType::Dgram);
     all.set(C::SOURCE | C::DIRECTED_RECV, endpoint_type != EndpointType::Msg);
     all

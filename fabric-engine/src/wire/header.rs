@@ -22,11 +22,13 @@ impl FrameHeader {
     }
 
     /// Its form on a wire.
+    #[inline(always)]
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         zerocopy::transmute!(self.0.map(u64::to_le))
     }
 
     /// Reads one from the front of `bytes`, and returns it with the payload.
+    #[inline(always)]
     pub fn split_off(bytes: Span<'_>) -> Option<(Self, Span<'_>)> {
         bytes
             .split_off::<[u64; 3]>()
@@ -43,7 +45,7 @@ pub(crate) enum Caching {
     Bypass,
 }
 
-/// What the engine tells a ring about a frame.
+/// What the engine tells a transport about a frame.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Handling {
     pub caching: Caching,
@@ -53,6 +55,8 @@ pub(crate) struct Handling {
     pub is_last: bool,
     /// Whether it may be refused for needing more than the least work. It is then offered again.
     pub is_hurried: bool,
+    /// Whether nothing waits for it to settle.
+    pub is_unawaited: bool,
 }
 
 /// A frame to send. It arrives as its header and one payload: `prefix`, then `body`.
@@ -79,6 +83,20 @@ impl<'a> Outgoing<'a> {
     #[inline]
     pub fn payload_len(&self) -> usize {
         self.prefix.len() + self.body.len()
+    }
+
+    /// Whether a flush will follow before any other frame does.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_last(&self) -> bool {
+        self.handling.is_last
+    }
+
+    /// Whether anything waits for it to settle. If not, that may take until the transport is told to hasten.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        !self.handling.is_unawaited
     }
 }
 

@@ -121,6 +121,7 @@ impl<T: Transport> Worker<T> {
     fn catch_up(&mut self) {
         self.run_tasks();
         if self.router.cx.agenda.take_stalled() {
+            self.transport.hasten();
             self.progress(Pace::Quick);
         }
     }

@@ -3,14 +3,14 @@
 //! One may have a [farewell](Link::bid_farewell) under way. Or its call may be unanswered, and until it is, destroying
 //! its pair would wait in the kernel.
 
-use std::mem;
 use std::time::{Duration, Instant};
 
+use super::RcTransport;
 use super::link::Link;
-use super::{Duty, RcTransport};
 use crate::fabric::Label;
-use crate::inbox::is_receive;
+
 use crate::sys::{Network, WorkCompletion};
+use crate::work::{Work, WorkId};
 
 /// It takes one round trip, unless the peer's host has died.
 const FAREWELL_PATIENCE: Duration = Duration::from_millis(500);
@@ -23,19 +23,24 @@ pub(super) struct Closing {
 
 impl RcTransport {
     pub(super) fn let_go(&mut self, mut link: Link) {
-        let deadline = link.bid_farewell().then(|| Instant::now() + FAREWELL_PATIENCE);
+        let deadline =
+            link.bid_farewell(&mut self.fabric.staging).then(|| Instant::now() + FAREWELL_PATIENCE);
         if deadline.is_none() && !(link.is_calling && self.network() == Network::Iwarp) {
             return self.destroy(link);
         }
         let index = self.closing.vacant_key();
         link.id.relabel(Label::Closing(index).into());
-        self.duties.insert(link.own.pair.number, (index, Duty::Closing));
+
         self.closing.insert(Closing { link, deadline });
     }
 
     fn destroy(&mut self, mut link: Link) {
         self.promised -= self.completions_for(link.own.window);
-        link.rdma.take_pairs().chain([link.own.pair]).for_each(|pair| self.retire(pair));
+        link.rdma.take_pairs().for_each(|pair| self.fabric.retire(pair));
+        link.own.outbox.close(|pair| {
+            self.fabric.retire(pair);
+            &mut self.fabric.staging.packets
+        });
     }
 
     fn finish_closing(&mut self, index: usize) {
@@ -50,12 +55,19 @@ impl RcTransport {
         }
     }
 
-    pub(super) fn on_closing_done(&mut self, index: usize, done: &WorkCompletion) {
-        let Closing { link, deadline } = &mut self.closing[index];
-        if !is_receive(done) {
-            link.on_sent(done.wr_id, &mut self.fabric.packets);
+    /// Takes a completion that is for no open link.
+    #[cold]
+    pub(super) fn on_closing_done(&mut self, done: WorkCompletion) {
+        let is_its =
+            |(_, closing): &(usize, &mut Closing)| closing.link.pair().number == done.qp_num;
+        let Some((index, Closing { link, deadline })) = self.closing.iter_mut().find(is_its) else {
+            return;
+        };
+        let id = WorkId::of(&done);
+        if id.work != Work::Receive {
+            link.on_sent(id, &mut self.fabric.staging);
         }
-        if deadline.is_some() && (done.has_failed() || !link.is_sending()) {
+        if deadline.is_some() && (done.has_failed() || link.own.outbox.len() == 0) {
             self.finish_closing(index);
         }
     }
@@ -77,11 +89,12 @@ impl Drop for RcTransport {
     fn drop(&mut self) {
         while self.closing_deadline().is_some() {
             self.fabric.drain();
-            for done in mem::take(&mut self.fabric.polled) {
-                if let Some(&(index, Duty::Closing)) = self.duties.get(&done.qp_num) {
-                    self.on_closing_done(index, &done);
-                }
+            let mut next = 0;
+            while let Some(&done) = self.fabric.polled.get(next) {
+                self.on_closing_done(done);
+                next += 1;
             }
+            self.fabric.polled.clear();
             self.give_up_farewells();
             std::thread::yield_now();
         }

@@ -6,7 +6,7 @@ use selvedge_engine::{Cause, LinkId, PortId, Sink, Transport};
 use super::beacon::Beacon;
 use super::greeting::{Greeting, REFUSAL, read_refusal};
 use super::link::{Link, Provisions};
-use super::{Duty, RcTransport, rdma};
+use super::{RcTransport, rdma};
 use crate::fabric::{Label, local};
 use crate::sys::{CmEvent, CmId, Device, Network};
 
@@ -62,11 +62,10 @@ impl RcTransport {
                  raise ulimit -l, or use verbs-ud"
             )));
         }
-        Provisions::new(&self.fabric.completions, self.network(), window)
+        Provisions::new(&self.fabric.completions, self.network(), self.links.vacant_key(), window)
     }
 
     pub(super) fn add_link(&mut self, id: CmId, provisions: Provisions) -> usize {
-        self.duties.insert(provisions.pair.number, (self.links.vacant_key(), Duty::Frames));
         self.promised += self.completions_for(provisions.window);
         self.links.insert(Link::new(id, provisions))
     }
@@ -99,13 +98,9 @@ impl RcTransport {
         let accepted = link
             .prepare(network)
             .and_then(|()| {
-                if network == Network::Iwarp {
-                    Ok(())
-                } else {
-                    link.own.pair.connect(&link.id, None)
-                }
+                if network == Network::Iwarp { Ok(()) } else { link.pair().connect(&link.id, None) }
             })
-            .and_then(|()| link.id.accept(link.own.pair.number, reads, &greeting));
+            .and_then(|()| link.id.accept(link.pair().number, reads, &greeting));
         link.is_down = accepted.is_err();
         accepted.map(|()| index).map_err(local).inspect_err(|_| self.close(LinkId(index)))
     }
@@ -121,8 +116,7 @@ impl RcTransport {
     fn on_answer(&mut self, index: usize, data: &[u8], sink: &mut impl Sink) -> Result<(), Cause> {
         let (theirs, link) = (Greeting::read(data)?, &self.links[index]);
         if self.network() != Network::Iwarp {
-            link.own
-                .pair
+            link.pair()
                 .connect(&link.id, None)
                 .and_then(|()| link.id.establish())
                 .map_err(local)?;
@@ -144,7 +138,7 @@ impl RcTransport {
             CmEvent::RouteResolved => {
                 link.prepare(network).map_err(local)?;
                 link.id
-                    .connect(link.own.pair.number, reads, &greeting)
+                    .connect(link.pair().number, reads, &greeting)
                     .map(|()| link.is_calling = true)
             }
             CmEvent::Response { data } => self.on_answer(index, &data, sink),

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use selvedge_core::{Message, Peek, Receive};
 use selvedge_engine::CauseKind;
+use selvedge_engine::cause::cut_off;
 
 use super::*;
 use crate::Verbs;
 use crate::arena::RegisteredArena;
 use crate::meddled::{LINK, Meddled};
-use crate::sys::{Action, CmEvent, CmId, Request};
+use crate::sys::{Action, CmEvent, CmId};
 use crate::victim::{Victim, eventually, garbage, port, rounds};
+use crate::work::{Work, WorkId};
 
 struct Forger {
     transport: RcTransport,
@@ -28,16 +30,20 @@ impl Forger {
         let own = &mut self.transport;
         eventually(|| {
             own.fabric.drain();
-            let done = own.fabric.polled.pop()?;
-            (is_receive(&done) == of_a_receive && done.qp_num == own.links[index].own.pair.number)
-                .then_some(())
+            let number = own.links[index].pair().number;
+            let mut polled = own.fabric.polled.iter_mut();
+            let done = polled.find(|done| {
+                (WorkId::of(done).work == Work::Receive) == of_a_receive && done.qp_num == number
+            })?;
+            done.qp_num = 0;
+            Some(())
         });
     }
 
     /// Has the victim dial, and returns its request with the private data.
     fn await_request(&mut self, victim: &Victim) -> (CmId, Vec<u8>) {
         victim.engage(&self.address);
-        eventually(|| match self.transport.fabric.channel.next_event()? {
+        eventually(|| match self.transport.fabric.next_event()? {
             (_, CmEvent::Request { id, data }) => Some((id, data)),
             _ => None,
         })
@@ -50,15 +56,19 @@ impl Forger {
         self.await_completion(index, true);
 
         let own = &mut self.transport;
-        let packet = |(lead, bytes): &(u32, Vec<u8>)| {
-            own.fabric.packets.of([(&lead.to_le_bytes()).into(), bytes.into()]).unwrap()
-        };
-        let packets: Vec<_> = sends.iter().map(packet).collect();
-        let requests = packets
-            .iter()
-            .map(|packet| Request { action: Action::Send, bytes: Some(packet.segment) });
-        // SAFETY: the packets outlive the pair, which is closed below.
-        unsafe { own.links[index].own.pair.post(requests, 0) }.unwrap();
+        let (outbox, staging) = (&mut own.links[index].own.outbox, &mut own.fabric.staging);
+        for (lead, bytes) in sends {
+            outbox
+                .stage(
+                    staging,
+                    Work::Control,
+                    Action::Send,
+                    [(&lead.to_le_bytes()).into(), bytes.into()],
+                )
+                .unwrap();
+        }
+        outbox.ask_for_signal();
+        own.post(index);
         self.await_completion(index, false);
         self.transport.close(LinkId(index));
         victim.cause()

@@ -14,16 +14,16 @@ use super::beacon::Ping;
 use super::rdma::Rdma;
 use super::vigil::Vigil;
 use crate::inbox::Inbox;
-use crate::packets::{Packet, Packets};
-use crate::sys::{Action, CmId, Completions, Network, QueuePair, Request, Segment, WorkCompletion};
+use crate::outbox::{Outbox, Staging};
+use crate::sys::{Action, Chain, CmId, Completions, Network, QueuePair, Request};
+use crate::work::{Work, WorkId};
 
 /// A send that only returns credit spends none. It returns half a window, so at most two are unread.
 const CREDIT_RECEIVES: usize = 2;
 /// The longest frame, with its header.
 pub(super) const PACKET: usize = 8 << 10;
 const LEAD: usize = size_of::<u32>();
-/// A lead and a note's number.
-const SHORT_SEND: usize = 2 * LEAD;
+const MALFORMED: &str = "a malformed packet";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -47,34 +47,33 @@ pub(super) enum Note {
 }
 
 pub(super) enum Message<'a> {
-    Credit,
     Frame(FrameHeader, Span<'a>),
+    Short(Short),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Short {
+    Credit,
     Note(Note),
     /// The peer is closing, and has had so many frames in all.
-    Farewell(u32),
+    Farewell(u16),
 }
 
-enum Send {
-    Frame(Packet),
-    /// A credit or a note, in the inbox's scratch bytes.
-    Short(Segment),
-    /// An empty write or a [`Ping`], which the peer's device answers by itself.
-    Probe,
-}
-
-/// A link's queue pair, and the receives for it.
+/// A link's queue pair, with the sends and the receives for it.
 pub(super) struct Provisions {
-    // Declared, and so dropped, before the memory that it uses.
-    pub pair: QueuePair,
+    // Declared, and so dropped, before the memory that its pair uses.
+    pub outbox: Outbox,
     pub inbox: Inbox,
     /// The frames that the peer may have unread here.
     pub window: usize,
+    /// The sends that may be under way, which leaves room for what must follow them.
+    slots: usize,
 }
 
 impl Provisions {
-    /// With room for a [`Ping`] after each send, and for a farewell.
+    /// With room for a last probe, or on iWARP for a [`Ping`] after each send, and for a farewell.
     fn depth(network: Network, window: usize) -> usize {
-        if network == Network::Iwarp { 2 * (window + 1) } else { window }
+        if network == Network::Iwarp { 2 * (window + 1) } else { window + 1 }
     }
 
     /// The most completions that its sends and receives can leave.
@@ -87,11 +86,19 @@ impl Provisions {
         window + CREDIT_RECEIVES + usize::from(network == Network::Iwarp)
     }
 
-    pub fn new(completions: &Arc<Completions>, network: Network, window: usize) -> Result<Self> {
+    pub fn new(
+        completions: &Arc<Completions>,
+        network: Network,
+        link: usize,
+        window: usize,
+    ) -> Result<Self> {
         let (depth, receives) = (Self::depth(network, window), Self::receives(network, window));
-        let inbox = Inbox::new(&completions.device, receives, LEAD + PACKET, depth * SHORT_SEND)?;
+        let inbox = Inbox::new(&completions.device, link, receives, LEAD + PACKET)?;
         let pair = QueuePair::reliable(completions, depth, receives)?;
-        Ok(Self { pair, inbox, window })
+        // An inject that was not signalled would otherwise fail, though it had arrived, when its peer then ended.
+        let may_skip_signals = completions.device.flushes_exactly();
+        let slots = pair.depth - if network == Network::Iwarp { 3 } else { 1 };
+        Ok(Self { outbox: Outbox::new(pair, link, may_skip_signals), inbox, window, slots })
     }
 }
 
@@ -105,13 +112,14 @@ pub(super) struct Link {
     pub notes: VecDeque<Note>,
     pub blocked: bool,
     pub unflushed: bool,
+    /// Whether the transport lists it among those that may have unsignalled sends.
+    pub is_lagging: bool,
+    pub wants_probe: bool,
     pub is_down: bool,
     /// Whether the two sides have greeted each other.
     pub is_open: bool,
     /// Whether this side has called, and awaits the answer.
     pub is_calling: bool,
-    /// Frames whose sends have not completed.
-    pub frames: usize,
     /// Whether a receive has failed, after which none succeeds.
     pub is_drained: bool,
     pub vigil: Vigil,
@@ -120,224 +128,285 @@ pub(super) struct Link {
     /// Credit for frames whose buffers are spent, and for those that have been posted again.
     spent: usize,
     owed: usize,
-    /// Sends that have not completed; those from `posted` on wait for the next flush.
-    sends: VecDeque<Send>,
-    posted: usize,
-    short_sends: usize,
-    /// Frames so far, which wrap: those received, and those sent that have completed.
-    received: u32,
-    completed: u32,
-    /// After that, the peer takes no frame that its device answers for.
-    has_heard_farewell: bool,
+    /// Frames so far, which wrap: those received, and those sent that have settled.
+    received: u16,
+    settled: u16,
+    /// Whether no more will settle: a send has failed, or the peer has said what it took.
+    is_settled_for_good: bool,
 }
 
 impl Link {
     pub fn new(id: CmId, own: Provisions) -> Self {
-        let (rdma, notes, sends) = Default::default();
         Self {
             own,
-            rdma,
+            rdma: Rdma::default(),
             id,
             credit: 0,
-            notes,
+            notes: VecDeque::new(),
             blocked: false,
             unflushed: false,
+            is_lagging: false,
+            wants_probe: false,
             is_down: false,
             is_open: false,
             is_calling: false,
-            frames: 0,
             is_drained: false,
             vigil: Vigil::Connecting,
             ping: None,
             spent: 0,
             owed: 0,
-            sends,
-            posted: 0,
-            short_sends: 0,
             received: 0,
-            completed: 0,
-            has_heard_farewell: false,
+            settled: 0,
+            is_settled_for_good: false,
         }
+    }
+
+    #[inline(always)]
+    pub fn pair(&self) -> &QueuePair {
+        &self.own.outbox.pair
     }
 
     /// Posts the first receives, once the id knows its port.
     pub fn prepare(&mut self, network: Network) -> Result<()> {
-        self.own.pair.prepare(&self.id, network == Network::Iwarp)?;
+        self.pair().prepare(&self.id, network == Network::Iwarp)?;
         self.refill()
     }
 
-    fn refill(&mut self) -> Result<()> {
+    pub fn refill(&mut self) -> Result<()> {
         self.owed += mem::take(&mut self.spent);
         // SAFETY: the pair is declared, and so dropped, first.
-        unsafe { self.own.inbox.refill(&self.own.pair) }
+        unsafe { self.own.inbox.refill(&self.own.outbox.pair) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_slot(&self) -> bool {
-        // For its ping, and for a farewell and that one's.
-        self.sends.len() + if self.ping.is_some() { 3 } else { 0 } < self.own.pair.depth
+        self.own.outbox.len() < self.own.slots
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.credit > 0 && self.has_slot() && !self.is_down
     }
 
-    #[inline]
-    fn lead(&mut self, kind: Kind) -> [u8; LEAD] {
-        self.credit -= usize::from(!matches!(kind, Kind::Credit | Kind::Farewell));
-        ((mem::take(&mut self.owed) as u32) << 8 | kind as u32).to_le_bytes()
-    }
-
-    #[inline]
-    pub fn stage_frame(&mut self, frame: Outgoing<'_>, packets: &mut Packets) -> Result<()> {
-        let header = frame.header.to_bytes();
-        let mut packet = packets.of([
-            Span::from(&[0; LEAD]),
-            Span::from(&header),
-            frame.prefix.into(),
-            frame.body,
-        ])?;
-        packet.overwrite_start(&self.lead(Kind::Frame));
-        self.sends.push_back(Send::Frame(packet));
-        self.frames += 1;
+    /// Adds a send that takes along the credit that is owed.
+    #[inline(always)]
+    fn stage(
+        &mut self,
+        staging: &mut Staging,
+        kind: Kind,
+        [first, second, third]: [Span<'_>; 3],
+    ) -> Result<()> {
+        let lead = ((self.owed as u32) << 8 | kind as u32).to_le_bytes();
+        let work = if kind == Kind::Frame { Work::Frame } else { Work::Control };
+        self.own.outbox.stage(
+            staging,
+            work,
+            Action::Send,
+            [Span::from(&lead), first, second, third],
+        )?;
+        (self.owed, self.credit) =
+            (0, self.credit - usize::from(!matches!(kind, Kind::Credit | Kind::Farewell)));
         Ok(())
     }
 
-    fn stage_short(&mut self, kind: Kind, number: u32) -> Result<()> {
-        self.short_sends = (self.short_sends + 1) % self.own.pair.depth;
-        let bytes = [self.lead(kind), number.to_le_bytes()];
-        let segment = self.own.inbox.stash(self.short_sends * SHORT_SEND, bytes.as_flattened())?;
-        self.sends.push_back(Send::Short(segment));
+    #[inline(always)]
+    pub fn stage_frame(&mut self, staging: &mut Staging, frame: Outgoing<'_>) -> Result<()> {
+        self.stage(
+            staging,
+            Kind::Frame,
+            [Span::from(&frame.header.to_bytes()), frame.prefix.into(), frame.body],
+        )?;
+        if frame.is_awaited() {
+            self.own.outbox.ask_for_signal();
+        }
         Ok(())
+    }
+
+    fn stage_short(&mut self, staging: &mut Staging, kind: Kind, number: u32) -> Result<()> {
+        self.stage(staging, kind, [Span::from(&number.to_le_bytes()), Span::EMPTY, Span::EMPTY])
+    }
+
+    /// An empty write or a [`Ping`], which the peer's device answers by itself.
+    pub fn stage_probe(&mut self, staging: &mut Staging) {
+        let empty = Request { action: Action::Write { address: 0, key: 0 }, bytes: None };
+        self.own.outbox.stage_request(
+            staging,
+            Work::Control,
+            self.ping.map_or(empty, Ping::request),
+        );
+        self.wants_probe = false;
     }
 
     /// Makes sure that the device awaits some answer from the peer's.
     pub fn probe(&mut self) {
         // Linux 6.1's `siw` overlooks what comes while it accepts a call, until more comes.
-        let may_be_overlooked = self.ping.is_some() && self.received == 0 && self.has_slot();
-        if may_be_overlooked || self.sends.is_empty() && !self.rdma.is_with_device() {
-            self.sends.push_back(Send::Probe);
-        }
+        let may_be_overlooked = self.ping.is_some() && self.received == 0;
+        self.wants_probe |=
+            may_be_overlooked || self.own.outbox.len() == 0 && !self.rdma.is_with_device();
     }
 
-    /// Posts what is staged as one batch.
-    pub fn post(&mut self) -> Result<()> {
+    #[inline(always)]
+    fn owes_credit(&self) -> bool {
+        2 * self.owed >= self.own.window
+    }
+
+    /// Whether it has anything of its own to send.
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        self.owes_credit() || self.wants_probe || !self.notes.is_empty()
+    }
+
+    /// Whether anything waits for credit.
+    #[inline(always)]
+    pub fn is_stuck(&self) -> bool {
+        self.blocked || !self.notes.is_empty()
+    }
+
+    /// Adds its chores to the chain, as far as there is room.
+    pub fn stage_chores(&mut self, staging: &mut Staging) -> Result<()> {
         while self.has_room()
             && let Some(note) = self.notes.pop_front()
         {
+            self.make_room(staging)?;
             match note {
-                Note::OpenRdma(number) => self.stage_short(Kind::OpenRdma, number),
-                Note::RdmaOpened(number) => self.stage_short(Kind::RdmaOpened, number),
-                Note::Revoked(epoch) => self.stage_short(Kind::Revoked, epoch),
+                Note::OpenRdma(number) => self.stage_short(staging, Kind::OpenRdma, number),
+                Note::RdmaOpened(number) => self.stage_short(staging, Kind::RdmaOpened, number),
+                Note::Revoked(epoch) => self.stage_short(staging, Kind::Revoked, epoch),
             }?;
         }
-        if self.owed >= self.own.window.div_ceil(2) && self.has_slot() {
-            self.stage_short(Kind::Credit, 0)?;
+        if self.owes_credit() && self.has_slot() {
+            self.make_room(staging)?;
+            self.stage_short(staging, Kind::Credit, 0)?;
         }
-        if self.posted == self.sends.len() {
-            return Ok(());
-        }
-        if self.ping.is_some() && !matches!(self.sends.back(), Some(Send::Probe)) {
-            self.sends.push_back(Send::Probe);
-        }
-        let batch = self.sends.range(self.posted..);
-        let count = batch.len() as u64;
-        self.posted = self.sends.len();
-        let request = |send: &Send| match (send, self.ping) {
-            (Send::Frame(Packet { segment, .. }) | Send::Short(segment), _) => {
-                Request { action: Action::Send, bytes: Some(*segment) }
+        if self.wants_probe && self.has_slot() {
+            // Any send that is signalled does as well.
+            if staging.chain.len() == 0 {
+                self.stage_probe(staging)
+            } else {
+                self.own.outbox.ask_for_signal()
             }
-            (Send::Probe, Some(ping)) => ping.request(),
-            (Send::Probe, None) => {
-                Request { action: Action::Write { address: 0, key: 0 }, bytes: None }
-            }
-        };
-        // SAFETY: the packets stay in `sends` until their batch completes, a scratch slot is used again only after as many sends
-        // as the pair holds, and both outlive the pair.
-        unsafe { self.own.pair.post(batch.map(request), count) }
+            self.wants_probe = false;
+        }
+        Ok(())
     }
 
-    /// Ends a batch of `count` sends, and returns how many more frames have settled.
-    pub fn on_sent(&mut self, count: u64, packets: &mut Packets) -> u64 {
-        let count = (count as usize).min(self.posted);
-        self.posted -= count;
-        let mut frames = 0;
-        for _ in 0..count {
-            if let Some(Send::Frame(packet)) = self.sends.pop_front() {
-                frames += 1;
-                packets.recycle(packet);
-            }
+    /// Whether the chain has room only for a [`Ping`].
+    #[inline(always)]
+    pub fn fills(chain: &Chain) -> bool {
+        chain.len() + 1 >= Chain::CAPACITY
+    }
+
+    fn make_room(&mut self, staging: &mut Staging) -> Result<()> {
+        if Self::fills(&staging.chain) { self.post(staging) } else { Ok(()) }
+    }
+
+    /// Posts the chain, which holds only this link's sends.
+    #[inline(always)]
+    pub fn post(&mut self, staging: &mut Staging) -> Result<()> {
+        if self.ping.is_some() && staging.chain.ends_with_send() {
+            std::hint::cold_path();
+            self.stage_probe(staging);
         }
-        self.frames -= frames as usize;
-        if self.has_heard_farewell {
+        // SAFETY: they have no address handles.
+        unsafe { self.own.outbox.post(&mut staging.chain) }
+    }
+
+    #[inline(always)]
+    pub fn starts_to_lag(&self) -> bool {
+        !self.is_lagging && self.own.outbox.has_unsignalled()
+    }
+
+    /// Takes the count of frames that have arrived, and returns how many of them are news.
+    #[inline(always)]
+    fn settle(&mut self, frames: u16) -> u64 {
+        let more = frames.wrapping_sub(self.settled);
+        // A peer's farewell may count fewer than its device has answered for.
+        if self.is_settled_for_good || usize::from(more) > self.own.outbox.len() {
             return 0;
         }
-        self.completed = self.completed.wrapping_add(frames as u32);
-        frames
+        self.settled = frames;
+        more.into()
+    }
+
+    /// Ends a send and those before it, and returns how many more frames have settled.
+    #[inline(always)]
+    pub fn on_sent(&mut self, id: WorkId, staging: &mut Staging) -> u64 {
+        let more = self.settle(id.frames);
+        self.own.outbox.complete(id, &mut staging.packets);
+        more
+    }
+
+    /// The same for a send that has failed. Those before the first to fail had succeeded, except on iWARP.
+    pub fn on_send_failed(&mut self, id: WorkId) -> u64 {
+        if self.ping.is_some() {
+            return 0;
+        }
+        self.settle_for_good(id.frames.wrapping_sub((id.work == Work::Frame).into()))
+    }
+
+    /// Takes the last word on how many frames have arrived.
+    pub fn settle_for_good(&mut self, frames: u16) -> u64 {
+        let more = self.settle(frames);
+        self.is_settled_for_good = true;
+        more
+    }
+
+    /// Stops its pair. A last probe fails with the rest, and so shows how far unsignalled sends had got.
+    pub fn halt(&mut self, staging: &mut Staging) {
+        if self.own.outbox.has_unsignalled() && !self.is_settled_for_good {
+            self.stage_probe(staging);
+            self.is_settled_for_good = self.post(staging).is_err();
+        }
+        self.pair().halt();
+    }
+
+    /// Whether a halted pair has no more to tell. Its receives complete in order, so the first that fails follows its last message.
+    pub fn is_still(&self) -> bool {
+        let has_sends =
+            self.ping.is_none() && self.own.outbox.len() > 0 && !self.is_settled_for_good;
+        !self.is_open || self.is_drained && !has_sends
     }
 
     /// Closing could cut off the answer to the peer's last [`Ping`], and so fail sends that have arrived. This tells it of them.
     /// Returns whether one is under way.
-    pub fn bid_farewell(&mut self) -> bool {
+    pub fn bid_farewell(&mut self, staging: &mut Staging) -> bool {
         self.ping.is_some()
             && !self.is_down
-            && self.stage_short(Kind::Farewell, self.received).and_then(|()| self.post()).is_ok()
+            && self
+                .stage_short(staging, Kind::Farewell, self.received.into())
+                .and_then(|()| self.post(staging))
+                .is_ok()
     }
 
-    pub fn is_sending(&self) -> bool {
-        !self.sends.is_empty()
+    /// What a receive brought, which is there until the next [`refill`](Self::refill).
+    #[inline(always)]
+    pub fn on_received(&mut self, id: WorkId, len: u32) -> Result<Message<'_>, &'static str> {
+        self.own.inbox.spend(id);
+        let (lead, bytes) = self.own.inbox.bytes(id, len).split_off().ok_or(MALFORMED)?;
+        let (kind, credit) =
+            (u32::from_le_bytes(lead) as u8, u32::from_le_bytes(lead) as usize >> 8);
+        (self.credit, self.spent) =
+            (self.credit + credit, self.spent + usize::from(kind != Kind::Credit as u8));
+        if kind != Kind::Frame as u8 {
+            return Self::read_short(kind, bytes).map(Message::Short);
+        }
+        self.received = self.received.wrapping_add(1);
+        FrameHeader::split_off(bytes)
+            .map(|(header, payload)| Message::Frame(header, payload))
+            .ok_or(MALFORMED)
     }
 
-    /// Returns how many more frames have settled.
-    pub fn on_farewell(&mut self, received: u32) -> u64 {
-        let more = received.wrapping_sub(self.completed) as usize;
-        // Its device may have answered for more than its engine has seen.
-        let is_news = !mem::replace(&mut self.has_heard_farewell, true) && more <= self.frames;
-        if is_news { more as u64 } else { 0 }
-    }
-
-    /// What a receive brought, which is there until [`after_receive`](Self::after_receive).
-    #[inline]
-    pub fn on_received(&mut self, done: &WorkCompletion) -> Result<Message<'_>, &'static str> {
-        const MALFORMED: &str = "a malformed packet";
-        self.own.inbox.spend(done);
-        let (lead, bytes) = self.own.inbox.bytes(done).split_off().ok_or(MALFORMED)?;
-        let lead = u32::from_le_bytes(lead);
-        let kind = [
-            Kind::Credit,
-            Kind::Frame,
-            Kind::OpenRdma,
-            Kind::RdmaOpened,
-            Kind::Revoked,
-            Kind::Farewell,
-        ]
-        .get(lead as u8 as usize)
-        .ok_or(MALFORMED)?;
-        self.credit += lead as usize >> 8;
-        self.spent += usize::from(*kind != Kind::Credit);
-        self.received = self.received.wrapping_add((*kind == Kind::Frame).into());
+    #[cold]
+    fn read_short(kind: u8, bytes: Span<'_>) -> Result<Short, &'static str> {
         let number =
             || bytes.split_off().map(|(number, _)| u32::from_le_bytes(number)).ok_or(MALFORMED);
         Ok(match kind {
-            Kind::Credit => Message::Credit,
-            Kind::Farewell => Message::Farewell(number()?),
-            Kind::Frame => FrameHeader::split_off(bytes)
-                .map(|(header, payload)| Message::Frame(header, payload))
-                .ok_or(MALFORMED)?,
-            Kind::OpenRdma => Message::Note(Note::OpenRdma(number()?)),
-            Kind::RdmaOpened => Message::Note(Note::RdmaOpened(number()?)),
-            Kind::Revoked => Message::Note(Note::Revoked(number()?)),
+            _ if kind == Kind::Credit as u8 => Short::Credit,
+            _ if kind == Kind::Farewell as u8 => Short::Farewell(number()? as u16),
+            _ if kind == Kind::OpenRdma as u8 => Short::Note(Note::OpenRdma(number()?)),
+            _ if kind == Kind::RdmaOpened as u8 => Short::Note(Note::RdmaOpened(number()?)),
+            _ if kind == Kind::Revoked as u8 => Short::Note(Note::Revoked(number()?)),
+            _ => return Err(MALFORMED),
         })
-    }
-
-    /// No credit guards the buffer of a send that only returned credit, so that one goes back at once.
-    #[inline]
-    pub fn after_receive(&mut self, was_credit: bool) -> Result<()> {
-        if (was_credit || self.own.inbox.is_due()) && !self.is_down {
-            self.refill()
-        } else {
-            Ok(())
-        }
     }
 }

@@ -6,6 +6,7 @@
 
 mod beacon;
 mod closing;
+mod completions;
 mod connect;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
@@ -18,26 +19,22 @@ mod vigil;
 
 use std::mem;
 use std::os::fd::BorrowedFd;
-
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use beacon::Beacon;
 use closing::Closing;
 use connect::Windows;
-use link::{Link, Message, Note, PACKET};
+use link::{Link, PACKET};
 use rustc_hash::FxHashMap;
-
-use selvedge_core::{Address, Buffer, EndpointType, Memory, Result, Token};
-use selvedge_engine::cause::{ENDED, cut_off};
+use selvedge_core::{Address, Buffer, EndpointType, Error, Memory, Result, Token};
 use selvedge_engine::{
     Cause, FrameHeader, LinkId, Move, Offer, Outgoing, PortId, Rest, Shape, Sink, Ticket, Transport,
 };
 use slab::Slab;
 
 use crate::fabric::{Fabric, Label, local};
-use crate::inbox::is_receive;
 use crate::ports::ActivePort;
-use crate::sys::{Network, QueuePair, Registration, Service, WorkCompletion};
+use crate::sys::{Network, Registration, Service};
 
 pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
     .share(256 << 10)
@@ -49,38 +46,27 @@ pub(crate) const SHAPE: Shape = Shape::new(PACKET - FrameHeader::LEN)
 const MOST_COMPLETIONS: usize = 64 << 10;
 /// Bytes of the limit on locked memory for each entry of the completion queue.
 const LIMIT_PER_COMPLETION: usize = 2 << 10;
-/// How long halted pairs are given to drain. Cards take microseconds.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
-
-/// Frames that are being sent take this part of the limit, but a link may always have one.
-const LIMIT_PER_FRAME: usize = 16 * PACKET;
-
-/// What a queue pair is to its link.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Duty {
-    Frames,
-    Rdma,
-    /// The index is among those that are closing.
-    Closing,
-}
+/// Packets that are being sent take this part of the limit, but a link may always have one.
+const LIMIT_PER_PACKET: usize = 16 * PACKET;
 
 pub(crate) struct RcTransport {
     // Queue pairs are declared, and so dropped, before the memory that they use.
     links: Slab<Link>,
     closing: Slab<Closing>,
-
     beacon: Option<Beacon>,
     regions: FxHashMap<u64, (Registration, Memory)>,
     fabric: Fabric,
-    duties: FxHashMap<u32, (usize, Duty)>,
+
     windows: Windows,
     /// Entries of the completion queue that links may fill.
     promised: usize,
     /// Links with something to post.
     unflushed: Vec<usize>,
-    /// Frames of all links whose sends have not completed, and how many there may be.
-    frames: usize,
-    most_frames: usize,
+    /// The link whose sends the chain holds, if it holds any.
+    staged: usize,
+    /// Links whose last sends may not have been signalled.
+    lagging: Vec<usize>,
+    most_packets: usize,
     dying: Vec<(usize, Cause)>,
     /// Moves that have yet to be reported, each with whether the device had it.
     revoked: Vec<(Ticket, bool)>,
@@ -90,7 +76,7 @@ pub(crate) struct RcTransport {
 
 impl RcTransport {
     pub fn new(scheme: &str, active: ActivePort) -> Result<Self> {
-        let limit = active.device.memlock_limit();
+        let limit = active.device.memlock_limit;
         // Drivers add one, and round up to a power of two.
         let entries =
             (1 << (limit / LIMIT_PER_COMPLETION).clamp(256, MOST_COMPLETIONS).ilog2()) - 1;
@@ -101,19 +87,19 @@ impl RcTransport {
         let beacon = (fabric.active.port.network == Network::Iwarp)
             .then(|| Beacon::new(&fabric.active.device))
             .transpose()?;
-        let (links, regions, duties, unflushed, closing, dying, revoked) = Default::default();
+        let (links, regions, lagging, unflushed, closing, dying, revoked) = Default::default();
         Ok(Self {
             links,
             beacon,
             regions,
             fabric,
-            duties,
             windows,
             promised: 0,
             unflushed,
             closing,
-            frames: 0,
-            most_frames: limit / LIMIT_PER_FRAME,
+            staged: 0,
+            lagging,
+            most_packets: limit / LIMIT_PER_PACKET,
             dying,
             revoked,
             next_look: None,
@@ -140,116 +126,73 @@ impl RcTransport {
         self.dying.push((index, cause));
     }
 
-    fn retire(&mut self, pair: QueuePair) {
-        self.duties.remove(&pair.number);
-        self.fabric.retire(pair);
+    #[cold]
+    fn fail_post(&mut self, index: usize, error: Error) {
+        self.fail(index, self.fabric.blame_post(error));
     }
 
-    fn handle_upsets(&mut self) {
-        for (pair, cause) in self.fabric.take_upsets() {
-            let hit = self
-                .links
-                .iter()
-                .filter(|(_, link)| pair.is_none_or(|number| number == link.own.pair.number));
-            self.dying.extend(hit.map(|(index, _)| (index, cause.clone())));
-        }
-    }
-
-    fn handle_polled(&mut self, sink: &mut impl Sink) {
-        // By index, since handling one may retire a pair, which polls more.
-        let mut next = 0;
-        while let Some(&done) = self.fabric.polled.get(next) {
-            self.handle(done, sink);
-            next += 1;
-        }
-        self.fabric.polled.clear();
-    }
-
-    fn handle(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
-        let Some(&(index, duty)) = self.duties.get(&done.qp_num) else { return };
-        if duty == Duty::Closing {
-            return self.on_closing_done(index, &done);
-        }
-        if !done.has_failed() {
-            self.hear(index);
-        }
+    /// Rings the doorbell of the link whose sends the chain holds.
+    fn post(&mut self, index: usize) {
         let link = &mut self.links[index];
-        if duty == Duty::Rdma {
-            return self.on_rdma_done(index, done, sink);
+        let posted = link.post(&mut self.fabric.staging).map(|()| link.starts_to_lag());
+        self.after_post(index, posted);
+    }
+
+    #[inline(always)]
+    fn after_post(&mut self, index: usize, starts_to_lag: Result<bool>) {
+        match starts_to_lag {
+            Ok(false) => {}
+            Ok(true) => self.note_lag(index),
+            Err(error) => self.fail_post(index, error),
         }
-        if done.has_failed() {
-            link.is_drained |= is_receive(&done);
-            // Until then, the connection manager says why.
-            if link.is_open {
-                self.fail(index, self.fabric.blame(&done));
-            }
-            return;
+    }
+
+    #[inline(never)]
+    fn post_staged(&mut self) {
+        if self.fabric.staging.chain.len() > 0 {
+            self.post(self.staged);
         }
-        if is_receive(&done) {
-            if let Err(cause) = self.on_received(index, &done, sink) {
-                return self.fail(index, cause);
-            }
+    }
+
+    /// A frame that could not be staged waits for the link's packets to come back, if it has any out.
+    #[cold]
+    fn lack_packet(&mut self, index: usize, error: Error) {
+        let link = &mut self.links[index];
+        if link.own.outbox.holds_packets() {
+            link.blocked = true
         } else {
-            self.frames -= link.frames;
-            sink.settled(LinkId(index), link.on_sent(done.wr_id, &mut self.fabric.packets));
-            self.frames += link.frames;
+            self.fail(index, local(error))
         }
-        let link = &mut self.links[index];
-        if link.blocked && link.has_room() {
-            link.blocked = false;
-            sink.writable(LinkId(index));
-        }
-        self.touch(index);
     }
 
-    #[inline]
-    fn on_received(
-        &mut self,
-        index: usize,
-        done: &WorkCompletion,
-        sink: &mut impl Sink,
-    ) -> Result<(), Cause> {
-        let message = self.links[index].on_received(done).map_err(cut_off)?;
-        let was_credit = matches!(message, Message::Credit);
-        match message {
-            Message::Frame(header, payload) => sink.frame(LinkId(index), header, payload),
-            Message::Note(Note::OpenRdma(number)) => self.open_target(index, number),
-            Message::Note(Note::RdmaOpened(number)) => self.on_rdma_opened(index, number, sink),
-            Message::Note(Note::Revoked(epoch)) => self.on_revoked(index, epoch, sink),
-            Message::Farewell(received) => {
-                sink.settled(LinkId(index), self.links[index].on_farewell(received));
-                return Err(ENDED);
+    #[inline(never)]
+    fn flush_links(&mut self) {
+        while let Some(index) = self.unflushed.pop() {
+            if index != self.staged {
+                self.post_staged();
+                self.staged = index;
             }
-            Message::Credit => {}
-        }
-        self.links[index].after_receive(was_credit).map_err(|error| self.fabric.blame_post(error))
-    }
-
-    /// What the device has acknowledged counts as arrived at its sender, so all that goes first.
-    fn report_deaths(&mut self, sink: &mut impl Sink) {
-        let mut dead = mem::take(&mut self.dying);
-        dead.retain(|(index, _)| !mem::replace(&mut self.links[*index].is_down, true));
-        dead.iter().for_each(|(index, _)| self.links[*index].own.pair.halt());
-        let deadline = Instant::now() + DRAIN_PATIENCE;
-        loop {
-            self.fabric.drain();
-            self.handle_polled(sink);
-            // A pair's receives complete in order, so its first that fails follows its last message.
-            if dead
-                .iter()
-                .map(|(index, _)| &self.links[*index])
-                .all(|link| link.is_drained || !link.is_open)
-                || Instant::now() > deadline
+            let link = &mut self.links[index];
+            link.unflushed = false;
+            let staged = if link.has_chores() {
+                link.stage_chores(&mut self.fabric.staging)
+            } else {
+                Ok(())
+            };
+            self.post(index);
+            let (chain, longest) =
+                (&mut self.fabric.staging.chain, self.fabric.active.port.max_message);
+            if let Err(error) =
+                staged.and_then(|()| self.links[index].rdma.post(chain, index, longest))
             {
-                break;
+                self.fail_post(index, error);
             }
-            std::thread::yield_now();
         }
-        dead.into_iter().for_each(|(index, cause)| sink.down(LinkId(index), cause));
     }
 }
 
 impl Transport for RcTransport {
+    #[inline(always)]
     fn shape(&self) -> Shape {
         SHAPE
     }
@@ -289,48 +232,59 @@ impl Transport for RcTransport {
     }
 
     fn close(&mut self, LinkId(index): LinkId) {
+        self.post_staged();
         let link = self.links.remove(index);
-        self.frames -= link.frames;
         self.let_go(link);
-        self.unflushed.retain(|other| *other != index);
+        [&mut self.unflushed, &mut self.lagging]
+            .into_iter()
+            .for_each(|list| list.retain(|other| *other != index));
         self.dying.retain(|(other, _)| *other != index);
     }
 
+    #[inline(always)]
     fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
-        let link = &mut self.links[index];
-        link.blocked = !link.has_room() || link.frames > 0 && self.frames >= self.most_frames;
-        if link.blocked {
+        if self.fabric.staging.chain.len() > 0 && self.staged != index {
+            self.post_staged();
+        }
+        let (link, staging) = (&mut self.links[index], &mut self.fabric.staging);
+        if !link.has_room()
+            || link.own.outbox.holds_packets() && staging.packets.lent >= self.most_packets
+        {
+            link.blocked = true;
             self.attend(index);
             return false;
         }
-        match link.stage_frame(frame, &mut self.fabric.packets) {
-            Ok(()) => {
-                self.frames += 1;
-                self.touch(index);
-                return true;
-            }
-            Err(_) if link.frames > 0 => link.blocked = true,
-            Err(error) => self.fail(index, local(error)),
+        if let Err(error) = link.stage_frame(staging, frame) {
+            self.lack_packet(index, error);
+            return false;
         }
-        false
+        if frame.is_last() || Link::fills(&staging.chain) {
+            let posted = link.post(staging).map(|()| link.starts_to_lag());
+            self.after_post(index, posted);
+        } else {
+            self.staged = index;
+            self.touch(index);
+        }
+        true
     }
 
+    #[inline(always)]
     fn needs_flush(&self) -> bool {
         !self.unflushed.is_empty()
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
-        while let Some(index) = self.unflushed.pop() {
-            let link = &mut self.links[index];
-            link.unflushed = false;
-            if let Err(error) =
-                link.post().and_then(|()| link.rdma.post(self.fabric.active.port.max_message))
-            {
-                self.fail(index, self.fabric.blame_post(error));
-            }
+        if self.needs_flush() {
+            self.flush_links();
         }
     }
 
+    fn hasten(&mut self) {
+        self.probe_lagging();
+    }
+
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.fabric.poll();
         let busy = !self.fabric.polled.is_empty();

@@ -10,14 +10,15 @@ use std::sync::Arc;
 use selvedge_core::{Access, Buffer, Memory, Result, Token};
 use selvedge_engine::{Cause, CauseKind, Direction, Far, LinkId, Move, Sink, Ticket};
 
+use super::RcTransport;
 use super::jobs::{Job, Jobs};
 use super::link::Note;
 use super::offers::{Offers, Terms};
-use super::{Duty, RcTransport};
 use crate::arena::registration;
 use crate::sys::{
-    Device, QueuePair, Registration, Rights, Segment, WorkCompletion, copies_on_fork,
+    Chain, Device, QueuePair, Registration, Rights, Segment, WorkCompletion, copies_on_fork,
 };
+use crate::work::{Work, WorkId};
 
 pub(super) const DEPTH: usize = 8;
 /// Below this, copying a heap buffer into frames costs less than registering it.
@@ -97,26 +98,26 @@ impl Rdma {
         self.jobs.are_with_device()
     }
 
-    /// Posts what fits, cutting jobs to the port's longest message.
-    pub fn post(&mut self, max_message: usize) -> Result<()> {
-        let Some(pair) = self.initiator.as_mut().filter(|_| self.is_connected) else {
+    /// Posts what fits with one doorbell, cutting jobs to the port's longest message. The chain must be empty.
+    pub fn post(&mut self, chain: &mut Chain, link: usize, max_message: usize) -> Result<()> {
+        let Some(pair) = self.initiator.as_ref().filter(|_| self.is_connected) else {
             return Ok(());
         };
         while let Some(request) = self.jobs.next_part(pair.depth, max_message) {
-            // SAFETY: the engine keeps the buffer until the job is reported or revoked or the link is
-            // closed, and each follows the completion or the pair's end.
-            unsafe { pair.post([request].into_iter(), 1) }?;
+            chain.push(
+                WorkId { link, work: Work::Rdma, frames: 0, place: 0 }.word(),
+                request,
+                pair.max_inline,
+            );
+            chain.signal_last();
         }
-        Ok(())
+        // SAFETY: the engine keeps a buffer until its job is reported or revoked or the link is
+        // closed, and each follows the completion or the pair's end.
+        unsafe { pair.post(chain) }
     }
 }
 
 impl RcTransport {
-    fn new_rdma_pair(&self) -> Result<QueuePair> {
-        // It is never given a receive, but not every driver takes 0.
-        QueuePair::reliable(&self.fabric.completions, DEPTH, 1)
-    }
-
     pub(super) fn start_rdma(
         &mut self,
         index: usize,
@@ -149,8 +150,10 @@ impl RcTransport {
             return false;
         };
         if self.links[index].rdma.initiator.is_none() {
-            let Ok(pair) = self.new_rdma_pair() else { return false };
-            self.duties.insert(pair.number, (index, Duty::Rdma));
+            let Ok(pair) = QueuePair::for_rdma(&self.fabric.completions, DEPTH) else {
+                return false;
+            };
+
             self.links[index].notes.push_back(Note::OpenRdma(pair.number));
             self.links[index].rdma.initiator = Some(pair);
         }
@@ -164,13 +167,12 @@ impl RcTransport {
 
     /// Answers the peer's new pair with one that only serves it.
     pub(super) fn open_target(&mut self, index: usize, theirs: u32) {
-        self.links[index].rdma.target.take().into_iter().for_each(|old| self.retire(old));
-        let pair = self
-            .new_rdma_pair()
+        self.links[index].rdma.target.take().into_iter().for_each(|old| self.fabric.retire(old));
+        let pair = QueuePair::for_rdma(&self.fabric.completions, DEPTH)
             .and_then(|pair| pair.connect(&self.links[index].id, Some(theirs)).map(|()| pair));
         let link = &mut self.links[index];
         link.rdma.target = pair
-            .inspect_err(|error| tracing::warn!(%error, "a peer's RDMA will go in frames"))
+            .inspect_err(|error| tracing::info!(%error, "a peer's RDMA will go in frames"))
             .ok();
         link.notes
             .push_back(Note::RdmaOpened(link.rdma.target.as_ref().map_or(0, |pair| pair.number)));
@@ -190,12 +192,16 @@ impl RcTransport {
         }
     }
 
-    pub(super) fn on_rdma_done(
-        &mut self,
-        index: usize,
-        done: WorkCompletion,
-        sink: &mut impl Sink,
-    ) {
+    pub(super) fn on_rdma_done(&mut self, done: WorkCompletion, sink: &mut impl Sink) {
+        let index = WorkId::of(&done).link;
+        if self
+            .links
+            .get(index)
+            .and_then(|link| link.rdma.initiator.as_ref())
+            .is_none_or(|pair| pair.number != done.qp_num)
+        {
+            return;
+        }
         if done.has_failed() {
             let cause = self.fabric.blame(&done);
             tracing::debug!(%cause, "RDMA failed");
@@ -205,6 +211,7 @@ impl RcTransport {
             // gone since, so its frames will be refused too.
             return self.fail_jobs(index, (!done.was_refused()).then_some(cause), sink);
         }
+        self.hear(index);
         if let Some(Owner { ticket, .. }) = self.links[index].rdma.jobs.complete_part() {
             sink.moved(ticket, true);
         }
@@ -219,7 +226,12 @@ impl RcTransport {
         let jobs = mem::take(&mut self.links[index].rdma.jobs).abandon();
         self.revoked.extend(jobs.map(|(owner, was_posted)| (owner.ticket, was_posted)));
         if let Some(epoch) = self.links[index].rdma.offers.revoke() {
-            self.links[index].rdma.target.take().into_iter().for_each(|pair| self.retire(pair));
+            self.links[index]
+                .rdma
+                .target
+                .take()
+                .into_iter()
+                .for_each(|pair| self.fabric.retire(pair));
             self.links[index].notes.push_back(Note::Revoked(epoch));
             self.touch(index);
         }
@@ -243,7 +255,12 @@ impl RcTransport {
     }
 
     fn close_initiator(&mut self, index: usize) {
-        self.links[index].rdma.initiator.take().into_iter().for_each(|pair| self.retire(pair));
+        self.links[index]
+            .rdma
+            .initiator
+            .take()
+            .into_iter()
+            .for_each(|pair| self.fabric.retire(pair));
         self.links[index].rdma.is_connected = false;
     }
 

@@ -45,10 +45,30 @@ impl RcTransport {
         self.next_look.get_or_insert_with(|| Instant::now() + PERIOD);
     }
 
+    /// Notes that a link's last sends were not signalled. If none follows that is, the next look probes it.
+    #[cold]
+    pub(super) fn note_lag(&mut self, index: usize) {
+        self.links[index].is_lagging = true;
+        self.lagging.push(index);
+        self.next_look.get_or_insert_with(|| Instant::now() + PERIOD);
+    }
+
+    pub(super) fn probe_lagging(&mut self) {
+        while let Some(index) = self.lagging.pop() {
+            let link = &mut self.links[index];
+            link.is_lagging = false;
+            if link.own.outbox.has_unsignalled() && !link.is_down {
+                link.wants_probe = true;
+                self.touch(index);
+            }
+        }
+    }
+
     pub(super) fn look_if_due(&mut self, sink: &mut impl Sink) {
         if self.next_look.take_if(|at| *at <= Instant::now()).is_none() {
             return;
         }
+        self.probe_lagging();
         for index in Vec::from_iter(self.links.iter().map(|(index, _)| index)) {
             match self.links[index].vigil {
                 Vigil::Connecting | Vigil::Off => {}

@@ -46,7 +46,9 @@ macro_rules! constants {
 }
 
 type Opaque = *mut c_void;
-type Post<Queue, Request> =
+pub(super) type Poll =
+    Option<unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int>;
+pub(super) type Post<Queue, Request> =
     Option<unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int>;
 
 structures! {
@@ -58,7 +60,7 @@ structures! {
     }
     Context = "ibv_context" prefix {
         _device_and_ops: [Opaque; 12],
-        poll_cq as "ops.poll_cq": Option<unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int>,
+        poll_cq as "ops.poll_cq": Poll,
         req_notify_cq as "ops.req_notify_cq": Option<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>,
         _srq_and_qp_ops: [Opaque; 12],
         post_send as "ops.post_send": Post<Qp, SendRequest>,
@@ -70,7 +72,9 @@ structures! {
     DeviceAttr = "ibv_device_attr" {
         _identity: [u64; 10],
         max_mr_size: u64,
-        _vendor: [u32; 5],
+        _page_sizes: u64,
+        vendor_id: u32,
+        _model: [u32; 2],
         max_qp: c_int,
         max_qp_wr: c_int,
         _sges: [c_int; 4],
@@ -90,7 +94,8 @@ structures! {
         _gids_and_flags: [u32; 2],
         max_msg_sz: u32,
         _counters: [u32; 2],
-        _lids: [u16; 3],
+        pkey_tbl_len: u16,
+        _lids: [u16; 2],
         _widths: [u8; 8],
         link_layer: u8,
         // Room for the fields that newer libraries fill.
@@ -138,7 +143,10 @@ structures! {
         flow_label as "grh.flow_label": u32,
         _route: [u8; 4],
         dlid: u16,
-        _path: [u8; 6],
+        _path: [u8; 3],
+        is_global: u8,
+        port_num: u8,
+        _end: u8,
     }
     QpInitAttr = "ibv_qp_init_attr" {
         _context: Opaque,
@@ -151,7 +159,7 @@ structures! {
         max_recv_sge as "cap.max_recv_sge": u32,
         max_inline_data as "cap.max_inline_data": u32,
         qp_type: u32,
-        _sq_sig_all: c_int,
+        sq_sig_all: c_int,
     }
     QpAttr = "ibv_qp_attr" {
         qp_state: u32,
@@ -162,8 +170,10 @@ structures! {
         dest_qp_num: u32,
         qp_access_flags: u32,
         _cap: [u32; 5],
-        _ah_attrs: [AhAttr; 2],
-        _pkeys_and_draining: [u8; 6],
+        ah_attr: AhAttr,
+        _alternate_path: AhAttr,
+        pkey_index: u16,
+        _alternate_pkey_and_draining: [u8; 4],
         max_rd_atomic: u8,
         max_dest_rd_atomic: u8,
         min_rnr_timer: u8,
@@ -214,8 +224,17 @@ structures! {
         _qp: Opaque,
         source as "route.addr.src_storage": libc::sockaddr_storage,
         _route: [u64; 23],
-        _space: u32,
+        ps: u32,
         port_num: u8,
+    }
+    GidAddress = "sockaddr_ib" {
+        sib_family: u16,
+        sib_pkey: u16,
+        _flow: u32,
+        sib_addr: [u8; 16],
+        sib_sid: u64,
+        sib_sid_mask: u64,
+        _scope: u64,
     }
     ConnParam = "rdma_conn_param" {
         private_data: *const u8,
@@ -245,6 +264,7 @@ structures! {
 constants! {
     IBV_TRANSPORT_IB: c_int = 0;
     IBV_TRANSPORT_IWARP: c_int = 1;
+    IBV_TRANSPORT_UNSPECIFIED: c_int = 4;
     IBV_PORT_ACTIVE: u32 = 4;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
@@ -275,6 +295,8 @@ constants! {
     IBV_QPS_ERR: u32 = 6;
     IBV_QP_STATE: c_int = 1;
     IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
+    IBV_QP_PKEY_INDEX: c_int = 1 << 4;
+    IBV_QP_PORT: c_int = 1 << 5;
     IBV_QP_QKEY: c_int = 1 << 6;
     IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_WR_RDMA_WRITE: u32 = 0;
@@ -282,6 +304,7 @@ constants! {
     IBV_WR_RDMA_READ: u32 = 4;
     IBV_SEND_SIGNALED: u32 = 2;
     IBV_SEND_INLINE: u32 = 8;
+    AF_IB: u16 = 27;
     RDMA_PS_TCP: u32 = 0x106;
     RDMA_PS_UDP: u32 = 0x111;
     RDMA_UDP_QKEY: u32 = 0x0123_4567;

@@ -1,12 +1,15 @@
 //! The way to one peer of a datagram queue pair.
 
+use std::ffi::c_void;
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+use selvedge_core::Result;
+use selvedge_core::provider::{OsContext, Span};
+
 use super::Device;
 use super::abi::*;
 use super::library::{done, made};
-use selvedge_core::Result;
-use selvedge_core::provider::{OsContext, Span};
-use std::ffi::c_void;
-use std::sync::Arc;
 
 /// The way to a port: its LID on InfiniBand, its GID on RoCE.
 pub(crate) struct AddressHandle {
@@ -16,7 +19,6 @@ pub(crate) struct AddressHandle {
 
 // SAFETY: as for `Device`.
 unsafe impl Send for AddressHandle {}
-
 // SAFETY: as for `Device`.
 unsafe impl Sync for AddressHandle {}
 
@@ -29,6 +31,11 @@ impl AddressHandle {
         let handle = made(unsafe { (device.call.ibv_create_ah)(device.domain, &mut path) })
             .os("make an address handle")?;
         Ok(Self { handle, device: device.clone() })
+    }
+
+    /// The path to a GID, on a network that needs no more.
+    pub fn path_to(gid: Ipv6Addr, port_num: u8) -> AhAttr {
+        AhAttr { dgid: gid.octets(), is_global: 1, port_num, ..Default::default() }
     }
 
     /// The path back to the sender of `datagram`.

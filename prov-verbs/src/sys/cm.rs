@@ -1,6 +1,6 @@
 //! The connection manager: IP addresses to paths, and connections along them.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr, slice};
@@ -28,6 +28,25 @@ pub(crate) enum Service {
     Connections,
     /// A request only looks up the listener's datagram queue pair.
     Datagrams,
+}
+
+impl Service {
+    fn port_space(self) -> u32 {
+        match self {
+            Self::Connections => RDMA_PS_TCP,
+            Self::Datagrams => RDMA_PS_UDP,
+        }
+    }
+}
+
+/// What the 16 or 4 bytes of an address are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Naming {
+    Ip,
+    /// A GID, on a port that has no IP address. `partition` is a P_Key.
+    Gid {
+        partition: u16,
+    },
 }
 
 pub(crate) enum CmEvent {
@@ -58,6 +77,7 @@ pub(crate) enum CmEvent {
 }
 
 pub(crate) struct CmChannel {
+    naming: Naming,
     call: &'static Functions,
     channel: *mut EventChannel,
     uninherited: Option<Uninherited<BorrowedFd<'static>>>,
@@ -69,15 +89,20 @@ unsafe impl Send for CmChannel {}
 unsafe impl Sync for CmChannel {}
 
 impl CmChannel {
-    pub fn new() -> Result<Arc<Self>> {
+    pub fn new(naming: Naming) -> Result<Arc<Self>> {
         let (call, action) = (functions()?, "open the RDMA connection manager (module rdma_ucm)");
         // SAFETY: the call has no requirements.
         let channel = made(unsafe { (call.rdma_create_event_channel)() }).os(action)?;
-        let mut this = Self { call, channel, uninherited: None };
+        let mut this = Self { naming, call, channel, uninherited: None };
         // SAFETY: the borrow is dropped before the channel is destroyed.
         this.uninherited = Some(Uninherited::new(unsafe { BorrowedFd::borrow_raw(this.raw_fd()) }));
         rustix::io::ioctl_fionbio(this.fd(), true).os(action)?;
         Ok(Arc::new(this))
+    }
+
+    /// Between GIDs, a request's first two bytes are still read as the versions of the header that IP addresses come in.
+    fn request_lead(&self) -> &'static [u8] {
+        if self.naming == Naming::Ip { &[] } else { &[0, 0] }
     }
 
     fn raw_fd(&self) -> i32 {
@@ -92,10 +117,7 @@ impl CmChannel {
 
     /// A new id, whose events come with `label`.
     pub fn id(self: &Arc<Self>, service: Service, label: usize) -> Result<CmId> {
-        let (mut id, space) = (
-            ptr::null_mut(),
-            if let Service::Connections = service { RDMA_PS_TCP } else { RDMA_PS_UDP },
-        );
+        let (mut id, space) = (ptr::null_mut(), service.port_space());
         // SAFETY: the channel is alive, and the id keeps it so.
         done(unsafe {
             (self.call.rdma_create_id)(
@@ -127,7 +149,7 @@ impl CmChannel {
                 RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
                 RDMA_CM_EVENT_CONNECT_REQUEST => CmEvent::Request {
                     id: CmId { id: event.id, channel: self.clone() },
-                    data: data(),
+                    data: data().into_iter().skip(self.request_lead().len()).collect(),
                 },
                 RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response { data: data() },
                 RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established {
@@ -202,14 +224,41 @@ impl CmId {
         unsafe { (*self.id).context = ptr::without_provenance_mut(label) };
     }
 
+    /// An address as the kernel takes it. A GID goes with a service id, which is the port space and the port.
+    fn raw(&self, address: SocketAddr) -> libc::sockaddr_storage {
+        // SAFETY: the id is alive, and the storage is made to hold any kind of address.
+        unsafe {
+            let mut raw: libc::sockaddr_storage = std::mem::zeroed();
+            if let (Naming::Gid { partition }, IpAddr::V6(gid)) =
+                (self.channel.naming, address.ip())
+            {
+                (&raw mut raw).cast::<GidAddress>().write(GidAddress {
+                    sib_family: AF_IB,
+                    sib_pkey: partition.to_be(),
+                    sib_addr: gid.octets(),
+                    sib_sid: (u64::from((*self.id).ps) << 16 | u64::from(address.port())).to_be(),
+                    sib_sid_mask: u64::MAX,
+                    ..Default::default()
+                });
+            } else {
+                raw = *SockAddr::from(address).as_storage().view_as();
+            }
+            raw
+        }
+    }
+
     /// Binds, and returns the address with its port filled in.
     pub fn bind(&self, mut address: SocketAddr) -> io::Result<SocketAddr> {
-        let raw = SockAddr::from(address);
-        call!(self.rdma_bind_addr(raw.as_ptr().cast()))?;
-        // SAFETY: the id is alive, and both families keep the port in the same place.
-        address.set_port(u16::from_be(unsafe {
-            (*(&raw const (*self.id).source).cast::<libc::sockaddr_in>()).sin_port
-        }));
+        let raw = self.raw(address);
+        call!(self.rdma_bind_addr((&raw const raw).cast()))?;
+        // SAFETY: the id is alive, and its source is of the kind that was bound. IPv4 and IPv6 keep the port in one place.
+        address.set_port(unsafe {
+            let source = &raw const (*self.id).source;
+            match self.channel.naming {
+                Naming::Ip => u16::from_be((*source.cast::<libc::sockaddr_in>()).sin_port),
+                Naming::Gid { .. } => u64::from_be((*source.cast::<GidAddress>()).sib_sid) as u16,
+            }
+        });
         Ok(address)
     }
 
@@ -232,10 +281,10 @@ impl CmId {
     }
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr) -> Result<()> {
-        let [from, to] = [from, to].map(SockAddr::from);
+        let [from, to] = [from, to].map(|address| self.raw(address));
         call!(self.rdma_resolve_addr(
-            from.as_ptr().cast(),
-            to.as_ptr().cast(),
+            (&raw const from).cast(),
+            (&raw const to).cast(),
             RESOLVE_MILLISECONDS
         ))
         .os("resolve an address")
@@ -254,7 +303,6 @@ impl CmId {
             initiator_depth: reads,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
-
             qp_num,
             ..Default::default()
         }
@@ -262,7 +310,8 @@ impl CmId {
 
     /// The `siw` driver makes its TCP connection within this call, and so can fail it for the peer's sake.
     pub fn connect(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<(), Cause> {
-        call!(self.rdma_connect(&mut Self::parameters(queue_pair, reads, data))).map_err(|error| {
+        let data = [self.channel.request_lead(), data].concat();
+        call!(self.rdma_connect(&mut Self::parameters(queue_pair, reads, &data))).map_err(|error| {
             match error.raw_os_error() {
                 Some(libc::ECONNREFUSED | libc::ECONNRESET) => ABSENT,
                 Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ETIMEDOUT) => UNANSWERED,

@@ -12,10 +12,13 @@ use super::abi::*;
 use super::cache::Cache;
 use super::library::{Functions, done, functions, made};
 use super::mailbox::Mailboxes;
+use super::memlock;
 
 pub(crate) struct Device {
     pub name: String,
     pub limits: DeviceAttr,
+    /// The bytes that the process could lock when this was opened.
+    pub memlock_limit: usize,
     pub mailboxes: Mailboxes,
     pub cache: Cache,
     pub(super) call: &'static Functions,
@@ -31,6 +34,20 @@ unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
 
+/// The makers whose drivers need to be told apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Vendor {
+    Amazon,
+    Broadcom,
+    Intel,
+    Mellanox,
+    SoftRoce,
+    Other,
+}
+
+/// The bit of a P_Key that lets its port reach all of the partition.
+const FULL_MEMBER: u16 = 0x8000;
+
 /// The most that one call can return.
 const MOST_GIDS: usize = u16::MAX as usize / size_of::<GidEntry>();
 
@@ -39,6 +56,8 @@ pub(crate) enum Network {
     InfiniBand,
     Roce,
     Iwarp,
+    /// Amazon's, which has only datagram pairs, and no connection manager.
+    Efa,
 }
 
 impl Network {
@@ -47,6 +66,7 @@ impl Network {
             Self::InfiniBand => "InfiniBand",
             Self::Roce => "RoCE",
             Self::Iwarp => "iWARP",
+            Self::Efa => "EFA",
         }
     }
 }
@@ -58,6 +78,7 @@ pub(crate) struct Port {
     pub network: Network,
     pub mtu: usize,
     pub max_message: usize,
+    partitions: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +152,7 @@ impl Device {
             let mut device = Self {
                 name,
                 limits,
+                memlock_limit: memlock::limit((*device).transport_type == IBV_TRANSPORT_IWARP),
                 mailboxes: Mailboxes::default(),
                 cache: Cache::default(),
                 call,
@@ -155,9 +177,10 @@ impl Device {
             (IBV_TRANSPORT_IB, IBV_LINK_LAYER_ETHERNET) => Network::Roce,
             (IBV_TRANSPORT_IB, _) => Network::InfiniBand,
             (IBV_TRANSPORT_IWARP, _) => Network::Iwarp,
+            _ if self.is_efa() => Network::Efa,
             _ => {
                 return Err(Error::invalid(format!(
-                    "{} lacks the connection manager, as EFA and usNIC devices do",
+                    "{} is no InfiniBand, RoCE, iWARP or EFA device",
                     self.name
                 )));
             }
@@ -168,6 +191,7 @@ impl Device {
             network,
             mtu: 128 << port.active_mtu.min(5),
             max_message: port.max_msg_sz as usize,
+            partitions: port.pkey_tbl_len,
         })
     }
 
@@ -200,6 +224,43 @@ impl Device {
             .filter(|entry| entry.port_num == port.number.into())
             .map(gid)
             .collect())
+    }
+
+    /// The P_Key of the first partition that the port is a full member of, or else of its first.
+    pub fn partition(&self, port: Port) -> Result<u16> {
+        let key_at = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the key is a local.
+            done(unsafe {
+                (self.call.ibv_query_pkey)(self.context, port.number, index.into(), &mut key)
+            })
+            .os(format_args!("read the P_Keys of {}", self.name))
+            .map(|()| u16::from_be(key))
+        };
+        let full = (0..port.partitions).flat_map(key_at).find(|key| *key > FULL_MEMBER);
+        full.map_or_else(|| key_at(0), Ok)
+    }
+
+    pub(super) fn vendor(&self) -> Vendor {
+        match self.limits.vendor_id {
+            0x1d0f => Vendor::Amazon,
+            0x14e4 => Vendor::Broadcom,
+            0x8086 => Vendor::Intel,
+            0x02c9 => Vendor::Mellanox,
+            0xff_ffff => Vendor::SoftRoce,
+            _ => Vendor::Other,
+        }
+    }
+
+    /// Its driver refuses a send that is not signalled.
+    pub fn is_efa(&self) -> bool {
+        self.transport == IBV_TRANSPORT_UNSPECIFIED && self.vendor() == Vendor::Amazon
+    }
+
+    /// Whether a pair's failure tells which unsignalled sends had succeeded. Drivers that flush in software, such as
+    /// Intel's and Broadcom's, fail those too.
+    pub fn flushes_exactly(&self) -> bool {
+        matches!(self.vendor(), Vendor::Mellanox | Vendor::SoftRoce)
     }
 
     /// How many RDMA reads may be under way in each direction of a pair.

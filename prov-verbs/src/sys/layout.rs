@@ -18,7 +18,8 @@ fn the_declarations_match_the_headers() {
         std::mem::offset_of!(abi::SendRequest, rkey),
     ));
     facts.push((format!("sizeof(struct ibv_port_attr) <= {}", size_of::<abi::PortAttr>()), 1));
-    let mut source = "#include <stddef.h>\n#include <rdma/rdma_cma.h>\n".to_owned();
+    let mut source =
+        "#include <stddef.h>\n#include <rdma/rdma_cma.h>\n#include <infiniband/ib.h>\n".to_owned();
     for (expression, value) in &facts {
         writeln!(
             source,

@@ -40,6 +40,7 @@ functions! {
         ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
         ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
         _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
+        ibv_query_pkey(*mut Context, u8, c_int, *mut u16) -> c_int;
         ibv_fork_init() -> c_int;
         ibv_is_fork_initialized() -> c_int;
         ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;

@@ -68,12 +68,46 @@ impl WorkCompletion {
     }
 }
 
+/// Completions that have been polled. Drivers set only the fields that apply, so the others keep older values.
+#[derive(Default)]
+pub(crate) struct Polled {
+    all: Vec<WorkCompletion>,
+    len: usize,
+}
+
+impl Polled {
+    #[cold]
+    fn grow(&mut self, more: usize) {
+        self.all.resize(self.len + more, WorkCompletion::default());
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Option<&WorkCompletion> {
+        self.all.get(index).filter(|_| index < self.len)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut WorkCompletion> {
+        self.all.iter_mut().take(self.len)
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+}
+
 /// A completion queue with its channel.
 pub(crate) struct Completions {
     pub device: Arc<Device>,
     pub capacity: usize,
     pub(super) queue: *mut c_void,
     channel: *mut CompChannel,
+    poll_cq: Poll,
 }
 
 // SAFETY: as for `Device`.
@@ -88,8 +122,13 @@ impl Completions {
         // SAFETY: the context is open, and the channel outlives the queue.
         unsafe {
             let channel = made((device.call.ibv_create_comp_channel)(device.context)).os(action)?;
-            let mut this =
-                Self { device: device.clone(), capacity, queue: ptr::null_mut(), channel };
+            let mut this = Self {
+                device: device.clone(),
+                capacity,
+                queue: ptr::null_mut(),
+                channel,
+                poll_cq: (*device.context).poll_cq,
+            };
             this.queue = made((device.call.ibv_create_cq)(
                 device.context,
                 capacity as i32,
@@ -110,17 +149,20 @@ impl Completions {
         unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
     }
 
-    /// Fills the front of `batch`, and returns that part. Drivers set only the fields that apply,
-    /// so the batch must start as zeroes.
-    #[inline]
-    pub fn poll<'a>(&self, batch: &'a mut [WorkCompletion]) -> &'a mut [WorkCompletion] {
-        // SAFETY: the queue is alive, and there is room for the batch.
+    /// Adds up to `most` completions to `out`, and returns how many.
+    #[inline(always)]
+    pub fn poll(&self, out: &mut Polled, most: usize) -> usize {
+        if out.all.len() < out.len + most {
+            out.grow(most);
+        }
+        // SAFETY: the queue is alive, and there is room for so many.
         let count = unsafe {
-            (*self.device.context)
-                .poll_cq
-                .map_or(0, |poll| poll(self.queue, batch.len() as i32, batch.as_mut_ptr()))
+            self.poll_cq
+                .map_or(0, |poll| poll(self.queue, most as i32, out.all.as_mut_ptr().add(out.len)))
         };
-        &mut batch[..count.max(0) as usize]
+        let count = usize::try_from(count).unwrap_or(0);
+        out.len += count;
+        count
     }
 
     /// Asks for the fd to become readable at the next completion.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustix::param::page_size;
 use selvedge_core::Result;
-use selvedge_core::provider::Span;
+use selvedge_core::provider::{Mapping, Span};
 
 use super::Device;
 use super::abi::*;
@@ -72,7 +72,22 @@ impl Device {
         })
     }
 
-    /// The same, for memory that can go in frames instead. So it leaves links the locked memory that they need.
+    /// New pages for sends and receives, which no peer can name.
+    ///
+    /// # Safety
+    /// The registration is dropped before the pages.
+    pub unsafe fn map_local(self: &Arc<Self>, len: usize) -> Result<(Mapping, Registration)> {
+        let (pages, rights) = (
+            Mapping::anonymous(len)?,
+            Rights { local_write: true, remote_read: false, remote_write: false },
+        );
+        // SAFETY: the caller's promise.
+        let registration =
+            unsafe { self.register(pages.span(), pages.as_ptr().addr() as u64, rights) }?;
+        Ok((pages, registration))
+    }
+
+    /// [Registers](Self::register) memory that can go in frames instead. So it leaves links the locked memory that they need.
     ///
     /// # Safety
     /// As for [`register`](Self::register).
@@ -84,20 +99,7 @@ impl Device {
     ) -> Option<Registration> {
         // Each registration locks whole pages.
         let len = (bytes.as_ptr().addr() % page_size() + bytes.len()).next_multiple_of(page_size());
-        let most = Charge::most(self);
-        let charge = loop {
-            match Charge::new(len, most) {
-                Some(charge) => break charge,
-                None if len <= most && self.cache.evict() => {}
-                None => {
-                    tracing::info!(
-                        len,
-                        "a quarter of RLIMIT_MEMLOCK is too little for RDMA on this; it goes in frames"
-                    );
-                    return None;
-                }
-            }
-        };
+        let charge = self.charge_for_rdma(len)?;
         // SAFETY: the caller's promise.
         let registered = unsafe { self.register(bytes, start, rights) };
         let mut registration =

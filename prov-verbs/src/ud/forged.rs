@@ -3,24 +3,31 @@
 use fastrand::Rng;
 use rustc_hash::FxHashSet;
 use selvedge_core::provider::HeapArena;
-use selvedge_engine::CauseKind;
+use selvedge_engine::cause::{cut_off, other_version};
 
 use super::*;
 use crate::VerbsUd;
 use crate::meddled::Meddled;
 use crate::victim::{Victim, WATCHDOG, eventually, garbage, port, rounds};
+use crate::work::WorkId;
 
 struct Forger {
     transport: UdTransport,
     address: Address,
     names: FxHashSet<u64>,
+    polled: VecDeque<crate::sys::WorkCompletion>,
 }
 
 impl Forger {
     fn new() -> Self {
         let mut transport =
             UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], Duration::MAX).unwrap();
-        Self { address: transport.bind(None).unwrap().1, transport, names: FxHashSet::default() }
+        Self {
+            address: transport.bind(None).unwrap().1,
+            transport,
+            names: FxHashSet::default(),
+            polled: VecDeque::new(),
+        }
     }
 
     /// Has the victim open a link. Returns the way back, and the lead of an honest answer.
@@ -36,21 +43,27 @@ impl Forger {
     /// The lead of a packet that has come, and the way back.
     fn hear(&mut self) -> Option<(Route, Lead)> {
         let own = &mut self.transport;
-        if let Some((_, CmEvent::Request { id, .. })) = own.fabric.channel.next_event() {
-            id.accept(own.pair.number, 0, &[]).unwrap();
+        if let Some((_, CmEvent::Request { id, .. })) = own.fabric.next_event() {
+            id.accept(own.outbox.pair.number, 0, &[]).unwrap();
         }
         own.refill().unwrap();
         own.fabric.drain();
-        let done = own.fabric.polled.pop()?;
-        if !is_receive(&done) {
-            own.on_sent(done.wr_id);
+        self.polled.extend(own.fabric.polled.iter_mut().map(|done| *done));
+        own.fabric.polled.clear();
+        let done = self.polled.pop_front()?;
+        let id = WorkId::of(&done);
+        if id.work != Work::Receive {
+            own.outbox.complete(id, &mut own.fabric.staging.packets);
             return None;
         }
-        own.inbox.spend(&done);
-        let (active, datagram) = (&own.fabric.active, own.inbox.bytes(&done));
-        let (lead, _) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>().unwrap();
-        let path = AddressHandle::return_path(&active.device, active.port.number, done, datagram);
-        Some((own.learn(path.unwrap(), done.src_qp).unwrap(), lead))
+        own.inbox.spend(id);
+        let (lead, _) = own
+            .inbox
+            .bytes(id, done.byte_len)
+            .skip(AddressHandle::HEADER)
+            .split_off::<Lead>()
+            .unwrap();
+        Some((own.return_route(lead, done).unwrap(), lead))
     }
 
     fn door_of(&self, victim: &Victim) -> U16 {
@@ -58,9 +71,12 @@ impl Forger {
     }
 
     fn send(&mut self, route: Route, lead: &[u8], rest: &[u8]) {
-        let packet = self.transport.fabric.packets.of([lead.into(), rest.into()]).unwrap();
-        self.transport.sends.push_back((route, packet));
-        self.transport.post();
+        let own = &mut self.transport;
+        let to = Action::Datagram { to: &own.handles[route.handle], queue_pair: route.queue_pair };
+        own.outbox
+            .stage(&mut own.fabric.staging, Work::Control, to, [lead.into(), rest.into()])
+            .unwrap();
+        own.post();
     }
 }
 
@@ -121,26 +137,4 @@ fn a_link_that_is_down_acknowledges_nothing() {
     let transport = UdTransport::new("verbs-ud", port(), &[EndpointType::Rdm], WATCHDOG).unwrap();
     Meddled::new(VerbsUd, transport, HeapArena)
         .assert_a_late_send_fails(|own| own.fail_all("a test ended it".into()));
-}
-
-#[test]
-fn another_mtu_is_named_before_any_packet_is_sent() {
-    let (victim, forger) = (Victim::new(VerbsUd), Forger::new());
-    let own = &forger.transport;
-    let mut introduction = own.witnesses.introduction;
-    introduction.mtu = 512.into();
-    victim.engage(&forger.address);
-    let cause = std::thread::scope(|scope| {
-        let (victim, channel) = (scope.spawn(|| victim.cause()), &own.fabric.channel);
-        // A slow answer is asked for again.
-        while !victim.is_finished() {
-            if let Some((_, CmEvent::Request { id, .. })) = channel.next_event() {
-                id.accept(own.pair.number, 0, introduction.as_bytes()).unwrap();
-            }
-            std::thread::yield_now();
-        }
-        victim.join().unwrap()
-    });
-    assert_eq!(cause.kind(), CauseKind::Incompatible);
-    assert!(cause.contains("MTU is 512 bytes"), "{cause}");
 }

@@ -1,17 +1,20 @@
 //! How links begin.
 
 use std::collections::hash_map::Entry;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 use std::time::{Duration, Instant};
 
-use selvedge_core::Result;
-use selvedge_engine::reliable::Header;
-use selvedge_engine::{Cause, CauseKind, LinkId, PortId, Sink};
+use selvedge_core::provider::random_u64;
+use selvedge_core::{Address, Error, Result};
+use selvedge_engine::reliable::{Header, Session};
+use selvedge_engine::{Cause, CauseKind, LinkId, PortId, Sink, Transport};
+use zerocopy::IntoBytes;
 
 use super::witness::Introduction;
-use super::{Lead, Opening, Route, UdTransport, VERSION, Way};
+use super::{LEAST_MTU, Lead, Link, Route, UdTransport, VERSION, Way};
 use crate::fabric::{Label, REFUSED, local};
-use crate::sys::{AddressHandle, AhAttr, CmEvent, CmId, WorkCompletion};
+use crate::sys::{AddressHandle, AhAttr, CmEvent, CmId, Network, WorkCompletion};
+use crate::work::WorkId;
 
 /// The connection manager takes seconds to repeat a lost lookup, so a new one is made sooner.
 const LOOKUP_AGAIN: Duration = Duration::from_secs(1);
@@ -56,6 +59,116 @@ impl UdTransport {
         Ok(Route { handle, queue_pair })
     }
 
+    pub(super) fn is_on_efa(&self) -> bool {
+        self.fabric.active.port.network == Network::Efa
+    }
+
+    /// With no connection manager to ask, an address holds its queue pair's number, as the zone of its GID.
+    pub(super) fn bind_on_efa(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
+        let (SocketAddr::V6(mut place), own) =
+            (self.fabric.wanted(address)?, self.outbox.pair.number)
+        else {
+            unreachable!("an EFA port is named by its GID")
+        };
+        if let Some(address) = address.filter(|_| ![0, own].contains(&place.scope_id())) {
+            return Err(Error::bad_address(
+                address.as_str(),
+                format!(
+                    "on EFA an address holds a queue pair's number, and the device gave this domain {own}"
+                ),
+            ));
+        }
+        let is_free = |port: &u16| self.fabric.doors.iter().all(|(_, (_, taken))| taken != port);
+        let ports = match place.port() {
+            // At random, so that a later process with this pair's number hardly has these addresses.
+            0 => (random_u64()? as u16).max(1)..=u16::MAX,
+            port => port..=port,
+        };
+        let port = ports.chain((1..=u16::MAX).filter(|_| place.port() == 0)).find(is_free);
+        place = SocketAddrV6::new(*place.ip(), port.unwrap_or(place.port()), 0, own);
+        let address = Address::new(&self.fabric.scheme, place)?;
+        match port {
+            Some(port) => Ok((PortId(self.fabric.doors.insert((None, port))), address)),
+            None => Err(Error::AddressInUse(address)),
+        }
+    }
+
+    fn add_link(&mut self, name: u64, door: u16, way: Way) -> usize {
+        let mut session = Session::new(self.patience, LEAST_MTU - size_of::<Lead>());
+        session.push([self.witnesses.introduction.as_bytes().into()], true);
+        let index = self.links.insert(Link {
+            session,
+            name,
+            door,
+            way,
+            is_introduced: false,
+            has_been_answered: false,
+            peer: None,
+            inquiries: Vec::new(),
+            testimonies: 0,
+            blocked: false,
+            unflushed: false,
+            is_down: false,
+        });
+        self.names.insert(name, index);
+        self.touch(index);
+        index
+    }
+
+    pub(super) fn dial(&mut self, address: &Address) -> Result<LinkId> {
+        let to = self.fabric.parse(address)?;
+        let way = match to {
+            _ if !self.is_on_efa() => Way::Seeking(Search::new(to)),
+            SocketAddr::V6(to) if to.scope_id() != 0 => Way::Known(self.learn(
+                AddressHandle::path_to(*to.ip(), self.fabric.active.port.number),
+                to.scope_id(),
+            )?),
+            _ => {
+                return Err(Error::bad_address(
+                    address.as_str(),
+                    "on EFA an address is [GID%PAIR]:PORT, as an endpoint prints it",
+                ));
+            }
+        };
+        let link = LinkId(self.add_link(random_u64()?, to.port(), way));
+        self.look_up(link.0, Instant::now()).map(|()| link).inspect_err(|_| self.close(link))
+    }
+
+    /// Packets may now be as long as both ports take.
+    #[cold]
+    pub(super) fn take_introduction(&mut self, index: usize, theirs: Introduction) {
+        let (link, mtu) = (
+            &mut self.links[index],
+            usize::from(theirs.mtu.get()).min(self.fabric.active.port.mtu).max(LEAST_MTU),
+        );
+        link.session.set_room(mtu - size_of::<Lead>());
+        link.peer = Some(theirs);
+        // Broadcom's driver garbles a sender's number above 65,535.
+        if let Way::Known(route) = &mut link.way {
+            route.queue_pair = theirs.queue_pair.get();
+        }
+    }
+
+    /// The way to a packet's sender. EFA does not tell it, so there only an introduction does.
+    pub(super) fn return_route(&mut self, lead: Lead, done: WorkCompletion) -> Option<Route> {
+        let (active, datagram) =
+            (&self.fabric.active, self.inbox.bytes(WorkId::of(&done), done.byte_len));
+        let data = datagram.skip(AddressHandle::HEADER + size_of::<Lead>());
+        let theirs = Introduction::read(data).filter(|_| lead.header.is_first());
+        let path = match self.is_on_efa() {
+            true => AddressHandle::path_to(theirs?.gid(), active.port.number),
+            false => AddressHandle::return_path(&active.device, active.port.number, done, datagram)
+                .ok()?,
+        };
+        self.learn(
+            path,
+            theirs
+                .filter(|_| lead.version == VERSION)
+                .map_or(done.src_qp, |theirs| theirs.queue_pair.get()),
+        )
+        .ok()
+    }
+
     /// Opens the link of a first packet, or tells its sender that there is none.
     #[cold]
     pub(super) fn greet(
@@ -64,12 +177,8 @@ impl UdTransport {
         done: WorkCompletion,
         sink: &mut impl Sink,
     ) -> Option<usize> {
-        let (active, name) = (&self.fabric.active, lead.name.get());
-        let datagram = self.inbox.bytes(&done);
-        let path = AddressHandle::return_path(&active.device, active.port.number, done, datagram)
-            .ok()
-            .filter(|_| lead.is_reset == 0)?;
-        let route = self.learn(path, done.src_qp).ok()?;
+        (lead.is_reset == 0).then_some(())?;
+        let (route, name) = (self.return_route(lead, done)?, lead.name.get());
         let door = self
             .fabric
             .doors
@@ -81,9 +190,7 @@ impl UdTransport {
             self.reset(route, name, Header::default());
             return None;
         };
-        let index = self.add_link(name, 0, Way::Known(route), Opening::Awaited);
-        // Its opener may fall silent before it has sent a frame.
-        self.links[index].session.watch();
+        let index = self.add_link(name, 0, Way::Known(route));
         sink.accepted(LinkId(index), PortId(door));
         Some(index)
     }
@@ -93,12 +200,12 @@ impl UdTransport {
         let Some(id) = &search.id else { return Ok(()) };
         match event {
             CmEvent::AddressResolved => id.resolve_route().map_err(local)?,
-            CmEvent::RouteResolved => id.connect(self.pair.number, 0, &[])?,
+            CmEvent::RouteResolved => id.connect(self.outbox.pair.number, 0, &[])?,
             CmEvent::Established { path, queue_pair, data } => {
-                let peer = Introduction::read((&data).into());
-                peer.map_or(Ok(()), |peer| self.check_mtu(peer))?;
-                let route = self.learn(path, queue_pair).map_err(local)?;
-                (self.links[index].way, self.links[index].peer) = (Way::Known(route), peer);
+                self.links[index].way = Way::Known(self.learn(path, queue_pair).map_err(local)?);
+                Introduction::read((&data).into())
+                    .into_iter()
+                    .for_each(|theirs| self.take_introduction(index, theirs));
                 self.end_inquiries(index);
                 self.touch(index);
             }
@@ -108,16 +215,6 @@ impl UdTransport {
             _ => {}
         }
         Ok(())
-    }
-
-    /// One packet that is too long for its receive would break the queue pair for every peer.
-    fn check_mtu(&self, peer: Introduction) -> Result<(), Cause> {
-        let (theirs, ours) = (peer.mtu, self.witnesses.introduction.mtu);
-        if theirs == ours {
-            return Ok(());
-        }
-        let text = format_args!("its port's MTU is {theirs} bytes, not {ours}");
-        Err(Cause::new(CauseKind::Incompatible, text))
     }
 
     /// Makes a link's next lookup.

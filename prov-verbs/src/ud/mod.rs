@@ -1,10 +1,11 @@
 //! Links over one datagram queue pair. The engine's [`Session`] makes each one reliable.
 //!
-//! The connection manager only looks up the queue pair behind an address. A link's first packet
-//! then opens it at the other side, under the random number that both sides know it by. The answer
-//! to the lookup and the opener's first frame each hold an [`Introduction`].
+//! The connection manager only looks up the queue pair behind an address; on EFA the address holds its number. A link's
+//! first packet then opens it at the other side, under the random number that both sides know it by. The answer
+//! to the lookup and the first frame of each side hold an [`Introduction`].
 #![allow(unsafe_code)]
 
+mod arrivals;
 #[cfg(all(test, feature = "guest-tests"))]
 mod forged;
 mod meeting;
@@ -18,10 +19,9 @@ use std::time::{Duration, Instant};
 
 use meeting::Search;
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::{Span, random_u64};
+use selvedge_core::provider::Span;
 use selvedge_core::{Address, EndpointType, Error, Result};
-use selvedge_engine::cause::{ABSENT, ENDED, cut_off, other_version};
-use selvedge_engine::reliable::{Header, Session};
+use selvedge_engine::reliable::{Header, STAMP_DELAY, Session};
 use selvedge_engine::{Cause, FrameHeader, LinkId, Outgoing, PortId, Rest, Shape, Sink, Transport};
 use silence::Inquiry;
 use slab::Slab;
@@ -30,15 +30,17 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fabric::{Fabric, Label, local};
-use crate::inbox::{Inbox, is_receive};
-use crate::packets::Packet;
+use crate::inbox::Inbox;
+use crate::outbox::Outbox;
 use crate::ports::ActivePort;
-use crate::sys::{
-    Action, AddressHandle, AhAttr, CmEvent, QueuePair, Request, Service, WorkCompletion,
-};
+use crate::sys::{Action, AddressHandle, AhAttr, Chain, CmEvent, Network, QueuePair, Service};
+use crate::work::Work;
 
 const DEPTH: usize = 512;
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
+/// Every port takes packets of the first length. A frame fills two of the second, so that a page goes eagerly.
+const LEAST_MTU: usize = 256;
+const MOST_MTU: usize = 4096;
 /// Closed links are remembered, so that a late copy of a first packet opens nothing.
 const REMEMBERED: usize = 4096;
 
@@ -55,13 +57,14 @@ struct Lead {
     header: Header,
 }
 
-pub(crate) fn shape(active: &ActivePort, types: &'static [EndpointType]) -> Shape {
-    let payload = active.port.mtu.saturating_sub(size_of::<Lead>() + FrameHeader::LEN);
-    Shape::new(payload.max(Shape::MIN_PAYLOAD))
-        .share(256 << 10)
-        .settles_later()
-        .probes()
-        .types(types)
+const SHAPE: Shape = Shape::new(2 * (MOST_MTU - size_of::<Lead>()) - FrameHeader::LEN)
+    .share(256 << 10)
+    .settles_later()
+    .probes()
+    .stands_by();
+
+pub(crate) fn shape(types: &'static [EndpointType]) -> Shape {
+    SHAPE.types(types)
 }
 
 #[derive(Clone, Copy)]
@@ -76,20 +79,14 @@ enum Way {
     Known(Route),
 }
 
-/// Where the opener's first frame is, which is no frame of the engine's.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Opening {
-    Unacknowledged,
-    Awaited,
-    Over,
-}
-
 struct Link {
     session: Session,
     name: u64,
     door: u16,
     way: Way,
-    opening: Opening,
+    /// Each side's first frame is an introduction, and none of the engine's.
+    is_introduced: bool,
+    has_been_answered: bool,
     peer: Option<Introduction>,
     inquiries: Vec<usize>,
     /// How often the peer's witnesses have vouched for it.
@@ -102,11 +99,8 @@ struct Link {
 
 pub(crate) struct UdTransport {
     // The queue pair is declared, and so dropped, before what it uses.
-    pair: QueuePair,
+    outbox: Outbox,
     inbox: Inbox,
-    /// Sends that have not completed; those from `posted` on wait for the next flush.
-    sends: VecDeque<(Route, Packet)>,
-    posted: usize,
     handles: Vec<AddressHandle>,
     paths: FxHashMap<AhAttr, usize>,
     links: Slab<Link>,
@@ -114,11 +108,14 @@ pub(crate) struct UdTransport {
     witnesses: Witnesses,
     fabric: Fabric,
     names: FxHashMap<u64, usize>,
+    /// The link that the last packet was for, if it is still there.
+    last_heard: usize,
     closed: VecDeque<u64>,
     unflushed: VecDeque<usize>,
     dying: Vec<(usize, Cause)>,
     timer: Option<Instant>,
-    shape: Shape,
+    /// Whether there has been traffic since the timer last ran, for which it has been set.
+    is_stirred: bool,
     types: &'static [EndpointType],
     patience: Duration,
     /// Why the queue pair has stopped for good, if it has.
@@ -132,38 +129,36 @@ impl UdTransport {
         types: &'static [EndpointType],
         patience: Duration,
     ) -> Result<Self> {
-        let (shape, port) = (shape(&active, types), active.port);
-        if port.mtu < 512 {
-            return Err(Error::unsupported("datagram queue pairs on an MTU under 512 bytes"));
-        }
-        let fabric = Fabric::new(scheme, active, Service::Datagrams, 2 * DEPTH)?;
+        let (port, fabric) =
+            (active.port, Fabric::new(scheme, active, Service::Datagrams, 2 * DEPTH)?);
+        let bound = (port.network != Network::Efa).then(|| fabric.bound_id()).transpose()?;
         let pair = QueuePair::datagram(
             &fabric.completions,
-            &fabric.bound_id()?,
+            bound.as_ref(),
             fabric.completions.capacity / 2,
         )?;
         let inbox =
-            Inbox::new(&fabric.active.device, pair.depth, AddressHandle::HEADER + port.mtu, 0)?;
+            Inbox::new(&fabric.active.device, 0, pair.depth, AddressHandle::HEADER + port.mtu)?;
         let witnesses = Witnesses::new(&fabric.active, pair.number)?;
-        let (sends, handles, paths, links, names, closed, unflushed, dying) = Default::default();
+        let (handles, paths, links, inquiries, names, closed, unflushed, dying) =
+            Default::default();
         let mut this = Self {
-            types,
-            pair,
+            outbox: Outbox::new(pair, 0, true),
             inbox,
-            sends,
-            posted: 0,
             handles,
             paths,
             links,
-            inquiries: Slab::new(),
+            inquiries,
             witnesses,
             fabric,
             names,
+            last_heard: 0,
             closed,
             unflushed,
             dying,
             timer: None,
-            shape,
+            is_stirred: false,
+            types,
             patience,
             broken: None,
         };
@@ -176,25 +171,7 @@ impl UdTransport {
             return Ok(());
         }
         // SAFETY: the pair is declared, and so dropped, first.
-        unsafe { self.inbox.refill(&self.pair) }
-    }
-
-    fn add_link(&mut self, name: u64, door: u16, way: Way, opening: Opening) -> usize {
-        let index = self.links.insert(Link {
-            session: Session::new(self.patience),
-            name,
-            door,
-            way,
-            opening,
-            peer: None,
-            inquiries: Vec::new(),
-            testimonies: 0,
-            blocked: false,
-            unflushed: false,
-            is_down: false,
-        });
-        self.names.insert(name, index);
-        index
+        unsafe { self.inbox.refill(&self.outbox.pair) }
     }
 
     #[inline]
@@ -208,6 +185,16 @@ impl UdTransport {
         self.timer = self.timer.into_iter().chain(time).min();
     }
 
+    /// Follows any traffic.
+    #[inline(always)]
+    fn stir(&mut self) {
+        if !self.is_stirred {
+            std::hint::cold_path();
+            self.is_stirred = true;
+            self.wake_by(Some(Instant::now() + STAMP_DELAY));
+        }
+    }
+
     /// Tells the other side that a link is over. If this is lost, its next packet gets another.
     fn reset(&mut self, route: Route, name: u64, header: Header) {
         let lead = Lead {
@@ -217,32 +204,70 @@ impl UdTransport {
             name: (name ^ 1).into(),
             header,
         };
-        if let Ok(packet) = self.fabric.packets.of([lead.as_bytes().into()])
-            && self.sends.len() < self.pair.depth
-        {
-            self.sends.push_back((route, packet));
+        if self.outbox.len() < self.outbox.pair.depth {
+            let to =
+                Action::Datagram { to: &self.handles[route.handle], queue_pair: route.queue_pair };
+            let _ = self.outbox.stage(
+                &mut self.fabric.staging,
+                Work::Control,
+                to,
+                [lead.as_bytes().into()],
+            );
+            self.post();
         }
     }
 
+    #[inline(always)]
     fn post(&mut self) {
-        if self.broken.is_some() {
-            return;
+        // SAFETY: the handles outlive the pair.
+        if let Err(error) = unsafe { self.outbox.post(&mut self.fabric.staging.chain) } {
+            self.break_down(local(error));
         }
-        let batch = self.sends.range(self.posted..);
-        let count = batch.len() as u64;
-        let request = |(route, packet): &(Route, Packet)| Request {
-            action: Action::Datagram {
-                to: &self.handles[route.handle],
-                queue_pair: route.queue_pair,
-            },
-            bytes: Some(packet.segment),
-        };
-        // SAFETY: the packets stay in `sends` until their batch completes; they and the handles outlive the pair.
-        let posted = unsafe { self.pair.post(batch.map(request), count) };
-        self.posted = self.sends.len();
-        posted.unwrap_or_else(|error| self.break_down(local(error)));
     }
 
+    /// Adds a link's due packets to the chain. Returns whether the pair and the chain had room for them all.
+    #[inline(always)]
+    fn transmit(&mut self, index: usize) -> bool {
+        let link = &mut self.links[index];
+        let Way::Known(route) = link.way else { return true };
+        let (door, name) = (link.door.into(), (link.name ^ 1).into());
+        let to = Action::Datagram { to: &self.handles[route.handle], queue_pair: route.queue_pair };
+        let (outbox, staging) = (&mut self.outbox, &mut self.fabric.staging);
+        let is_done = link.session.transmit(
+            Instant::now,
+            #[inline(always)]
+            |header, data| {
+                let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
+                // With no packet and none to wait for, it counts as lost, and is repeated.
+                outbox.len() < outbox.pair.depth
+                    && staging.chain.len() < Chain::CAPACITY
+                    && (outbox
+                        .stage(staging, Work::Control, to, [lead.as_bytes().into(), data.into()])
+                        .is_ok()
+                        || !outbox.holds_packets())
+            },
+        );
+        self.stir();
+        is_done
+    }
+
+    #[inline(never)]
+    fn flush_links(&mut self) {
+        while let Some(&index) = self.unflushed.front() {
+            if self.transmit(index) {
+                self.links[index].unflushed = false;
+                self.unflushed.pop_front();
+            } else if self.fabric.staging.chain.len() > 0 {
+                self.post();
+            } else {
+                // The others go first, once sends have completed.
+                return self.unflushed.rotate_left(1);
+            }
+        }
+        self.post();
+    }
+
+    #[cold]
     fn break_down(&mut self, cause: Cause) {
         self.broken.get_or_insert_with(|| cause.clone());
         self.witnesses.dismiss();
@@ -253,7 +278,7 @@ impl UdTransport {
         for (pair, cause) in self.fabric.take_upsets() {
             match pair {
                 None => self.fail_all(cause),
-                Some(number) if number == self.pair.number => self.break_down(cause),
+                Some(number) if number == self.outbox.pair.number => self.break_down(cause),
                 // It is another worker's.
                 Some(_) => {}
             }
@@ -264,25 +289,7 @@ impl UdTransport {
         self.dying.extend(self.links.iter().map(|(index, _)| (index, cause.clone())));
     }
 
-    fn handle_polled(&mut self, sink: &mut impl Sink) {
-        let mut now = None;
-        for next in 0..self.fabric.polled.len() {
-            let done = self.fabric.polled[next];
-            if done.has_failed() {
-                self.break_down(self.fabric.blame(&done));
-            } else if is_receive(&done) {
-                self.inbox.spend(&done);
-                self.on_received(done, *now.get_or_insert_with(Instant::now), sink);
-            } else {
-                self.on_sent(done.wr_id);
-            }
-        }
-        self.fabric.polled.clear();
-        if self.inbox.is_due() {
-            self.refill().unwrap_or_else(|error| self.break_down(local(error)));
-        }
-    }
-
+    #[cold]
     fn report_deaths(&mut self, sink: &mut impl Sink) {
         for (index, cause) in self.dying.drain(..) {
             if !mem::replace(&mut self.links[index].is_down, true) {
@@ -290,72 +297,12 @@ impl UdTransport {
             }
         }
     }
-
-    /// Ends a batch of `count` sends.
-    fn on_sent(&mut self, count: u64) {
-        let count = (count as usize).min(self.posted);
-        self.posted -= count;
-        for (_, packet) in (0..count).map_while(|_| self.sends.pop_front()) {
-            self.fabric.packets.recycle(packet);
-        }
-    }
-
-    fn on_received(&mut self, done: WorkCompletion, now: Instant, sink: &mut impl Sink) {
-        let datagram = self.inbox.bytes(&done);
-        let Some((lead, mut payload)) = datagram.skip(AddressHandle::HEADER).split_off::<Lead>()
-        else {
-            return;
-        };
-        let index = match self.names.get(&lead.name.get()) {
-            Some(&index) if lead.version != VERSION => {
-                return self.dying.push((index, other_version("verbs-ud", lead.version, VERSION)));
-            }
-            Some(&index) if self.links[index].is_down => return,
-            Some(&index) => index,
-            None => {
-                let Some(index) = self.greet(lead, done, sink) else { return };
-                // Borrowed anew, since greeting takes the whole transport.
-                payload = self.inbox.bytes(&done).skip(AddressHandle::HEADER + size_of::<Lead>());
-                index
-            }
-        };
-        let link = &mut self.links[index];
-        link.door = 0;
-        let deliver = |frame: Span<'_>| {
-            if link.opening == Opening::Awaited {
-                (link.peer, link.opening) = (Introduction::read(frame), Opening::Over);
-                // Broadcom's driver garbles a sender's number above 65,535.
-                if let (Some(peer), Way::Known(route)) = (link.peer, &mut link.way) {
-                    route.queue_pair = peer.queue_pair.get();
-                }
-            } else if let Some((header, rest)) = FrameHeader::split_off(frame) {
-                sink.frame(LinkId(index), header, rest);
-            } else {
-                self.dying.push((index, cut_off("a malformed packet")));
-            }
-        };
-        if let mut settled @ 1.. = link.session.receive(now, lead.header, payload, deliver) {
-            if link.opening == Opening::Unacknowledged {
-                (settled, link.opening) = (settled - 1, Opening::Over);
-            }
-            if settled > 0 {
-                sink.settled(LinkId(index), settled);
-            }
-            if mem::take(&mut link.blocked) {
-                sink.writable(LinkId(index));
-            }
-        }
-        match (lead.is_reset, link.opening) {
-            (0, _) => self.touch(index),
-            (_, Opening::Unacknowledged) => self.dying.push((index, ABSENT)),
-            _ => self.dying.push((index, ENDED)),
-        }
-    }
 }
 
 impl Transport for UdTransport {
+    #[inline(always)]
     fn shape(&self) -> Shape {
-        self.shape
+        shape(self.types)
     }
 
     fn sibling(&self) -> Result<Self> {
@@ -375,7 +322,7 @@ impl Transport for UdTransport {
     }
 
     fn bind(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
-        self.fabric.bind(address)
+        if self.is_on_efa() { self.bind_on_efa(address) } else { self.fabric.bind(address) }
     }
 
     fn unbind(&mut self, port: PortId) {
@@ -388,12 +335,7 @@ impl Transport for UdTransport {
                 "the queue pair has failed ({cause}); open a new domain"
             )));
         }
-        let to = self.fabric.parse(address)?;
-        let way = Way::Seeking(Search::new(to));
-        let index = self.add_link(random_u64()?, to.port(), way, Opening::Unacknowledged);
-        self.links[index].session.push(&[self.witnesses.introduction.as_bytes().into()]);
-        let link = LinkId(index);
-        self.look_up(index, Instant::now()).map(|()| link).inspect_err(|_| self.close(link))
+        self.dial(address)
     }
 
     fn may_send_unanswered(&self, _: LinkId) -> bool {
@@ -407,58 +349,42 @@ impl Transport for UdTransport {
         self.closed.push_front(link.name);
         self.closed.truncate(REMEMBERED);
         self.unflushed.retain(|other| *other != index);
-        self.dying.retain(|(other, _)| *other != index);
         if let Way::Known(route) = link.way {
             self.reset(route, link.name, link.session.acknowledgement());
-            self.post();
         }
+        self.dying.retain(|(other, _)| *other != index);
     }
 
+    #[inline(always)]
     fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
-        let link = &mut self.links[index];
-        link.blocked = !link.session.push(&[
-            Span::from(&frame.header.to_bytes()),
-            frame.prefix.into(),
-            frame.body,
-        ]);
-        self.touch(index);
-        !self.links[index].blocked
-    }
-
-    fn flush(&mut self) {
-        let mut now = None;
-        while self.sends.len() < self.pair.depth
-            && let Some(index) = self.unflushed.pop_front()
+        let (link, header) = (&mut self.links[index], frame.header.to_bytes());
+        if !link
+            .session
+            .push([Span::from(&header), frame.prefix.into(), frame.body], frame.is_awaited())
         {
-            let link = &mut self.links[index];
-            link.unflushed = false;
-            let Way::Known(route) = link.way else { continue };
-            let (door, name) = (link.door.into(), (link.name ^ 1).into());
-            let is_done =
-                link.session.transmit(*now.get_or_insert_with(Instant::now), |header, frame| {
-                    let lead = Lead { version: VERSION, is_reset: 0, door, name, header };
-                    if self.sends.len() == self.pair.depth {
-                        return false;
-                    }
-                    match self.fabric.packets.of([lead.as_bytes().into(), frame.into()]) {
-                        Ok(packet) => self.sends.push_back((route, packet)),
-                        // With no send to wait for, it counts as lost, and is repeated.
-                        Err(_) => return self.sends.is_empty(),
-                    }
-                    true
-                });
-            let deadline = link.session.deadline();
-            self.wake_by(deadline);
-            if !is_done {
-                self.touch(index);
-                break;
-            }
+            link.blocked = true;
+            return false;
         }
-        if self.posted < self.sends.len() {
-            self.post();
+        if !(frame.is_last() && self.unflushed.is_empty() && self.transmit(index)) {
+            self.touch(index);
+        }
+        self.post();
+        true
+    }
+
+    #[inline(always)]
+    fn needs_flush(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        if self.needs_flush() {
+            self.flush_links();
         }
     }
 
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.fabric.poll();
         let busy = !self.fabric.polled.is_empty();
@@ -475,9 +401,11 @@ impl Transport for UdTransport {
         self.handle_upsets();
         while let Some(event) = self.fabric.next_event() {
             match event {
-                (Label::Door(_), CmEvent::Request { id, .. }) => {
-                    drop(id.accept(self.pair.number, 0, self.witnesses.introduction.as_bytes()))
-                }
+                (Label::Door(_), CmEvent::Request { id, .. }) => drop(id.accept(
+                    self.outbox.pair.number,
+                    0,
+                    self.witnesses.introduction.as_bytes(),
+                )),
                 (Label::Link(index), event) => {
                     let failure = self.on_cm_event(index, event).err();
                     self.dying.extend(failure.map(|cause| (index, cause)));
@@ -494,6 +422,7 @@ impl Transport for UdTransport {
         self.fabric.drain();
         self.poll(sink);
         if self.timer.take_if(|at| *at <= now).is_some() {
+            self.is_stirred = false;
             for index in self.links.iter().map(|(index, _)| index).collect::<Vec<_>>() {
                 let failure = self.on_timer(index, now, sink).err();
                 self.dying.extend(failure.map(|cause| (index, cause)));
@@ -511,7 +440,7 @@ impl Transport for UdTransport {
 
     fn watch(&mut self, LinkId(index): LinkId) {
         if self.links[index].session.watch() {
-            self.touch(index);
+            self.stir();
         }
     }
 }

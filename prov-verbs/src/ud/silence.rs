@@ -43,7 +43,12 @@ impl UdTransport {
             }
             _ => {}
         }
-        self.touch(index);
+        let session = &self.links[index].session;
+        let (is_due, deadline) = (session.has_packets_due(), session.deadline());
+        if is_due {
+            self.touch(index);
+        }
+        self.wake_by(deadline);
         Ok(())
     }
 
@@ -64,7 +69,7 @@ impl UdTransport {
         let Inquiry { link: index, ref id } = self.inquiries[inquiry];
         let is_witness = match event {
             CmEvent::AddressResolved => return drop(id.resolve_route()),
-            CmEvent::RouteResolved => return drop(id.connect(self.pair.number, 0, &[])),
+            CmEvent::RouteResolved => return drop(id.connect(self.outbox.pair.number, 0, &[])),
             CmEvent::Refused { .. } => true,
             CmEvent::Ended(cause) if cause.kind() == CauseKind::Absent => false,
             // Some other listener has its port.
@@ -77,7 +82,8 @@ impl UdTransport {
             Way::Seeking(search) => search.handle_host_answer(),
             Way::Known(_) if is_witness => {
                 link.testimonies += 1;
-                link.session.vouch(Instant::now());
+                link.session.vouch();
+                self.stir();
             }
             Way::Known(_) => self.dying.push((index, ENDED)),
         }

@@ -12,7 +12,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::ports::ActivePort;
-use crate::sys::{CmChannel, CmId, Service};
+use crate::sys::{CmChannel, CmId, Network, Service};
 
 /// Another process may come to hold the port of a dead one's witness, but hardly those of both.
 const WITNESSES: usize = 2;
@@ -33,13 +33,18 @@ impl Introduction {
         bytes.split_off::<Self>().map(|(read, _)| read).filter(|read| read.mtu != 0)
     }
 
+    /// Or its IP address.
+    pub fn gid(&self) -> Ipv6Addr {
+        self.ip.into()
+    }
+
     /// The witnesses take turns.
     pub fn witness(&self, turn: usize) -> SocketAddr {
-        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.ports[turn % WITNESSES].get())
+        SocketAddr::new(self.gid().to_canonical(), self.ports[turn % WITNESSES].get())
     }
 }
 
-/// This side's witnesses.
+/// This side's witnesses. On EFA there are none.
 pub(super) struct Witnesses {
     pub introduction: Introduction,
     listeners: Vec<CmId>,
@@ -47,9 +52,11 @@ pub(super) struct Witnesses {
 
 impl Witnesses {
     pub fn new(active: &ActivePort, queue_pair: u32) -> Result<Self> {
-        let (channel, mut listeners) = (CmChannel::new()?, Vec::new());
-        let mut ports = [U16::ZERO; WITNESSES];
-        for port in &mut ports {
+        let channel = (active.port.network != Network::Efa)
+            .then(|| CmChannel::new(active.naming))
+            .transpose()?;
+        let (mut ports, mut listeners) = ([U16::ZERO; WITNESSES], Vec::new());
+        for (port, channel) in ports.iter_mut().zip(channel.iter().cycle()) {
             let id = channel.id(Service::Datagrams, 0)?;
             let bound = id
                 .bind(SocketAddr::new(active.ip, 0))

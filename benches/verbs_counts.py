@@ -14,7 +14,7 @@ COLUMNS = {
     "Allocations": "allocation",
 }
 ALLOCATORS = {"malloc", "calloc", "realloc", "posix_memalign"}
-DRIVER = re.compile(r"spy\.so|libibverbs|librdmacm")
+DRIVER = re.compile(r"spy\.so|libibverbs|librdmacm|verbs_model")
 
 
 def read(path):
@@ -54,5 +54,5 @@ for provider, work, counts in per_message(Path(sys.argv[1])):
     instructions = counts["instructions"] - counts["saw_empty_poll"] * empty_poll
     cells = " | ".join(f"{counts[key]:.2f}".replace("-0.00", "0.00") for key in COLUMNS.values())
     print(f"| `{provider}` | {work} | {instructions:,.0f} | {cells} |")
-print("\nPer message, sender and receiver together, on Soft-RoCE in an emulated guest.")
+print("\nPer message, sender and receiver together, on the model of a ConnectX card.")
 print("Instructions leave out the driver, empty polls and the progress thread.")
