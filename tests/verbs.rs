@@ -35,6 +35,13 @@ impl Node {
         (0..60_000).find_map(step).expect("no entry came")
     }
 
+    /// Whether `rxe0` sends nothing while this node waits through three looks at its links.
+    fn is_still(&self) -> bool {
+        let before = packets_sent();
+        assert!(self.queue.next(Some(Duration::from_millis(1500))).unwrap().is_none());
+        before == packets_sent()
+    }
+
     /// A node on `rxe0` that has reached one on `rxe1`.
     fn linked(provider: &str) -> (Self, PeerId, Self) {
         Self::linked_on(provider, ["rxe0", "rxe1"])
@@ -115,16 +122,12 @@ fn a_receive_probes_its_peer_only_while_it_waits_and_notices_a_dead_host() {
     // The peer makes no call, and has no thread.
     let connected = Node::linked("verbs");
     let (node, peer, _) = &connected;
-    let is_still = || {
-        let before = packets_sent();
-        assert!(node.queue.next(Some(Duration::from_millis(1500))).unwrap().is_none());
-        before == packets_sent()
-    };
+
     node.endpoint.recv(Receive::pooled(1).from(*peer)).unwrap();
-    assert!((0..10).any(|_| !is_still()), "it was never probed");
+    assert!((0..10).any(|_| !node.is_still()), "it was never probed");
     assert!(node.endpoint.cancel(0).unwrap());
     assert_eq!(node.next().error(), Some(&Error::Cancelled));
-    assert!((0..10).any(|_| is_still()), "the probes go on");
+    assert!((0..10).any(|_| node.is_still()), "the probes go on");
 
     let (pairs, _cut) = ([connected, Node::linked("verbs-ud")], Cut::new());
     for (node, peer, _) in &pairs {
@@ -143,6 +146,8 @@ fn a_write_whose_answer_is_lost_lands_once_and_says_that_it_may_have() {
     initiator.endpoint.write(rma(0)).unwrap();
     initiator.next_with(&target).into_result().unwrap();
 
+    // A probe that was due already would end the link before the write's own pair gives up.
+    eventually(|| initiator.is_still());
     let (cut, mut entries) = (Cut::new(), Vec::new());
     initiator.endpoint.write(rma(1)).unwrap();
     eventually(|| region.load(LEN - 1) == Ok(1u8));
