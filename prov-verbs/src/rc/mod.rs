@@ -77,9 +77,11 @@ pub(crate) struct RcTransport {
 impl RcTransport {
     pub fn new(scheme: &str, active: ActivePort) -> Result<Self> {
         let limit = active.device.memlock_limit;
+        // Each link's farewell and reads take more there.
+        let affordable =
+            (limit / LIMIT_PER_COMPLETION) << u8::from(active.port.network == Network::Iwarp);
         // Drivers add one, and round up to a power of two.
-        let entries =
-            (1 << (limit / LIMIT_PER_COMPLETION).clamp(256, MOST_COMPLETIONS).ilog2()) - 1;
+        let entries = (1 << affordable.clamp(256, MOST_COMPLETIONS).ilog2()) - 1;
         let (windows, fabric) = (
             Windows::new(&active.device, limit),
             Fabric::new(scheme, active, Service::Connections, entries)?,

@@ -5,9 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use selvedge::{Buffer, Completion, CompletionKind, Error, Failure};
+use selvedge::{Buffer, CauseKind, Completion, CompletionKind, Error, Failure};
 
 use crate::payload::Stamp;
+
+/// A peer that is killed before it has taken a link leaves an `Undelivered` entry, which ends no post.
+pub fn ends_a_post(entry: &Completion) -> bool {
+    let is_report = matches!(entry.error(), Some(Error::Undelivered { cause, .. }) if cause.kind() == CauseKind::Ended);
+    entry.kind() != CompletionKind::User && !is_report
+}
 
 /// What a post is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

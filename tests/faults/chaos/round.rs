@@ -10,7 +10,7 @@ use selvedge::{Address, Completion, CompletionKind, EndpointType};
 
 use super::TEST;
 use super::bystander::Pings;
-use super::ledger::Purpose;
+use super::ledger::{Purpose, ends_a_post};
 use super::offering::Offering;
 use super::plan::{Fate, Plan, Point, Protocol};
 use super::station::{Station, Waiting};
@@ -39,7 +39,7 @@ pub fn suffer(site: &Site, round: u64, mut line: Line) -> ! {
     loop {
         let limit = traffic.tend(&mut station).unwrap_or(patience());
         for mut entry in station.entries(limit) {
-            if entry.kind() != CompletionKind::User {
+            if ends_a_post(&entry) {
                 let (purpose, buffer) = station.ledger.settle(&mut entry);
                 traffic.on_entry(&mut station, purpose, &entry, buffer);
             }
@@ -184,7 +184,7 @@ impl Round<'_> {
     }
 
     fn take(&mut self, entries: Vec<Completion>) {
-        for mut entry in entries.into_iter().filter(|entry| entry.kind() != CompletionKind::User) {
+        for mut entry in entries.into_iter().filter(ends_a_post) {
             match self.station.ledger.settle(&mut entry) {
                 (Purpose::Bystander, buffer) => self.pings.on_entry(&entry, &buffer),
                 (purpose, buffer) => self.traffic.on_entry(self.station, purpose, &entry, buffer),
