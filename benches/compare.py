@@ -6,6 +6,7 @@ import re
 import charts
 import counts
 import instructions
+import services
 from method import measure, medians
 from table import UNITS, print_head, print_row
 from works import WORKS
@@ -55,9 +56,14 @@ def compare_instructions() -> None:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `instructions`, `counts`, `growth` or `charts`")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `tokio`, `instructions`, `counts`, `growth` or `charts`")
     args = parser.parse_args()
     compare(args.only, args.rounds)
+    if re.search(args.only, "tokio"):
+        print_head(*services.HEAD)
+        # Each run takes over a second.
+        for row in services.rows(max(args.rounds // 3, 1)):
+            print_row(*row)
     if re.search(args.only, "instructions"):
         compare_instructions()
     if re.search(args.only, "counts"):

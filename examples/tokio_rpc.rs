@@ -4,14 +4,12 @@
 //! the client's memory, which the service reads or writes. `SELVEDGE_PROVIDER` picks the provider.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use selvedge::tokio::Endpoint;
-use selvedge::{
-    Access, Address, Completion, Domain, Hints, Memory, Message, PeerId, Receive, Rma,
-    SharedBuffer, Token,
-};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use selvedge::tokio::{Endpoint, rpc};
+use selvedge::{Access, Address, Domain, Hints, Memory, PeerId, Rma, SharedBuffer, Token};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
@@ -21,6 +19,7 @@ const BLOBS: u64 = 16;
 const BLOB_LEN: usize = 1 << 20;
 const MAX_BLOB_LEN: u64 = 16 << 20;
 const MAX_MESSAGE_LEN: usize = 1024;
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 enum Call {
@@ -38,27 +37,9 @@ struct Service {
 }
 
 impl Service {
-    async fn run(self: Arc<Self>) -> Result<()> {
-        // A call's tag is its number, so every tag is wanted.
-        let mut calls = self.endpoint.receiver(Receive::pooled(MAX_MESSAGE_LEN).ignore(!0), 32)?;
-        while let Some(call) = calls.next().await {
-            let service = self.clone();
-            tokio::spawn(async move {
-                // One client's bad call or death is no reason to stop serving the others.
-                if let Err(error) = async { service.answer(call?).await }.await {
-                    eprintln!("a call went unanswered: {error}");
-                }
-            });
-        }
-        Ok(())
-    }
-
-    async fn answer(&self, call: Completion) -> Result<()> {
-        let client = self.endpoint.insert_sender(&call)?;
-        let reply: Reply = self.carry_out(call.bytes(), client).await.map_err(|e| e.to_string());
-        let reply = Message::new(serde_json::to_vec(&reply)?);
-        self.endpoint.send(reply.to(client).tag(call.tag())).await?;
-        Ok(())
+    async fn answer(self: Arc<Self>, call: rpc::Request) -> Vec<u8> {
+        let reply: Reply = self.carry_out(&call.body, call.client).await.map_err(|e| e.to_string());
+        serde_json::to_vec(&reply).unwrap_or_default()
     }
 
     async fn carry_out(&self, call: &[u8], client: Option<PeerId>) -> Result<usize> {
@@ -81,26 +62,19 @@ impl Service {
 
 struct Client {
     domain: Arc<dyn Domain>,
-    endpoint: Endpoint,
-    service: PeerId,
-    calls_made: AtomicU64,
+    service: rpc::Client,
 }
 
 impl Client {
     fn new(service: &Address) -> Result<Self> {
         let domain = selvedge::open(&Hints::new())?;
-        let endpoint = Endpoint::open(&domain)?;
-        let service = endpoint.peers().insert(service)?;
-        Ok(Self { domain, endpoint, service, calls_made: 0.into() })
+        Ok(Self { service: rpc::Client::new(&domain, service, MAX_MESSAGE_LEN)?, domain })
     }
 
     async fn call(&self, call: Call) -> Result<usize> {
-        let number = self.calls_made.fetch_add(1, Ordering::Relaxed);
-        let call = Message::new(serde_json::to_vec(&call)?);
-        self.endpoint.send(call.to(self.service).tag(number)).await?;
-        // Naming the service makes this fail, not hang, if it dies.
-        let reply = Receive::pooled(MAX_MESSAGE_LEN).from(self.service).tag(number);
-        Ok(serde_json::from_slice::<Reply>(self.endpoint.recv(reply).await?.bytes())??)
+        let reply = self.service.call(serde_json::to_vec(&call)?);
+        let reply = tokio::time::timeout(CALL_TIMEOUT, reply).await??;
+        Ok(serde_json::from_slice::<Reply>(&reply)??)
     }
 
     async fn put(&self, name: &str, blob: &[u8]) -> Result<usize> {
@@ -135,7 +109,8 @@ async fn main() -> Result<()> {
     let endpoint = Endpoint::open(&domain)?;
     // The client knows only this address, so it could as well be another process.
     let address = endpoint.address().clone();
-    tokio::spawn(Arc::new(Service { domain, endpoint, blobs: Mutex::default() }).run());
+    let service = Arc::new(Service { domain, endpoint: endpoint.clone(), blobs: Mutex::default() });
+    tokio::spawn(rpc::serve(endpoint, MAX_MESSAGE_LEN, move |call| service.clone().answer(call)));
 
     let client = Arc::new(Client::new(&address)?);
     let trips: JoinSet<_> = (0..BLOBS).map(|number| round_trip(client.clone(), number)).collect();

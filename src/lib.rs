@@ -41,9 +41,9 @@ pub use selvedge_core::{
     Capabilities, Cause, CauseKind, Claim, Completion, CompletionKind, CompletionLevel,
     CompletionQueue, ConnectRequest, Counted, Counter, Discovery, Domain, DomainOptions, Element,
     ElementType, Endpoint, EndpointOptions, EndpointType, Error, Event, EventKind, EventQueue,
-    Failure, Hints, Info, KeyChoice, Limits, Listener, Memory, Message, Mismatch, ObjectId, Path,
-    Peek, PeerId, Provider, Rail, RailState, Receive, Region, RegionOptions, Remote, Result, Rma,
-    Setting, SharedBuffer, Statistics, Token, WaitFd, WaitObject,
+    Failure, Hints, Info, KeyChoice, Limits, Listener, Memory, Message, Metrics, Mismatch,
+    ObjectId, Path, Peek, PeerId, Provider, Rail, RailState, Receive, Region, RegionOptions,
+    Remote, Result, Rma, Setting, SharedBuffer, Statistics, Token, WaitFd, WaitObject,
 };
 #[cfg(feature = "tokio")]
 use selvedge_core::{Destination, Filter, provider};
@@ -51,6 +51,9 @@ use selvedge_core::{Destination, Filter, provider};
 pub use selvedge_scif::{self as scif, Scif};
 #[cfg(feature = "shm")]
 pub use selvedge_shm::Shm;
+#[cfg(feature = "tcp")]
+#[doc(hidden)]
+pub use selvedge_tcp::Channel as TcpChannel;
 #[cfg(feature = "tcp")]
 pub use selvedge_tcp::Tcp;
 #[cfg(feature = "verbs")]
@@ -60,6 +63,7 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/delivery.md")]
+#[doc = include_str!("../docs/metrics.md")]
 #[doc = include_str!("../docs/paths.md")]
 #[doc = include_str!("../docs/providers.md")]
 #[doc = include_str!("../docs/rma.md")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::provider::ElementUpdate;
 use crate::{
     Address, AddressVector, Atomic, AtomicOp, Claim, Completion, ConnectRequest, Element, Error,
-    Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma,
+    Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma, Statistics,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -121,6 +121,12 @@ pub trait Endpoint: Send + Sync {
 
     /// Its counts so far.
     fn statistics(&self) -> Result<Statistics>;
+
+    /// The counts of each peer that it has a link to, since that link was made. They take time in proportion to the
+    /// receives and unmatched messages that wait.
+    fn peer_statistics(&self) -> Result<Vec<(Address, Statistics)>> {
+        Err(Error::unsupported("statistics by peer"))
+    }
 
     /// Whom to answer, in the form that `.to()` takes: `None` on a connection.
     ///
@@ -271,26 +277,4 @@ impl dyn Endpoint + '_ {
 pub trait Listener: Send + Sync {
     /// Where peers connect.
     fn address(&self) -> &Address;
-}
-
-/// An endpoint's counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Sends and injects that succeeded.
-    pub messages_sent: u64,
-    /// The bytes in them.
-    pub bytes_sent: u64,
-    /// Messages placed in a receive buffer.
-    pub messages_received: u64,
-    /// The bytes placed.
-    pub bytes_received: u64,
-    /// Posts refused with *would block*, and messages held back by a full path or lack of credit.
-    pub stalls: u64,
-    /// Memory now held for messages that no receive has matched, bookkeeping included.
-    pub unexpected_bytes: u64,
-    /// Connection attempts and frames that the transport had to repeat.
-    pub retries: u64,
-    /// Datagrams thrown away here, on sending or on arrival.
-    pub drops: u64,
 }

@@ -5,9 +5,10 @@
 //! taken under one lock never touches the fd.
 
 use std::collections::VecDeque;
+use std::task::Waker;
 
 use crate::sys::{EventFd, Slot, trade};
-use crate::{Result, WaitFd};
+use crate::{Error, Result, WaitFd};
 
 /// The most entries that a queue makes room for just to equal its reader's.
 const TRADED_CAPACITY: usize = 1024;
@@ -24,20 +25,36 @@ pub trait Signal {
 #[derive(Debug)]
 pub struct Readiness<S = EventFd> {
     signal: Option<S>,
+    /// It is due at each edge.
+    subscriber: Option<Waker>,
     raised: bool,
     owes_edge: bool,
 }
 
 impl<S> Default for Readiness<S> {
     fn default() -> Self {
-        Self { signal: None, raised: false, owes_edge: false }
+        Self { signal: None, subscriber: None, raised: false, owes_edge: false }
     }
 }
 
 impl<S: Signal> Readiness<S> {
     /// Starts to keep `signal`, which is lowered.
     pub fn attach(&mut self, signal: S) {
-        *self = Self { signal: Some(signal), ..Self::default() };
+        (self.signal, self.raised) = (Some(signal), false);
+    }
+
+    /// Starts to tell `waker` of edges. Settle before unlocking.
+    pub fn subscribe(&mut self, waker: Waker) -> Result<()> {
+        if self.subscriber.is_some() {
+            return Err(Error::invalid("the queue already has a stream; drop that one first"));
+        }
+        (self.subscriber, self.owes_edge) = (Some(waker), true);
+        Ok(())
+    }
+
+    /// Undoes that, and returns the waker.
+    pub fn unsubscribe(&mut self) -> Option<Waker> {
+        self.subscriber.take()
     }
 
     /// Notes that the user has seen the condition false, and so may now wait for an edge.
@@ -46,17 +63,17 @@ impl<S: Signal> Readiness<S> {
         self.owes_edge = true;
     }
 
-    /// Brings the signal in line with `ready`.
+    /// Brings the signal in line with `ready`. Returns the subscriber, if that is to be woken.
     #[inline]
-    pub fn settle(&mut self, ready: bool) {
-        let Some(signal) = &self.signal else { return };
-        if ready && (!self.raised || self.owes_edge) {
-            signal.raise();
-        } else if !ready && self.raised {
-            signal.lower();
+    pub fn settle(&mut self, ready: bool) -> Option<&Waker> {
+        let is_edge = ready && (!self.raised || self.owes_edge);
+        match &self.signal {
+            Some(signal) if is_edge => signal.raise(),
+            Some(signal) if !ready && self.raised => signal.lower(),
+            _ => {}
         }
-        self.raised = ready;
-        self.owes_edge = false;
+        (self.raised, self.owes_edge) = (ready, false);
+        self.subscriber.as_ref().filter(|_| is_edge)
     }
 }
 
@@ -197,10 +214,10 @@ impl<T, S: Signal> ExactQueue<T, S> {
         count
     }
 
-    /// Brings the signal in line with the entries.
+    /// Brings the signal in line with the entries. Returns the subscriber, if that is to be woken.
     #[inline]
-    pub fn settle(&mut self) {
-        self.readiness.settle(!self.is_empty());
+    pub fn settle(&mut self) -> Option<&Waker> {
+        self.readiness.settle(!self.is_empty())
     }
 
     /// Its signal's keeper, from which the wait fd is taken.
@@ -233,7 +250,7 @@ mod tests {
             match step {
                 'p' => queue.push(()),
                 't' => drop(queue.take(&mut Vec::new(), 1)),
-                _ => queue.settle(),
+                _ => _ = queue.settle(),
             }
         }
         seen.take()

@@ -30,6 +30,7 @@ mod rma;
 #[cfg(feature = "serde")]
 mod serialize;
 mod setting;
+mod statistics;
 mod sys;
 mod wait;
 
@@ -40,7 +41,7 @@ pub use cause::{Cause, CauseKind};
 pub use completion::{Claim, Completion, CompletionKind};
 pub use discovery::{Candidate, Discovery, Hints, Mismatch, Provider};
 pub use domain::{Domain, ObjectId};
-pub use endpoint::{Endpoint, Listener, Statistics};
+pub use endpoint::{Endpoint, Listener};
 pub use error::{AccessFault, Backpressure, Error, Failure, Result};
 pub use event::{ConnectRequest, Event, EventKind};
 pub use info::{Capabilities, EndpointType, Info, Limits};
@@ -52,6 +53,7 @@ pub use peer::{AddressVector, PeerId};
 pub use queue::{CompletionQueue, Counter, EventQueue};
 pub use rma::{Access, Remote, Rma, Token};
 pub use setting::Setting;
+pub use statistics::{Metrics, Statistics};
 pub use wait::{WaitFd, WaitObject};
 #[doc(hidden)]
 pub use {
@@ -76,5 +78,6 @@ pub mod provider {
         sys::{
             BiasedGuard, BiasedLock, Credentials, EventFd, Slot, fence_bus, spawn_without_signals,
         },
+        wait::{Drive, Subscription},
     };
 }

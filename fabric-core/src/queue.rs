@@ -10,6 +10,12 @@ pub trait CompletionQueue: WaitObject {
     /// Appends up to `max` entries, oldest first, and returns how many. It never blocks.
     fn read(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize>;
 
+    /// Like [`read`](Self::read), but need not drive the domain. If it takes the entry of a post that was marked `more`, it flushes that.
+    #[doc(hidden)]
+    fn take(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        self.read(entries, max)
+    }
+
     /// Like [`read`](Self::read), but waits for the first entry: it spins briefly, then sleeps.
     /// Returns 0 only once `timeout` has passed.
     fn wait(

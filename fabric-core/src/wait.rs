@@ -1,5 +1,6 @@
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::task::Waker;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -11,6 +12,35 @@ use crate::sys::EventFd;
 pub trait WaitObject: Send + Sync {
     /// Its fd, for any event loop. The first call in a domain starts that domain's progress thread.
     fn wait_fd(&self) -> Result<WaitFd>;
+
+    /// Has `waker` woken at each edge that its fd would have, and starts no thread. The caller must then [`Drive`] its worker.
+    /// On `None`, use the fd.
+    #[doc(hidden)]
+    fn subscribe(&self, waker: Waker) -> Result<Option<Box<dyn Subscription>>> {
+        let _ = waker;
+        Ok(None)
+    }
+}
+
+/// It ends when it is dropped.
+pub trait Subscription: Send + Sync {
+    /// A number that is the same for all of one worker's objects, and for no others.
+    fn worker(&self) -> u64;
+
+    /// A new handle for driving that worker.
+    fn drive(&self) -> Result<Box<dyn Drive>>;
+}
+
+/// Lets an event loop sleep on a worker's transport itself. Threads that wait on the worker never depend on it.
+pub trait Drive: Send {
+    /// The fds whose edges must end a sleep.
+    fn fds(&self) -> Result<Vec<OwnedFd>>;
+
+    /// Makes progress, without blocking. Returns whether it is worth doing that again before a sleep.
+    fn step(&mut self) -> Result<bool>;
+
+    /// Starts a sleep, which `waker` must end too. Returns false if there is work to do first.
+    fn park(&mut self, waker: &Waker) -> Result<bool>;
 }
 
 /// An fd that is readable exactly when an entry is pending.

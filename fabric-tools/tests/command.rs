@@ -1,6 +1,6 @@
 //! The command, as a user runs it.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
 use std::thread;
@@ -9,13 +9,18 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 fn start(line: &str) -> Child {
+    command(line).spawn().unwrap()
+}
+
+fn command(line: &str) -> Command {
     // `timeout` is the watchdog.
     let mut command = Command::new("timeout");
     command
         .args(["300", env!("CARGO_BIN_EXE_selvedge")])
         .args(line.split(' '))
         .env_remove("SELVEDGE_PROVIDER");
-    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
 }
 
 fn run(line: &str) -> Output {
@@ -157,8 +162,8 @@ fn mismatched_options_stop_both_sides() {
     assert_one_line(server.wait_with_output().unwrap(), "-I: 5 here, 6 there");
 }
 
-/// Runs a client whose server's `number`th line is replaced on its way.
-fn run_with_line_replaced(line: &str, number: usize, replacement: &[u8]) -> Output {
+/// Runs a client whose server's `number`th message is replaced on its way.
+fn run_with_message_replaced(line: &str, number: usize, replacement: &[u8]) -> Output {
     let ((server, port), relay) = (server(line), TcpListener::bind("127.0.0.1:0").unwrap());
     let client = start(&format!("{line} -P {} 127.0.0.1", relay.local_addr().unwrap().port()));
     let (near, far) =
@@ -166,9 +171,21 @@ fn run_with_line_replaced(line: &str, number: usize, replacement: &[u8]) -> Outp
     // Either side may leave at any point.
     thread::scope(|scope| {
         scope.spawn(|| (io::copy(&mut &near, &mut &far), far.shutdown(Shutdown::Both)));
-        for (index, own) in BufReader::new(&far).split(b'\n').map_while(Result::ok).enumerate() {
-            let _ = (&near)
-                .write_all(&[if index == number { replacement } else { &own }, b"\n"].concat());
+        let read = |len| {
+            let mut bytes = vec![0; len];
+            (&far).read_exact(&mut bytes).ok().map(|()| bytes)
+        };
+        // The handshake's greeting and verdict.
+        for len in [36, 2] {
+            let _ = (&near).write_all(&read(len).unwrap());
+        }
+        let messages =
+            std::iter::from_fn(|| read(u16::from_le_bytes(read(2)?.try_into().unwrap()).into()));
+        for (index, own) in messages.enumerate() {
+            let message = if index == number { replacement } else { &own };
+            for part in message.chunks(65_519) {
+                let _ = (&near).write_all(&[&(part.len() as u16).to_le_bytes(), part].concat());
+            }
         }
         let _ = near.shutdown(Shutdown::Both);
     });
@@ -183,22 +200,42 @@ fn bad_control_messages_give_one_line() {
     const FIGURES: usize = 6;
     let (pingpong, version) = ("pingpong -S 1 -I 1", "not this version");
     for number in 0..=FIGURES {
-        assert_one_line(run_with_line_replaced(pingpong, number, b"\xff{"), version);
+        assert_one_line(run_with_message_replaced(pingpong, number, b"\xff{"), version);
     }
     for (line, number, replacement, naming) in [
         (pingpong, 0, &b"[]"[..], version),
-        (pingpong, 0, &[b'['; 2 << 20], version),
+        (pingpong, 0, &[b'['; 2 << 20], "longer than 1 MiB"),
         (pingpong, 1, b"\"nowhere\"", "provider://location"),
         ("pingpong -e msg", 1, b"7", version),
         ("bw --op read -S 1 -I 1", 2, b"[9]", "format 9"),
         ("bw --op write -S 1 -I 1", 2, b"[1]", "not 1"),
         (pingpong, FIGURES, br#"{"seconds":1,"lost":-1,"wakeups":0,"empty_wakeups":0}"#, version),
     ] {
-        assert_one_line(run_with_line_replaced(line, number, replacement), naming);
+        assert_one_line(run_with_message_replaced(line, number, replacement), naming);
     }
     let most = format!(r#"{{"seconds":0,"lost":{0},"wakeups":{0},"empty_wakeups":{0}}}"#, u64::MAX);
-    let output = run_with_line_replaced(&format!("{pingpong} --wait fd"), FIGURES, most.as_bytes());
+    let output =
+        run_with_message_replaced(&format!("{pingpong} --wait fd"), FIGURES, most.as_bytes());
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_control_port_is_on_loopback_without_a_key_and_with_one_admits_only_its_holders() {
+    let keyed = |key: &str, line: &str| command(line).env("SELVEDGE_TCP_KEY", key).spawn().unwrap();
+    // Any other address of loopback stands in for another interface.
+    for (key, is_open) in [("", false), ("right", true)] {
+        let line = "pingpong -p tcp -S 8 -I 5";
+        let mut server = keyed(key, &format!("{line} -B 0 -v"));
+        let mut said = BufReader::new(server.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let port = said.next().unwrap().rsplit(' ').next().unwrap().to_owned();
+        assert_eq!(TcpStream::connect(format!("127.0.0.2:{port}")).is_ok(), is_open);
+        assert!(is_open || said.next().unwrap().contains("set SELVEDGE_TCP_KEY"));
+
+        let client =
+            |key| keyed(key, &format!("{line} -P {port} 127.0.0.1")).wait_with_output().unwrap();
+        assert_one_line(client("wrong"), if is_open { "a different key" } else { "it has no key" });
+        assert!(client(key).status.success() && server.wait().unwrap().success());
+    }
 }
 
 #[test]

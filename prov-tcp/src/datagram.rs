@@ -1,6 +1,6 @@
 //! The transport of datagram endpoints: one UDP datagram for each message, sent once.
 //!
-//! A datagram is two bytes of mark and version, a frame, and with a key, its proof.
+//! A datagram is two bytes of mark and version and a frame. With a key, see [`sessions`](crate::sessions).
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -21,7 +21,7 @@ use slab::Slab;
 use socket2::{Socket, Type};
 
 use crate::handshake::VERSION;
-use crate::key::{PROOF_LEN, Purpose};
+use crate::sessions::{Fate, OFFER_PERIOD, Route, Sessions};
 use crate::{Settings, place};
 
 const MAX_MESSAGE: usize = 8 << 10;
@@ -29,8 +29,7 @@ const MAX_MESSAGE: usize = 8 << 10;
 const MAX_DATAGRAM: usize = MAX_MESSAGE + 256;
 pub(crate) const SHAPE: Shape = Shape::new(MAX_DATAGRAM).max_eager(MAX_MESSAGE).datagrams();
 const LEAD: [u8; 2] = [b's', VERSION];
-/// With the same mark, a receiver that has no key would take the proof for payload.
-const KEYED_LEAD: [u8; 2] = [b'S', VERSION];
+
 /// Anyone can send from any address, so only the latest of these are remembered.
 const MOST_SENDERS: usize = 4096;
 /// The kernel grants as much of this as `net.core.rmem_max` allows.
@@ -43,17 +42,24 @@ pub(crate) struct UdpTransport {
     settings: Settings,
     poller: Poller,
     sockets: Slab<Uninherited<Socket>>,
-    links: Slab<(PortId, SocketAddr)>,
-    by_peer: FxHashMap<(PortId, SocketAddr), LinkId>,
+    links: Slab<Route>,
+    by_peer: FxHashMap<Route, LinkId>,
     /// The links that peers began, oldest first.
     senders: VecDeque<LinkId>,
+    /// The links that have refused a frame, and how soon the first should be tried again.
     blocked: Vec<LinkId>,
+    pause: Option<Duration>,
+    sessions: Option<Sessions>,
+    frame: Vec<u8>,
     datagram: Vec<u8>,
 }
 
 impl UdpTransport {
     pub fn new(settings: Settings) -> Result<Self> {
         Ok(Self {
+            sessions: settings.key.clone().map(|key| Sessions::new(key, MOST_SENDERS)),
+            pause: None,
+            frame: Vec::new(),
             settings,
             poller: Poller::new()?,
             sockets: Slab::new(),
@@ -71,22 +77,55 @@ impl UdpTransport {
         link
     }
 
-    /// The frame in a datagram, unless that is a stranger's.
-    fn unwrap<'a>(&self, datagram: &'a [u8]) -> Option<&'a [u8]> {
-        let Some(key) = &self.settings.key else { return datagram.strip_prefix(&LEAD) };
-        let (proved, proof) = datagram.split_last_chunk::<PROOF_LEN>()?;
-        proved.strip_prefix(&KEYED_LEAD).filter(|_| key.is_proof(Purpose::Datagram, proved, proof))
+    fn block(&mut self, link: LinkId, pause: Duration) -> bool {
+        self.blocked.retain(|other| *other != link);
+        self.blocked.push(link);
+        self.pause = Some(self.pause.map_or(pause, |other| other.min(pause)));
+        false
     }
 
-    fn deliver(
+    /// Sends `self.datagram`, if that holds anything. Returns false if the socket is full.
+    fn transmit(&self, (port, peer): Route) -> bool {
+        if self.datagram.is_empty() {
+            return true;
+        }
+        match self.sockets[port.0].send_to(&self.datagram, &peer.into()) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+            Err(error) => tracing::warn!(%peer, %error, "a datagram was dropped"),
+            Ok(_) => {}
+        }
+        true
+    }
+
+    fn receive(
         &mut self,
-        port: PortId,
-        mut from: SocketAddr,
+        (port, mut from): Route,
         datagram: &[u8],
         sink: &mut impl Sink,
     ) -> Option<()> {
-        let (header, payload) = FrameHeader::split_off(self.unwrap(datagram)?.into())?;
         from.set_ip(from.ip().to_canonical());
+        let Some(sessions) = &mut self.sessions else {
+            return self.deliver((port, from), datagram.strip_prefix(&LEAD)?, sink);
+        };
+        // To answer an offer that was reflected would be to take this side's own datagrams for the peer's.
+        if sessions.offerer(datagram).is_some_and(|own| {
+            !self.sockets.get(own.0).is_some_and(|own| place::is_bound_to(own, from))
+        }) {
+            return None;
+        }
+        let mut plain = mem::take(&mut self.frame);
+        plain.resize(datagram.len(), 0);
+        self.datagram.clear();
+        match sessions.receive((port, from), datagram, &mut plain, &mut self.datagram) {
+            Some(len) => _ = self.deliver((port, from), &plain[..len], sink),
+            None => _ = self.transmit((port, from)),
+        }
+        self.frame = plain;
+        Some(())
+    }
+
+    fn deliver(&mut self, (port, from): Route, frame: &[u8], sink: &mut impl Sink) -> Option<()> {
+        let (header, payload) = FrameHeader::split_off(frame.into())?;
         if !self.by_peer.contains_key(&(port, from)) {
             let (address, link) = (place::print(from).ok()?, self.add(port, from));
             sink.met(link, port, address);
@@ -102,7 +141,7 @@ impl UdpTransport {
 
 impl Transport for UdpTransport {
     fn shape(&self) -> Shape {
-        SHAPE
+        if self.sessions.is_some() { SHAPE.stands_by() } else { SHAPE }
     }
 
     fn sibling(&self) -> Result<Self> {
@@ -134,6 +173,7 @@ impl Transport for UdpTransport {
 
     fn unbind(&mut self, port: PortId) {
         self.poller.forget(self.sockets.remove(port.0));
+        self.sessions.iter_mut().for_each(|all| all.end_inbound(port));
     }
 
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId> {
@@ -142,32 +182,42 @@ impl Transport for UdpTransport {
     }
 
     fn close(&mut self, link: LinkId) {
-        self.by_peer.remove(&self.links.remove(link.0));
+        let route = self.links.remove(link.0);
+        self.by_peer.remove(&route);
+        self.sessions.iter_mut().for_each(|all| all.end_outbound(route));
         self.senders.retain(|other| *other != link);
         self.blocked.retain(|other| *other != link);
     }
 
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
-        let ((port, peer), datagram) = (self.links[link.0], &mut self.datagram);
-        datagram.clear();
-        let lead = if self.settings.key.is_some() { KEYED_LEAD } else { LEAD };
-        datagram.extend(lead.iter().chain(&frame.header.to_bytes()).chain(frame.prefix));
-        frame.body.append_to(datagram);
-        if let Some(key) = &self.settings.key {
-            datagram.extend(key.prove(Purpose::Datagram, datagram));
+        let route = self.links[link.0];
+        self.datagram.clear();
+        self.frame.clear();
+        let plain = if self.sessions.is_some() {
+            &mut self.frame
+        } else {
+            self.datagram.extend(LEAD);
+            &mut self.datagram
+        };
+        plain.extend(frame.header.to_bytes().iter().chain(frame.prefix));
+        frame.body.append_to(plain);
+        let fate = self
+            .sessions
+            .as_mut()
+            .map(|all| all.send(route, &self.frame, Instant::now, &mut self.datagram));
+        let has_left = self.transmit(route);
+        match fate {
+            None | Some(Ok(Fate::Encrypted)) => return has_left || self.block(link, RETRY_DELAY),
+            Some(Ok(Fate::Waits)) => return self.block(link, OFFER_PERIOD),
+            Some(Ok(Fate::Dropped)) => {
+                tracing::warn!(peer = %route.1, "a datagram was dropped, since nobody there answers to the key")
+            }
+            Some(Err(error)) => tracing::warn!(peer = %route.1, %error, "a datagram was dropped"),
         }
-        let Err(error) = self.sockets[port.0].send_to(datagram, &peer.into()) else { return true };
-        if error.kind() != ErrorKind::WouldBlock {
-            tracing::warn!(%peer, %error, "a datagram was dropped");
-            return true;
-        }
-        self.blocked.retain(|other| *other != link);
-        self.blocked.push(link);
-        false
+        true
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        mem::take(&mut self.blocked).into_iter().for_each(|link| sink.writable(link));
         let (mut space, mut room) = (poller::SPACE, [mem::MaybeUninit::uninit(); MAX_DATAGRAM]);
         let ready = self.poller.ready(&mut space);
         let is_news = ready.len() > 0;
@@ -176,14 +226,16 @@ impl Transport for UdpTransport {
                 let received = recvfrom(&self.sockets[port.0], &mut room, RecvFlags::TRUNC);
                 let Ok(((datagram, _), len, Some(from))) = received else { break };
                 if let (true, Ok(from)) = (len == datagram.len(), from.try_into()) {
-                    self.deliver(port, from, datagram, sink);
+                    self.receive((port, from), datagram, sink);
                 }
             }
         }
+        self.pause = None;
+        mem::take(&mut self.blocked).into_iter().for_each(|link| sink.writable(link));
         is_news
     }
 
     fn arm(&mut self) -> Rest {
-        Rest::Until((!self.blocked.is_empty()).then(|| Instant::now() + RETRY_DELAY))
+        Rest::Until(self.pause.map(|pause| Instant::now() + pause))
     }
 }

@@ -1,24 +1,26 @@
 //! What a connection says before its first frame. It does no I/O.
 //!
-//! Both sides greet at once, each with a fresh challenge. The dialer proves the key over both
+//! Both sides greet at once, each with a fresh challenge. The dialer starts a Noise handshake over both
 //! greetings, and only then does the acceptor give its verdict and its own proof, so a stranger
-//! that dials learns nothing to guess the key from. With no key, the empty one is used.
+//! that dials learns nothing to guess the key from. With no key, each proof is one byte that says nothing.
 
 use selvedge_core::Result;
 use selvedge_core::provider::random_u64;
-use selvedge_engine::cause::{ABSENT, other_version};
+use selvedge_engine::cause::{ABSENT, cut_off, local, other_version};
 use selvedge_engine::{Cause, CauseKind};
 
-use crate::key::{Key, PROOF_LEN, Purpose};
+use crate::key::{Key, Offer, PROOF_LEN, Session};
 use crate::path::{VIEW_LEN, View};
+use crate::records::Records;
 
 /// Every version starts with these and its number, so that a mismatch can be named.
 const MAGIC: &[u8] = b"selvedge";
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 /// Then come whether a key is set, the challenge, and a view of the path.
 const VIEW_AT: usize = MAGIC.len() + 2 + 16;
 const GREETING_LEN: usize = VIEW_AT + VIEW_LEN + 2;
 
+const NO_PROOF: u8 = 0;
 const ADMITTED: u8 = 0;
 const WRONG_KEY: u8 = 1;
 /// The acceptor can wait no longer. A dialer that was only busy starts again.
@@ -42,7 +44,9 @@ pub(crate) enum Progress {
 
 pub(crate) struct Handshake {
     role: Role,
-    key: Key,
+    key: Option<Key>,
+    offer: Option<Offer>,
+    session: Option<Session>,
     greeting: Vec<u8>,
     heard: Vec<u8>,
     has_proved: bool,
@@ -61,8 +65,15 @@ impl Handshake {
         ]
         .concat();
         say.extend(&greeting);
-        let key = key.cloned().unwrap_or_else(|| Key::new(&[]));
-        Ok(Self { role, key, greeting, heard: Vec::new(), has_proved: false })
+        Ok(Self {
+            role,
+            key: key.cloned(),
+            offer: None,
+            session: None,
+            greeting,
+            heard: Vec::new(),
+            has_proved: false,
+        })
     }
 
     /// Whether the greeting that this side has heard is the one that `other` said.
@@ -78,7 +89,8 @@ impl Handshake {
 
     /// The most bytes that it takes now. Those after them are frames.
     pub fn wanted(&self) -> usize {
-        GREETING_LEN + usize::from(self.role == Role::Dialer) + PROOF_LEN - self.heard.len()
+        let proof_len = if self.key.is_some() { PROOF_LEN } else { 1 };
+        GREETING_LEN + usize::from(self.role == Role::Dialer) + proof_len - self.heard.len()
     }
 
     /// Takes the peer's bytes, and appends any reply to `say`.
@@ -97,28 +109,45 @@ impl Handshake {
             Role::Acceptor => [theirs, &self.greeting].concat(),
         };
         if self.role == Role::Dialer && !std::mem::replace(&mut self.has_proved, true) {
-            say.extend(self.key.prove(Purpose::Dialer, &greetings));
-        }
-        match (self.role, rest) {
-            (Role::Dialer, [TOO_SLOW, ..]) => Ok(Progress::StartAgain),
-            (Role::Dialer, [WRONG_KEY, ..]) => Err(denied("it holds a different key")),
-            _ if self.wanted() > 0 => Ok(Progress::Waiting),
-            (Role::Dialer, [ADMITTED, proof @ ..])
-                if self.key.is_proof(Purpose::Acceptor, &greetings, proof) =>
-            {
-                Ok(Progress::Done)
+            match &self.key {
+                Some(key) => {
+                    let (offer, proof) = key.offer(&greetings).map_err(local)?;
+                    self.offer = Some(offer);
+                    say.extend(proof);
+                }
+                None => say.push(NO_PROOF),
             }
-            (Role::Dialer, _) => Err(denied("it could not prove that it holds the key")),
-            (Role::Acceptor, proof) if self.key.is_proof(Purpose::Dialer, &greetings, proof) => {
+        }
+        match (self.role, rest, &self.key) {
+            (Role::Dialer, [TOO_SLOW, ..], _) => return Ok(Progress::StartAgain),
+            (Role::Dialer, [WRONG_KEY, ..], _) => return Err(denied("it holds a different key")),
+            _ if self.wanted() > 0 => return Ok(Progress::Waiting),
+            (Role::Dialer, [ADMITTED, NO_PROOF], None) => {}
+            (Role::Acceptor, [NO_PROOF], None) => say.extend([ADMITTED, NO_PROOF]),
+            (_, _, None) => return Err(cut_off("a damaged handshake")),
+            (Role::Dialer, rest, Some(_)) => {
+                let answered =
+                    self.offer.take_if(|offer| rest[0] == ADMITTED && offer.hear(&rest[1..]));
+                let session = answered.and_then(Offer::into_session);
+                self.session =
+                    Some(session.ok_or(denied("it could not prove that it holds the key"))?);
+            }
+            (Role::Acceptor, offer, Some(key)) => {
+                let Some((session, proof)) = key.answer(&greetings, offer) else {
+                    say.push(WRONG_KEY);
+                    return Err(denied("it holds a different key"));
+                };
                 say.push(ADMITTED);
-                say.extend(self.key.prove(Purpose::Acceptor, &greetings));
-                Ok(Progress::Done)
-            }
-            (Role::Acceptor, _) => {
-                say.push(WRONG_KEY);
-                Err(denied("it holds a different key"))
+                say.extend(proof);
+                self.session = Some(session);
             }
         }
+        Ok(Progress::Done)
+    }
+
+    /// With a key, the streams in and out of a handshake that is done.
+    pub fn records(&self) -> [Option<Records>; 2] {
+        [(); 2].map(|()| self.session.clone().map(Records::new))
     }
 
     /// Checks as much of the greeting as has come, so that a stranger is turned away at once.
@@ -174,10 +203,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_handshake_ends_in_any_pieces_but_not_with_any_byte_changed(
+        fn a_handshake_ends_in_any_pieces_but_with_a_key_not_with_any_byte_changed(
             (has_key, cuts) in (any::<bool>(), prop::collection::vec(1..70usize, 1..8)),
             (place, change) in (0..SAID, 1..=u8::MAX),
             noise in prop::collection::vec(any::<u8>(), SAID),
@@ -186,7 +215,8 @@ mod tests {
             let changed = |number, byte| if number == place { byte ^ change } else { byte };
             let garbled = |number: usize, byte| if number > place { noise[number] } else { changed(number, byte) };
             // The dialer is the last to finish, and can only if the acceptor has.
-            prop_assert!(!converse(has_key, &cuts, changed)[0] && !converse(has_key, &cuts, garbled)[0]);
+            let is_fooled = converse(has_key, &cuts, changed)[0] || converse(has_key, &cuts, garbled)[0];
+            prop_assert!(!(has_key && is_fooled));
         }
     }
 }

@@ -6,13 +6,17 @@ use selvedge_core::provider::Span;
 use selvedge_engine::{FrameHeader, LinkId, Remainder, Sink};
 use socket2::Socket;
 
+use crate::records::{self, Records};
+
 pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
 const LEAD: usize = size_of::<u32>() + FrameHeader::LEN;
 const READ: usize = 64 << 10;
 /// After a long frame only this much is read, since another is likely to follow.
 const READ_AHEAD: usize = 256;
-/// Room for an unfinished frame and one more read. All of a domain's links share it.
-pub(crate) const SCRATCH: usize = LEAD + MAX_PAYLOAD + READ;
+/// Room for an unfinished frame and one more read or record.
+const PLAIN_SCRATCH: usize = LEAD + MAX_PAYLOAD + READ;
+/// That, and room for ciphertext. All of a domain's links share it.
+pub(crate) const SCRATCH: usize = PLAIN_SCRATCH + 4 * READ;
 /// Reads of one link before the others get their turn.
 const BURST: usize = 8;
 
@@ -29,9 +33,15 @@ pub(crate) struct Inflow {
     long: Option<Remainder>,
     /// Whether the peer has said that it is closing.
     pub has_farewell: bool,
+    records: Option<Records>,
+    /// The start of a record.
+    ciphertext: Vec<u8>,
 }
 
 impl Inflow {
+    pub fn new(records: Option<Records>) -> Self {
+        Self { records, ..Self::default() }
+    }
     /// Delivers what the socket holds. Returns whether there was anything.
     pub fn drain(
         &mut self,
@@ -58,6 +68,9 @@ impl Inflow {
         scratch: &mut [u8],
         sink: &mut impl Sink,
     ) -> io::Result<bool> {
+        if self.records.is_some() {
+            return self.read_encrypted(link, socket, scratch, sink);
+        }
         let kept = self.unfinished.len();
         let (read, fresh, room) = match &mut self.long {
             Some(rest) => {
@@ -76,6 +89,40 @@ impl Inflow {
         scratch[..kept].copy_from_slice(&self.unfinished);
         self.unfinished = self.deliver(link, &scratch[..kept + fresh], sink)?.to_vec();
         Ok(fresh == room)
+    }
+
+    /// The same with a key. No byte is passed on before its record has been checked.
+    #[inline(never)]
+    fn read_encrypted(
+        &mut self,
+        link: LinkId,
+        mut socket: &Socket,
+        scratch: &mut [u8],
+        sink: &mut impl Sink,
+    ) -> io::Result<bool> {
+        let (scratch, wire) = scratch.split_at_mut(PLAIN_SCRATCH);
+        let end = match socket.read(&mut wire[self.ciphertext.len()..])? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            read => self.ciphertext.len() + read,
+        };
+        wire[..self.ciphertext.len()].copy_from_slice(&self.ciphertext);
+        let mut left = &wire[..end];
+        while let Some((sealed, after)) = records::split(left)
+            && let Some(records) = &mut self.records
+        {
+            let kept = self.unfinished.len();
+            let len = records.decrypt(sealed, &mut scratch[kept..])?;
+            scratch[..kept].copy_from_slice(&self.unfinished);
+            let mut plain = &scratch[..kept + len];
+            while let Some(rest) = self.long.as_mut().filter(|_| !plain.is_empty()) {
+                sink.resume_frame(link, rest, |blank| plain = blank.copy(plain));
+                self.long.take_if(|rest| rest.is_empty());
+            }
+            self.unfinished = self.deliver(link, plain, sink)?.to_vec();
+            left = after;
+        }
+        self.ciphertext = left.to_vec();
+        Ok(end == wire.len())
     }
 
     /// Returns the bytes that must wait for more.

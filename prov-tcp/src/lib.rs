@@ -1,7 +1,8 @@
 //! The `tcp` provider: reliable endpoints over TCP, and datagram endpoints over UDP.
 //!
-//! Addresses are `tcp://127.0.0.1:7000` or `tcp://[::1]:7000`. Traffic is not encrypted.
+//! Addresses are `tcp://127.0.0.1:7000` or `tcp://[::1]:7000`. With a [key](Tcp::key), all traffic is encrypted.
 
+mod channel;
 mod datagram;
 mod handshake;
 mod inflow;
@@ -11,12 +12,14 @@ mod outflow;
 mod owner;
 mod path;
 mod place;
+mod records;
+mod sessions;
+mod settings;
 mod stream;
 mod sys;
 
-use std::env;
-use std::net::{IpAddr, Ipv4Addr};
-use std::os::unix::ffi::OsStringExt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,46 +29,24 @@ use selvedge_core::{
 };
 use selvedge_engine::{Transport, open_domain};
 
+#[doc(hidden)]
+pub use crate::channel::Channel;
 use crate::datagram::UdpTransport;
 use crate::key::Key;
+use crate::settings::Settings;
 use crate::stream::TcpTransport;
 
 const NAME: &str = "tcp";
-const KEY: Setting = Setting::new(
-    "SELVEDGE_TCP_KEY",
-    "String",
-    "Admit only peers that prove they hold this key (default: admit any)",
-);
-const TIMEOUT: Setting = Setting::new(
-    "SELVEDGE_TCP_TIMEOUT_MS",
-    "Integer",
-    "How long a peer's host may be silent, and a caller may take over its handshake (default: 20000)",
-);
-const ANSWER_TIMEOUT: Setting = Setting::new(
-    "SELVEDGE_TCP_ANSWER_TIMEOUT_MS",
-    "Integer",
-    "How long a new link waits for a peer whose host is up but which makes no progress (default: 600000)",
-);
 
 /// The TCP provider. It has a domain for each local IP address, and loopback comes first.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Tcp {
     key: Option<Key>,
+    is_insecure: bool,
+    ports: Option<RangeInclusive<u16>>,
     timeout: Option<Duration>,
     answer_timeout: Option<Duration>,
-}
-
-/// What a domain was opened with.
-#[derive(Clone)]
-struct Settings {
-    /// Where fresh addresses are made.
-    ip: IpAddr,
-    key: Option<Key>,
-    timeout: Duration,
-    answer_timeout: Duration,
-    /// Whether a listener on loopback takes only this user's processes.
-    is_private: bool,
 }
 
 impl Tcp {
@@ -74,7 +55,7 @@ impl Tcp {
         Self::default()
     }
 
-    /// Admits only peers that prove they hold `key`, which should be long and random.
+    /// Encrypts all traffic, and admits only peers that hold `key`, which should be long and random.
     pub fn key(self, key: impl AsRef<[u8]>) -> Self {
         Self { key: Some(Key::new(key.as_ref())), ..self }
     }
@@ -91,20 +72,26 @@ impl Tcp {
         Self { answer_timeout: Some(timeout), ..self }
     }
 
-    fn settings_at(&self, ip: Option<IpAddr>) -> Result<Settings> {
-        Ok(Settings {
-            ip: ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            key: self.key.clone().or(KEY.value().map(|text| Key::new(&text.into_vec()))),
-            timeout: TIMEOUT.timeout(self.timeout, 20_000)?,
-            answer_timeout: ANSWER_TIMEOUT.timeout(self.answer_timeout, 600_000)?,
-            is_private: false,
-        })
+    /// Lets an endpoint that has no key listen beyond loopback. Anyone who reaches its port can then send to it and read its traffic.
+    pub fn insecure(self) -> Self {
+        Self { is_insecure: true, ..self }
+    }
+
+    /// Takes fresh ports from this range, which a firewall can then let through.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// For the command: whether a listener may have this address.
+    #[doc(hidden)]
+    pub fn check_listener(&self, ip: IpAddr) -> Result<()> {
+        Settings::of(self, None)?.check_listener(ip)
     }
 
     /// For the `auto` provider: the transport, its time-out, and whether it has a key. With none, it can be private.
     #[doc(hidden)]
     pub fn parts(&self, is_private: bool) -> Result<(impl Transport + use<>, Duration, bool)> {
-        let settings = self.settings_at(None)?;
+        let settings = Settings::of(self, None)?;
         let (timeout, has_key) = (settings.timeout, settings.key.is_some());
         Ok((
             TcpTransport::new(Settings { is_private: is_private && !has_key, ..settings })?,
@@ -151,7 +138,7 @@ impl Provider for Tcp {
     }
 
     fn open(&self, info: &Info, options: &DomainOptions) -> Result<Arc<dyn Domain>> {
-        let settings = self.settings_at(info.ip)?;
+        let settings = Settings::of(self, info.ip)?;
         match info.endpoint_type {
             EndpointType::Dgram => {
                 open_domain(UdpTransport::new(settings)?, HeapArena, info, options)
@@ -161,6 +148,6 @@ impl Provider for Tcp {
     }
 
     fn settings(&self) -> &[Setting] {
-        &[KEY, TIMEOUT, ANSWER_TIMEOUT]
+        &settings::ALL
     }
 }

@@ -15,6 +15,7 @@ use crate::handshake::{Handshake, Progress, Role, TOO_SLOW};
 use crate::inflow::Inflow;
 use crate::outflow::{Holdup, Outflow};
 use crate::path::{Ends, Path};
+use crate::records::Forged;
 use crate::{Settings, place, sys};
 
 /// A link's attempts to reach its peer.
@@ -79,6 +80,9 @@ pub(crate) struct Link {
 /// Why a link is over, worded to follow "peer … is gone:".
 pub(crate) fn cause(error: &io::Error, settings: &Settings) -> Cause {
     match error.kind() {
+        _ if error.get_ref().is_some_and(|inner| inner.is::<Forged>()) => {
+            Cause::new(CauseKind::Denied, Forged)
+        }
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => ENDED,
         ErrorKind::ConnectionRefused => ABSENT,
         ErrorKind::InvalidData => cut_off("an impossible length"),
@@ -175,9 +179,12 @@ impl Link {
 
     /// Ends the handshake.
     pub fn come_up(&mut self) {
-        if let Phase::Greeting(handshake, _) = std::mem::replace(&mut self.phase, Phase::Up)
-            && !self.is_probing()
-        {
+        let Phase::Greeting(handshake, _) = std::mem::replace(&mut self.phase, Phase::Up) else {
+            return;
+        };
+        let [incoming, outgoing] = handshake.records();
+        (self.inflow, self.outflow) = (Inflow::new(incoming), Outflow::new(outgoing));
+        if !self.is_probing() {
             self.path = handshake.their_view().map(|view| self.ends.path(view)).unwrap_or_default();
         }
     }

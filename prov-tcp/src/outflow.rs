@@ -5,11 +5,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
+use std::{iter, mem};
 
 use selvedge_core::provider::Span;
 use selvedge_engine::Outgoing;
 use socket2::Socket;
 
+use crate::records::{self, MAX_PLAIN, Records};
 use crate::sys;
 
 /// A body this long is written from where it lies. Shorter ones are gathered.
@@ -36,9 +38,22 @@ pub(crate) struct Outflow {
     written: u64,
     /// Where each unsettled frame ends in the stream.
     ends: VecDeque<u64>,
+    encryption: Option<Box<Encryption>>,
+}
+
+struct Encryption {
+    records: Records,
+    /// What the next record will hold, and how many frames end in that.
+    plain: Vec<u8>,
+    frames: usize,
 }
 
 impl Outflow {
+    pub fn new(records: Option<Records>) -> Self {
+        let encryption =
+            records.map(|records| Box::new(Encryption { records, plain: Vec::new(), frames: 0 }));
+        Self { encryption, ..Self::default() }
+    }
     /// Takes a frame, or returns false if the socket is full.
     #[inline]
     pub fn push(&mut self, socket: &Socket, frame: Outgoing<'_>) -> io::Result<bool> {
@@ -46,8 +61,17 @@ impl Outflow {
         if self.is_socket_full && (is_large || self.gathered.len() >= BATCH) {
             return Ok(false);
         }
-        self.gathered.extend_from_slice(&(frame.payload_len() as u32).to_le_bytes());
-        self.gathered.extend_from_slice(&frame.header.to_bytes());
+        let (len, header) = ((frame.payload_len() as u32).to_le_bytes(), frame.header.to_bytes());
+        if self.encryption.is_some() {
+            return self
+                .push_encrypted(
+                    socket,
+                    [len[..].into(), header[..].into(), frame.prefix.into(), frame.body],
+                )
+                .map(|()| true);
+        }
+        self.gathered.extend_from_slice(&len);
+        self.gathered.extend_from_slice(&header);
         self.gathered.extend_from_slice(frame.prefix);
         self.ends.push_back(self.written + (self.gathered.len() + frame.body.len()) as u64);
         if is_large || self.gathered.len() >= BATCH {
@@ -56,6 +80,40 @@ impl Outflow {
             frame.body.append_to(&mut self.gathered);
         }
         Ok(true)
+    }
+
+    /// Each full record is written at once, so that the peer decrypts it while the next is made.
+    #[inline(never)]
+    fn push_encrypted(&mut self, socket: &Socket, parts: [Span<'_>; 4]) -> io::Result<()> {
+        for mut part in parts {
+            while let Some(Encryption { plain, .. }) = self.encryption.as_deref_mut() {
+                let room = MAX_PLAIN - plain.len();
+                part.take(room.min(part.len())).append_to(plain);
+                if part.len() <= room {
+                    break;
+                }
+                part = part.skip(room);
+                self.end_record();
+                if !self.is_socket_full {
+                    self.write(socket, Span::EMPTY)?;
+                }
+            }
+        }
+        self.encryption.iter_mut().for_each(|encryption| encryption.frames += 1);
+        Ok(())
+    }
+
+    fn end_record(&mut self) {
+        if let Some(Encryption { records, plain, frames }) = self.encryption.as_deref_mut()
+            && !plain.is_empty()
+        {
+            records.encrypt(plain, &mut self.gathered);
+            plain.clear();
+            self.ends.extend(iter::repeat_n(
+                self.written + self.gathered.len() as u64,
+                mem::take(frames),
+            ));
+        }
     }
 
     /// Writes what is gathered and then `body`, and keeps what the socket has no room for.
@@ -74,6 +132,7 @@ impl Outflow {
 
     /// Writes what is gathered. Returns how many more frames have settled, and what keeps the rest.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<(u64, Holdup)> {
+        self.end_record();
         if !self.gathered.is_empty() {
             self.write(socket, Span::EMPTY)?;
         }
@@ -84,7 +143,7 @@ impl Outflow {
             (true, _) => Holdup::FullSocket,
             (false, false) => Holdup::FullPath,
             (false, true) => {
-                self.gathered.shrink_to(BATCH);
+                self.gathered.shrink_to(BATCH + records::LEAD);
                 Holdup::None
             }
         };

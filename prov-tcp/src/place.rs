@@ -2,8 +2,11 @@
 
 use std::fmt::Display;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
+
+use rustix::io::Errno;
 
 use selvedge_core::provider::{OsContext, Uninherited};
 use selvedge_core::{Address, Error, Result};
@@ -70,6 +73,12 @@ pub(crate) fn are_joined(one: &Socket, other: &Socket) -> bool {
     ends(one).is_some_and(|[near, far]| ends(other) == Some([far, near]))
 }
 
+/// Whether what the socket sends can come from `source`.
+pub(crate) fn is_bound_to(socket: &Socket, source: SocketAddr) -> bool {
+    local_place(socket).is_some_and(|own| own.port() == source.port())
+        && UdpSocket::bind((source.ip(), 0)).is_ok()
+}
+
 /// Binds `address`, or a fresh port of the domain's IP address. Port 0 is a fresh one too.
 pub(crate) fn bind(
     address: Option<&Address>,
@@ -77,6 +86,10 @@ pub(crate) fn bind(
     settings: &Settings,
 ) -> Result<(Uninherited<Socket>, Address)> {
     let place = address.map_or(Ok((settings.ip, 0).into()), parse)?;
+    settings.check_listener(place.ip())?;
+    if let Some(ports) = settings.ports.as_ref().filter(|_| place.port() == 0) {
+        return bind_among(place, ports, kind);
+    }
     let mut bound = bind_at(place, kind)?;
     for _ in 0..FRESH_PORT_TRIES {
         if place.port() != 0 || local_place(&bound.0).is_none_or(|place| take_turn(place.port())) {
@@ -86,6 +99,28 @@ pub(crate) fn bind(
         bound = other;
     }
     Ok(bound)
+}
+
+/// Takes the ports in turn, so that the one which this process had last is the last to be used again.
+fn bind_among(
+    mut place: SocketAddr,
+    ports: &RangeInclusive<u16>,
+    kind: Type,
+) -> Result<(Uninherited<Socket>, Address)> {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    let turn = TURN.fetch_add(1, Ordering::Relaxed).wrapping_add(std::process::id() as usize);
+    for port in ports.clone().cycle().skip(turn % ports.len()).take(ports.len()) {
+        place.set_port(port);
+        match bind_at(place, kind) {
+            Err(Error::AddressInUse(_)) => {}
+            bound => return bound,
+        }
+    }
+    Err(Errno::ADDRINUSE).os(format_args!(
+        "find a free port from {} to {} (SELVEDGE_TCP_PORTS)",
+        ports.start(),
+        ports.end()
+    ))
 }
 
 /// Notes that this process has been given a port. False if it had that one lately: the kernel picks at random, and

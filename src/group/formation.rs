@@ -10,19 +10,23 @@ use selvedge_core::{
 };
 
 use super::call::Step;
-use super::lane::Lane;
+use super::lane::{Lane, Sleeper};
 use super::reach::{self, Host, Member, socket};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_HELLO: usize = 8 + 2 * Address::MAX_LEN;
 
-pub(super) fn form(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
-    if lane.rank == 0 { lead(lane, size) } else { follow(lane, size, first) }
+pub(super) async fn form(
+    lane: &mut Lane<impl Sleeper>,
+    size: usize,
+    first: &Address,
+) -> Result<()> {
+    if lane.rank == 0 { lead(lane, size).await } else { follow(lane, size, first).await }
 }
 
-fn lead(lane: &mut Lane, size: usize) -> Result<()> {
-    let members = gather(lane, size)?;
+async fn lead(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<()> {
+    let members = gather(lane, size).await?;
     members.iter().try_for_each(|member| lane.enrol(&member.heard).map(drop))?;
     lane.addresses = reach::publish(&members)?;
     let list = lane.addresses.iter().map(Address::as_str).collect::<Vec<_>>().join("\n");
@@ -30,12 +34,12 @@ fn lead(lane: &mut Lane, size: usize) -> Result<()> {
     let ranks = lane.post((1..size).map(|rank| (rank, list.view())), id.into());
     // Even if one has left, so that those who have the list hear of it.
     lane.adopt_id(id)?;
-    lane.await_sends(ranks?)
+    lane.await_sends(ranks?).await
 }
 
-fn follow(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
+async fn follow(lane: &mut Lane<impl Sleeper>, size: usize, first: &Address) -> Result<()> {
     let leader = lane.enrol(first)?;
-    let answer = greet(lane, leader, size)?;
+    let answer = greet(lane, leader, size).await?;
     let addresses: Vec<Address> =
         String::from_utf8_lossy(answer.bytes()).lines().map(str::parse).collect::<Result<_>>()?;
     lane.adopt_id(answer.data().unwrap_or_default() as u32)?;
@@ -48,7 +52,7 @@ fn follow(lane: &mut Lane, size: usize, first: &Address) -> Result<()> {
 }
 
 /// A greeting's body: the group's size, the member's host and, on tcp, where the member is bound and found rank 0.
-fn hello(lane: &Lane, leader: PeerId, size: usize) -> Result<Vec<u8>> {
+fn hello(lane: &Lane<impl Sleeper>, leader: PeerId, size: usize) -> Result<Vec<u8>> {
     let called = socket(&lane.endpoint.peers().lookup(leader)?);
     let sockets = socket(lane.endpoint.address()).into_iter().chain(called);
     let text: String = sockets.map(|socket| format!("{socket}\n")).collect();
@@ -70,18 +74,18 @@ fn read_hello(heard: &Address, body: &[u8], size: usize) -> Option<Member> {
 }
 
 /// Tries until rank 0 answers. It may not have started, or its lane may still be an earlier group's.
-fn greet(lane: &mut Lane, leader: PeerId, size: usize) -> Result<Completion> {
+async fn greet(lane: &mut Lane<impl Sleeper>, leader: PeerId, size: usize) -> Result<Completion> {
     let mut pause = FIRST_PAUSE;
     loop {
         lane.forget_failures()?;
         let hello = Message::new(hello(lane, leader, size)?).data(lane.rank as u64);
         let hello = hello.to(leader).tag(Step::Hello as u64).level(CompletionLevel::Delivery);
-        let delivered = lane
-            .endpoint
-            .send(hello)
-            .map_err(Error::from)
-            .and_then(|()| Ok(lane.next(|| "rank 0".to_owned())?.into_result()?));
-        let refused = match delivered.and_then(|_| lane.hear(0)) {
+        let answer = async {
+            lane.endpoint.send(hello)?;
+            lane.next(|| "rank 0".to_owned()).await?.into_result()?;
+            lane.hear(0).await
+        };
+        let refused = match answer.await {
             Err(refused @ Error::PeerGone { .. }) => refused,
             answer => return answer,
         };
@@ -92,12 +96,12 @@ fn greet(lane: &mut Lane, leader: PeerId, size: usize) -> Result<Completion> {
         }
         // Waiting on the empty queue keeps the program's own traffic moving.
         lane.forget_failures()?;
-        lane.next_within(Some(pause))?;
+        lane.next_within(Some(pause)).await?;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 
-fn gather(lane: &mut Lane, size: usize) -> Result<Vec<Member>> {
+async fn gather(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<Vec<Member>> {
     let own = lane.endpoint.address();
     let own = Member { heard: own.clone(), host: Host::here(), bound: socket(own), called: None };
     let mut members = BTreeMap::from([(0, own)]);
@@ -107,7 +111,7 @@ fn gather(lane: &mut Lane, size: usize) -> Result<Vec<Member>> {
             let first = (0..size).find(|rank| !members.contains_key(rank)).unwrap_or_default();
             format!("{} members, rank {first} among them,", size - members.len())
         };
-        let hello = lane.next(absent)?.into_result()?;
+        let hello = lane.next(absent).await?.into_result()?;
         let (Some(address), Some(rank)) = (hello.unknown_sender(), hello.data()) else { continue };
         let member = read_hello(address, hello.bytes(), size).filter(|_| rank < size as u64);
         let objection = match (member, members.get(&(rank as usize))) {

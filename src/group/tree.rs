@@ -5,7 +5,7 @@
 
 use selvedge_core::{Buffer, Result, SharedBuffer};
 
-use super::lane::Lane;
+use super::lane::{Lane, Sleeper};
 
 fn parent(rank: usize) -> Option<usize> {
     rank.checked_sub(1).map(|rank| rank / 2)
@@ -20,23 +20,23 @@ pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize
 }
 
 /// Combines the members' bytes on their way up, and gives every member the result.
-pub(super) fn combine(
-    lane: &mut Lane,
+pub(super) async fn combine(
+    lane: &mut Lane<impl Sleeper>,
     mut own: Vec<u8>,
     mut add: impl FnMut(&mut Vec<u8>, &[u8]) -> Result<()>,
 ) -> Result<SharedBuffer> {
     for child in children(lane.rank, lane.size()) {
-        add(&mut own, &lane.receive(child)?)?;
+        add(&mut own, &lane.receive(child).await?)?;
     }
     let own = SharedBuffer::new(own);
-    let all = ask_parent(lane, own.view())?.unwrap_or(own);
-    lane.send(children(lane.rank, lane.size()).map(|child| (child, all.view())))?;
+    let all = ask_parent(lane, own.view()).await?.unwrap_or(own);
+    lane.send(children(lane.rank, lane.size()).map(|child| (child, all.view()))).await?;
     Ok(all)
 }
 
 /// Gives every member the root's bytes. They cross each edge once, and an empty message the other way.
-pub(super) fn spread(
-    lane: &mut Lane,
+pub(super) async fn spread(
+    lane: &mut Lane<impl Sleeper>,
     root: usize,
     mut bytes: Option<SharedBuffer>,
 ) -> Result<SharedBuffer> {
@@ -44,21 +44,21 @@ pub(super) fn spread(
     let leads_to_root =
         |child| std::iter::successors(Some(root), |rank| parent(*rank)).any(|rank| rank == child);
     for child in children(lane.rank, lane.size()) {
-        let heard = lane.receive(child)?;
+        let heard = lane.receive(child).await?;
         if leads_to_root(child) {
             bytes = Some(SharedBuffer::new(heard));
         }
     }
-    let answer = ask_parent(lane, bytes.as_ref().map_or_else(empty, SharedBuffer::view))?;
+    let answer = ask_parent(lane, bytes.as_ref().map_or_else(empty, SharedBuffer::view)).await?;
     let bytes = bytes.or(answer).expect("the root is rank 0 or below it");
     let share = |child| (child, if leads_to_root(child) { empty() } else { bytes.view() });
-    lane.send(children(lane.rank, lane.size()).map(share))?;
+    lane.send(children(lane.rank, lane.size()).map(share)).await?;
     Ok(bytes)
 }
 
 /// Sends `bytes` up, and returns what comes down. Rank 0 has nobody to ask.
-fn ask_parent(lane: &mut Lane, bytes: Buffer) -> Result<Option<SharedBuffer>> {
+async fn ask_parent(lane: &mut Lane<impl Sleeper>, bytes: Buffer) -> Result<Option<SharedBuffer>> {
     let Some(parent) = parent(lane.rank) else { return Ok(None) };
-    lane.send([(parent, bytes)])?;
-    lane.receive(parent).map(|answer| Some(SharedBuffer::new(answer)))
+    lane.send([(parent, bytes)]).await?;
+    lane.receive(parent).await.map(|answer| Some(SharedBuffer::new(answer)))
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::closers::Closers;
 use super::driver::{Driver, Shared};
+use super::ledger::Ledger;
 use super::watched::{Watched, current_runtime};
 use super::{Endpoint, Events};
 use crate::{
@@ -131,7 +132,13 @@ impl<'a> EndpointBuilder<'a> {
             }
             None => {}
         }
-        let shared = Shared::new(self.domain.endpoint(options)?, queue, self.queue_size);
+        let recv_depth = options.recv_depth;
+        let shared = Shared::new(Ledger::new(
+            self.domain.endpoint(options)?,
+            queue,
+            self.queue_size,
+            recv_depth,
+        ));
         Ok(Parts { shared: Arc::new(shared), completions })
     }
 }

@@ -1,5 +1,6 @@
-//! The state that an endpoint's handles share, and the task that feeds it from the wait fd.
+//! The state that an endpoint's handles share, and the task that feeds it from its queue.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker, ready};
@@ -11,10 +12,10 @@ use tokio::task::coop;
 
 use super::Events;
 use super::closers::Closers;
-use super::ledger::{Ledger, OpId};
+use super::ledger::{Deferred, Ledger, OpId};
 use super::request::Request;
 use super::watched::Watched;
-use crate::{Buffer, Completion, CompletionQueue, Endpoint, Error, EventKind, Result};
+use crate::{Buffer, Completion, Endpoint, Error, EventKind, Result};
 
 /// How long a close that the program did not ask for waits for posts, while their peers live.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -30,17 +31,29 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(endpoint: Arc<dyn Endpoint>, queue: Arc<dyn CompletionQueue>, size: usize) -> Self {
-        let ledger = Mutex::new(Ledger::new(endpoint.clone(), queue, size));
-        Self { endpoint, ledger, ending: watch::Sender::new(None) }
+    pub fn new(ledger: Ledger) -> Self {
+        Self {
+            endpoint: ledger.endpoint.clone(),
+            ledger: Mutex::new(ledger),
+            ending: watch::Sender::new(None),
+        }
     }
 
     pub fn with<R>(&self, body: impl FnOnce(&mut Ledger) -> R) -> R {
+        thread_local!(static SPARE: Cell<Deferred> = Cell::default());
         let mut ledger = self.ledger.lock();
         let result = body(&mut ledger);
-        let deferred = std::mem::take(&mut ledger.deferred);
-        drop(ledger);
-        deferred.wakers.into_iter().for_each(Waker::wake);
+        if !ledger.deferred.is_empty() {
+            // Traded for empty lists that have room, so that nothing is allocated.
+            let mut deferred = std::mem::replace(
+                &mut ledger.deferred,
+                SPARE.try_with(Cell::take).unwrap_or_default(),
+            );
+            drop(ledger);
+            deferred.wakers.drain(..).for_each(Waker::wake);
+            deferred.buffers.clear();
+            let _ = SPARE.try_with(|spare| spare.set(deferred));
+        }
         result
     }
 
@@ -61,13 +74,21 @@ impl Shared {
         Poll::Ready(result)
     }
 
-    /// Carries out one operation, and abandons it if the future is dropped.
-    pub async fn perform(&self, request: Request) -> (Completion, Option<Buffer>) {
-        let id = self.start(|ledger| ledger.start(request));
-        let guard = Abandon(self, id);
+    /// Waits for an operation. If the future is dropped, `abandon` lets go of it.
+    pub async fn finish(
+        &self,
+        id: OpId,
+        abandon: impl FnOnce(&mut Ledger, OpId),
+    ) -> (Completion, Option<Buffer>) {
+        let mut guard = Abandon(self, id, Some(abandon));
         let result = poll_fn(|cx| self.poll(id, cx)).await;
-        std::mem::forget(guard);
+        guard.2 = None;
         result
+    }
+
+    /// Carries out one operation.
+    pub async fn perform(&self, request: Request) -> (Completion, Option<Buffer>) {
+        self.finish(self.start(|ledger| ledger.start(request)), Ledger::abandon).await
     }
 
     /// Blocks for up to `timeout`.
@@ -105,11 +126,13 @@ impl Shared {
     }
 }
 
-struct Abandon<'a>(&'a Shared, OpId);
+struct Abandon<'a, F: FnOnce(&mut Ledger, OpId)>(&'a Shared, OpId, Option<F>);
 
-impl Drop for Abandon<'_> {
+impl<F: FnOnce(&mut Ledger, OpId)> Drop for Abandon<'_, F> {
     fn drop(&mut self) {
-        self.0.with(|ledger| ledger.abandon(self.1));
+        if let Some(abandon) = self.2.take() {
+            self.0.with(|ledger| abandon(ledger, self.1));
+        }
     }
 }
 

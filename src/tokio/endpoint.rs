@@ -7,19 +7,21 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::driver::Shared;
+use super::ledger::{Ledger, OpId};
 use super::request::Request;
 use super::terms::Terms;
 use super::{Completions, EndpointBuilder, Receiver};
 use crate::{
-    Address, AddressVector, Atomic, Buffer, Completion, Domain, Error, Failure, Message, PeerId,
-    Receive, Result, Rma, Statistics,
+    Address, AddressVector, Atomic, Buffer, Claim, Completion, Domain, Error, Failure, Message,
+    Peek, PeerId, Receive, Result, Rma, Statistics,
 };
 
 /// An [endpoint](crate::Endpoint) whose operations are futures. Clones share it.
 ///
 /// An operation starts when its future is first polled. If a limit is reached it waits for room,
 /// behind earlier posts to the same peer, and never fails with *would block*. A failure is a
-/// [`Failure`], which gives the buffer back. `silent` and `unreported` have no effect.
+/// [`Failure`], which gives the buffer back. `silent`, `unreported` and `more` have no effect: posts that wait for the
+/// network leave together, once every task that is ready has run.
 ///
 /// # Dropping a future
 ///
@@ -32,7 +34,7 @@ use crate::{
 /// receive would have taken next wait for it. Where senders may stall, use [pooled](Receive::pooled)
 /// receives.
 ///
-/// A **send, RMA or atomic** that still waits for room never happens. One that was posted goes on,
+/// A **send, inject, RMA or atomic** that still waits for room never happens. One that was posted goes on,
 /// and if it fails, that shows in [`completions`](Self::completions).
 ///
 /// # Closing
@@ -98,6 +100,11 @@ impl Endpoint {
         self.shared().endpoint.statistics()
     }
 
+    /// [Those of each peer](crate::Endpoint::peer_statistics).
+    pub fn peer_statistics(&self) -> Result<Vec<(Address, Statistics)>> {
+        self.shared().endpoint.peer_statistics()
+    }
+
     /// [Whom to answer](crate::Endpoint::insert_sender). An unknown sender is forgotten again when it leaves.
     pub fn insert_sender(&self, entry: &Completion) -> Result<Option<PeerId>> {
         self.shared().endpoint.insert_sender(entry)
@@ -109,15 +116,70 @@ impl Endpoint {
         self.transfer(Request::Send(message)).await
     }
 
+    /// Sends a copy of a message of up to [`max_inject`](crate::Limits::max_inject) bytes. It ends as a send does.
+    pub async fn inject(&self, message: Message<&[u8]>) -> Result<()> {
+        let id = self.shared().start(|ledger| ledger.start_copy(message));
+        self.shared().finish(id, Ledger::abandon).await.0.error().cloned().map_or(Ok(()), Err)
+    }
+
     /// Receives one message, into the receive's buffer or a pooled one. This is
     /// [cancel safe](Self#dropping-a-future).
     pub async fn recv(&self, receive: Receive) -> Result<Completion, Failure> {
+        self.recv_else(receive, Ledger::abandon).await
+    }
+
+    /// Like [`recv`](Self::recv), for a message that nobody else will want, such as the reply to one request. If the future
+    /// is dropped, the receive stays posted and throws its message away. So that neither waits here for ever, nor holds its sender's buffer.
+    ///
+    /// Up to half of [`recv_depth`](crate::EndpointOptions::recv_depth) may wait like that. Past it, the oldest is cancelled.
+    pub async fn recv_or_discard(&self, receive: Receive) -> Result<Completion, Failure> {
+        self.recv_else(receive, Ledger::discard).await
+    }
+
+    async fn recv_else(
+        &self,
+        receive: Receive,
+        abandon: fn(&mut Ledger, OpId),
+    ) -> Result<Completion, Failure> {
         let terms = match Terms::of(&receive) {
             Ok(terms) => terms,
             Err(error) => return Err(Failure::new(error, receive.into_buffer())),
         };
-        let (entry, own_buffer) = self.shared().perform(Request::Recv(receive)).await;
-        terms.apply(entry, own_buffer)
+        let id = self.shared().start(|ledger| ledger.start(Request::Recv(receive)));
+        let (entry, own_buffer) = self.shared().finish(id, abandon).await;
+        terms.apply(entry, own_buffer).into_result()
+    }
+
+    /// Posts a [multi-receive](Receive::multi), and streams its messages up to the last. Dropping the stream loses none.
+    pub fn recv_multi(&self, receive: Receive) -> Result<Receiver, Failure> {
+        Receiver::multi(self, receive)
+    }
+
+    /// Waits for a message that no receive has taken, and describes it. This is cancel safe: a
+    /// [claim](Peek::claim) is made only as the future ends.
+    pub async fn peek(&self, peek: Peek) -> Result<Completion> {
+        let mut standing = peek;
+        standing.claim = false;
+        loop {
+            let look = |ledger: &mut Ledger| {
+                Ok::<_, Error>(
+                    ledger.peek(peek)?.ok_or_else(|| ledger.start(Request::Peek(standing))),
+                )
+            };
+            let id = match self.shared().start(look)? {
+                Ok(found) => return Ok(found),
+                Err(waiting) => waiting,
+            };
+            match self.shared().finish(id, Ledger::abandon).await.0.error() {
+                None | Some(Error::Cancelled) => {}
+                Some(error) => return Err(error.clone()),
+            }
+        }
+    }
+
+    /// Throws a claimed message away. Its send succeeds.
+    pub fn discard(&self, claim: Claim) -> Result<()> {
+        self.shared().with(|ledger| ledger.discard_claimed(claim))
     }
 
     /// A stream of messages, which from now on keeps up to `depth` receives like this one posted
@@ -237,6 +299,10 @@ impl Endpoint {
 
     pub(super) fn shared(&self) -> &Shared {
         &self.0.shared
+    }
+
+    pub(super) fn runtime(&self) -> &Handle {
+        &self.0.runtime
     }
 
     pub(super) fn is_connection(&self) -> bool {

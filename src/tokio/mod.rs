@@ -20,7 +20,7 @@
 //!
 //! [`Endpoint`] has the operations, and says what dropping each future does. [`Receiver`] is a
 //! stream of messages, and [`Listener`] takes connections. To post with the plain API instead,
-//! read its queues as [`Completions`] and [`Events`].
+//! read its queues as [`Completions`] and [`Events`]. [`rpc`] has requests and replies ready made.
 //!
 //! # Panics
 //!
@@ -29,19 +29,25 @@
 
 mod builder;
 mod closers;
+mod counter;
 mod driver;
 mod endpoint;
+mod group;
 mod inbox;
 mod ledger;
 mod listener;
+mod reactor;
 mod receiver;
 mod request;
+pub mod rpc;
 mod streams;
 mod terms;
 mod watched;
 
 pub use builder::{ConnectError, EndpointBuilder};
+pub use counter::Counter;
 pub use endpoint::Endpoint;
+pub use group::Group;
 pub use listener::Listener;
 pub use receiver::Receiver;
 pub use streams::{Completions, Events};

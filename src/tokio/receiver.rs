@@ -9,7 +9,7 @@ use futures_core::Stream;
 use tokio::task::coop;
 
 use super::Endpoint;
-use super::ledger::OpId;
+use super::ledger::{Ledger, OpId};
 use super::terms::Terms;
 use crate::{Completion, Destination, Error, Failure, Receive, Result};
 
@@ -46,21 +46,45 @@ pub struct Receiver {
     endpoint: Endpoint,
     terms: Terms,
     has_many_senders: bool,
+    is_multi: bool,
     /// `None` once the stream has ended.
     feed: Option<OpId>,
 }
 
 impl Receiver {
     pub(super) fn new(endpoint: &Endpoint, like: Receive, depth: usize) -> Result<Self> {
-        let (Destination::Pooled(cap), 1..) = (&like.destination, depth) else {
+        let (Destination::Pooled(cap), None, 1..) = (&like.destination, like.claim, depth) else {
             return Err(Error::invalid(
                 "a receiver needs Receive::pooled and a depth of 1 or more",
             ));
         };
-        let terms = Terms::of(&like)?;
-        let feed = endpoint.shared().start(|ledger| ledger.open_feed(like.filter, *cap, depth));
-        let has_many_senders = like.filter.source.is_none() && !endpoint.is_connection();
-        Ok(Self { endpoint: endpoint.clone(), terms, has_many_senders, feed: Some(feed) })
+        Self::open(endpoint, &like, |ledger| ledger.open_feed(like.filter, *cap, depth))
+    }
+
+    pub(super) fn multi(endpoint: &Endpoint, receive: Receive) -> Result<Self, Failure> {
+        let (Destination::Multi(..), None) = (&receive.destination, receive.claim) else {
+            return Err(Failure::new(
+                Error::invalid("recv_multi needs Receive::multi"),
+                receive.into_buffer(),
+            ));
+        };
+        let mut like = Receive::pooled(usize::MAX).context(receive.context);
+        like.filter = receive.filter;
+        let mut this = Self::open(endpoint, &like, |ledger| ledger.open_multi(receive))
+            .map_err(|error| Failure::new(error, None))?;
+        this.is_multi = true;
+        Ok(this)
+    }
+
+    fn open(
+        endpoint: &Endpoint,
+        like: &Receive,
+        open_feed: impl FnOnce(&mut Ledger) -> OpId,
+    ) -> Result<Self> {
+        let (terms, has_many_senders) =
+            (Terms::of(like)?, like.filter.source.is_none() && !endpoint.is_connection());
+        let feed = Some(endpoint.shared().start(open_feed));
+        Ok(Self { endpoint: endpoint.clone(), terms, has_many_senders, is_multi: false, feed })
     }
 
     /// The next message, or `None` once the stream has ended. This is cancel safe.
@@ -73,31 +97,44 @@ impl Receiver {
             self.endpoint.shared().with(|ledger| ledger.close_feed(feed));
         }
     }
+
+    /// The next entry, whether or not it succeeded.
+    pub(super) fn poll_entry(&mut self, cx: &mut Context<'_>) -> Poll<Option<Completion>> {
+        let Some(feed) = self.feed else { return Poll::Ready(None) };
+        let budget = ready!(coop::poll_proceed(cx));
+        let (entry, is_spent) = ready!(self.endpoint.shared().with(|ledger| {
+            if ledger.top_up(feed) {
+                ledger.read_early();
+            }
+            ledger
+                .poll_feed(feed, cx.waker())
+                .map(|entry| (entry, self.is_multi && ledger.is_spent(feed)))
+        }));
+        budget.made_progress();
+        match entry.error() {
+            Some(Error::Cancelled | Error::Closed) => {
+                self.end();
+                return Poll::Ready(None);
+            }
+            _ if is_spent => self.end(),
+            None | Some(Error::Truncated { .. } | Error::PoolExhausted { .. }) => {}
+            Some(Error::PeerGone { .. }) if self.has_many_senders => {}
+            Some(_) => self.end(),
+        }
+        Poll::Ready(Some(
+            self.terms
+                .apply(entry, None)
+                .with_multi(self.is_multi)
+                .with_last(!self.is_multi || is_spent),
+        ))
+    }
 }
 
 impl Stream for Receiver {
     type Item = Result<Completion, Failure>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(feed) = self.feed else { return Poll::Ready(None) };
-        let budget = ready!(coop::poll_proceed(cx));
-        let entry = ready!(self.endpoint.shared().with(|ledger| {
-            if ledger.top_up(feed) {
-                ledger.read_early();
-            }
-            ledger.poll_feed(feed, cx.waker())
-        }));
-        budget.made_progress();
-        match entry.error() {
-            None | Some(Error::Truncated { .. } | Error::PoolExhausted { .. }) => {}
-            Some(Error::PeerGone { .. }) if self.has_many_senders => {}
-            Some(Error::Cancelled | Error::Closed) => {
-                self.end();
-                return Poll::Ready(None);
-            }
-            Some(_) => self.end(),
-        }
-        Poll::Ready(Some(self.terms.apply(entry, None)))
+        self.poll_entry(cx).map(|entry| entry.map(Completion::into_result))
     }
 }
 

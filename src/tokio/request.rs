@@ -2,14 +2,17 @@
 
 use std::collections::VecDeque;
 
+use selvedge_core::Post;
+
 use crate::{
-    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Failure, Message, PeerId, Receive,
-    Result, Rma,
+    Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Failure, Message, Peek, PeerId,
+    Receive, Result, Rma,
 };
 
 pub(super) enum Request {
     Send(Message),
     Recv(Receive),
+    Peek(Peek),
     Read(Rma),
     Write(Rma),
     Atomic(Atomic),
@@ -31,7 +34,7 @@ pub(super) enum Attempt {
 impl Request {
     pub fn line(&self) -> Line {
         match self {
-            Self::Recv(_) => Line::Receives,
+            Self::Recv(_) | Self::Peek(_) => Line::Receives,
             Self::Send(Message { post, .. })
             | Self::Read(Rma { post, .. })
             | Self::Write(Rma { post, .. })
@@ -41,31 +44,37 @@ impl Request {
 
     /// Makes it complete, whatever its flags, with `id` as its context. Returns the one that it had.
     pub fn label(&mut self, id: u64) -> u64 {
-        let (context, silent) = match self {
-            Self::Recv(Receive { context, silent, .. }) => (context, silent),
+        match self {
+            Self::Recv(Receive { context, silent, .. }) => {
+                *silent = false;
+                std::mem::replace(context, id)
+            }
+            Self::Peek(Peek { context, .. }) => std::mem::replace(context, id),
             Self::Send(Message { post, .. })
             | Self::Read(Rma { post, .. })
             | Self::Write(Rma { post, .. })
-            | Self::Atomic(Atomic { post, .. }) => {
-                post.unreported = false;
-                (&mut post.context, &mut post.silent)
-            }
-        };
-        *silent = false;
-        std::mem::replace(context, id)
+            | Self::Atomic(Atomic { post, .. }) => Self::label_post(post, id),
+        }
+    }
+
+    /// The same for a post that leaves. Unless it completes at once, it is flushed with the others of this turn.
+    pub fn label_post(post: &mut Post, id: u64) -> u64 {
+        (post.silent, post.unreported, post.more) = (false, false, true);
+        std::mem::replace(&mut post.context, id)
     }
 
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Send(message) => Some(message.payload),
             Self::Recv(receive) => receive.into_buffer(),
+            Self::Peek(_) => None,
             Self::Read(rma) | Self::Write(rma) => Some(rma.buffer),
             Self::Atomic(atomic) => atomic.result,
         }
     }
 
-    pub fn attempt(self, endpoint: &dyn Endpoint) -> Attempt {
-        let (error, returned) = match self.post(endpoint) {
+    pub fn attempt(self, endpoint: &dyn Endpoint, batches: &mut Batches) -> Attempt {
+        let (error, returned) = match self.post(endpoint, batches) {
             Ok(()) => return Attempt::Accepted,
             Err(refusal) => *refusal,
         };
@@ -75,15 +84,33 @@ impl Request {
         }
     }
 
-    fn post(self, endpoint: &dyn Endpoint) -> Result<(), Refusal> {
+    fn post(
+        self,
+        endpoint: &dyn Endpoint,
+        Batches { sends, receives }: &mut Batches,
+    ) -> Result<(), Refusal> {
         match self {
-            Self::Send(message) => post_alone(message, |one| endpoint.send_batch(one), Self::Send),
-            Self::Recv(receive) => post_alone(receive, |one| endpoint.recv_batch(one), Self::Recv),
+            Self::Send(message) => {
+                post_alone(message, sends, |one| endpoint.send_batch(one), Self::Send)
+            }
+            Self::Recv(receive) => {
+                post_alone(receive, receives, |one| endpoint.recv_batch(one), Self::Recv)
+            }
+            Self::Peek(peek) => {
+                endpoint.watch(peek).map_err(|error| Box::new((error, Some(Self::Peek(peek)))))
+            }
             Self::Read(rma) => post_rma(rma, |rma| endpoint.read(rma), Self::Read),
             Self::Write(rma) => post_rma(rma, |rma| endpoint.write(rma), Self::Write),
             Self::Atomic(atomic) => post_atomic(atomic, endpoint),
         }
     }
+}
+
+/// Room for batches of one post.
+#[derive(Default)]
+pub(super) struct Batches {
+    sends: VecDeque<Message>,
+    receives: VecDeque<Receive>,
 }
 
 type Refusal = Box<(Error, Option<Request>)>;
@@ -96,11 +123,12 @@ pub(super) fn failure(error: Error, buffer: Option<Buffer>) -> Completion {
 /// A batch gives back the whole of a refused post, where a single post gives only its buffer.
 fn post_alone<P>(
     post: P,
+    one: &mut VecDeque<P>,
     batch: impl FnOnce(&mut VecDeque<P>) -> Result<()>,
     wrap: fn(P) -> Request,
 ) -> Result<(), Refusal> {
-    let mut one = VecDeque::from([post]);
-    batch(&mut one).map_err(|error| Box::new((error, one.pop_front().map(wrap))))
+    one.push_back(post);
+    batch(one).map_err(|error| Box::new((error, one.pop_front().map(wrap))))
 }
 
 fn post_rma(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
+use tokio::sync::Mutex;
 use tokio::task::coop;
 
 use super::Endpoint;
@@ -134,12 +135,19 @@ pub struct Events {
     watched: Watched,
     queue: Arc<dyn EventQueue>,
     broken: bool,
+    /// Held by the one of several tasks that waits on the queue.
+    turn: Mutex<()>,
 }
 
 impl Events {
     /// Streams the events of `queue`, which can have one stream at a time.
     pub fn new(queue: &Arc<dyn EventQueue>) -> Result<Self> {
-        Ok(Self { watched: Watched::new(&**queue)?, queue: queue.clone(), broken: false })
+        Ok(Self {
+            watched: Watched::new(&**queue)?,
+            queue: queue.clone(),
+            broken: false,
+            turn: Mutex::new(()),
+        })
     }
 
     /// The next event. This is cancel safe.
@@ -149,7 +157,8 @@ impl Events {
 
     /// The next event, for one of any number of tasks.
     pub(super) async fn next_shared(&self) -> Result<Event> {
-        self.watched.read(|| self.queue.read()).await
+        let _turn = self.turn.lock().await;
+        poll_fn(|cx| self.watched.poll_read(cx, || self.queue.read())).await
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Event>>> {

@@ -1,6 +1,6 @@
 //! Turns the ledger's entries into the ones that the program asked for.
 
-use crate::{Buffer, Completion, Destination, Error, Failure, PeerId, Receive};
+use crate::{Buffer, Completion, Destination, Error, PeerId, Receive};
 
 /// A copy of `entry` with these parts changed.
 pub(super) fn relabel(
@@ -45,20 +45,18 @@ impl Terms {
             Destination::Single(buffer) if !buffer.is_writable() => {
                 return Err(Error::invalid("a shared view can be sent, but not filled"));
             }
-            Destination::Single(buffer) if receive.claim.is_none() => buffer.len(),
-            Destination::Pooled(cap) if receive.claim.is_none() => *cap,
-            _ => return Err(Error::unsupported("multi-receives and claims as futures")),
+            Destination::Single(buffer) => buffer.len(),
+            Destination::Pooled(cap) => *cap,
+            Destination::Multi(..) => {
+                return Err(Error::unsupported("a multi-receive as one future (use recv_multi)"));
+            }
         };
         let pooled = matches!(receive.destination, Destination::Pooled(_));
         Ok(Self { room, pooled, context: receive.context, source: receive.filter.source })
     }
 
     /// The receive's result. With `own_buffer`, the message moves there.
-    pub fn apply(
-        self,
-        mut entry: Completion,
-        own_buffer: Option<Buffer>,
-    ) -> Result<Completion, Failure> {
+    pub fn apply(self, mut entry: Completion, own_buffer: Option<Buffer>) -> Completion {
         let len = entry.len().min(self.room);
         let buffer = match own_buffer {
             Some(mut own) => {
@@ -78,6 +76,6 @@ impl Terms {
         if sent > len {
             result = result.with_error(Error::truncated(sent, len));
         }
-        result.into_result()
+        result
     }
 }

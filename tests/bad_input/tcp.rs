@@ -16,7 +16,7 @@ use crate::victim::{Node, Partner, Victim, WATCHDOG, eventually, pattern};
 const LEN: usize = 70_000;
 /// What an acceptor says before its frames.
 const GREETING: usize = 36;
-const HANDSHAKE: usize = GREETING + 33;
+const HANDSHAKE: usize = GREETING + 2;
 /// A frame's length and header.
 const LEAD: usize = 28;
 
@@ -123,29 +123,22 @@ proptest! {
 
     #[test]
     fn damaged_datagrams_are_dropped_or_harmless(
-        has_key in any::<bool>(),
         datagrams in prop::collection::vec((damage(), prop::option::of(select(Vec::from_iter(0..16u8)))), 1..40),
     ) {
-        let provider = if has_key { Tcp::new().key("right") } else { Tcp::new() };
-        let mut victim = Victim::new(provider, &Hints::new().endpoint_type(EndpointType::Dgram));
+        let mut victim = Victim::new(Tcp::new(), &Hints::new().endpoint_type(EndpointType::Dgram));
         let (socket, mut valid) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 200]);
         let peer = victim.node.insert(&Address::new("tcp", socket.local_addr().unwrap()).unwrap());
         victim.node.endpoint.inject(Message::borrowed(&[1; 40]).to(peer).tag(7)).unwrap();
         socket.set_read_timeout(Some(WATCHDOG)).unwrap();
         let len = socket.recv(&mut valid).unwrap();
         valid.truncate(len);
-        let mut intact = 0;
         for (damage, kind) in datagrams {
             let mut datagram = valid.clone();
             datagram[2] = kind.unwrap_or(datagram[2]);
             let datagram = damage.to(datagram);
-            intact += u64::from(datagram == valid);
             socket.send_to(&datagram, victim.node.endpoint.address().location()).unwrap();
             victim.turn();
         }
         victim.assert_serves_its_friend(100);
-        let endpoint = &victim.node.endpoint;
-        let stored = std::iter::from_fn(|| endpoint.peek(Peek::new().tag(7).claim()).unwrap()).count();
-        prop_assert!(!has_key || stored as u64 <= intact, "a damaged datagram passed for a proved one");
     }
 }

@@ -26,6 +26,8 @@ mod paths;
 mod polling;
 mod process;
 mod restrictions;
+#[cfg(feature = "tokio")]
+mod service;
 #[path = "../common/workers.rs"]
 mod sharing;
 mod steady;

@@ -27,7 +27,10 @@ pub fn part() -> Option<String> {
 pub fn start(launcher: &[&str], test: &str, part: &str) -> Child {
     let program = env::current_exe().unwrap();
     let words = [launcher, &[program.to_str().unwrap(), "--exact", test, "--nocapture"]].concat();
-    Command::new(words[0]).args(&words[1..]).env(PART, part).stdout(Stdio::piped()).spawn().unwrap()
+    let mut command = Command::new(words[0]);
+    // Only the test itself can reach a network namespace that it made.
+    command.envs(launcher.contains(&"--net").then_some(("SELVEDGE_TCP_INSECURE", "1")));
+    command.args(&words[1..]).env(PART, part).stdout(Stdio::piped()).spawn().unwrap()
 }
 
 pub fn say_ready() {

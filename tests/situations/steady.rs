@@ -8,7 +8,7 @@ use selvedge::{Buffer, Message, Receive};
 
 use crate::process::Node;
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local!(pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
 struct Counting;
 

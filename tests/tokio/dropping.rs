@@ -274,14 +274,16 @@ fn a_loop_of_time_outs_gets_past_a_stalled_sender_and_keeps_its_order() {
 #[test]
 fn a_dropped_receives_message_goes_to_the_oldest_that_waits() {
     everywhere(|fabric| async move {
-        let Pair { bob, .. } = fabric.pair()?;
+        let Pair { bob, bobs_domain, .. } = fabric.pair()?;
         let own = || bob.recv(Receive::new(vec![0; 2 * LONG]));
         let stalled = Manual::stall(&fabric, &bob).await?;
         start(pin!(own())).await;
         let mut first = pin!(own());
         start(first.as_mut()).await;
         // With no await, so that the long message has arrived but its entry is unread.
+        let beside_bob = bobs_domain.completion_queue(1)?;
         while bob.statistics()?.messages_received < 3 {
+            beside_bob.read(&mut Vec::new(), 1)?;
             stalled.queue.read(&mut Vec::new(), 8)?;
         }
         assert_eq!(number_in(own().await?.bytes()), 2);

@@ -61,6 +61,11 @@ fn is_passing(error: &Error) -> bool {
     matches!(error, Error::Os { errno: libc::EMFILE | libc::ENFILE | libc::ENOBUFS, .. })
 }
 
+/// There is no key, or no port left in the range. The user must hear of that, and not get an endpoint that few can reach.
+fn is_against_a_setting(error: &Error) -> bool {
+    matches!(error, Error::Os { errno: libc::EACCES | libc::EADDRINUSE, .. })
+}
+
 impl<L: Transport, N: Transport> Auto<L, N> {
     pub(super) fn bind_port(&mut self, address: Option<&Address>) -> Result<(PortId, Address)> {
         let mut port = Port::default();
@@ -140,7 +145,9 @@ impl<L: Transport, N: Transport> Auto<L, N> {
             for home in self.network.connections.members[member].homes.clone() {
                 match self.open_door(port, Some(member), home.as_ref()) {
                     Ok(rail) => parts.rails.push(rail),
-                    Err(error) if is_passing(&error) => return Err(error),
+                    Err(error) if is_passing(&error) || is_against_a_setting(&error) => {
+                        return Err(error);
+                    }
                     Err(error) => tracing::warn!(%error, "an endpoint does without a rail"),
                 }
             }

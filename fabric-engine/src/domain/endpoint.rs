@@ -207,4 +207,8 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     fn statistics(&self) -> Result<Statistics> {
         self.shared.with(|worker| worker.endpoint(self.ptr).0.statistics())
     }
+
+    fn peer_statistics(&self) -> Result<Vec<(Address, Statistics)>> {
+        self.shared.with(|worker| worker.endpoint(self.ptr).0.peer_statistics())
+    }
 }

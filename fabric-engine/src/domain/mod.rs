@@ -7,6 +7,7 @@ mod peers;
 mod posts;
 mod progress;
 mod queues;
+mod reactor;
 mod regions;
 mod workers;
 

@@ -1,14 +1,15 @@
 use std::hint::cold_path;
+use std::task::Waker;
 use std::time::Duration;
 
+use selvedge_core::provider::Subscription;
 use selvedge_core::{
     Completion, CompletionKind, CompletionQueue, Counter, Error, Event, EventKind, EventQueue,
     ObjectId, Result, WaitFd, WaitObject,
 };
 
 use super::Shared;
-use super::progress::Duty;
-use crate::queue::{self, Completions, QueuePtr};
+use crate::queue::{self, Completions, QueuePtr, Subscribed};
 use crate::transport::Transport;
 use crate::util::{CounterKey, EventsKey, QueueKey};
 use crate::worker::{Locked, Worker};
@@ -80,8 +81,11 @@ impl<T: Transport> CompletionsHandle<T> {
 
 impl<T: Transport> WaitObject for CompletionsHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start(Duty::Drive)?;
-        self.shared.with(|worker| worker.queues().completions_fd(self.ptr))?
+        self.shared.wait_fd(Subscribed::Completions(self.key))
+    }
+
+    fn subscribe(&self, waker: Waker) -> Result<Option<Box<dyn Subscription>>> {
+        self.shared.subscribe(Subscribed::Completions(self.key), waker).map(Some)
     }
 }
 
@@ -92,6 +96,22 @@ impl<T: Transport> CompletionQueue for CompletionsHandle<T> {
 
     fn read(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize> {
         self.read_with(entries, max, Completions::take)
+    }
+
+    fn take(&self, entries: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        self.shared.with(|worker| {
+            if !worker.queues().completions(self.ptr).is_pending() {
+                return 0;
+            }
+            let count = worker.queues().change(self.ptr).take(entries, max);
+            if entries[entries.len() - count..]
+                .iter()
+                .any(|entry| entry.kind() != CompletionKind::Recv)
+            {
+                worker.push_out();
+            }
+            count
+        })
     }
 
     fn wait(
@@ -146,8 +166,11 @@ pub(super) struct EventsHandle<T: Transport> {
 
 impl<T: Transport> WaitObject for EventsHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start(Duty::Drive)?;
-        self.shared.with(|worker| worker.queues().events(self.key).readiness().wait_fd())?
+        self.shared.wait_fd(Subscribed::Events(self.key))
+    }
+
+    fn subscribe(&self, waker: Waker) -> Result<Option<Box<dyn Subscription>>> {
+        self.shared.subscribe(Subscribed::Events(self.key), waker).map(Some)
     }
 }
 
@@ -209,8 +232,11 @@ impl<T: Transport> CounterHandle<T> {
 
 impl<T: Transport> WaitObject for CounterHandle<T> {
     fn wait_fd(&self) -> Result<WaitFd> {
-        self.shared.progress.start(Duty::Drive)?;
-        self.shared.with(|worker| worker.queues().counter(self.key).readiness.wait_fd())?
+        self.shared.wait_fd(Subscribed::Counter(self.key))
+    }
+
+    fn subscribe(&self, waker: Waker) -> Result<Option<Box<dyn Subscription>>> {
+        self.shared.subscribe(Subscribed::Counter(self.key), waker).map(Some)
     }
 }
 

@@ -40,6 +40,7 @@ impl Endpoint {
         if let Some(label) = header.bare_label()
             && peer.try_charge(eager::cost(payload.len()))
         {
+            peer.count_arrival(payload.len());
             return self.handle_eager(cx, ptr, label, payload);
         }
         cold_path();
@@ -230,6 +231,7 @@ impl Endpoint {
             }
             Frame::Eager { label, ack } if ack.is_none() || self.kind != EndpointType::Dgram => {
                 peer.charge(&mut cx.agenda, eager::cost(body.len()))?;
+                peer.count_arrival(body.len());
                 let (has_bound, ptr) = (peer.inbound.has_bound, self.peers.ptr(key));
                 if has_bound {
                     self.search_or_store(cx, ptr, label.words().into(), label.presence(), body);
@@ -241,6 +243,7 @@ impl Endpoint {
             Frame::Eager { .. } => return Err(NOT_A_DATAGRAM),
             _ if self.kind == EndpointType::Dgram => return Err(NOT_A_DATAGRAM),
             Frame::Rts { label, op, len, offer } => {
+                peer.count_arrival(len);
                 let envelope = Envelope { label, len, sender: peer.id };
                 self.handle_rts(cx, key, envelope, Rts { op, offer });
             }

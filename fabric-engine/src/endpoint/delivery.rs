@@ -33,7 +33,7 @@ pub(super) struct Placed<'a> {
 }
 
 /// Completes an endpoint's receives.
-// The totals lie apart for the reason that the sender's do.
+// With the two totals side by side, the compiler would add to them as a vector, which takes longer.
 #[repr(C)]
 pub(super) struct Delivery {
     messages: u64,
@@ -44,6 +44,7 @@ pub(super) struct Delivery {
     /// Whether an entry gives the address of a sender that is not in the address vector.
     names_strangers: bool,
     bytes: u64,
+    pub failures: u64,
 }
 
 impl Delivery {
@@ -55,6 +56,7 @@ impl Delivery {
             names_strangers: kind != EndpointType::Msg,
             messages: 0,
             bytes: 0,
+            failures: 0,
         }
     }
 
@@ -202,7 +204,10 @@ impl Delivery {
         self.count(queues, is_last, error.is_none());
         let mut entry = entry.with_last(is_last).with_multi(is_multi);
         match error {
-            Some(error) => queues.complete(self.queue, entry.with_error(error)),
+            Some(error) => {
+                self.failures += u64::from(error != Error::Cancelled);
+                queues.complete(self.queue, entry.with_error(error))
+            }
             // Even a silent multi-receive says when its buffer is free.
             None if silent && !is_last => {}
             None if silent && !is_multi => queues.drop_later(entry.take_buffer()),

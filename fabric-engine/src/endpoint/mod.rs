@@ -25,6 +25,7 @@ mod resume;
 mod room;
 mod send;
 mod sender;
+mod statistics;
 mod target;
 mod teardown;
 mod timers;
@@ -112,8 +113,8 @@ pub(crate) struct Endpoint {
     sender: Sender,
     receiver: Receiver,
     room: Room,
-    /// Its stalls, retries and drops. The sender and the receiver keep the other counts.
-    setbacks: Statistics,
+    /// What no present peer accounts for.
+    counts: Statistics,
 }
 
 impl Endpoint {
@@ -158,7 +159,7 @@ impl Endpoint {
             sender: Sender::new(options, bindings, queues),
             receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
             room: Room::new(options.room_entries),
-            setbacks: Statistics::default(),
+            counts: Statistics::default(),
         }
     }
 
@@ -189,18 +190,6 @@ impl Endpoint {
     /// Whether peers' accesses must all pass through the engine, to be counted.
     pub fn counts_remote_accesses(&self) -> bool {
         !self.remote_counters.is_empty()
-    }
-
-    pub fn statistics(&self) -> Statistics {
-        let mut all = self.setbacks;
-        (all.messages_sent, all.bytes_sent) = self.sender.totals();
-        (all.messages_received, all.bytes_received) = self.receiver.delivery.totals();
-        all.unexpected_bytes = self.receiver.unexpected.bytes() as u64;
-        all
-    }
-
-    pub fn count_retry(&mut self) {
-        self.setbacks.retries += 1;
     }
 
     #[inline(always)]

@@ -183,7 +183,7 @@ impl Endpoint {
         let action = Action::Update(&mut (update, &mut old));
         let direct = Direct { key: remote.token.key(), offset: remote.offset, len, access, action };
         let Reached::Moved(_) = transport.reach(link, direct) else { return None };
-        self.sender.succeed(&mut cx.queues, Summary::of_atomic(post, true, len), None);
+        self.end_direct(cx, Reached::Moved(len), Summary::of_atomic(post, true, len), None);
         old
     }
 
@@ -229,12 +229,22 @@ impl Endpoint {
         summary: Summary,
         buffer: Option<Buffer>,
     ) {
+        let counts = self
+            .peers
+            .route(summary.peer())
+            .map_or(&mut self.counts, |peer| &mut self.peers[peer].counts);
         if reached == Reached::Revoked {
             std::hint::cold_path();
             self.broken_fences.insert(summary.peer());
-            self.sender.fail(&mut cx.queues, summary, buffer, Error::Access(AccessFault::Key));
+            self.sender.fail(
+                &mut cx.queues,
+                counts,
+                summary,
+                buffer,
+                Error::Access(AccessFault::Key),
+            );
         } else {
-            self.sender.succeed(&mut cx.queues, summary, buffer);
+            self.sender.succeed(&mut cx.queues, counts, summary, buffer);
         }
     }
 

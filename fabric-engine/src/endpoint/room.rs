@@ -53,7 +53,7 @@ impl Endpoint {
     /// Notes that a post was held up.
     pub(super) fn stall(&mut self, cx: &mut Context) {
         cx.agenda.stall();
-        self.setbacks.stalls += 1;
+        self.counts.stalls += 1;
     }
 
     #[cold]

@@ -140,7 +140,12 @@ impl Endpoint {
         let peer = &mut self.peers[peer];
         if !eager::awaits_settling(level, settles_later) {
             peer.promise(settles_later);
-            self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), buffer);
+            self.sender.succeed(
+                &mut cx.queues,
+                &mut peer.counts,
+                Summary::of_send(post, label, len),
+                buffer,
+            );
         } else if P::IS_BORROWED {
             peer.add_inject(&mut self.sender.ops, Inject { post, label, len });
         } else {
@@ -253,7 +258,7 @@ impl Endpoint {
         match error {
             _ if op.is_repeat => return,
             Some(Error::PeerGone { .. }) if self.kind == EndpointType::Dgram => {
-                self.setbacks.drops += 1
+                self.counts.drops += 1
             }
             Some(error) => {
                 if !op.is_send()
@@ -267,12 +272,22 @@ impl Endpoint {
             }
             None => {}
         }
-        self.sender.succeed(&mut cx.queues, Summary::of(&op), op.take_own_buffer());
+        self.sender.succeed(
+            &mut cx.queues,
+            &mut peer.counts,
+            Summary::of(&op),
+            op.take_own_buffer(),
+        );
     }
 
     /// Fails an operation that no peer holds.
     pub(super) fn fail(&mut self, cx: &mut Context, mut op: Op, error: Error) {
-        self.sender.fail(&mut cx.queues, Summary::of(&op), op.take_own_buffer(), error);
+        let counts = if self.peers.contains(op.peer) {
+            &mut self.peers[op.peer].counts
+        } else {
+            &mut self.counts
+        };
+        self.sender.fail(&mut cx.queues, counts, Summary::of(&op), op.take_own_buffer(), error);
     }
 
     pub fn handle_settled(&mut self, cx: &mut Context, key: PeerKey, frames: u64) {
@@ -280,7 +295,12 @@ impl Endpoint {
         peer.handle_settled(frames);
         while let Some(Inject { post, label, len }) = peer.poll_settled_inject(&mut self.sender.ops)
         {
-            self.sender.succeed(&mut cx.queues, Summary::of_send(post, label, len), None);
+            self.sender.succeed(
+                &mut cx.queues,
+                &mut peer.counts,
+                Summary::of_send(post, label, len),
+                None,
+            );
         }
         peer.note_headway(&mut cx.agenda);
         while let Some(op) = self.peers[key].poll_settled() {

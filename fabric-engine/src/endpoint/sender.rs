@@ -4,7 +4,7 @@ use std::hint::cold_path;
 
 use selvedge_core::{
     Backpressure, Buffer, Completion, CompletionKind, Counted, EndpointOptions, Error, Label,
-    PeerId, Post,
+    PeerId, Post, Statistics,
 };
 
 use super::{Bindings, Counters};
@@ -63,17 +63,13 @@ impl Summary {
     }
 }
 
-// With the two totals side by side, the compiler would add to them as a vector, which takes longer.
-#[repr(C)]
 pub(super) struct Sender {
-    messages: u64,
     pub ops: Ops,
     pub queue: QueuePtr,
     pub counters: Counters,
     send_depth: usize,
     peer_depth: usize,
     peer_bytes: usize,
-    bytes: u64,
 }
 
 impl Sender {
@@ -86,14 +82,7 @@ impl Sender {
             send_depth: options.send_depth,
             peer_depth: options.peer_depth,
             peer_bytes: options.peer_bytes,
-            messages: 0,
-            bytes: 0,
         }
-    }
-
-    /// The messages sent, and the bytes in them.
-    pub fn totals(&self) -> (u64, u64) {
-        (self.messages, self.bytes)
     }
 
     /// The limit that stops a post to this peer now, if any.
@@ -122,12 +111,22 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn succeed(&mut self, queues: &mut Queues, summary: Summary, buffer: Option<Buffer>) {
+    pub fn succeed(
+        &self,
+        queues: &mut Queues,
+        counts: &mut Statistics,
+        summary: Summary,
+        buffer: Option<Buffer>,
+    ) {
         let Summary { kind, class, post, label, len } = summary;
-        if kind == CompletionKind::Send {
-            self.messages += 1;
-            self.bytes += len as u64;
-        }
+        let (operations, bytes) = match kind {
+            CompletionKind::Send => (&mut counts.messages_sent, &mut counts.bytes_sent),
+            CompletionKind::Read => (&mut counts.reads, &mut counts.bytes_read),
+            CompletionKind::Write => (&mut counts.writes, &mut counts.bytes_written),
+            _ => (&mut counts.atomics, &mut 0),
+        };
+        *operations += 1;
+        *bytes += len as u64;
         let entry = |buffer| {
             Completion::new(kind, post.context, len, buffer).with_label(label).with_peer(post.peer)
         };
@@ -146,11 +145,13 @@ impl Sender {
     pub fn fail(
         &self,
         queues: &mut Queues,
+        counts: &mut Statistics,
         summary: Summary,
         buffer: Option<Buffer>,
         error: Error,
     ) {
         let Summary { kind, class, post, label, .. } = summary;
+        counts.failures += u64::from(error != Error::Cancelled);
         if post.unreported {
             queues.drop_later(buffer);
         } else {

@@ -233,6 +233,7 @@ impl Endpoint {
         self.receiver.unexpected.orphan(key, identity, &self.peers.at(identity.address()));
         self.show_fullness(cx);
         self.room.forget_writer(key);
+        self.counts += self.peers[key].counts;
         self.peers.remove(key);
     }
 

@@ -111,7 +111,7 @@ impl UnexpectedMsg {
         matches!(self.body, Body::Short(_) | Body::Long(_))
     }
 
-    fn cost(&self) -> usize {
+    pub fn cost(&self) -> usize {
         eager::cost(if self.is_eager() { self.envelope.len } else { 0 })
     }
 }
@@ -141,6 +141,11 @@ impl Unexpected {
     pub fn new(cap: usize) -> Self {
         let (queue, claimed) = Default::default();
         Self { queue, claimed, cap, capped_bytes: 0, other_bytes: 0, lagging: 0 }
+    }
+
+    /// In no order.
+    pub fn iter(&self) -> impl Iterator<Item = &UnexpectedMsg> {
+        self.queue.iter().chain(self.claimed.values())
     }
 
     /// The memory that its messages take, bookkeeping included.
@@ -390,7 +395,7 @@ impl Endpoint {
         if is_capped {
             store.capped_bytes += cost;
         } else if self.kind == EndpointType::Dgram {
-            return self.setbacks.drops += 1;
+            return self.counts.drops += 1;
         } else {
             store.other_bytes += cost;
             self.peers[key].withhold(&mut cx.agenda, cost);

@@ -150,6 +150,14 @@ impl<R: Cancellable> PostedQueue<R> {
         self.restorations
     }
 
+    /// In no order.
+    pub fn filters(&self) -> impl Iterator<Item = &Filter> {
+        self.indexed
+            .iter()
+            .map(|(_, entry)| &entry.filter)
+            .chain(self.fresh.iter().map(|(filter, _)| filter))
+    }
+
     /// Looks through all the receives for those that are wanted, and gives them oldest first. Their places hold until
     /// a receive is added.
     pub fn select(&mut self, is_wanted: impl Fn(&Filter, &R) -> bool) -> Vec<(Place, Filter)> {

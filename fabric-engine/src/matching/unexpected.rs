@@ -165,6 +165,11 @@ impl<M: Arrived> UnexpectedQueue<M> {
             .filter(|message| filter.admits(message.label(), message.sender()))
     }
 
+    /// In no order.
+    pub fn iter(&self) -> impl Iterator<Item = &M> {
+        self.indexed.iter().map(|(_, (_, message))| message).chain(self.fresh.iter())
+    }
+
     /// Must follow when a lagging message leaves.
     pub fn end_detours(&mut self) {
         self.detours.clear();

@@ -105,6 +105,11 @@ impl Directory {
         all.iter().copied().filter(|key| keys.contains(key)).max_by_key(is_known)
     }
 
+    /// How many different addresses its peers have.
+    pub fn addresses(&self) -> usize {
+        self.by_address.len()
+    }
+
     pub fn contains(&self, key: PeerKey) -> bool {
         self.peers.find(key).is_some()
     }

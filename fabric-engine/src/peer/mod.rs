@@ -20,7 +20,7 @@ use link::Link;
 use ops::SendQueue;
 pub(crate) use ops::{Inject, Ops};
 use selvedge_core::provider::Span;
-use selvedge_core::{AccessFault, Address, Identity, Label, PeerId};
+use selvedge_core::{AccessFault, Address, Identity, Label, PeerId, Statistics};
 pub(crate) use session::{Keep, Session};
 pub(crate) use vector::{Replica, Vector};
 
@@ -87,6 +87,8 @@ pub(crate) struct Peer {
     /// Its place in the address vector, if it has one.
     pub id: Option<PeerId>,
     pub inbound: Inbound,
+    /// Its counters. Gauges are taken when they are asked for.
+    pub counts: Statistics,
     link: Link,
     /// That of its link.
     pub shape: Shape,
@@ -113,6 +115,12 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    #[inline(always)]
+    pub fn count_arrival(&mut self, len: usize) {
+        self.counts.messages_received += 1;
+        self.counts.bytes_received = self.counts.bytes_received.wrapping_add(len as u64);
+    }
+
     pub fn new(
         key: PeerKey,
         identity: Identity,
@@ -126,6 +134,7 @@ impl Peer {
             identity,
             id: None,
             inbound: Inbound::default(),
+            counts: Statistics::default(),
             link: Link::new(link),
             shape,
             handshake,

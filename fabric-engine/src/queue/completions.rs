@@ -1,7 +1,9 @@
 //! One completion queue.
 
+use std::task::Waker;
+
 use selvedge_core::provider::{ExactQueue, Readiness, Slot};
-use selvedge_core::{Backpressure, Completion, CompletionKind, Result, WaitFd};
+use selvedge_core::{Backpressure, Completion, CompletionKind};
 
 use crate::util::QueueKey;
 
@@ -14,16 +16,16 @@ pub(crate) struct Completions {
     /// Unread room entries. They don't count, or they could crowd out the retries that they invite.
     room_entries: usize,
     failures: usize,
-    has_fd: bool,
+    is_watched: bool,
     /// It is full at so many [newer](ExactQueue::newer_len) entries.
     full_at: usize,
-    /// Whether it has no fd, and no entries but newer successes.
+    /// Whether it is not watched, and has no entries but newer successes.
     is_plain: bool,
 }
 
 impl Completions {
     pub(super) fn new(key: QueueKey, size: usize) -> Self {
-        let (entries, room_entries, failures, has_fd) = Default::default();
+        let (entries, room_entries, failures, is_watched) = Default::default();
         Self {
             key,
             holders: 0,
@@ -31,7 +33,7 @@ impl Completions {
             size,
             room_entries,
             failures,
-            has_fd,
+            is_watched,
             full_at: size,
             is_plain: true,
         }
@@ -41,7 +43,7 @@ impl Completions {
     fn review(&mut self) {
         let older = self.entries.len() - self.entries.newer_len();
         self.full_at = self.size.saturating_add(self.room_entries).saturating_sub(older);
-        self.is_plain = !self.has_fd && older + self.room_entries + self.failures == 0;
+        self.is_plain = !self.is_watched && older + self.room_entries + self.failures == 0;
     }
 
     /// What refuses posts, while the queue holds its size of unread entries.
@@ -56,27 +58,28 @@ impl Completions {
     }
 
     #[inline(always)]
-    pub(super) fn has_fd(&self) -> bool {
-        self.has_fd
+    pub(super) fn is_watched(&self) -> bool {
+        self.is_watched
     }
 
-    pub(super) fn wait_fd(&mut self) -> Result<WaitFd> {
-        self.has_fd = true;
+    /// Its readiness, which from now on has an fd or a subscriber to keep up.
+    pub(super) fn watched_readiness(&mut self) -> &mut Readiness {
+        self.is_watched = true;
         self.review();
-        self.readiness().wait_fd()
+        self.readiness()
     }
 
     pub(super) fn readiness(&mut self) -> &mut Readiness {
         self.entries.readiness()
     }
 
-    pub(super) fn settle(&mut self) {
-        self.entries.settle();
+    pub(super) fn settle(&mut self) -> Option<&Waker> {
+        self.entries.settle()
     }
 
     #[inline(always)]
     pub(super) fn spare_slot(&mut self) -> Option<Slot<'_, Completion>> {
-        if self.has_fd { None } else { self.entries.spare_slot() }
+        if self.is_watched { None } else { self.entries.spare_slot() }
     }
 
     #[inline(always)]

@@ -5,10 +5,11 @@ mod completions;
 
 use std::hint::cold_path;
 use std::mem;
+use std::task::Waker;
 
 pub(crate) use completions::Completions;
 use selvedge_core::provider::{ExactQueue, Readiness, Slot};
-use selvedge_core::{Buffer, Completion, Event, Result, WaitFd};
+use selvedge_core::{Buffer, Completion, Event};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
@@ -17,8 +18,21 @@ use crate::util::{CounterKey, EventsKey, QueueKey, SlotPtr, StableMap};
 pub(crate) type QueuePtr = SlotPtr<Completions>;
 pub(crate) type Events = ExactQueue<Event>;
 
-/// Buffers to drop once the lock is free, since their owners may take locks of their own.
-pub(crate) type DeferredDrops = SmallVec<[Buffer; 2]>;
+/// What to drop once the lock is free, since the code that this runs may take locks of its own.
+pub(crate) type DeferredDrops = SmallVec<[Deferred; 4]>;
+
+pub(crate) enum Deferred {
+    Buffer { _dropped: Buffer },
+    Wake(Waker),
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        if let Self::Wake(waker) = self {
+            waker.wake_by_ref();
+        }
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Counter {
@@ -31,6 +45,14 @@ pub(crate) struct Counter {
 #[derive(Clone, Copy, PartialEq)]
 enum Waitable {
     Completions(QueuePtr),
+    Events(EventsKey),
+    Counter(CounterKey),
+}
+
+/// A queue or counter that may have closed.
+#[derive(Clone, Copy)]
+pub(crate) enum Subscribed {
+    Completions(QueueKey),
     Events(EventsKey),
     Counter(CounterKey),
 }
@@ -93,13 +115,16 @@ impl Queues {
     /// Brings every wait fd up to date. Returns whether anything was added since the last call.
     pub fn settle(&mut self) -> bool {
         for waitable in self.changes.touched.drain(..) {
-            match waitable {
+            let subscriber = match waitable {
                 Waitable::Completions(queue) => self.completions[queue].settle(),
                 Waitable::Events(key) => self.events[key].settle(),
                 Waitable::Counter(key) => {
                     let Counter { value, errors, threshold, readiness } = &mut self.counters[key];
-                    readiness.settle(threshold.is_some_and(|goal| *value >= goal) || *errors > 0);
+                    readiness.settle(threshold.is_some_and(|goal| *value >= goal) || *errors > 0)
                 }
+            };
+            if let Some(waker) = subscriber {
+                self.drops.push(Deferred::Wake(waker.clone()));
             }
         }
         self.changes.is_unsettled = false;
@@ -115,7 +140,7 @@ impl Queues {
 
     #[inline(never)]
     fn defer(&mut self, buffer: Buffer) {
-        self.drops.push(buffer);
+        self.drops.push(Deferred::Buffer { _dropped: buffer });
         self.unsettle();
     }
 
@@ -152,9 +177,21 @@ impl Queues {
         self.completions.remove(key)
     }
 
-    pub fn completions_fd(&mut self, queue: QueuePtr) -> Result<WaitFd> {
-        self.changes.touch(Waitable::Completions(queue));
-        self.completions[queue].wait_fd()
+    /// The readiness of a queue or counter, unless that has closed. It is kept up from now on.
+    pub fn readiness(&mut self, object: Subscribed) -> Option<&mut Readiness> {
+        Some(match object {
+            Subscribed::Completions(key) => {
+                let ptr = self.is_open(key).then(|| self.completions.ptr(key))?;
+                self.changes.touch(Waitable::Completions(ptr));
+                self.completions[ptr].watched_readiness()
+            }
+            Subscribed::Events(key) => {
+                self.events.contains_key(key).then(|| self.events(key))?.readiness()
+            }
+            Subscribed::Counter(key) => {
+                &mut self.counters.contains_key(key).then(|| self.counter(key))?.readiness
+            }
+        })
     }
 
     #[inline(always)]
@@ -204,7 +241,7 @@ impl Queues {
     #[inline(always)]
     pub fn change(&mut self, ptr: QueuePtr) -> &mut Completions {
         let queue = &mut self.completions[ptr];
-        if queue.has_fd() {
+        if queue.is_watched() {
             cold_path();
             self.changes.touch(Waitable::Completions(ptr));
         }

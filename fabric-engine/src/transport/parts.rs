@@ -59,6 +59,20 @@ impl Blank<'_> {
         take(unsafe { Span::from_raw(room.cast(), blank.filled) })
     }
 
+    /// Fills it from `bytes`, and returns those that did not fit.
+    pub fn copy<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
+        let (fitting, rest) = bytes.split_at(bytes.len().min(self.room.len() - self.filled));
+        // SAFETY: they fit in the room, which is writable for as long as this blank is lent, and has no reference to it.
+        unsafe {
+            self.room
+                .cast::<u8>()
+                .add(self.filled)
+                .copy_from_nonoverlapping(fitting.as_ptr(), fitting.len())
+        };
+        self.filled += fitting.len();
+        rest
+    }
+
     /// One read of `stream`. What follows the frame goes to `beyond`.
     /// Returns the bytes read in all, and how many of them are in `beyond`.
     pub fn read(&mut self, stream: impl AsFd, beyond: &mut [u8]) -> io::Result<(usize, usize)> {

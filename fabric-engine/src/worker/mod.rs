@@ -16,7 +16,7 @@ use std::hint::cold_path;
 use std::mem;
 
 pub(crate) use heartbeat::Heartbeat;
-pub(crate) use monitor::{Driven, Locked, Monitor, Pace};
+pub(crate) use monitor::{Driven, Locked, Monitor, Pace, ReactorId};
 use pacing::Pacing;
 pub(crate) use router::Router;
 pub(crate) use sync::WaitSet;
@@ -30,6 +30,7 @@ pub(crate) struct Worker<T> {
     pub router: Router,
     /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
     pub honours_more: bool,
+    owes_flush: bool,
     pub heartbeat: Heartbeat,
     pacing: Pacing,
 }
@@ -40,6 +41,7 @@ impl<T: Transport> Worker<T> {
             transport,
             router,
             honours_more: true,
+            owes_flush: false,
             heartbeat: Heartbeat::default(),
             pacing: Pacing::default(),
         }
@@ -63,6 +65,12 @@ impl<T: Transport> Worker<T> {
             cold_path();
             self.run_tasks();
         }
+        self.flush();
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.owes_flush = false;
         self.transport.flush();
     }
 
@@ -80,9 +88,7 @@ impl<T: Transport> Worker<T> {
         if self.router.cx.agenda.is_due() {
             self.catch_up();
         }
-        if !(more_follows && self.honours_more) {
-            self.transport.flush();
-        }
+        if more_follows && self.honours_more { self.owes_flush = true } else { self.flush() }
     }
 
     /// Whether a post must first [look around](Self::look_around). Where each frame costs a system call, the clock
@@ -202,8 +208,12 @@ impl<T: Transport> Driven for Worker<T> {
         has_news
     }
 
+    fn owes_flush(&self) -> bool {
+        self.owes_flush
+    }
+
     fn arm(&mut self) -> Rest {
-        self.transport.flush();
+        self.flush();
         self.router.cx.agenda.review();
         match if self.router.cx.agenda.is_due() { Rest::Busy } else { self.transport.arm() } {
             Rest::Until(at) => {

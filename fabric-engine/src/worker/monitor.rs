@@ -4,10 +4,15 @@
 //! variable. The progress thread drives only while no caller waits. Whenever the lock is free and
 //! a driver sleeps, either the transport is armed or the driver has been kicked.
 //!
+//! An event loop that drives the worker is a reactor. It sleeps beside the driver and not in its place, since its thread
+//! may be the very one that waits. The same holds for it: while it is parked the transport is armed.
+//!
 //! A sleeper that wakes looks quickly first, since that mostly finds the news. If the transport's fd
 //! still needs serving, it ends the next sleep at once.
 
 use std::hint::cold_path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
 use std::time::Instant;
 
 use selvedge_core::provider::Signal;
@@ -36,7 +41,10 @@ pub(crate) trait Driven {
     fn unsettle(&mut self);
     /// Brings wait fds up to date. Returns whether a waiter might now be satisfied.
     fn settle(&mut self) -> bool;
+    /// Flushes, and makes sure that later news will wake a sleeper.
     fn arm(&mut self) -> Rest;
+    /// Whether a post that was marked `more` has yet to be flushed.
+    fn owes_flush(&self) -> bool;
     fn take_deferred(&mut self) -> Option<Self::Deferred>;
 }
 
@@ -52,9 +60,34 @@ struct Driver {
     kicked: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ReactorId(u64);
+
+impl ReactorId {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+struct Parked {
+    id: ReactorId,
+    waker: Waker,
+    until: Option<Instant>,
+}
+
+/// Whether a sleep that lasts `until` would be too long.
+fn is_sooner(rest: Rest, until: Option<Instant>) -> bool {
+    match rest {
+        Rest::Until(timer) => timer.is_some_and(|at| until.is_none_or(|until| at < until)),
+        _ => true,
+    }
+}
+
 struct Inner<S> {
     state: S,
     driver: Option<Driver>,
+    parked: Vec<Parked>,
     /// Callers inside `sleep_until`, the driver among them.
     waiters: usize,
     stopping: bool,
@@ -89,7 +122,13 @@ impl<S: Driven> Locked<'_, S> {
 
 impl<S: Driven> Monitor<S> {
     pub fn new(state: S, wait_set: WaitSet) -> Self {
-        let inner = Mutex::new(Inner { state, driver: None, waiters: 0, stopping: false });
+        let inner = Mutex::new(Inner {
+            state,
+            driver: None,
+            parked: Vec::new(),
+            waiters: 0,
+            stopping: false,
+        });
         Self { inner, wait_set, followers: Condvar::default(), standby: Condvar::default() }
     }
 
@@ -179,6 +218,36 @@ impl<S: Driven> Monitor<S> {
         }
     }
 
+    /// A reactor's turn, which ends its sleep. Returns whether there was anything to do.
+    pub fn step(&self, id: ReactorId, pace: Pace) -> bool {
+        let mut inner = self.inner.lock();
+        inner.parked.retain(|parked| parked.id != id);
+        let is_busy = inner.state.owes_flush() | inner.state.progress(Pace::Quick);
+        if pace == Pace::Thorough {
+            inner.state.progress(pace);
+        }
+        self.release(inner);
+        if !is_busy {
+            self.give_way();
+        }
+        is_busy
+    }
+
+    /// Lets a reactor sleep, unless it is to go on. `waker` ends the sleep if another thread leaves work.
+    pub fn park(&self, id: ReactorId, waker: &Waker) -> Rest {
+        let mut inner = self.inner.lock();
+        let rest = inner.state.arm();
+        if let Rest::Until(until) = rest {
+            inner.parked.push(Parked { id, waker: waker.clone(), until });
+            inner.state.unsettle();
+        }
+        rest
+    }
+
+    pub fn dismiss(&self, id: ReactorId) {
+        self.inner.lock().parked.retain(|parked| parked.id != id);
+    }
+
     pub fn stop(&self) {
         let mut inner = self.inner.lock();
         inner.stopping = true;
@@ -239,6 +308,9 @@ impl<S: Driven> Monitor<S> {
 
     fn publish(&self, inner: &mut Inner<S>) -> bool {
         let news = inner.state.settle();
+        if !inner.parked.is_empty() {
+            Self::tell_reactors(inner);
+        }
         if inner.waiters > 0 || inner.driver.is_some() {
             inner.state.unsettle();
             self.tell_sleepers(inner, news);
@@ -246,19 +318,23 @@ impl<S: Driven> Monitor<S> {
         news
     }
 
+    /// A flush is left to them, so that it covers all the posts of their turn.
+    #[inline(never)]
+    fn tell_reactors(inner: &mut Inner<S>) {
+        let rest = if inner.state.owes_flush() { Rest::Busy } else { inner.state.arm() };
+        inner
+            .parked
+            .extract_if(.., |parked| is_sooner(rest, parked.until))
+            .for_each(|parked| parked.waker.wake());
+        inner.state.unsettle();
+    }
+
     fn tell_sleepers(&self, inner: &mut Inner<S>, news: bool) {
         if news {
             self.followers.notify_all();
         }
         let Some(driver) = inner.driver.as_mut().filter(|driver| !driver.kicked) else { return };
-        let must_wake = (news && driver.role == Role::Caller)
-            || match inner.state.arm() {
-                Rest::Until(timer) => {
-                    timer.is_some_and(|at| driver.until.is_none_or(|until| at < until))
-                }
-                _ => true,
-            };
-        if must_wake {
+        if (news && driver.role == Role::Caller) || is_sooner(inner.state.arm(), driver.until) {
             self.kick(driver);
         }
     }

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use doorbell::{Bell, Doorbell};
 use loom::thread::{self, JoinHandle};
-use monitor::{Driven, Monitor, Pace};
+use monitor::{Driven, Monitor, Pace, ReactorId};
 use selvedge_core::provider::{ExactQueue, Signal};
 use selvedge_engine as transport;
 use sync::{AtomicU32, Fd, WaitSet, fence};
@@ -83,7 +83,7 @@ impl Driven for World {
     }
 
     fn settle(&mut self) -> bool {
-        self.queues.iter_mut().for_each(ExactQueue::settle);
+        self.queues.iter_mut().for_each(|queue| _ = queue.settle());
         self.is_unsettled = false;
         std::mem::take(&mut self.news)
     }
@@ -93,8 +93,20 @@ impl Driven for World {
         if self.has_frames() { Rest::Busy } else { Rest::Until(None) }
     }
 
+    fn owes_flush(&self) -> bool {
+        false
+    }
+
     fn take_deferred(&mut self) -> Option<()> {
         None
+    }
+}
+
+struct Kick(Fd);
+
+impl std::task::Wake for Kick {
+    fn wake(self: Arc<Self>) {
+        self.0.raise();
     }
 }
 
@@ -226,5 +238,34 @@ fn the_progress_thread_takes_over_when_a_waiter_leaves() {
             fd.poll(false);
             assert_eq!(domain.read(2), 1);
         });
+    });
+}
+
+#[test]
+fn a_thread_that_takes_the_bell_leaves_a_reactor_armed() {
+    explore(3, || {
+        let domain = Domain::new(&[None, Some(0)]);
+        let (id, kick) = (ReactorId::new(), domain.0.with(|world| world.wire.socket.partner()));
+        let waker = std::task::Waker::from(Arc::new(Kick(kick.clone())));
+        let other = domain.spawn(|domain| {
+            domain.0.with(|world| world.progress(Pace::Thorough));
+        });
+        // It stands in for the subscriber's waker, which a settle would call.
+        domain.0.with(|world| {
+            world.queues[0].readiness().attach(kick.clone());
+            world.has_fd = true;
+        });
+        loop {
+            kick.lower();
+            domain.0.step(id, Pace::Thorough);
+            if domain.0.with(|world| !world.queues[0].is_empty()) {
+                break;
+            }
+            if domain.0.park(id, &waker) != Rest::Busy {
+                kick.poll(false);
+            }
+        }
+        domain.0.dismiss(id);
+        other.join().unwrap();
     });
 }

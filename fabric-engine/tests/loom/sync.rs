@@ -70,6 +70,11 @@ impl Fd {
         }
     }
 
+    /// The other fd of its set.
+    pub fn partner(&self) -> Self {
+        Self { set: self.set.clone(), index: 1 - self.index }
+    }
+
     pub fn is_readable(&self) -> bool {
         self.set.0.lock()[self.index].readable
     }

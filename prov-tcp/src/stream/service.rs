@@ -106,7 +106,9 @@ impl TcpTransport {
                 is_busy
             }
             Err(error) => {
-                let error = link.broken.take().unwrap_or(error);
+                // What is wrong with the bytes themselves matters more than a failed write.
+                let error =
+                    link.broken.take().filter(|_| error.get_ref().is_none()).unwrap_or(error);
                 self.handle_break(index, &error, sink);
                 true
             }

@@ -78,7 +78,8 @@ fn a_thousand_peers_reach_one_endpoint() {
 #[test]
 fn addresses_may_be_ipv6_names_or_wildcards() {
     for kind in [EndpointType::Rdm, EndpointType::Dgram] {
-        let open = |address| Node::open(Tcp::new(), kind, Some(address)).map(Node::driven);
+        let open =
+            |address| Node::open(Tcp::new().insecure(), kind, Some(address)).map(Node::driven);
         let [near, far] = [0; 2].map(|_| open("tcp://[::1]:0").unwrap());
         assert!(far.place().is_ipv6() && far.place().port() > 0);
         near.assert_reaches(&far);

@@ -60,7 +60,8 @@ fn a_client_on_loopback_is_known_by_its_hosts_address() {
     two_hosts(
         |sync| {
             let server =
-                Node::open(Tcp::new(), EndpointType::Rdm, Some("tcp://0.0.0.0:7000")).unwrap();
+                Node::open(Tcp::new().insecure(), EndpointType::Rdm, Some("tcp://0.0.0.0:7000"))
+                    .unwrap();
             sync();
             let client = server.receive().unknown_sender().unwrap().clone();
             assert!(client.as_str().starts_with("tcp://192.0.2.2:"), "{client}");
@@ -68,7 +69,7 @@ fn a_client_on_loopback_is_known_by_its_hosts_address() {
             sync();
         },
         |sync| {
-            let client = Node::manual(Tcp::new());
+            let client = Node::manual(Tcp::new().insecure());
             sync();
             client.send(SERVER, b"question").unwrap();
             assert_eq!(client.receive().peer(), Some(client.know(SERVER)));
@@ -80,8 +81,9 @@ fn a_client_on_loopback_is_known_by_its_hosts_address() {
 #[test]
 fn a_client_on_loopback_keeps_its_name_on_its_own_host() {
     let on_one_host = |_: &dyn Fn()| {
-        let server = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap().driven();
-        let client = Node::new(Tcp::new());
+        let server =
+            Node::open(Tcp::new().insecure(), EndpointType::Rdm, Some(SERVER)).unwrap().driven();
+        let client = Node::new(Tcp::new().insecure());
         client.send(SERVER, b"question").unwrap();
         assert_eq!(server.receive().unknown_sender(), Some(client.endpoint.address()));
     };
@@ -92,7 +94,8 @@ fn a_client_on_loopback_keeps_its_name_on_its_own_host() {
 fn assert_silence_fails(before: fn(&Node, PeerId), after: fn(&Node, PeerId)) {
     two_hosts(
         |sync| {
-            let server = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap();
+            let server =
+                Node::open(Tcp::new().insecure(), EndpointType::Rdm, Some(SERVER)).unwrap();
             sync();
             server.receive();
             sync();
@@ -101,7 +104,7 @@ fn assert_silence_fails(before: fn(&Node, PeerId), after: fn(&Node, PeerId)) {
             sync();
         },
         |sync| {
-            let client = Node::new(Tcp::new().timeout(TIMEOUT));
+            let client = Node::new(Tcp::new().insecure().timeout(TIMEOUT));
             sync();
             client.send(SERVER, b"hello").unwrap();
             before(&client, client.know(SERVER));
@@ -159,11 +162,11 @@ fn silence_fails_a_write_behind_a_full_window() {
 fn a_dial_that_meets_itself_fails_and_leaves_the_port_free() {
     const ABSENT: &str = "tcp://127.0.0.1:50000";
     let on_one_host = |_: &dyn Fn()| {
-        let client = Node::open(Tcp::new(), EndpointType::Rdm, Some(SERVER)).unwrap();
+        let client = Node::open(Tcp::new().insecure(), EndpointType::Rdm, Some(SERVER)).unwrap();
         // This is the thread's own namespace, where every dial now comes from that port.
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "50000 50000").unwrap();
         assert_gone(&client.send(ABSENT, b"x").unwrap_err(), "nothing listens there");
-        Node::open(Tcp::new(), EndpointType::Rdm, Some(ABSENT)).unwrap();
+        Node::open(Tcp::new().insecure(), EndpointType::Rdm, Some(ABSENT)).unwrap();
     };
     two_hosts(on_one_host, |_| {});
 }

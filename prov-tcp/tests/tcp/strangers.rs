@@ -3,13 +3,14 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use hmac::{Hmac, Mac};
 use selvedge_core::*;
 use selvedge_tcp::Tcp;
+use sha2::{Digest, Sha256};
 
 use crate::node::*;
 
-const GREETING: &[u8; GREETING_LEN] = b"selvedge\x02\x01sixteen bytes...the path\0\0";
+const PROOF_LEN: usize = 48;
+const GREETING: &[u8; GREETING_LEN] = b"selvedge\x03\x01sixteen bytes...the path\0\0";
 
 /// What the other side says until it closes.
 fn hear_out(mut stream: TcpStream) -> Vec<u8> {
@@ -27,11 +28,14 @@ fn noise(roll: &mut impl FnMut() -> u64) -> Vec<u8> {
 /// Connects and proves the key, as a dialer does.
 fn admitted(server: &Node, key: &[u8]) -> (TcpStream, Vec<u8>) {
     let (mut stream, mut theirs, mut verdict) =
-        (TcpStream::connect(server.place()).unwrap(), [0; GREETING_LEN], [9; 33]);
+        (TcpStream::connect(server.place()).unwrap(), [0; GREETING_LEN], [9; 1 + PROOF_LEN]);
     stream.read_exact(&mut theirs).unwrap();
-    let mac = Hmac::<sha2::Sha256>::new_from_slice(key).unwrap();
-    let proof = mac.chain_update([0]).chain_update(GREETING).chain_update(theirs).finalize();
-    let said = [GREETING, &proof.into_bytes()[..]].concat();
+    let (key, greetings, mut proof) =
+        (Sha256::digest(key).into(), [*GREETING, theirs].concat(), [0; PROOF_LEN]);
+    let noise = snow::Builder::new("Noise_NNpsk0_25519_AESGCM_SHA256".parse().unwrap());
+    let noise = noise.psk(0, &key).unwrap().prologue(&greetings).unwrap();
+    noise.build_initiator().unwrap().write_message(&[], &mut proof).unwrap();
+    let said = [GREETING, &proof[..]].concat();
     stream.write_all(&said).unwrap();
     stream.read_exact(&mut verdict).unwrap();
     assert_eq!(verdict[0], 0);
@@ -49,7 +53,7 @@ fn noise_a_trickle_and_a_wrong_key_leave_other_peers_undisturbed() {
             for round in 0..300 {
                 let (mut stream, lead) = match round % 3 {
                     0 => (call(), &b"x"[..]),
-                    1 => (call(), &[&GREETING[..], &[0; 32]].concat()[..]),
+                    1 => (call(), &[&GREETING[..], &[0; PROOF_LEN]].concat()[..]),
                     _ => (admitted(&server, b"right").0, &[round as u8, 0, 0, 0][..]),
                 };
                 let _ = stream.write_all(&[lead, &noise(&mut roll), &[0xff; 100]].concat());
@@ -65,7 +69,10 @@ fn noise_a_trickle_and_a_wrong_key_leave_other_peers_undisturbed() {
                 stream.write(&[*byte]).is_err()
                     || stream.read(&mut [0; 64]).is_ok_and(|count| count <= 1)
             };
-            assert!(GREETING.iter().chain(&[0; 31]).any(is_dismissed), "a trickle kept its place");
+            assert!(
+                GREETING.iter().chain(&[0; PROOF_LEN - 1]).any(is_dismissed),
+                "a trickle kept its place"
+            );
         });
         let mistaken = scope.spawn(|| {
             for (provider, because) in
@@ -149,15 +156,18 @@ fn a_listener_that_is_not_ours_is_named() {
     let peer = node.know(format!("tcp://{}", listener.local_addr().unwrap()));
     for (answer, because) in [
         (&b"SSH-2.0-x\r\n"[..], "not a selvedge endpoint"),
-        (b"selvedge\x07", "tcp version 7, not 2"),
-        (b"selvedge\x02\x00", "it has no key"),
-        (&[&GREETING[..], &[0; 33]].concat(), "could not prove"),
+        (b"selvedge\x07", "tcp version 7, not 3"),
+        (b"selvedge\x03\x00", "it has no key"),
+        (&[&GREETING[..], &[0; 1 + PROOF_LEN]].concat(), "could not prove"),
     ] {
         node.endpoint.send(Message::new(b"secret".to_vec()).to(peer)).unwrap();
         let (mut stream, _) = listener.accept().unwrap();
         stream.write_all(answer).unwrap();
         assert_gone(node.next().error().unwrap(), because);
-        assert!(hear_out(stream).len() <= GREETING_LEN + 32, "more than the handshake was sent");
+        assert!(
+            hear_out(stream).len() <= GREETING_LEN + PROOF_LEN,
+            "more than the handshake was sent"
+        );
     }
 }
 
@@ -167,7 +177,7 @@ fn strangers_datagrams_are_dropped() {
     for provider in [Tcp::new(), Tcp::new().key("right")] {
         let (server, friend, mut roll) = (open(provider.clone()), open(provider), dice(2));
         for round in 0..5000 {
-            let lead: &[u8] = if round % 2 == 0 { b"s\x02\xff" } else { b"x" };
+            let lead = [&b"s\x03\xff"[..], b"x", b"S\x03", b"O\x03", b"A\x03"][round % 5];
             let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
             stranger.send_to(&[lead, &noise(&mut roll)].concat(), server.place()).unwrap();
             assert_eq!(server.queue.read(&mut Vec::new(), 1), Ok(0));

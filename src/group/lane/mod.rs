@@ -1,4 +1,4 @@
-//! A group's own endpoint: blocking messages between ranks, each checked against the call in progress.
+//! A group's own endpoint: messages between ranks, each checked against the call in progress.
 
 mod notes;
 
@@ -20,7 +20,31 @@ const PATIENCE: Duration = Duration::from_millis(100);
 const UNAWAITED: u64 = u64::MAX;
 const NEXT_NOTE: u64 = u64::MAX - 1;
 
-pub(super) struct Lane {
+/// How a call waits for its queue.
+pub(crate) trait Sleeper: Sized + Send + Sync {
+    fn new(queue: &Arc<dyn CompletionQueue>) -> Result<Self>;
+
+    /// The next entry, if one comes within `limit`.
+    fn next(
+        &mut self,
+        limit: Option<Duration>,
+    ) -> impl Future<Output = Result<Option<Completion>>> + Send;
+}
+
+pub(crate) struct Blocking(Arc<dyn CompletionQueue>);
+
+impl Sleeper for Blocking {
+    fn new(queue: &Arc<dyn CompletionQueue>) -> Result<Self> {
+        Ok(Self(queue.clone()))
+    }
+
+    async fn next(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
+        self.0.next(limit)
+    }
+}
+
+pub(super) struct Lane<S> {
+    sleeper: S,
     pub endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
     events: Arc<dyn EventQueue>,
@@ -40,7 +64,7 @@ pub(super) struct Lane {
     failure: Option<Error>,
 }
 
-impl Lane {
+impl<S: Sleeper> Lane<S> {
     pub fn open(
         domain: &Arc<dyn Domain>,
         beside: &Arc<dyn Endpoint>,
@@ -56,6 +80,7 @@ impl Lane {
             // A call has one send to each member, and a note must get past that.
             .peer_bytes(usize::MAX);
         Ok(Self {
+            sleeper: S::new(&queue)?,
             endpoint: domain.endpoint(options)?,
             queue,
             events,
@@ -91,17 +116,16 @@ impl Lane {
         self.await_note()
     }
 
-    /// Makes one call. If it fails the lane closes, which in turn fails those who wait on it.
-    pub fn run<R>(
-        &mut self,
-        call: Call,
-        timeout: Option<Duration>,
-        operation: impl FnOnce(&mut Self) -> Result<R>,
-    ) -> Result<R> {
+    /// Starts a call. Unless that fails, [`end`](Self::end) must follow.
+    pub fn begin(&mut self, call: Call, timeout: Option<Duration>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         self.call = call;
         self.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let outcome = self.heed_notes().and_then(|()| operation(self));
+        self.heed_notes().inspect_err(|error| self.give_up(error))
+    }
+
+    /// If the call has failed the lane closes, which in turn fails those who wait on it.
+    pub fn end<R>(&mut self, outcome: Result<R>) -> Result<R> {
         match &outcome {
             Ok(_) => self.calls_made += 1,
             Err(error) => self.give_up(error),
@@ -136,8 +160,9 @@ impl Lane {
     }
 
     /// The call's next entry, whether or not it succeeded, if one comes within `limit`.
-    pub fn next_within(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
-        let Some(entry) = self.queue.next(limit.into_iter().chain(self.time_left()).min())? else {
+    pub async fn next_within(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
+        let limit = limit.into_iter().chain(self.time_left()).min();
+        let Some(entry) = self.sleeper.next(limit).await? else {
             return Ok(None);
         };
         let entry = self.sift(entry)?;
@@ -145,9 +170,9 @@ impl Lane {
     }
 
     /// The same, up to the deadline. `awaited` is named if time runs out.
-    pub fn next(&mut self, awaited: impl Fn() -> String) -> Result<Completion> {
+    pub async fn next(&mut self, awaited: impl Fn() -> String) -> Result<Completion> {
         loop {
-            match self.next_within(None)? {
+            match self.next_within(None).await? {
                 Some(entry) => return Ok(entry),
                 None => self.check_deadline(&awaited)?,
             }
@@ -178,9 +203,9 @@ impl Lane {
     }
 
     /// Sends each rank its bytes, all at once, and waits for the sends to complete.
-    pub fn send(&mut self, parts: impl IntoIterator<Item = (usize, Buffer)>) -> Result<()> {
+    pub async fn send(&mut self, parts: impl IntoIterator<Item = (usize, Buffer)>) -> Result<()> {
         let ranks = self.post(parts, self.call.arguments)?;
-        self.await_sends(ranks)
+        self.await_sends(ranks).await
     }
 
     /// Starts those sends, and returns their ranks.
@@ -201,9 +226,9 @@ impl Lane {
         parts.into_iter().map::<Result<_>, _>(post).collect()
     }
 
-    pub fn await_sends(&mut self, mut ranks: Vec<usize>) -> Result<()> {
+    pub async fn await_sends(&mut self, mut ranks: Vec<usize>) -> Result<()> {
         while let Some(first) = ranks.first() {
-            let entry = self.next(|| format!("rank {first}"))?;
+            let entry = self.next(|| format!("rank {first}")).await?;
             let rank = entry.context() as usize;
             if let Some(error) = entry.error() {
                 return Err(self.blame(rank, Some(error)));
@@ -214,8 +239,8 @@ impl Lane {
     }
 
     /// What `rank` sends in this call, provided that it makes the same one.
-    pub fn receive(&mut self, rank: usize) -> Result<Buffer> {
-        let mut entry = self.hear(rank)?;
+    pub async fn receive(&mut self, rank: usize) -> Result<Buffer> {
+        let mut entry = self.hear(rank).await?;
         match (Call::of(&entry), entry.take_buffer()) {
             (Some(call), Some(bytes)) if call == self.call => Ok(bytes),
             (Some(call), _) => Err(self.disagreement(rank, call)),
@@ -224,7 +249,7 @@ impl Lane {
     }
 
     /// What `rank` sends in its call of the same number, whichever call that is.
-    pub fn hear(&mut self, rank: usize) -> Result<Completion> {
+    pub async fn hear(&mut self, rank: usize) -> Result<Completion> {
         let receive = Receive::pooled(usize::MAX).from(self.peers[rank]).context(rank as u64);
         self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?;
         if self.has_left(rank)? {
@@ -232,7 +257,7 @@ impl Lane {
         }
         let (start, mut is_reminded) = (Instant::now(), false);
         let entry = loop {
-            if let Some(entry) = self.next_within(Some(PATIENCE))? {
+            if let Some(entry) = self.next_within(Some(PATIENCE)).await? {
                 break entry;
             }
             self.look_for_strays(rank)?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use selvedge_core::{Cause, CauseKind, Completion, Error, Message, Receive, Result};
 
-use super::{Lane, NEXT_NOTE, UNAWAITED};
+use super::{Lane, NEXT_NOTE, Sleeper, UNAWAITED};
 use crate::group::call::{Call, Step, Tag};
 use crate::group::tree;
 
@@ -22,7 +22,7 @@ pub(super) struct Notes {
     fan_in: Option<u64>,
 }
 
-impl Lane {
+impl<S: Sleeper> Lane<S> {
     pub(super) fn await_note(&self) -> Result<()> {
         let any_note = Receive::new(vec![0; LONGEST_NOTE])
             .tag(Tag::join(self.id, 0, Step::Abort))

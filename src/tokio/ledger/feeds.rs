@@ -1,6 +1,6 @@
 //! The receives that a [`Receiver`](crate::tokio::Receiver) keeps posted, and what they have brought.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::task::{Poll, Waker};
 
 use super::outcome::Outcome;
@@ -11,8 +11,9 @@ use crate::{Completion, Filter, Receive};
 pub(super) struct Feed {
     pub filter: Filter,
     cap: usize,
+    /// 0 for a multi-receive, which is posted once.
     depth: usize,
-    pub unfinished: BTreeSet<OpId>,
+    pub unfinished: usize,
     pub ready: VecDeque<Outcome>,
     pub waker: Option<Waker>,
 }
@@ -26,18 +27,39 @@ impl Ledger {
         id
     }
 
+    /// Starts a feed of one multi-receive. The messages of dropped receives come first, in the buffers that they have.
+    pub fn open_multi(&mut self, receive: Receive) -> OpId {
+        let id = self.open_feed(receive.filter, 0, 0);
+        while let Some(stray) = self.take_stray(&receive.filter) {
+            stray.insert_in(&mut self.feed(id).ready);
+        }
+        self.post_for_feed(id, receive);
+        id
+    }
+
+    fn post_for_feed(&mut self, id: OpId, receive: Receive) {
+        let op = self.draw_id();
+        self.feed(id).unfinished += 1;
+        self.post(op, Request::Recv(receive), Owner::Feed(id));
+    }
+
+    /// Whether a multi-receive's feed has given its last entry.
+    pub fn is_spent(&self, id: OpId) -> bool {
+        let Feed { depth, unfinished, ready, .. } = &self.feeds[&id];
+        depth + unfinished + ready.len() == 0
+    }
+
     /// Brings the feed to its depth. Returns whether it was short.
     pub fn top_up(&mut self, id: OpId) -> bool {
-        let Feed { filter, cap, depth, ref unfinished, ref ready, .. } = self.feeds[&id];
-        let missing = depth.saturating_sub(unfinished.len() + ready.len());
+        let Feed { filter, cap, depth, unfinished, ref ready, .. } = self.feeds[&id];
+        let missing = depth.saturating_sub(unfinished + ready.len());
         for _ in 0..missing {
             match self.take_stray(&filter) {
                 Some(stray) => stray.insert_in(&mut self.feed(id).ready),
                 None => {
-                    let (mut receive, op) = (Receive::pooled(cap), self.draw_id());
+                    let mut receive = Receive::pooled(cap);
                     receive.filter = filter;
-                    self.feed(id).unfinished.insert(op);
-                    self.post(op, Request::Recv(receive), Owner::Feed(id));
+                    self.post_for_feed(id, receive);
                 }
             }
         }
@@ -57,7 +79,9 @@ impl Ledger {
 
     /// Ends a feed, and gives its messages to others.
     pub fn close_feed(&mut self, id: OpId) {
-        let Some(Feed { unfinished, ready, .. }) = self.feeds.remove(&id) else { return };
+        let Some(Feed { ready, .. }) = self.feeds.remove(&id) else { return };
+        let unfinished =
+            self.ops_where(|_, op| matches!(op.owner, Owner::Feed(feed) if feed == id));
         // Newest first, so that a message which one gives back does not pass to the next.
         unfinished.into_iter().rev().for_each(|op| self.withdraw(op));
         ready.into_iter().for_each(|outcome| self.rehome(outcome));

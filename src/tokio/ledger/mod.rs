@@ -5,6 +5,7 @@
 
 mod feeds;
 mod outcome;
+mod peeks;
 mod strays;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -12,12 +13,15 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use feeds::Feed;
-use outcome::{Outcome, Wanted};
+use outcome::{Kind, Outcome, Wanted};
+use rustc_hash::FxHashMap;
 
 use super::inbox::Inbox;
-use super::request::{Attempt, Line, Request, failure};
+use super::request::{Attempt, Batches, Line, Request, failure};
 use super::terms::relabel;
-use crate::{Buffer, Completion, CompletionKind, CompletionQueue, Endpoint, Error, Result};
+use crate::{
+    Buffer, Claim, Completion, CompletionKind, CompletionQueue, Endpoint, Error, Message, Result,
+};
 
 /// The most entries taken under one hold of the lock.
 const BATCH: usize = 64;
@@ -26,7 +30,7 @@ const BATCH: usize = 64;
 pub(super) type OpId = u64;
 
 enum Stage {
-    AwaitingRoom(Request),
+    AwaitingRoom(Box<Request>),
     Posted,
     /// A receive that takes this stray message, and not what its own entry will bring.
     Recalled {
@@ -41,6 +45,8 @@ enum Owner {
     Future(Option<Waker>),
     Feed(OpId),
     Nobody,
+    /// Its message is to be thrown away.
+    Discard,
 }
 
 struct Op {
@@ -63,10 +69,16 @@ pub(super) struct Deferred {
     pub buffers: Vec<Buffer>,
 }
 
+impl Deferred {
+    pub fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.buffers.is_empty()
+    }
+}
+
 pub(super) struct Ledger {
-    endpoint: Arc<dyn Endpoint>,
+    pub endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
-    ops: BTreeMap<OpId, Op>,
+    ops: FxHashMap<OpId, Op>,
     next_id: OpId,
     lines: BTreeSet<(Line, OpId)>,
     feeds: BTreeMap<OpId, Feed>,
@@ -74,8 +86,15 @@ pub(super) struct Ledger {
     unsettled: BTreeSet<OpId>,
     /// The messages of dropped receives, in order.
     strays: VecDeque<Outcome>,
+    /// Strays that a peek has set aside.
+    claimed: Vec<(Claim, Outcome)>,
+    peeks: BTreeSet<OpId>,
+    /// Receives that wait to throw a message away, and how many may.
+    discarding: BTreeSet<OpId>,
+    most_discarding: usize,
     outcomes: u64,
     batch: Vec<Completion>,
+    batches: Batches,
     pub inbox: Inbox,
     pub deferred: Deferred,
     pub driver: Option<Waker>,
@@ -83,18 +102,28 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(endpoint: Arc<dyn Endpoint>, queue: Arc<dyn CompletionQueue>, size: usize) -> Self {
+    pub fn new(
+        endpoint: Arc<dyn Endpoint>,
+        queue: Arc<dyn CompletionQueue>,
+        size: usize,
+        recv_depth: usize,
+    ) -> Self {
         Self {
             endpoint,
             queue,
-            ops: BTreeMap::new(),
+            ops: FxHashMap::default(),
             next_id: 0,
             lines: BTreeSet::new(),
             feeds: BTreeMap::new(),
             unsettled: BTreeSet::new(),
             strays: VecDeque::new(),
+            claimed: Vec::new(),
+            peeks: BTreeSet::new(),
+            discarding: BTreeSet::new(),
+            most_discarding: recv_depth / 2,
             outcomes: 0,
             batch: Vec::new(),
+            batches: Batches::default(),
             inbox: Inbox::new(size),
             deferred: Deferred::default(),
             driver: None,
@@ -107,12 +136,43 @@ impl Ledger {
         self.next_id - 1
     }
 
+    /// The operations that pass a test, oldest first.
+    fn ops_where(&self, is_wanted: impl Fn(OpId, &Op) -> bool) -> Vec<OpId> {
+        let mut ids = Vec::from_iter(
+            self.ops.iter().filter(|(id, op)| is_wanted(**id, op)).map(|(id, _)| *id),
+        );
+        ids.sort_unstable();
+        ids
+    }
+
+    /// Starts a future's send of borrowed bytes. They are copied here only if it has to wait.
+    pub fn start_copy(&mut self, message: Message<&[u8]>) -> OpId {
+        let (mut copy, id) = (Message::borrowed(message.payload), self.next_id);
+        (copy.label, copy.level, copy.post) = (message.label, message.level, message.post);
+        let context = Request::label_post(&mut copy.post, id);
+        let posted = self
+            .first_in(Line::To(message.post.peer))
+            .is_none()
+            .then(|| self.endpoint.send_copy(copy));
+        let Some(posted) =
+            posted.filter(|posted| !posted.as_ref().is_err_and(Error::is_would_block))
+        else {
+            return self.start(Request::Send(message.map(|bytes| bytes.to_vec().into())));
+        };
+        self.next_id += 1;
+        self.ops.insert(id, Op::new(Stage::Posted, Owner::Future(None), context, None));
+        posted.unwrap_or_else(|error| self.finish(id, failure(error, None)));
+        id
+    }
+
     /// Starts a future's operation. A receive first looks at what dropped ones have left.
     pub fn start(&mut self, request: Request) -> OpId {
         let (id, owner) = (self.draw_id(), Owner::Future(None));
         if let Request::Recv(receive) = &request {
             let wanted = Wanted::by(receive);
-            if let Some(dropped) = self.resumable(&wanted.filter) {
+            if wanted.kind != Kind::Claimed
+                && let Some(dropped) = self.resumable(&wanted.filter)
+            {
                 self.settle(dropped);
                 let op = self.ops.get_mut(&dropped).expect("it was just found");
                 (op.owner, op.own_buffer) = (owner, request.into_buffer());
@@ -120,12 +180,19 @@ impl Ledger {
                 std::mem::take(&mut self.strays).into_iter().for_each(|stray| self.rehome(stray));
                 return dropped;
             }
-            if let Some(stray) = self.take_stray(&wanted.filter) {
+            let stray = match receive.claim {
+                Some(claim) => self.take_claimed(claim),
+                None => self.take_stray(&wanted.filter),
+            };
+            if let Some(stray) = stray {
                 let op = Op::new(Stage::Done(stray), owner, 0, Some(wanted));
                 let own_buffer = request.into_buffer();
                 self.ops.insert(id, Op { own_buffer, has_lent_buffer: false, ..op });
                 return id;
             }
+        }
+        if let Request::Peek(_) = request {
+            self.peeks.insert(id);
         }
         self.post(id, request, owner);
         id
@@ -139,7 +206,7 @@ impl Ledger {
         self.ops.insert(id, Op::new(Stage::Posted, owner, context, wanted));
         let attempt = match self.first_in(line) {
             Some(_) => Attempt::NoRoom(request),
-            None => request.attempt(&*self.endpoint),
+            None => request.attempt(&*self.endpoint, &mut self.batches),
         };
         self.record(id, attempt);
     }
@@ -151,7 +218,7 @@ impl Ledger {
             Attempt::Failed(entry) => self.finish(id, entry),
             Attempt::NoRoom(request) => {
                 self.lines.insert((request.line(), id));
-                self.ops.entry(id).and_modify(|op| op.stage = Stage::AwaitingRoom(request));
+                self.ops.entry(id).and_modify(|op| op.stage = Stage::AwaitingRoom(request.into()));
                 return true;
             }
         }
@@ -160,11 +227,20 @@ impl Ledger {
 
     /// Takes an operation's entry, with the buffer that its message belongs in if that is another.
     pub fn poll(&mut self, id: OpId, waker: &Waker) -> Poll<(Completion, Option<Buffer>)> {
-        let is_ready = |op: &Op| matches!(&op.stage, Stage::Done(done) if !self.must_wait(done));
-        if !self.ops.get(&id).is_none_or(is_ready) {
+        let Some(op) = self.ops.get_mut(&id) else {
+            return Poll::Ready((failure(Error::Cancelled, None), None));
+        };
+        if !matches!(op.stage, Stage::Done(_)) {
+            op.owner = Owner::Future(Some(waker.clone()));
+            return Poll::Pending;
+        }
+        if !self.unsettled.is_empty()
+            && matches!(&self.ops[&id].stage, Stage::Done(done) if self.must_wait(done))
+        {
             self.ops.entry(id).and_modify(|op| op.owner = Owner::Future(Some(waker.clone())));
             return Poll::Pending;
         }
+        self.peeks.remove(&id);
         Poll::Ready(match self.ops.remove(&id) {
             Some(Op { stage: Stage::Done(done), own_buffer, .. }) => (done.entry, own_buffer),
             _ => (failure(Error::Cancelled, None), None),
@@ -177,9 +253,46 @@ impl Ledger {
         self.catch_up();
     }
 
+    /// Whether an operation has been posted, and has not failed so far.
+    pub fn will_happen(&self, id: OpId) -> bool {
+        self.ops.get(&id).is_some_and(|op| match &op.stage {
+            Stage::AwaitingRoom(_) => false,
+            Stage::Done(done) => done.entry.error().is_none(),
+            Stage::Posted | Stage::Recalled { .. } => true,
+        })
+    }
+
+    /// Lets go of a receive, which is to throw its message away whenever that comes.
+    pub fn discard(&mut self, id: OpId) {
+        let Some(op) = self.ops.get_mut(&id) else { return };
+        match &mut op.stage {
+            Stage::Done(message) | Stage::Recalled { message, .. } => {
+                let mut entry =
+                    std::mem::replace(&mut message.entry, failure(Error::Cancelled, None));
+                self.deferred.buffers.extend(entry.take_buffer());
+                self.abandon(id);
+            }
+            Stage::AwaitingRoom(_) | Stage::Posted => {
+                op.owner = Owner::Discard;
+                self.discarding.insert(id);
+                // Messages that never come must not fill the endpoint's depth.
+                if self.discarding.len() > self.most_discarding
+                    && let Some(oldest) = self.discarding.pop_first()
+                {
+                    self.abandon(oldest);
+                }
+            }
+        }
+    }
+
     fn withdraw(&mut self, id: OpId) {
         let Some(mut op) = self.ops.remove(&id) else { return };
         self.deferred.buffers.extend(op.own_buffer.take());
+        if self.peeks.remove(&id) && !matches!(op.stage, Stage::AwaitingRoom(_)) {
+            return drop(self.endpoint.cancel(id));
+        }
+        // Even once it is cancelled, a multi-receive may have messages in the queue.
+        let is_multi = op.wanted.is_some_and(|wanted| wanted.kind == Kind::Multi);
         let (context, is_receive) = (op.context, op.wanted.is_some());
         match std::mem::replace(&mut op.stage, Stage::Posted) {
             Stage::AwaitingRoom(request) => {
@@ -188,7 +301,7 @@ impl Ledger {
             }
             Stage::Done(outcome) => self.dispose(outcome, context),
             Stage::Recalled { message, is_cancelled: true } => self.rehome(message),
-            Stage::Posted if is_receive && self.endpoint.cancel(id) == Ok(true) => {}
+            Stage::Posted if is_receive && self.endpoint.cancel(id) == Ok(true) && !is_multi => {}
             unfinished => {
                 (op.owner, op.has_lent_buffer) = (Owner::Nobody, false);
                 self.unsettled.extend(is_receive.then_some(id));
@@ -227,7 +340,7 @@ impl Ledger {
             return Ok(true);
         }
         let mut batch = std::mem::take(&mut self.batch);
-        let count = self.queue.read(&mut batch, BATCH)?;
+        let count = self.queue.take(&mut batch, BATCH)?;
         for entry in batch.drain(..) {
             match entry.kind() {
                 CompletionKind::Room => {
@@ -255,7 +368,8 @@ impl Ledger {
         let unfinished = |op: &&mut Op| !matches!(op.stage, Stage::Done(_));
         let Some(op) = self.ops.get_mut(&id).filter(unfinished) else { return };
         self.outcomes += 1;
-        let outcome = Outcome { entry, op: id, wanted: op.wanted, turn: self.outcomes };
+        let (is_last, outcome) =
+            (entry.is_last(), Outcome { entry, op: id, wanted: op.wanted, turn: self.outcomes });
         self.deferred.wakers.extend(op.take_waker());
         match (&op.owner, std::mem::replace(&mut op.stage, Stage::Posted)) {
             (Owner::Future(_), Stage::Recalled { message, .. }) => {
@@ -265,13 +379,26 @@ impl Ledger {
             }
             (Owner::Future(_), _) => op.stage = Stage::Done(outcome),
             (&Owner::Feed(feed), _) => {
-                self.ops.remove(&id);
+                if is_last {
+                    self.ops.remove(&id);
+                }
                 let feed = self.feed(feed);
-                feed.unfinished.remove(&id);
+                feed.unfinished -= usize::from(is_last);
                 feed.ready.push_back(outcome);
                 let waker = feed.waker.take();
                 self.deferred.wakers.extend(waker);
             }
+            (Owner::Discard, _) => {
+                let Outcome { mut entry, .. } = outcome;
+                self.discarding.remove(&id);
+                self.deferred.buffers.extend(
+                    entry
+                        .take_buffer()
+                        .into_iter()
+                        .chain(self.ops.remove(&id).and_then(|op| op.own_buffer)),
+                );
+            }
+            (Owner::Nobody, _) if !is_last => self.rehome(outcome),
             (Owner::Nobody, _) => {
                 let context = op.context;
                 self.settle(id);
@@ -299,7 +426,8 @@ impl Ledger {
             if let Some(op) = self.ops.get_mut(&id)
                 && let Stage::AwaitingRoom(request) =
                     std::mem::replace(&mut op.stage, Stage::Posted)
-                && self.record(id, request.attempt(&*self.endpoint))
+                && let attempt = request.attempt(&*self.endpoint, &mut self.batches)
+                && self.record(id, attempt)
             {
                 return;
             }
@@ -308,7 +436,9 @@ impl Ledger {
 
     /// Whether closing would have to wait for a send, RMA or atomic.
     pub fn has_posts_in_flight(&self) -> bool {
-        self.ops.values().any(|op| op.wanted.is_none() && matches!(op.stage, Stage::Posted))
+        self.ops.iter().any(|(id, op)| {
+            op.wanted.is_none() && matches!(op.stage, Stage::Posted) && !self.peeks.contains(id)
+        })
     }
 
     /// Ends every operation, once the endpoint has closed.
@@ -335,7 +465,7 @@ impl Ledger {
 
 impl Op {
     fn new(stage: Stage, owner: Owner, context: u64, wanted: Option<Wanted>) -> Self {
-        let has_lent_buffer = wanted.is_some_and(|wanted| !wanted.is_pooled);
+        let has_lent_buffer = wanted.is_some_and(|wanted| wanted.has_own_buffer);
         Self { stage, owner, context, wanted, has_lent_buffer, own_buffer: None }
     }
 

@@ -9,13 +9,36 @@ use crate::{Completion, Destination, Error, Filter, Receive};
 #[derive(Clone, Copy)]
 pub(super) struct Wanted {
     pub filter: Filter,
-    pub is_pooled: bool,
+    pub kind: Kind,
+    pub has_own_buffer: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Single,
+    Pooled,
+    Multi,
+    /// It takes its claim's message, whatever its filter.
+    Claimed,
 }
 
 impl Wanted {
     pub fn by(receive: &Receive) -> Self {
-        let is_pooled = matches!(receive.destination, Destination::Pooled(_));
-        Self { filter: receive.filter, is_pooled }
+        let kind = match receive.destination {
+            _ if receive.claim.is_some() => Kind::Claimed,
+            Destination::Single(_) => Kind::Single,
+            Destination::Pooled(_) => Kind::Pooled,
+            Destination::Multi(..) => Kind::Multi,
+        };
+        Self {
+            filter: receive.filter,
+            kind,
+            has_own_buffer: matches!(receive.destination, Destination::Single(_)),
+        }
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.kind == Kind::Pooled
     }
 }
 
@@ -45,7 +68,7 @@ impl Outcome {
     }
 
     pub fn is_pooled(&self) -> bool {
-        self.wanted.is_some_and(|wanted| wanted.is_pooled)
+        self.wanted.is_some_and(|wanted| wanted.is_pooled())
     }
 
     /// Whether this message goes first. Pooled receives complete in the order sent, and others only

@@ -5,14 +5,14 @@ use std::mem;
 
 use selvedge_core::Identity;
 
-use super::outcome::Outcome;
+use super::outcome::{Kind, Outcome};
 use super::{Ledger, Op, OpId, Owner, Stage};
 use crate::tokio::request::failure;
 use crate::tokio::terms::relabel;
 use crate::{Buffer, Completion, Error, Filter, PeerId};
 
 impl Ledger {
-    fn admits(&self, filter: &Filter, message: &Completion) -> bool {
+    pub(super) fn admits(&self, filter: &Filter, message: &Completion) -> bool {
         // The sender may have been inserted since its message came.
         let inserted = filter.source.filter(|source| {
             message.stranger().is_some_and(|stranger| self.stands_for(*source, &stranger))
@@ -62,7 +62,7 @@ impl Ledger {
     pub(super) fn must_wait(&self, outcome: &Outcome) -> bool {
         self.unsettled().any(|(id, wanted)| {
             id < outcome.op
-                && !(wanted.is_pooled && outcome.is_pooled())
+                && !(wanted.is_pooled() && outcome.is_pooled())
                 && outcome.is_message()
                 && self.admits(&wanted.filter, &outcome.entry)
                 && self
@@ -74,7 +74,7 @@ impl Ledger {
     /// Reads as far as the entries of the pooled receives that were too late to cancel. A new receive
     /// would otherwise take the message after theirs, for which it might be too short.
     pub(super) fn catch_up(&mut self) {
-        while self.unsettled().any(|(_, wanted)| wanted.is_pooled)
+        while self.unsettled().any(|(_, wanted)| matches!(wanted.kind, Kind::Pooled | Kind::Multi))
             && !self.inbox.holds_back()
             && self.read_queue() == Ok(true)
         {}
@@ -82,17 +82,21 @@ impl Ledger {
 
     /// Takes the first stray that passes `filter`, and need not wait.
     pub(super) fn take_stray(&mut self, filter: &Filter) -> Option<Outcome> {
-        let place = self
-            .strays
+        self.strays.remove(self.find_stray(filter)?)
+    }
+
+    pub(super) fn find_stray(&self, filter: &Filter) -> Option<usize> {
+        self.strays
             .iter()
-            .position(|stray| self.admits(filter, &stray.entry) && !self.must_wait(stray))?;
-        self.strays.remove(place)
+            .position(|stray| self.admits(filter, &stray.entry) && !self.must_wait(stray))
     }
 
     /// Lets a new receive carry on a dropped one with the same filter, unless a stray or another
     /// receive comes first, or it could be serving other senders.
     pub(super) fn resumable(&self, filter: &Filter) -> Option<OpId> {
-        let (id, _) = self.unsettled().find(|(_, wanted)| wanted.filter == *filter)?;
+        let (id, _) = self.unsettled().find(|(_, wanted)| {
+            wanted.filter == *filter && matches!(wanted.kind, Kind::Single | Kind::Pooled)
+        })?;
         let comes_first = |stray: &Outcome| stray.op < id && self.admits(filter, &stray.entry);
         let has_choice = filter.source.is_none() && self.arriving(id).is_some();
         (!has_choice && !self.strays.iter().any(comes_first) && !self.may_have_heir(id))
@@ -102,7 +106,7 @@ impl Ledger {
     /// Whether a receive that came after a dropped one may be due its message.
     fn may_have_heir(&self, dropped: OpId) -> bool {
         let message = self.endpoint.arriving(dropped).ok().flatten();
-        let futures = self.ops.range(dropped..).map(|(_, op)| op);
+        let futures = self.ops.iter().filter(|(id, _)| **id >= dropped).map(|(_, op)| op);
         let futures = futures.filter(|op| matches!(op.owner, Owner::Future(_)));
         let feeds = self.feeds.values().map(|feed| feed.filter);
         (futures.filter_map(|op| Some(op.wanted?.filter)).chain(feeds))
@@ -128,7 +132,8 @@ impl Ledger {
                 self.recall_receive_for(&message, first, feed.unwrap_or(OpId::MAX))
             else {
                 let Some(feed) = feed.map(|id| self.feed(id)) else {
-                    return message.insert_in(&mut self.strays);
+                    message.insert_in(&mut self.strays);
+                    return self.renew_peeks();
                 };
                 message.insert_in(&mut feed.ready);
                 let waker = feed.waker.take();
@@ -143,7 +148,7 @@ impl Ledger {
     fn feed_for(&self, message: &Outcome) -> Option<OpId> {
         self.feeds.iter().find_map(|(id, feed)| {
             let has_later = feed.ready.back().is_some_and(|last| message.precedes(last));
-            let has_room = has_later || !feed.unfinished.is_empty();
+            let has_room = has_later || feed.unfinished > 0;
             (has_room && self.admits(&feed.filter, &message.entry)).then_some(*id)
         })
     }
@@ -156,14 +161,20 @@ impl Ledger {
         first: OpId,
         end: OpId,
     ) -> Option<(OpId, bool)> {
-        self.ops.range(first..).take_while(|(id, _)| **id < end).find_map(|(id, op)| {
-            let wanted = op.wanted.filter(|_| matches!(op.owner, Owner::Future(_)))?;
+        let may_take_it = |id, op: &Op| {
+            (first..end).contains(&id)
+                && matches!(op.owner, Owner::Future(_))
+                && op.wanted.is_some_and(|wanted| {
+                    wanted.kind != Kind::Claimed && self.admits(&wanted.filter, &message.entry)
+                })
+        };
+        self.ops_where(may_take_it).iter().find_map(|id| {
+            let (op, wanted) = (&self.ops[id], self.ops[id].wanted?);
             let takes_it = match &op.stage {
-                _ if !self.admits(&wanted.filter, &message.entry) => false,
                 Stage::AwaitingRoom(_) => true,
                 Stage::Posted if self.endpoint.cancel(*id) == Ok(true) => return Some((*id, true)),
                 // It has a message whose entry is still to come.
-                Stage::Posted => *id > message.op || wanted.is_pooled && message.is_pooled(),
+                Stage::Posted => *id > message.op || wanted.is_pooled() && message.is_pooled(),
                 Stage::Recalled { message: held, .. } | Stage::Done(held) => message.precedes(held),
             };
             takes_it.then_some((*id, false))
