@@ -56,7 +56,7 @@ def compare_instructions() -> None:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `tokio`, `instructions`, `counts`, `growth` or `charts`")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows that match, or `tokio`, `encryption`, `instructions`, `counts`, `growth` or `charts`")
     args = parser.parse_args()
     compare(args.only, args.rounds)
     if re.search(args.only, "tokio"):
@@ -64,6 +64,9 @@ def main():
         # Each run takes over a second.
         for row in services.rows(max(args.rounds // 3, 1)):
             print_row(*row)
+    if re.search(args.only, "encryption"):
+        print_head(*services.ENCRYPTION_HEAD)
+        print_row(*services.encryption(args.rounds))
     if re.search(args.only, "instructions"):
         compare_instructions()
     if re.search(args.only, "counts"):

@@ -1,9 +1,11 @@
-"""One echo service under tokio, on selvedge and on plain sockets, which take turns."""
+"""One echo service under tokio, on selvedge and on plain sockets; and tcp with and without a key. They take turns."""
 
+import json
+import os
 from collections.abc import Iterator
 from statistics import median
 
-from contenders import OUT, output
+from contenders import OUT, Load, figure_of, output, selvedge_command
 
 SOCKETS = {"shm": "plain-unix", "tcp": "plain-tcp"}
 # Requests in flight, their size, and the goal on each provider.
@@ -26,3 +28,17 @@ def rows(rounds: int) -> Iterator[list[str]]:
             plain = f"{median(run[0] for run in times):.3g} µs"
             verdict = f"≥ {goal:g}{'' if min(ratios) >= goal else ', **missed**'}"
             yield [f"`{provider}`", load, plain, *(f"{ratio:.2f}" for ratio in ratios), verdict]
+
+
+ENCRYPTION_HEAD = ("1 MiB on tcp, with a key", "With none", "The cipher alone", "Ratio to the slower", "Goal")
+
+
+def encryption(rounds: int) -> list[str]:
+    load = Load("bw", 1 << 20, 1000, "tcp")
+
+    def stream(key: str) -> float:
+        return figure_of(load, json.loads(output(*selvedge_command(load), env=os.environ | {"SELVEDGE_TCP_KEY": key})))
+
+    runs = [(stream("a key for the benchmark"), stream(""), float(output(f"{OUT}/cipher"))) for _ in range(rounds)]
+    ratio = median(keyed / min(others) for keyed, *others in runs)
+    return [*(f"{median(column):.3g} GB/s" for column in zip(*runs)), f"{ratio:.2f}", f"≥ 0.8{'' if ratio >= 0.8 else ', **missed**'}"]

@@ -1,6 +1,7 @@
 """Times the verbs providers beside libfabric's, which take turns. benches/verbs runs it in the guest."""
 
 from statistics import median
+from subprocess import SubprocessError
 
 from contenders import Load, probe, selvedge
 from table import UNITS, print_head, print_row
@@ -17,12 +18,24 @@ WORKS = [
     ("1 MiB stream", "bw", 1 << 20, 20),
 ]
 
+
+def figure_of_peer(peer: str, load: Load) -> float | None:
+    try:
+        return probe(peer, load.kind, load, **SETTINGS)
+    except SubprocessError:
+        return None
+
+
 print_head("Provider", "Work", "selvedge", "libfabric", "Speed, as a ratio")
 for provider, peer in PEERS.items():
     for name, kind, size, count in WORKS:
         load = Load(kind, size, count, provider)
-        rounds = [(selvedge(load, "-d rxe0"), probe(peer, kind, load, **SETTINGS)) for _ in range(ROUNDS)]
-        ours, theirs = map(median, zip(*rounds))
+        rounds = [(selvedge(load, "-d rxe0"), figure_of_peer(peer, load)) for _ in range(ROUNDS)]
+        ours, finished = median(own for own, _ in rounds), [figure for _, figure in rounds if figure]
+        if not finished:
+            print_row(f"`{provider}`", name, f"{ours:.3g} {UNITS[kind]}", "fails", "")
+            continue
+        theirs = median(finished)
         ratio = theirs / ours if kind == "lat" else ours / theirs
         verdict = "" if ratio >= 1 else ", **slower**"
         print_row(f"`{provider}`", name, f"{ours:.3g} {UNITS[kind]}", f"{theirs:.3g}", f"{ratio:.2f}{verdict}")

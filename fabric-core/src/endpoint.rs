@@ -102,6 +102,12 @@ pub trait Endpoint: Send + Sync {
     /// Posts from the front of `receives`, like [`send_batch`](Self::send_batch).
     fn recv_batch(&self, receives: &mut VecDeque<Receive>) -> Result<()>;
 
+    /// The same, but sends that were marked `more` go on waiting.
+    #[doc(hidden)]
+    fn recv_batch_between(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
+        self.recv_batch(receives)
+    }
+
     /// Ends one operation with this context as [`Error::Cancelled`]: a receive or standing peek
     /// that has not matched, a pooled receive that has not completed, or a post that has not begun to leave.
     /// Returns whether there was one.

@@ -6,11 +6,17 @@ use selvedge_core::provider::Span;
 use selvedge_engine::{FrameHeader, LinkId, Remainder, Sink};
 use socket2::Socket;
 
+use crate::outflow::LARGE;
 use crate::records::{self, Records};
 
 pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
-const LEAD: usize = size_of::<u32>() + FrameHeader::LEN;
-const READ: usize = 64 << 10;
+/// The longest that goes before a payload.
+const LEAD: usize = 64;
+/// On AMD's processors, the kernel copies 18 times slower to a place in a page that is 1 to 31 bytes past the source's.
+/// Buffers mostly start at a page or 16 bytes into one, so both this and a long frame's padding keep clear of that.
+pub(crate) const SCRATCH_OFFSET: usize = 2048;
+/// Enough for the longest message that is sent at once.
+const READ: usize = 65 << 10;
 /// After a long frame only this much is read, since another is likely to follow.
 const READ_AHEAD: usize = 256;
 /// Room for an unfinished frame and one more read or record.
@@ -19,6 +25,11 @@ const PLAIN_SCRATCH: usize = LEAD + MAX_PAYLOAD + READ;
 pub(crate) const SCRATCH: usize = PLAIN_SCRATCH + 4 * READ;
 /// Reads of one link before the others get their turn.
 const BURST: usize = 8;
+
+/// What lies between a frame's length and its header.
+pub(crate) fn padding(payload_len: usize) -> &'static [u8] {
+    if payload_len < LARGE { &[] } else { &[0; LEAD - size_of::<u32>() - FrameHeader::LEN] }
+}
 
 /// The last frame through a relay, whose own end looks the same as the peer's.
 pub(crate) fn farewell() -> FrameHeader {
@@ -133,9 +144,10 @@ impl Inflow {
         sink: &mut impl Sink,
     ) -> io::Result<&'a [u8]> {
         while let Some((len, rest)) = bytes.split_first_chunk()
+            && let len = u32::from_le_bytes(*len) as usize
+            && let Some(rest) = rest.get(padding(len).len()..)
             && let Some((header, payload)) = FrameHeader::split_off(Span::from(rest))
         {
-            let len = u32::from_le_bytes(*len) as usize;
             if len > MAX_PAYLOAD {
                 return Err(ErrorKind::InvalidData.into());
             }
@@ -148,7 +160,7 @@ impl Inflow {
             } else {
                 sink.frame(link, header, payload.take(len));
             }
-            bytes = &bytes[LEAD + len..];
+            bytes = &rest[FrameHeader::LEN + len..];
         }
         Ok(bytes)
     }

@@ -1,4 +1,4 @@
-//! Frames into a stream. Each is its payload's length, its header and its payload.
+//! Frames into a stream. Each is its payload's length, any [`padding`], its header and its payload.
 //!
 //! A frame settles once it has left this host. One that is still in the socket would not survive
 //! an exit: a socket that is closed with bytes unread is reset.
@@ -11,11 +11,12 @@ use selvedge_core::provider::Span;
 use selvedge_engine::Outgoing;
 use socket2::Socket;
 
+use crate::inflow::padding;
 use crate::records::{self, MAX_PLAIN, Records};
 use crate::sys;
 
 /// A body this long is written from where it lies. Shorter ones are gathered.
-const LARGE: usize = 16 << 10;
+pub(crate) const LARGE: usize = 16 << 10;
 /// Gathered frames are written once they reach this.
 const BATCH: usize = 64 << 10;
 
@@ -62,15 +63,23 @@ impl Outflow {
             return Ok(false);
         }
         let (len, header) = ((frame.payload_len() as u32).to_le_bytes(), frame.header.to_bytes());
+        let padding = padding(frame.payload_len());
         if self.encryption.is_some() {
             return self
                 .push_encrypted(
                     socket,
-                    [len[..].into(), header[..].into(), frame.prefix.into(), frame.body],
+                    [
+                        len[..].into(),
+                        padding.into(),
+                        header[..].into(),
+                        frame.prefix.into(),
+                        frame.body,
+                    ],
                 )
                 .map(|()| true);
         }
         self.gathered.extend_from_slice(&len);
+        self.gathered.extend_from_slice(padding);
         self.gathered.extend_from_slice(&header);
         self.gathered.extend_from_slice(frame.prefix);
         self.ends.push_back(self.written + (self.gathered.len() + frame.body.len()) as u64);
@@ -84,7 +93,7 @@ impl Outflow {
 
     /// Each full record is written at once, so that the peer decrypts it while the next is made.
     #[inline(never)]
-    fn push_encrypted(&mut self, socket: &Socket, parts: [Span<'_>; 4]) -> io::Result<()> {
+    fn push_encrypted(&mut self, socket: &Socket, parts: [Span<'_>; 5]) -> io::Result<()> {
         for mut part in parts {
             while let Some(Encryption { plain, .. }) = self.encryption.as_deref_mut() {
                 let room = MAX_PLAIN - plain.len();

@@ -94,7 +94,7 @@ impl Request {
                 post_alone(message, sends, |one| endpoint.send_batch(one), Self::Send)
             }
             Self::Recv(receive) => {
-                post_alone(receive, receives, |one| endpoint.recv_batch(one), Self::Recv)
+                post_alone(receive, receives, |one| endpoint.recv_batch_between(one), Self::Recv)
             }
             Self::Peek(peek) => {
                 endpoint.watch(peek).map_err(|error| Box::new((error, Some(Self::Peek(peek)))))

@@ -17,8 +17,10 @@ const LEN: usize = 70_000;
 /// What an acceptor says before its frames.
 const GREETING: usize = 36;
 const HANDSHAKE: usize = GREETING + 2;
-/// A frame's length and header.
-const LEAD: usize = 28;
+/// What goes before a payload of this length.
+fn lead(len: usize) -> usize {
+    if len < 16 << 10 { 28 } else { 64 }
+}
 
 /// Stands between a victim and the partner that it dials.
 struct Relay {
@@ -58,7 +60,10 @@ impl Relay {
         let len = match self.parts {
             0 => GREETING,
             1 => HANDSHAKE - GREETING,
-            _ => LEAD + u32::from_le_bytes(*self.unfinished.first_chunk()?) as usize,
+            _ => {
+                let len = u32::from_le_bytes(*self.unfinished.first_chunk()?) as usize;
+                lead(len) + len
+            }
         };
         self.parts += usize::from(self.unfinished.len() >= len);
         (self.unfinished.len() >= len).then(|| self.unfinished.drain(..len).collect())
@@ -75,7 +80,8 @@ impl Relay {
         self.waiting[1].extend(onward);
         while let Some(mut part) = self.next_part() {
             if self.parts == 3 + target {
-                part.splice(..LEAD, damage.to(&part[..LEAD]));
+                let lead = lead(part.len() - lead(0));
+                part.splice(..lead, damage.to(&part[..lead]));
             }
             self.waiting[0].extend(part);
         }

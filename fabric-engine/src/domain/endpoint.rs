@@ -132,6 +132,15 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.post(false, |endpoint, cx, transport| endpoint.recv_batch(cx, transport, receives))
     }
 
+    fn recv_batch_between(&self, receives: &mut VecDeque<Receive>) -> Result<()> {
+        self.shared.with(|worker| {
+            let (endpoint, cx, transport) = worker.endpoint(self.ptr);
+            let posted = endpoint.recv_batch(cx, transport, receives);
+            worker.after_post(worker.owes_flush);
+            posted
+        })?
+    }
+
     fn peek(&self, peek: Peek) -> Result<Option<Completion>> {
         let look = |worker: &mut Worker<T>| {
             let (endpoint, cx, _) = worker.endpoint(self.ptr);

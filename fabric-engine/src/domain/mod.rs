@@ -9,6 +9,7 @@ mod progress;
 mod queues;
 mod reactor;
 mod regions;
+mod spin;
 mod workers;
 
 use std::mem;

@@ -14,6 +14,7 @@ use selvedge_core::{Error, Result, WaitFd};
 use smallvec::SmallVec;
 
 use super::progress::Duty;
+use super::spin::Spin;
 use super::{SPIN_ALONE, Shared};
 use crate::queue::Subscribed;
 use crate::transport::{Rest, Transport};
@@ -64,7 +65,7 @@ impl<T: Transport> Subscription for Subscriber<T> {
             timer,
             alarm: None,
             pace: Pace::Quick,
-            idle_since: None,
+            spin: Spin::default(),
         }))
     }
 }
@@ -90,7 +91,7 @@ struct Reactor<T: Transport> {
     alarm: Option<Instant>,
     /// That of the next step.
     pace: Pace,
-    idle_since: Option<Instant>,
+    spin: Spin,
 }
 
 impl<T: Transport> Reactor<T> {
@@ -121,22 +122,17 @@ impl<T: Transport> Drive for Reactor<T> {
         self.served.iter().chain(&self.bell).chain([&self.timer]).map(copy).collect()
     }
 
-    /// It spins for as long as a wait does.
     fn step(&mut self) -> Result<bool> {
         self.shared.origin.check()?;
         if self.shared.monitor.step(self.id, mem::replace(&mut self.pace, Pace::Quick)) {
-            self.idle_since = None;
+            self.spin.note_news();
             return Ok(true);
         }
-        let now = Instant::now();
-        let idle = now - *self.idle_since.get_or_insert(now);
-        if idle >= self.shared.spin {
-            return Ok(false);
-        }
-        if idle >= SPIN_ALONE {
+        let spun = self.spin.go_on(Instant::now(), self.shared.spin);
+        if spun.is_some_and(|spun| spun >= SPIN_ALONE) {
             thread::yield_now();
         }
-        Ok(true)
+        Ok(spun.is_some())
     }
 
     fn park(&mut self, waker: &Waker) -> Result<bool> {

@@ -30,7 +30,7 @@ pub(crate) struct Worker<T> {
     pub router: Router,
     /// Whether "more follows" may delay a frame. Not with a progress thread, whose user may sleep.
     pub honours_more: bool,
-    owes_flush: bool,
+    pub owes_flush: bool,
     pub heartbeat: Heartbeat,
     pacing: Pacing,
 }
@@ -210,6 +210,10 @@ impl<T: Transport> Driven for Worker<T> {
 
     fn owes_flush(&self) -> bool {
         self.owes_flush
+    }
+
+    fn flush(&mut self) {
+        Worker::flush(self);
     }
 
     fn arm(&mut self) -> Rest {

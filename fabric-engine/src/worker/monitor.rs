@@ -45,6 +45,7 @@ pub(crate) trait Driven {
     fn arm(&mut self) -> Rest;
     /// Whether a post that was marked `more` has yet to be flushed.
     fn owes_flush(&self) -> bool;
+    fn flush(&mut self);
     fn take_deferred(&mut self) -> Option<Self::Deferred>;
 }
 
@@ -222,7 +223,9 @@ impl<S: Driven> Monitor<S> {
     pub fn step(&self, id: ReactorId, pace: Pace) -> bool {
         let mut inner = self.inner.lock();
         inner.parked.retain(|parked| parked.id != id);
-        let is_busy = inner.state.owes_flush() | inner.state.progress(Pace::Quick);
+        let has_posts = inner.state.owes_flush();
+        inner.state.flush();
+        let is_busy = has_posts | inner.state.progress(Pace::Quick);
         if pace == Pace::Thorough {
             inner.state.progress(pace);
         }

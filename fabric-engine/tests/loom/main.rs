@@ -93,6 +93,8 @@ impl Driven for World {
         if self.has_frames() { Rest::Busy } else { Rest::Until(None) }
     }
 
+    fn flush(&mut self) {}
+
     fn owes_flush(&self) -> bool {
         false
     }

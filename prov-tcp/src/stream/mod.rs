@@ -24,7 +24,7 @@ use crate::outflow::Holdup;
 use crate::{Settings, inflow, place, sys};
 
 pub(crate) const SHAPE: Shape = Shape::new(inflow::MAX_PAYLOAD)
-    .max_eager(32 << 10)
+    .max_eager(64 << 10)
     .share(512 << 10)
     .settles_later()
     .confirms()
@@ -67,7 +67,7 @@ impl TcpTransport {
             unflushed: Vec::new(),
             settled: Vec::new(),
             timers: BTreeSet::new(),
-            scratch: vec![0; inflow::SCRATCH].into(),
+            scratch: vec![0; inflow::SCRATCH_OFFSET + inflow::SCRATCH].into(),
             latest: 0,
             streak: 0,
             polls: 0,

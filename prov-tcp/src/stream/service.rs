@@ -10,6 +10,7 @@ use selvedge_engine::poller::{self, Key};
 use selvedge_engine::{Cause, CauseKind, LinkId, Sink, Transport};
 
 use super::TcpTransport;
+use crate::inflow::SCRATCH_OFFSET;
 use crate::link::{Link, Origin, Phase, cause, probe_period};
 use crate::outflow::Holdup;
 
@@ -100,7 +101,12 @@ impl TcpTransport {
     pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
         self.latest = index;
         let link = &mut self.links[index];
-        match link.inflow.drain(LinkId(index), &link.socket, &mut self.scratch, sink) {
+        match link.inflow.drain(
+            LinkId(index),
+            &link.socket,
+            &mut self.scratch[SCRATCH_OFFSET..],
+            sink,
+        ) {
             Ok(is_busy) => {
                 link.outage.take_if(|outage| is_busy && !outage.is_probing);
                 is_busy

@@ -1,0 +1,63 @@
+//! Whether a reactor spins before it sleeps.
+//!
+//! A spin that ends in sleep has only taken the core from other work, perhaps from the very peer that it waited for.
+//! So each one in a row doubles the number of waits that go without.
+
+use std::time::{Duration, Instant};
+
+const MOST_SKIPS: u32 = 255;
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Busy,
+    Spinning(Instant),
+    Asleep,
+}
+
+#[derive(Default)]
+pub(super) struct Spin {
+    state: State,
+    skips: u32,
+    skips_left: u32,
+}
+
+impl Spin {
+    pub fn note_news(&mut self) {
+        if let State::Spinning(_) = std::mem::take(&mut self.state) {
+            self.skips = 0;
+        }
+    }
+
+    /// There was no news. Returns how long it has spun, or `None` if it is to sleep.
+    pub fn go_on(&mut self, now: Instant, limit: Duration) -> Option<Duration> {
+        self.state = match self.state {
+            State::Busy if self.skips_left > 0 => {
+                self.skips_left -= 1;
+                State::Asleep
+            }
+            State::Busy if !limit.is_zero() => State::Spinning(now),
+            State::Spinning(start) if now - start < limit => return Some(now - start),
+            State::Spinning(_) => {
+                self.skips = MOST_SKIPS.min(2 * self.skips + 1);
+                self.skips_left = self.skips;
+                State::Asleep
+            }
+            State::Busy | State::Asleep => State::Asleep,
+        };
+        matches!(self.state, State::Spinning(_)).then_some(Duration::ZERO)
+    }
+}
+
+#[test]
+fn spins_grow_rare_while_they_fail_and_return_with_one_that_pays() {
+    let (mut spin, start, limit) = (Spin::default(), Instant::now(), Duration::from_secs(1));
+    let mut wait = |news_comes_after: Duration| {
+        let spins = spin.go_on(start, limit).is_some();
+        spin.go_on(start + news_comes_after, limit);
+        spin.note_news();
+        u8::from(spins)
+    };
+    assert_eq!([limit; 7].map(&mut wait), [1, 0, 1, 0, 0, 0, 1]);
+    assert_eq!([limit / 2; 9].map(&mut wait), [0, 0, 0, 0, 0, 0, 0, 1, 1]);
+}
