@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use crate::handshake::{Handshake, Progress, Role};
 use crate::path::View;
@@ -20,30 +21,37 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Shakes hands, with the key that `tcp` has.
-    pub fn open(tcp: &Tcp, mut stream: TcpStream, is_dialer: bool) -> io::Result<Self> {
+    /// Shakes hands, with the key that `tcp` has. Past `patience`, the error is `WouldBlock`.
+    pub fn open(
+        tcp: &Tcp,
+        mut stream: TcpStream,
+        is_dialer: bool,
+        patience: Duration,
+    ) -> io::Result<Self> {
         let (key, mut say) = (Settings::of(tcp, None).map_err(io::Error::other)?.key, Vec::new());
         let role = if is_dialer { Role::Dialer } else { Role::Acceptor };
         let mut handshake = Handshake::start(role, key.as_ref(), View::default(), &mut say)
             .map_err(io::Error::other)?;
-        let mut progress = Ok(Progress::Waiting);
+        let (mut progress, deadline) = (Ok(Progress::Waiting), Instant::now() + patience);
         loop {
             let said = stream.write_all(&std::mem::take(&mut say));
-            if !matches!(
-                progress.map_err(|cause| io::Error::other(format!("{cause}")))?,
-                Progress::Waiting
-            ) {
-                break said?;
+            match progress.map_err(|cause| io::Error::other(format!("{cause}")))? {
+                Progress::Waiting => {}
+                Progress::Done => break said?,
+                Progress::StartAgain => {
+                    return Err(io::Error::other("it is an endpoint, not the command"));
+                }
             }
+            let left =
+                deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::WouldBlock)?;
+            stream.set_read_timeout(Some(left))?;
             let mut heard = vec![0; handshake.wanted()];
             progress = match stream.read(&mut heard)? {
                 0 => return Err(ErrorKind::UnexpectedEof.into()),
                 count => handshake.hear(&heard[..count], &mut say),
             };
         }
-        if handshake.wanted() > 0 {
-            return Err(io::Error::other("it is an endpoint, not the command"));
-        }
+        stream.set_read_timeout(None)?;
         let [incoming, outgoing] = handshake.records();
         Ok(Self { stream, incoming, outgoing })
     }
@@ -81,4 +89,19 @@ impl Channel {
         }
         Err(io::Error::other("its message is longer than 1 MiB"))
     }
+}
+
+#[test]
+fn a_listener_that_dismisses_a_keyed_caller_gets_no_channel() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let mut said = Vec::new();
+    Handshake::start(Role::Acceptor, Some(&crate::Key::new(b"wrong")), View::default(), &mut said)
+        .unwrap();
+    said.extend([crate::handshake::TOO_SLOW; 1 + crate::key::PROOF_LEN]);
+    let (mut far, _) = listener.accept().unwrap();
+    far.write_all(&said).unwrap();
+    let refusal =
+        Channel::open(&Tcp::new().key("right"), stream, true, Duration::from_secs(120)).err();
+    assert!(refusal.unwrap().to_string().contains("not the command"));
 }

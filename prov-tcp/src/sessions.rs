@@ -109,6 +109,10 @@ impl Sessions {
             }
             Some(Outbound::Offered { proof, since, again, .. }) => {
                 let now = now();
+                // After a pause, the peer may be there.
+                if now >= *again + PATIENCE {
+                    *since = now;
+                }
                 if now >= *again {
                     *again = now + OFFER_PERIOD;
                     out.extend(OFFER.iter().chain(&*proof));
@@ -186,7 +190,10 @@ impl Sessions {
         let (session, answer) = self.key.answer(&OFFER, &offer)?;
         if !self.inbound.contains_key(&route) {
             if self.senders.len() == self.most_senders {
-                self.inbound.remove(&self.senders.pop_front()?);
+                // Anyone can replay an offer from many ports, so those make way first.
+                let unproven =
+                    self.senders.iter().position(|other| self.inbound[other].current.is_none());
+                self.inbound.remove(&self.senders.remove(unproven.unwrap_or(0))?);
             }
             self.senders.push_back(route);
         }
@@ -224,4 +231,22 @@ fn a_window_takes_each_number_once_in_any_order_but_none_that_is_too_old() {
     let numbers = [0, 0, 5, 3, 3, 5, 132, 4, 5, 6, u64::MAX, 132, u64::MAX - 1];
     let taken = numbers.into_iter().filter(|number| window.admit(*number));
     assert!(taken.eq([0, 5, 3, 132, 6, u64::MAX, u64::MAX - 1]));
+}
+
+#[test]
+fn replayed_offers_evict_no_session_that_is_in_use() {
+    let [mut sender, mut receiver] = [(); 2].map(|()| Sessions::new(Key::new(b"key"), 4));
+    let route = |port| (PortId(0), SocketAddr::from(([127, 0, 0, 1], port)));
+    let send = |sender: &mut Sessions| {
+        let mut datagram = Vec::new();
+        sender.send(route(1), b"frame", Instant::now, &mut datagram).unwrap();
+        datagram
+    };
+    let (offer, mut answer, plain) = (send(&mut sender), Vec::new(), &mut [0; 64]);
+    receiver.receive(route(1), &offer, plain, &mut answer);
+    sender.receive(route(1), &answer, plain, &mut Vec::new());
+    for port in 2..20 {
+        assert_eq!(receiver.receive(route(1), &send(&mut sender), plain, &mut Vec::new()), Some(5));
+        receiver.receive(route(port), &offer, plain, &mut Vec::new());
+    }
 }

@@ -59,10 +59,10 @@ impl GroupOptions {
 /// A group runs on a lane of a reliable connectionless endpoint. It has a queue and an address
 /// vector of its own, so it never matches the program's receives or takes its entries.
 ///
-/// A failure ends the group. A member's death is an [`Error::PeerGone`] that names it on every
+/// A failure ends the group. A member's death is an [`PeerGone`](crate::Error::PeerGone) that names it on every
 /// survivor: at once in a call that waits for everyone, and otherwise in a later call. Members
 /// that differ in the call, or in its root, operation, type or length, likewise get an
-/// [`Error::Invalid`] that names two ranks and what each called. Every call but a fan-in waits for everyone.
+/// [`Invalid`](crate::Error::Invalid) that names two ranks and what each called. Every call but a fan-in waits for everyone.
 ///
 /// A call that is refused for its own arguments is not made, and the group goes on.
 pub struct Group(Collectives<Blocking>);
@@ -87,7 +87,7 @@ impl Group {
     /// Forms a group knowing only rank 0's address. The members may start in any order.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if members on several hosts include one that listens on loopback.
+    /// [`Invalid`](crate::Error::Invalid) if members on several hosts include one that listens on loopback.
     pub fn join(
         domain: &Arc<dyn Domain>,
         endpoint: &Arc<dyn Endpoint>,

@@ -18,7 +18,8 @@ use crate::provider::{Drive, Subscription};
 pub(super) struct Reactor {
     drive: Mutex<Box<dyn Drive>>,
     fds: Vec<AsyncFd<OwnedFd>>,
-    bells: Mutex<Vec<Weak<Bell>>>,
+    /// `None` once its task has ended.
+    bells: Mutex<Option<Vec<Weak<Bell>>>>,
     task: AbortHandle,
 }
 
@@ -45,12 +46,13 @@ impl Reactor {
                 new
             }
         };
-        let mut bells = reactor.bells.lock();
+        let mut listed = reactor.bells.lock();
+        let bells = listed.as_mut().ok_or_else(runtime_gone)?;
         if bells.len() == bells.capacity() {
             bells.retain(|bell| bell.strong_count() > 0);
         }
         bells.push(Arc::downgrade(bell));
-        drop(bells);
+        drop(listed);
         Ok(reactor)
     }
 
@@ -58,7 +60,8 @@ impl Reactor {
         let fds = drive.fds()?.into_iter().map(register).collect::<Result<_>>()?;
         let (made, reactor) = tokio::sync::oneshot::channel();
         let task = runtime.spawn(async { Task::run(reactor.await.ok()?).await }).abort_handle();
-        let reactor = Arc::new(Self { drive: drive.into(), fds, bells: Mutex::default(), task });
+        let reactor =
+            Arc::new(Self { drive: drive.into(), fds, bells: Some(Vec::new()).into(), task });
         made.send(Task::of(&reactor)).map_err(|_| runtime_gone())?;
         Ok(reactor)
     }
@@ -113,7 +116,7 @@ impl Task {
 /// Futures that other runtimes poll must not wait for ever.
 impl Drop for Task {
     fn drop(&mut self) {
-        let bells = self.0.upgrade().map(|reactor| std::mem::take(&mut *reactor.bells.lock()));
+        let bells = self.0.upgrade().and_then(|reactor| reactor.bells.lock().take());
         bells.iter().flatten().filter_map(Weak::upgrade).for_each(|bell| bell.orphan());
     }
 }

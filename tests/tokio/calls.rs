@@ -111,3 +111,24 @@ fn a_call_fails_with_its_server_and_the_next_reaches_the_successor() {
         Ok(())
     });
 }
+
+#[test]
+fn a_call_fails_when_its_clients_runtime_ends() {
+    watched("a call", || {
+        let (home, fabric) = (multi_thread(), Fabric(provider_names().remove(0)));
+        current_thread().block_on(async {
+            let server = Endpoint::open(&fabric.domain(EndpointType::Rdm)?)?;
+            tokio::spawn(rpc::serve(server.clone(), 8, |_| std::future::pending::<Vec<u8>>()));
+            let client = {
+                let _inside = home.enter();
+                client_of(&fabric, &server, 8)?
+            };
+            let end = async {
+                until_received(&server, 1).await;
+                home.shutdown_background();
+            };
+            assert_eq!(tokio::join!(client.call(vec![1]), end).0.unwrap_err().error, Error::Closed);
+            Ok(())
+        })
+    });
+}

@@ -46,14 +46,13 @@ fn lost(error: io::Error) -> anyhow::Error {
 impl Control {
     pub fn new(role: Role, stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(GREETING_PATIENCE))?;
-        let channel = TcpChannel::open(&Tcp::new(), stream, role == Role::Client).map_err(
-            |error| match error.kind() {
+        // A server that a silent caller holds up must be free again before its client gives up.
+        let patience = GREETING_PATIENCE * if role == Role::Client { 2 } else { 1 };
+        let channel = TcpChannel::open(&Tcp::new(), stream, role == Role::Client, patience)
+            .map_err(|error| match error.kind() {
                 ErrorKind::Other => anyhow!("the other side can't be used: {error}"),
                 _ => lost(error),
-            },
-        )?;
-        channel.stream.set_read_timeout(None)?;
+            })?;
         Ok(Self { role, channel })
     }
 

@@ -83,9 +83,18 @@ impl Calls {
         }
         None
     }
+}
 
-    async fn listen(self: Arc<Self>, epoch: Epoch, mut replies: Receiver) {
-        let error = loop {
+/// When it is dropped, even by its runtime's end, the calls of its epoch fail with `error`.
+struct Listener {
+    calls: Arc<Calls>,
+    epoch: Epoch,
+    error: Error,
+}
+
+impl Listener {
+    async fn run(mut self, mut replies: Receiver) {
+        self.error = loop {
             let Some(reply) = poll_fn(|cx| replies.poll_entry(cx)).await else {
                 break Error::Closed;
             };
@@ -94,23 +103,28 @@ impl Calls {
             {
                 break error.clone().in_flight();
             }
-            let (mut table, tag) = (self.table.lock(), reply.tag().unwrap_or_default());
+            let (mut table, tag) = (self.calls.table.lock(), reply.tag().unwrap_or_default());
             let index = tag as usize % WINDOW;
             if table.slots.get(index).is_some_and(|slot| slot.tag == tag) {
-                let waker = self.end(&mut table, index, Ok(reply));
+                let waker = self.calls.end(&mut table, index, Ok(reply));
                 drop(table);
                 waker.into_iter().for_each(Waker::wake);
             }
         };
-        drop(replies);
-        let mut table = self.table.lock();
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let (Self { calls, error, .. }, epoch) = (&*self, self.epoch);
+        let mut table = calls.table.lock();
         table.epoch.take_if(|current| *current == epoch);
         let wakers = Vec::from_iter((0..WINDOW).filter_map(|index| {
             table
                 .slots
                 .get(index)
                 .is_some_and(|slot| slot.epoch == epoch)
-                .then(|| self.end(&mut table, index, Err(error.clone())))?
+                .then(|| calls.end(&mut table, index, Err(error.clone())))?
         }));
         drop(table);
         wakers.into_iter().for_each(Waker::wake);
@@ -235,25 +249,29 @@ impl Client {
         let mut table = calls.table.lock();
         table.serial += 1;
         let epoch = table.epoch.unwrap_or(Epoch(table.serial));
-        if table.epoch.is_none() {
-            let replies =
-                endpoint.receiver(Receive::pooled(*max_len).from(*server).ignore(!0), WINDOW)?;
-            table.listeners.retain(|listener| !listener.is_finished());
-            table.listeners.push(
-                endpoint.runtime().spawn(calls.clone().listen(epoch, replies)).abort_handle(),
-            );
-            table.epoch = Some(epoch);
-        }
+        let like = Receive::pooled(*max_len).from(*server).ignore(!0);
+        let replies = table.epoch.is_none().then(|| endpoint.receiver(like, WINDOW)).transpose()?;
         permit.forget();
         let tag = table.serial << SLOT_BITS | table.slots.vacant_key() as u64;
         table.slots.insert(Slot { tag, epoch, state: State::Waiting(None) });
+        table.epoch = Some(epoch);
+        // A runtime that has shut down drops the listener at once.
+        drop(table);
+        if let Some(replies) = replies {
+            let listener = Listener { calls: calls.clone(), epoch, error: Error::Closed };
+            let task = endpoint.runtime().spawn(listener.run(replies)).abort_handle();
+            let listeners = &mut calls.table.lock().listeners;
+            listeners.retain(|listener| !listener.is_finished());
+            listeners.push(task);
+        }
         Ok(Place { calls, tag, is_sent: false })
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.calls.table.lock().listeners.iter().for_each(AbortHandle::abort);
+        let listeners = mem::take(&mut self.calls.table.lock().listeners);
+        listeners.iter().for_each(AbortHandle::abort);
     }
 }
 
