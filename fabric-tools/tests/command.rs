@@ -18,7 +18,9 @@ fn command(line: &str) -> Command {
     command
         .args(["300", env!("CARGO_BIN_EXE_selvedge")])
         .args(line.split(' '))
-        .env_remove("SELVEDGE_PROVIDER");
+        .env_remove("SELVEDGE_PROVIDER")
+        .env_remove("SELVEDGE_TCP_KEY")
+        .env_remove("SELVEDGE_TCP_INSECURE");
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -50,8 +52,10 @@ fn assert_one_line(output: Output, naming: &str) {
 
 /// Starts a server on a free port, and returns the port.
 fn server(line: &str) -> (Child, String) {
-    let (mut server, mut announcement) = (start(&format!("{line} -v -B 0")), String::new());
-    BufReader::new(server.stderr.as_mut().unwrap()).read_line(&mut announcement).unwrap();
+    let mut server = start(&format!("{line} -v -B 0"));
+    let mut said = BufReader::new(server.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+    let announcement = said.next().unwrap();
+    assert!(said.next().unwrap().contains("loopback only"));
     (server, announcement.split_whitespace().last().unwrap().to_owned())
 }
 
