@@ -14,7 +14,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 pub(crate) use collectives::Collectives;
-pub(crate) use lane::{Blocking, Sleeper};
+use lane::Blocking;
+#[cfg(feature = "tokio")]
+pub(crate) use lane::Sleeper;
 use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Result, SharedBuffer};
 
 /// How to form a [`Group`].
