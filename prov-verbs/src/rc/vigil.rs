@@ -11,6 +11,8 @@ use super::RcTransport;
 
 /// The time between looks. A link is probed at the second look after it was last heard from.
 const PERIOD: Duration = Duration::from_millis(500);
+/// Short, so that a link which falls idle is soon done with waking its thread.
+const LONGEST_LAG: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Vigil {
@@ -50,7 +52,8 @@ impl RcTransport {
     pub(super) fn note_lag(&mut self, index: usize) {
         self.links[index].is_lagging = true;
         self.lagging.push(index);
-        self.next_look.get_or_insert_with(|| Instant::now() + PERIOD);
+        let soon = Instant::now() + LONGEST_LAG;
+        self.next_look = Some(self.next_look.map_or(soon, |at| at.min(soon)));
     }
 
     pub(super) fn probe_lagging(&mut self) {
