@@ -130,7 +130,10 @@ impl Ring {
         channel.look_ahead();
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
         match channel.look() {
-            Found::Nothing => return false,
+            Found::Nothing => {
+                channel.idle();
+                return false;
+            }
             Found::Short(frame) => {
                 if !deliver_short(carrier, sink, link, frame) {
                     channel.is_corrupt = true;

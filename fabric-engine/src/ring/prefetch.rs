@@ -10,9 +10,15 @@ use super::channel::LINE;
 
 /// Lines ahead of a writer in a burst. It claims each twice, since a reader that is close behind may
 /// have taken it back.
-const WRITE_LEADS: [usize; 2] = [8, 2];
+const WRITE_LEADS: [usize; 2] = [16, 4];
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
+/// Lines of a long frame that the reader asks for before it knows where they go. More only queue up.
+const PAYLOAD_LEAD: usize = 24;
+/// A reader fetches about so many lines in the time of one look that finds nothing.
+const LINES_PER_LOOK: usize = 7;
+/// A longer copy overwrites whole lines without fetching them, so claims would only be in its way.
+const MOST_CLAIMED: usize = (6 << 10) / LINE;
 /// Lines between looks at the clock.
 const SAMPLE: u64 = 256;
 /// A burst writes a sample within this time.
@@ -39,6 +45,9 @@ pub(super) struct Rhythm {
     /// The position at which this sample ends.
     sample_end: u64,
     last: Spoke,
+    /// The lines that the next answer is likely to take, and the empty looks to go before they are claimed.
+    expected_lines: usize,
+    looks_left: usize,
 }
 
 impl Rhythm {
@@ -67,6 +76,21 @@ impl Rhythm {
     #[inline(always)]
     pub fn spoke(&mut self, how: Spoke) {
         self.last = how;
+    }
+
+    /// An answer of so many lines has gone, and the next is likely to be as long. Claiming those lines
+    /// now would hold up the reader's fetches.
+    pub fn expect(&mut self, lines: usize) {
+        if lines <= MOST_CLAIMED {
+            (self.expected_lines, self.looks_left) = (lines, 1 + lines / LINES_PER_LOOK);
+        }
+    }
+
+    /// Counts a look that found nothing. Returns how many lines are due to be claimed.
+    #[inline(always)]
+    pub fn idle(&mut self) -> Option<usize> {
+        self.looks_left = self.looks_left.checked_sub(1)?;
+        (self.looks_left == 0).then_some(self.expected_lines)
     }
 
     #[inline(always)]
@@ -121,4 +145,10 @@ pub(super) fn fetch(line: *const u8) {
 #[inline(always)]
 pub(super) fn read_on(place: *const u8) {
     fetch(place.wrapping_add(READ_LEAD * LINE));
+}
+
+/// Fetches the start of a frame of `size` bytes at `line`, while its header is dealt with.
+#[inline(always)]
+pub(super) fn read_payload(line: *const u8, size: usize) {
+    (1..PAYLOAD_LEAD.min(size / LINE)).for_each(|index| fetch(line.wrapping_add(index * LINE)));
 }

@@ -1,7 +1,7 @@
 //! Writes a ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use selvedge_core::provider::Span;
 
@@ -93,13 +93,26 @@ impl Channel {
             });
         }
         if !is_wide && !self.rhythm.awaits_answer() {
-            // The next answer is likely to be as long. The reader watches its first line. The fence
-            // keeps these misses from getting ahead of the mark's.
-            fence(SeqCst);
-            let lines = (end..end + size as u64).step_by(LINE).skip(1);
-            lines.for_each(|line| prefetch::claim(self.line(self.ours, line)));
+            self.rhythm.expect(size / LINE);
         }
         self.rhythm.spoke(Spoke::AtLength);
+    }
+
+    /// Uses a look that found nothing.
+    #[inline(always)]
+    pub(in crate::ring) fn idle(&mut self) {
+        if let Some(lines) = self.rhythm.idle() {
+            self.claim_next(lines);
+        }
+    }
+
+    /// The reader watches the first of them.
+    #[cold]
+    #[inline(never)]
+    fn claim_next(&self, lines: usize) {
+        (1..lines).for_each(|index| {
+            prefetch::claim(self.line(self.ours, self.written + (index * LINE) as u64))
+        });
     }
 
     /// Writes all of a frame but its mark. The reader has given its lines back, and they end within the ring.
