@@ -19,6 +19,7 @@ use crate::sys;
 pub(crate) const LARGE: usize = 16 << 10;
 /// Gathered frames are written once they reach this.
 const BATCH: usize = 64 << 10;
+const ENCRYPTED_BATCH: usize = 4 * MAX_PLAIN;
 
 /// What keeps the frames that have not settled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,25 +64,13 @@ impl Outflow {
             return Ok(false);
         }
         let (len, header) = ((frame.payload_len() as u32).to_le_bytes(), frame.header.to_bytes());
-        let padding = padding(frame.payload_len());
+        let lead = [&len[..], padding(frame.payload_len()), &header, frame.prefix];
         if self.encryption.is_some() {
             return self
-                .push_encrypted(
-                    socket,
-                    [
-                        len[..].into(),
-                        padding.into(),
-                        header[..].into(),
-                        frame.prefix.into(),
-                        frame.body,
-                    ],
-                )
+                .push_encrypted(socket, lead.map(Span::from).into_iter().chain([frame.body]))
                 .map(|()| true);
         }
-        self.gathered.extend_from_slice(&len);
-        self.gathered.extend_from_slice(padding);
-        self.gathered.extend_from_slice(&header);
-        self.gathered.extend_from_slice(frame.prefix);
+        lead.into_iter().for_each(|part| self.gathered.extend_from_slice(part));
         self.ends.push_back(self.written + (self.gathered.len() + frame.body.len()) as u64);
         if is_large || self.gathered.len() >= BATCH {
             self.write(socket, frame.body)?;
@@ -91,9 +80,13 @@ impl Outflow {
         Ok(true)
     }
 
-    /// Each full record is written at once, so that the peer decrypts it while the next is made.
+    /// Full records are written a few at a time, so that the peer decrypts those while the next are made.
     #[inline(never)]
-    fn push_encrypted(&mut self, socket: &Socket, parts: [Span<'_>; 5]) -> io::Result<()> {
+    fn push_encrypted<'a>(
+        &mut self,
+        socket: &Socket,
+        parts: impl Iterator<Item = Span<'a>>,
+    ) -> io::Result<()> {
         for mut part in parts {
             while let Some(Encryption { plain, .. }) = self.encryption.as_deref_mut() {
                 let room = MAX_PLAIN - plain.len();
@@ -103,7 +96,7 @@ impl Outflow {
                 }
                 part = part.skip(room);
                 self.end_record();
-                if !self.is_socket_full {
+                if !self.is_socket_full && self.gathered.len() >= ENCRYPTED_BATCH {
                     self.write(socket, Span::EMPTY)?;
                 }
             }

@@ -13,7 +13,7 @@ use tokio::task::coop;
 use super::Events;
 use super::closers::Closers;
 use super::ledger::{Deferred, Ledger, OpId};
-use super::request::Request;
+use super::request::{Request, Turn};
 use super::watched::Watched;
 use crate::{Buffer, Completion, Endpoint, Error, EventKind, Result};
 
@@ -160,6 +160,7 @@ impl Driver {
         }
         loop {
             let (closed, held_back) = self.shared.with(|ledger| {
+                ledger.turn = Turn::default();
                 ledger.driver = (!ledger.closed).then(|| cx.waker().clone());
                 (ledger.closed, ledger.inbox.holds_back())
             });

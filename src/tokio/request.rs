@@ -43,7 +43,7 @@ impl Request {
     }
 
     /// Makes it complete, whatever its flags, with `id` as its context. Returns the one that it had.
-    pub fn label(&mut self, id: u64) -> u64 {
+    pub fn label(&mut self, id: u64, turn: &mut Turn) -> u64 {
         match self {
             Self::Recv(Receive { context, silent, .. }) => {
                 *silent = false;
@@ -53,13 +53,13 @@ impl Request {
             Self::Send(Message { post, .. })
             | Self::Read(Rma { post, .. })
             | Self::Write(Rma { post, .. })
-            | Self::Atomic(Atomic { post, .. }) => Self::label_post(post, id),
+            | Self::Atomic(Atomic { post, .. }) => Self::label_post(post, id, turn),
         }
     }
 
     /// The same for a post that leaves. Unless it completes at once, it is flushed with the others of this turn.
-    pub fn label_post(post: &mut Post, id: u64) -> u64 {
-        (post.silent, post.unreported, post.more) = (false, false, true);
+    pub fn label_post(post: &mut Post, id: u64, turn: &mut Turn) -> u64 {
+        (post.silent, post.unreported, post.more) = (false, false, turn.holds_next());
         std::mem::replace(&mut post.context, id)
     }
 
@@ -103,6 +103,21 @@ impl Request {
             Self::Write(rma) => post_rma(rma, |rma| endpoint.write(rma), Self::Write),
             Self::Atomic(atomic) => post_atomic(atomic, endpoint),
         }
+    }
+}
+
+/// Counts the posts of one turn of the runtime.
+#[derive(Default)]
+pub(super) struct Turn(u32);
+
+impl Turn {
+    /// The peer gets so many to work on while the turn goes on, or each side would sit idle half of the time. Later
+    /// flushes come at twice the count before, so a long turn has few.
+    const FIRST_FLUSH: u32 = 32;
+
+    fn holds_next(&mut self) -> bool {
+        self.0 = self.0.wrapping_add(1);
+        self.0 < Self::FIRST_FLUSH || !self.0.is_power_of_two()
     }
 }
 

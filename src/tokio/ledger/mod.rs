@@ -17,7 +17,7 @@ use outcome::{Kind, Outcome, Wanted};
 use rustc_hash::FxHashMap;
 
 use super::inbox::Inbox;
-use super::request::{Attempt, Batches, Line, Request, failure};
+use super::request::{Attempt, Batches, Line, Request, Turn, failure};
 use super::terms::relabel;
 use crate::{
     Buffer, Claim, Completion, CompletionKind, CompletionQueue, Endpoint, Error, Message, Result,
@@ -95,6 +95,7 @@ pub(super) struct Ledger {
     outcomes: u64,
     batch: Vec<Completion>,
     batches: Batches,
+    pub turn: Turn,
     pub inbox: Inbox,
     pub deferred: Deferred,
     pub driver: Option<Waker>,
@@ -124,6 +125,7 @@ impl Ledger {
             outcomes: 0,
             batch: Vec::new(),
             batches: Batches::default(),
+            turn: Turn::default(),
             inbox: Inbox::new(size),
             deferred: Deferred::default(),
             driver: None,
@@ -149,7 +151,7 @@ impl Ledger {
     pub fn start_copy(&mut self, message: Message<&[u8]>) -> OpId {
         let (mut copy, id) = (Message::borrowed(message.payload), self.next_id);
         (copy.label, copy.level, copy.post) = (message.label, message.level, message.post);
-        let context = Request::label_post(&mut copy.post, id);
+        let context = Request::label_post(&mut copy.post, id, &mut self.turn);
         let posted = self
             .first_in(Line::To(message.post.peer))
             .is_none()
@@ -202,7 +204,7 @@ impl Ledger {
     fn post(&mut self, id: OpId, mut request: Request, owner: Owner) {
         let wanted =
             if let Request::Recv(receive) = &request { Some(Wanted::by(receive)) } else { None };
-        let (line, context) = (request.line(), request.label(id));
+        let (line, context) = (request.line(), request.label(id, &mut self.turn));
         self.ops.insert(id, Op::new(Stage::Posted, owner, context, wanted));
         let attempt = match self.first_in(line) {
             Some(_) => Attempt::NoRoom(request),
