@@ -77,7 +77,11 @@ impl Hints {
         if let Some(wanted) = &self.domain {
             let mut domains: Vec<_> = offers.iter().map(|offer| offer.domain.clone()).collect();
             domains.dedup();
-            offers.retain(|offer| offer.domain == *wanted);
+            // Linux lets two interfaces' names differ only in their letter case.
+            let is_exact = domains.contains(wanted);
+            offers.retain(|offer| {
+                offer.domain == *wanted || !is_exact && offer.domain.eq_ignore_ascii_case(wanted)
+            });
             if offers.is_empty() {
                 return Err(format!("it has no domain {wanted:?}, only {}", domains.join(", ")));
             }

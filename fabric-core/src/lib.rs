@@ -25,6 +25,7 @@ mod message;
 mod options;
 mod path;
 mod peer;
+mod porthole;
 mod queue;
 mod rma;
 #[cfg(feature = "serde")]
@@ -75,8 +76,11 @@ pub mod provider {
         event::Rejecter,
         exact::{ExactQueue, Readiness, Signal},
         memory::Hold,
+        options::Legend,
+        porthole::{Porthole, Viewer},
         sys::{
-            BiasedGuard, BiasedLock, Credentials, EventFd, Slot, fence_bus, spawn_without_signals,
+            BiasedGuard, BiasedLock, Credentials, EventFd, Slot, copy_inherited_fd, fence_bus,
+            random_key, spawn_without_signals,
         },
         wait::{Drive, Subscription},
     };

@@ -227,7 +227,7 @@ impl Receive {
 
     /// Takes one message into a pool buffer of its size. One longer than `cap` is truncated,
     /// and one longer than the whole pool to nothing. If the pool is only full for now, the receive
-    /// fails and the message stays.
+    /// waits for room.
     #[inline]
     pub fn pooled(cap: usize) -> Self {
         Self::plain(Destination::Pooled(cap))

@@ -145,6 +145,17 @@ pub struct EndpointOptions {
     pub recv_depth: usize,
     #[doc(hidden)]
     pub unexpected_cap: usize,
+    #[doc(hidden)]
+    pub legend: Option<Legend>,
+}
+
+/// How `selvedge top` and the log speak of an endpoint whose peers' indices are their ranks.
+#[derive(Clone, Debug)]
+pub struct Legend {
+    /// Such as "rank 0 of 4".
+    pub name: String,
+    /// Names the call that a tag belongs to, if the tags are not the program's own. One with no name is not shown.
+    pub tag: Option<fn(u64) -> Option<&'static str>>,
 }
 
 impl EndpointOptions {
@@ -169,6 +180,7 @@ impl EndpointOptions {
             peer_bytes: 64 << 20,
             recv_depth: 1 << 20,
             unexpected_cap: 16 << 20,
+            legend: None,
         }
     }
 

@@ -22,7 +22,7 @@ pub use credentials::Credentials;
 pub use eventfd::EventFd;
 pub(crate) use heap::HeapPages;
 pub use mapping::Mapping;
-pub use process::{Origin, random_u64, spawn_without_signals};
+pub use process::{Origin, copy_inherited_fd, random_key, random_u64, spawn_without_signals};
 pub use slot::Slot;
 pub(crate) use slot::trade;
 pub use span::Span;

@@ -1,8 +1,9 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::{ptr, thread};
+use std::{io, ptr, thread};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -51,6 +52,22 @@ pub fn random_u64() -> Result<u64> {
     let mut bytes = [0; 8];
     getrandom(&mut bytes, GetRandomFlags::empty()).os("get random bytes")?;
     Ok(u64::from_ne_bytes(bytes))
+}
+
+/// A secret for a job, as text.
+pub fn random_key() -> Result<String> {
+    (0..4).map(|_| Ok(format!("{:016x}", random_u64()?))).collect()
+}
+
+/// A copy of the fd that a launcher left open under this number.
+pub fn copy_inherited_fd(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the call touches no memory and leaves the original alone, and nothing else owns the copy.
+    unsafe {
+        match libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) {
+            -1 => Err(io::Error::last_os_error()),
+            copy => Ok(OwnedFd::from_raw_fd(copy)),
+        }
+    }
 }
 
 /// Starts a thread that is never given one of the program's signals.

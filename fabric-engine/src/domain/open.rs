@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use selvedge_core::provider::{Arena, Pool, Rejecter};
+use selvedge_core::provider::{Arena, Pool, Porthole, Rejecter};
 use selvedge_core::{
     Address, AddressVector, Buffer, CompletionQueue, Counter, Domain, DomainOptions, Endpoint,
     EndpointOptions, Error, EventQueue, Info, Listener, Memory, ObjectId, Region, RegionOptions,
@@ -41,12 +41,16 @@ impl<T: Transport> DomainHandle<T> {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
         let (serial, options) = (WORKERS.fetch_add(1, Ordering::Relaxed), &workers.options);
         let pool = Arc::new(Pool::new(Box::new(workers.arena.clone()), options.pool_cap));
-        let (wait_set, stands_by) = (WaitSet::new(&transport)?, transport.shape().stands_by);
+        let porthole = Porthole::open()
+            .inspect_err(|error| tracing::debug!(%error, "selvedge top will not see this worker"))
+            .ok();
+        let (wait_set, stands_by) =
+            (WaitSet::new(&transport, porthole.as_ref())?, transport.shape().stands_by);
         let progress = Arc::new_cyclic(|progress| {
             let rejecter = Arc::new(RequestRejecter { progress: progress.clone(), serial });
             let router =
                 Router::new(Context::new(transport.common_shape(), pool.clone()), serial, rejecter);
-            Progress::new(Monitor::new(Worker::new(transport, router), wait_set), serial)
+            Progress::new(Monitor::new(Worker::new(transport, router, porthole), wait_set), serial)
         });
         if workers.is_stopped.load(Ordering::Relaxed) {
             progress.stop()?;

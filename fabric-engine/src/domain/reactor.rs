@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
-use selvedge_core::provider::{Drive, OsContext, Subscription};
+use selvedge_core::provider::{Drive, OsContext, Porthole, Subscription};
 use selvedge_core::{Error, Result, WaitFd};
 use smallvec::SmallVec;
 
@@ -49,10 +49,12 @@ impl<T: Transport> Subscription for Subscriber<T> {
     }
 
     fn drive(&self) -> Result<Box<dyn Drive>> {
-        let (served, bell) = self.shared.with(|worker| {
+        let (served, bells) = self.shared.with(|worker| {
             let transport = &worker.transport;
             let served = transport.other_fds().into_iter().chain([transport.fd()]);
-            (served.map(copy).collect::<Result<_>>(), transport.bell().map(copy).transpose())
+            let bells =
+                transport.bell().into_iter().chain(worker.porthole.as_ref().map(Porthole::bell));
+            (served.map(copy).collect::<Result<_>>(), bells.map(copy).collect::<Result<_>>())
         })?;
         let timer =
             timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).os("make a timer")?;
@@ -61,7 +63,7 @@ impl<T: Transport> Subscription for Subscriber<T> {
             shared,
             id,
             served: served?,
-            bell: bell?,
+            bells: bells?,
             timer,
             alarm: None,
             pace: Pace::Quick,
@@ -85,7 +87,7 @@ struct Reactor<T: Transport> {
     id: ReactorId,
     /// The fds that stay readable until the transport is served.
     served: Vec<OwnedFd>,
-    bell: Option<OwnedFd>,
+    bells: Vec<OwnedFd>,
     timer: OwnedFd,
     /// What the timer is set to.
     alarm: Option<Instant>,
@@ -119,7 +121,7 @@ impl<T: Transport> Reactor<T> {
 
 impl<T: Transport> Drive for Reactor<T> {
     fn fds(&self) -> Result<Vec<OwnedFd>> {
-        self.served.iter().chain(&self.bell).chain([&self.timer]).map(copy).collect()
+        self.served.iter().chain(&self.bells).chain([&self.timer]).map(copy).collect()
     }
 
     fn step(&mut self) -> Result<bool> {

@@ -142,6 +142,7 @@ impl Endpoint {
     /// atomics were among it.
     pub fn finish_close(&mut self, cx: &mut Context, transport: &mut impl Transport) -> usize {
         let unsent = self.sender.ops.len() + self.owed_messages(transport);
+        self.warn_of_unmatched(cx);
         (self.phase, self.lane) = (Phase::Closed, None);
         self.end_all(cx, transport);
         self.release_held(cx, true);

@@ -21,6 +21,7 @@ mod recv;
 mod remote;
 mod removal;
 mod rendezvous;
+mod report;
 mod resume;
 mod room;
 mod send;
@@ -36,8 +37,10 @@ use counters::Counters;
 use delivery::Delivery;
 use receiver::Receiver;
 pub(crate) use rendezvous::{Headway, PULL_BURST};
+use report::Sample;
 use room::Room;
 use rustc_hash::FxHashSet;
+use selvedge_core::provider::Legend;
 use selvedge_core::{
     Address, Counted, EndpointOptions, EndpointType, Error, Event, EventKind, PeerId, Result,
     Statistics,
@@ -115,6 +118,8 @@ pub(crate) struct Endpoint {
     room: Room,
     /// What no present peer accounts for.
     counts: Statistics,
+    legend: Option<Box<Legend>>,
+    sample: Option<Box<Sample>>,
 }
 
 impl Endpoint {
@@ -160,6 +165,8 @@ impl Endpoint {
             receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
             room: Room::new(options.room_entries),
             counts: Statistics::default(),
+            legend: options.legend.clone().map(Box::new),
+            sample: None,
         }
     }
 

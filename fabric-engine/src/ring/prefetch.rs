@@ -46,8 +46,8 @@ pub(super) struct Rhythm {
     sample_end: u64,
     last: Spoke,
     /// The lines that the next answer is likely to take, and the empty looks to go before they are claimed.
-    expected_lines: usize,
-    looks_left: usize,
+    expected_lines: u8,
+    looks_left: u8,
 }
 
 impl Rhythm {
@@ -82,7 +82,8 @@ impl Rhythm {
     /// now would hold up the reader's fetches.
     pub fn expect(&mut self, lines: usize) {
         if lines <= MOST_CLAIMED {
-            (self.expected_lines, self.looks_left) = (lines, 1 + lines / LINES_PER_LOOK);
+            (self.expected_lines, self.looks_left) =
+                (lines as u8, 1 + (lines / LINES_PER_LOOK) as u8);
         }
     }
 
@@ -90,7 +91,7 @@ impl Rhythm {
     #[inline(always)]
     pub fn idle(&mut self) -> Option<usize> {
         self.looks_left = self.looks_left.checked_sub(1)?;
-        (self.looks_left == 0).then_some(self.expected_lines)
+        (self.looks_left == 0).then_some(self.expected_lines.into())
     }
 
     #[inline(always)]

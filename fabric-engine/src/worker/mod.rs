@@ -19,6 +19,7 @@ pub(crate) use heartbeat::Heartbeat;
 pub(crate) use monitor::{Driven, Locked, Monitor, Pace, ReactorId};
 use pacing::Pacing;
 pub(crate) use router::Router;
+use selvedge_core::provider::Porthole;
 pub(crate) use sync::WaitSet;
 
 use crate::endpoint::{Context, Endpoint, EndpointPtr};
@@ -32,17 +33,19 @@ pub(crate) struct Worker<T> {
     pub honours_more: bool,
     pub owes_flush: bool,
     pub heartbeat: Heartbeat,
+    pub porthole: Option<Porthole>,
     pacing: Pacing,
 }
 
 impl<T: Transport> Worker<T> {
-    pub fn new(transport: T, router: Router) -> Self {
+    pub fn new(transport: T, router: Router, porthole: Option<Porthole>) -> Self {
         Self {
             transport,
             router,
             honours_more: true,
             owes_flush: false,
             heartbeat: Heartbeat::default(),
+            porthole,
             pacing: Pacing::default(),
         }
     }
@@ -157,6 +160,9 @@ impl<T: Transport> Worker<T> {
         }
         self.transport.poll(&mut self.router);
         self.run_timers();
+        if let Some(porthole) = &mut self.porthole {
+            porthole.serve(|| self.router.report(&self.transport));
+        }
     }
 
     /// Gives out the entries that now have room.

@@ -16,7 +16,7 @@ use super::endpoints::EndpointIndex;
 use super::ports::{Ports, Tenant};
 use crate::endpoint::{Context, Endpoint};
 use crate::transport::{
-    Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Subject, Ticket, sealed,
+    Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Subject, Ticket, Transport, sealed,
 };
 use crate::util::{EndpointKey, PeerKey, PendingKey, StableMap, Word};
 use crate::wire::{Frame, FrameHeader, Received, Role, SessionId};
@@ -53,6 +53,16 @@ impl Router {
         let endpoints = unsafe { StableMap::new() };
         let (index, ports) = Default::default();
         Self { cx, endpoints, index, ports, domain, rejecter }
+    }
+
+    /// What `selvedge top` shows.
+    pub(super) fn report(&mut self, transport: &impl Transport) -> String {
+        let (mut text, keys) =
+            (String::new(), Vec::from_iter(self.endpoints.iter().map(|(key, _)| key)));
+        for key in keys {
+            let _ = self.endpoints[key].write_report(&self.cx, transport, &mut text);
+        }
+        text
     }
 
     /// The owner of a link, unless that is pending or closed.

@@ -8,7 +8,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_core::Result;
 pub(crate) use selvedge_core::provider::{BiasedGuard as MutexGuard, BiasedLock as Mutex};
-use selvedge_core::provider::{EventFd, OsContext};
+use selvedge_core::provider::{EventFd, OsContext, Porthole};
 
 use super::monitor::Pace;
 use crate::transport::Transport;
@@ -51,7 +51,7 @@ pub(crate) struct WaitSet {
 }
 
 impl WaitSet {
-    pub fn new(transport: &impl Transport) -> Result<Self> {
+    pub fn new(transport: &impl Transport, porthole: Option<&Porthole>) -> Result<Self> {
         let (epoll, kick) =
             (epoll::create(CreateFlags::CLOEXEC).os("make an epoll fd")?, EventFd::new()?);
         let watch = |fd, source: Source, mode| {
@@ -63,6 +63,8 @@ impl WaitSet {
         }
         watch(kick.as_fd(), Source::BellOrKick, EventFlags::empty())?;
         transport.bell().map_or(Ok(()), |bell| watch(bell, Source::BellOrKick, EventFlags::ET))?;
+        porthole
+            .map_or(Ok(()), |porthole| watch(porthole.bell(), Source::Transport, EventFlags::ET))?;
         Ok(Self { epoll, kick })
     }
 
