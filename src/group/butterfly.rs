@@ -1,64 +1,85 @@
-//! The binary tree, with rank 0 at the top, that every call but a fan-in goes up and then down.
+//! The rounds that every call but a fan-in begins with. In each, a member trades a message with one other, and
+//! after the last it has heard from everyone, through others.
 //!
-//! Whatever the call, a member waits for the same neighbours in the same order. So those who make
-//! different calls still hear from each other, and nothing comes down unless all agreed.
+//! Whatever the call, a member waits for the same partners in the same order. So those who make
+//! different calls still hear from each other, and nobody gets through unless all agreed.
 
-use selvedge_core::{Buffer, Result, SharedBuffer};
-
-use super::lane::{Lane, Sleeper};
-
-fn parent(rank: usize) -> Option<usize> {
-    rank.checked_sub(1).map(|rank| rank / 2)
+/// The ranks that swap: as many as the largest power of two. Each of the rest has a twin among them.
+pub(super) fn core(size: usize) -> usize {
+    1 << size.max(1).ilog2()
 }
 
-fn children(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    2 * rank + 1..size.min(2 * rank + 3)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// A rank outside the core sends to its twin.
+    Fold,
+    /// Two ranks that differ in this bit send to each other.
+    Swap(usize),
+    /// The twin answers.
+    Unfold,
 }
 
-pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    parent(rank).into_iter().chain(children(rank, size))
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Round {
+    pub phase: Phase,
+    pub partner: usize,
+    pub sends: bool,
+    pub receives: bool,
 }
 
-/// Combines the members' bytes on their way up, and gives every member the result.
-pub(super) async fn combine(
-    lane: &mut Lane<impl Sleeper>,
-    mut own: Vec<u8>,
-    mut add: impl FnMut(&mut Vec<u8>, &[u8]) -> Result<()>,
-) -> Result<SharedBuffer> {
-    for child in children(lane.rank, lane.size()) {
-        add(&mut own, &lane.receive(child).await?)?;
-    }
-    let own = SharedBuffer::new(own);
-    let all = ask_parent(lane, own.view()).await?.unwrap_or(own);
-    lane.send(children(lane.rank, lane.size()).map(|child| (child, all.view()))).await?;
-    Ok(all)
+pub(super) fn rounds(rank: usize, size: usize) -> impl Iterator<Item = Round> {
+    let (twin, is_core) = (rank ^ core(size), rank < core(size));
+    let with_twin = |phase, sends: bool| {
+        (twin < size).then_some(Round { phase, partner: twin, sends, receives: !sends })
+    };
+    let swap = move |bit| Round {
+        phase: Phase::Swap(bit),
+        partner: rank ^ bit,
+        sends: true,
+        receives: true,
+    };
+    let swaps = bits(if is_core { size } else { 1 }).map(swap);
+    with_twin(Phase::Fold, !is_core)
+        .into_iter()
+        .chain(swaps)
+        .chain(with_twin(Phase::Unfold, is_core))
 }
 
-/// Gives every member the root's bytes. They cross each edge once, and an empty message the other way.
-pub(super) async fn spread(
-    lane: &mut Lane<impl Sleeper>,
-    root: usize,
-    mut bytes: Option<SharedBuffer>,
-) -> Result<SharedBuffer> {
-    let empty = || Buffer::zeroed(0);
-    let leads_to_root =
-        |child| std::iter::successors(Some(root), |rank| parent(*rank)).any(|rank| rank == child);
-    for child in children(lane.rank, lane.size()) {
-        let heard = lane.receive(child).await?;
-        if leads_to_root(child) {
-            bytes = Some(SharedBuffer::new(heard));
+/// Those of the swaps, in their order.
+pub(super) fn bits(size: usize) -> impl Iterator<Item = usize> {
+    (0..core(size).ilog2()).map(|place| 1 << place)
+}
+
+impl Phase {
+    /// Whether what started at `root` has come to `rank` before this round.
+    pub fn has_reached(self, rank: usize, root: usize, size: usize) -> bool {
+        match self {
+            Self::Fold => rank == root,
+            Self::Swap(bit) => rank ^ (root % core(size)) < bit,
+            Self::Unfold => rank == root || rank < core(size),
         }
     }
-    let answer = ask_parent(lane, bytes.as_ref().map_or_else(empty, SharedBuffer::view)).await?;
-    let bytes = bytes.or(answer).expect("the root is rank 0 or below it");
-    let share = |child| (child, if leads_to_root(child) { empty() } else { bytes.view() });
-    lane.send(children(lane.rank, lane.size()).map(share)).await?;
-    Ok(bytes)
 }
 
-/// Sends `bytes` up, and returns what comes down. Rank 0 has nobody to ask.
-async fn ask_parent(lane: &mut Lane<impl Sleeper>, bytes: Buffer) -> Result<Option<SharedBuffer>> {
-    let Some(parent) = parent(lane.rank) else { return Ok(None) };
-    lane.send([(parent, bytes)]).await?;
-    lane.receive(parent).await.map(|answer| Some(SharedBuffer::new(answer)))
+#[test]
+fn every_send_has_its_receive_and_a_broadcast_reaches_each_rank_once() {
+    for size in 1..20 {
+        for (rank, round) in
+            (0..size).flat_map(|rank| rounds(rank, size).map(move |round| (rank, round)))
+        {
+            let theirs =
+                rounds(round.partner, size).find(|theirs| theirs.phase == round.phase).unwrap();
+            assert_eq!(
+                (theirs.partner, theirs.sends, theirs.receives),
+                (rank, round.receives, round.sends)
+            );
+        }
+        for (root, rank) in (0..size).flat_map(|root| (0..size).map(move |rank| (root, rank))) {
+            let brings = |round: &Round| {
+                let has = |rank| round.phase.has_reached(rank, root, size);
+                round.receives && has(round.partner) && !has(rank)
+            };
+            assert_eq!(rounds(rank, size).filter(brings).count(), usize::from(rank != root));
+        }
+    }
 }

@@ -1,8 +1,9 @@
 //! What a group's messages say about themselves, so that members who disagree find out.
 
 use std::fmt;
+use std::ops::Range;
 
-use selvedge_core::{AtomicOp, Completion, ElementType};
+use selvedge_core::{AtomicOp, Completion, Element, ElementType};
 
 /// What a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,20 +16,52 @@ pub(super) enum Step {
     Broadcast,
     Allgather,
     Allreduce,
+    Reduce,
+    ReduceScatter,
+    Alltoall,
+    Gather,
+    Scatter,
+    Split,
     /// The sender has failed. The body is the address of the member at fault.
     Abort = Tag::NOTE as u8,
     /// The members disagree. The body says how.
     Dispute,
     /// Rank 0 is kept waiting in a fan-in.
     Reminder,
+    /// Time has run out. The body says for whom.
+    Timeout,
 }
 
 impl Step {
+    /// Those that belong to a call, in their order, with that call's name.
+    const CALLS: [(Self, &str); 13] = [
+        (Self::Hello, "join"),
+        (Self::Members, "join"),
+        (Self::Barrier, "barrier"),
+        (Self::FanIn, "fan_in"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Allgather, "allgather"),
+        (Self::Allreduce, "allreduce"),
+        (Self::Reduce, "reduce"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::Alltoall, "alltoall"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::Split, "split"),
+    ];
+
     pub fn of(entry: &Completion) -> Option<Self> {
-        use Step::*;
-        let all = [Hello, Members, Barrier, FanIn, Broadcast, Allgather, Allreduce];
+        let notes = [Self::Abort, Self::Dispute, Self::Reminder, Self::Timeout];
         let step = entry.tag()? as u8;
-        all.into_iter().chain([Abort, Dispute, Reminder]).find(|known| *known as u8 == step)
+        Self::CALLS
+            .get(usize::from(step))
+            .map(|(call, _)| *call)
+            .or_else(|| notes.into_iter().find(|note| *note as u8 == step))
+    }
+
+    /// The name of the call that a message with this tag belongs to.
+    pub fn call_of(tag: u64) -> Option<&'static str> {
+        Self::CALLS.get((tag & Tag::STEP) as usize).map(|(_, name)| *name)
     }
 }
 
@@ -58,18 +91,44 @@ pub(super) struct Call {
     pub arguments: u64,
 }
 
+/// Where an argument lies among the bits of a call's.
+struct Field(Range<u32>);
+
+const OP: Field = Field(0..4);
+const ELEMENT: Field = Field(4..8);
+const ROOT: Field = Field(8..32);
+/// Counts that differ only above these bits show in the lengths of the messages.
+const COUNT: Field = Field(32..64);
+
+impl Field {
+    fn mask(&self) -> u64 {
+        (1 << self.0.len()) - 1
+    }
+}
+
 impl Call {
     pub fn plain(step: Step) -> Self {
         Self { step, arguments: 0 }
     }
 
-    pub fn broadcast(root: usize) -> Self {
-        Self { step: Step::Broadcast, arguments: root as u64 }
+    fn with(self, field: Field, value: usize) -> Self {
+        Self { arguments: self.arguments | (value as u64 & field.mask()) << field.0.start, ..self }
     }
 
-    pub fn allreduce(op: AtomicOp, element: ElementType, count: usize) -> Self {
-        let arguments = (count as u64) << 16 | (element as u64) << 8 | op as u64;
-        Self { step: Step::Allreduce, arguments }
+    fn get(self, field: Field) -> usize {
+        (self.arguments >> field.0.start & field.mask()) as usize
+    }
+
+    pub fn at(self, root: usize) -> Self {
+        self.with(ROOT, root)
+    }
+
+    pub fn on<T: Element>(self) -> Self {
+        self.with(ELEMENT, T::TYPE as usize)
+    }
+
+    pub fn reducing(self, op: AtomicOp, count: usize) -> Self {
+        self.with(OP, op as usize).with(COUNT, count)
     }
 
     /// The call that a message's sender is making.
@@ -80,17 +139,23 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { step, arguments } = *self;
-        let [op, element, ..] = arguments.to_le_bytes().map(usize::from);
-        match (step, AtomicOp::ALL.get(op), ElementType::ALL.get(element)) {
-            (Step::Barrier, ..) => f.write_str("barrier"),
-            (Step::FanIn, ..) => f.write_str("fan_in"),
-            (Step::Broadcast, ..) => write!(f, "broadcast from rank {arguments}"),
-            (Step::Allgather, ..) => f.write_str("allgather"),
-            (Step::Allreduce, Some(op), Some(element)) => {
-                write!(f, "allreduce with {op:?} on {} of {element:?}", arguments >> 16)
+        use Step::*;
+        let (op, element) = (AtomicOp::ALL[self.get(OP)], ElementType::ALL.get(self.get(ELEMENT)));
+        let (Some(name), Some(element)) = (Step::call_of(self.step as u64), element) else {
+            return f.write_str("something unknown");
+        };
+        f.write_str(name)?;
+        match self.step {
+            Broadcast | Scatter => write!(f, " from rank {}", self.get(ROOT))?,
+            Reduce | Gather => write!(f, " to rank {}", self.get(ROOT))?,
+            _ => {}
+        }
+        match self.step {
+            Allreduce | Reduce | ReduceScatter => {
+                write!(f, " with {op:?} on {} of {element:?}", self.get(COUNT))
             }
-            _ => f.write_str("something unknown"),
+            Alltoall | Gather | Scatter => write!(f, " of {element:?}"),
+            _ => Ok(()),
         }
     }
 }

@@ -1,16 +1,17 @@
 //! A group's calls. They are futures, which with a [`Blocking`](super::Blocking) sleeper are never pending.
 
 use std::iter;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use selvedge_core::{
-    Address, AtomicOp, Buffer, Domain, Element, Endpoint, Error, Result, SharedBuffer,
-};
+use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Error, Result, SharedBuffer};
 
 use super::call::{Call, Step};
 use super::lane::{Lane, Sleeper};
-use super::{GroupOptions, formation, reach, tree};
+use super::reduction::{self, Reduced};
+use super::split::{self, Choice};
+use super::{GroupOptions, formation, movement, reach};
 
 pub(crate) struct Collectives<S> {
     lane: Lane<S>,
@@ -35,6 +36,7 @@ impl<S: Sleeper> Collectives<S> {
         }
         Ok(group)
     }
+
     pub async fn join(
         domain: &Arc<dyn Domain>,
         endpoint: &Arc<dyn Endpoint>,
@@ -49,39 +51,59 @@ impl<S: Sleeper> Collectives<S> {
         let mut lane = Lane::open(domain, endpoint, options.lane, rank)?;
         let (call, timeout) = (Call::plain(Step::Members), Some(options.join_timeout));
         lane.begin(call, timeout)?;
-        let formed = formation::form(&mut lane, size, first).await;
+        let formed = formation::form(&mut lane, size, first, options.join_timeout).await;
         lane.end(formed)?;
         Ok(Self { lane, timeout: options.timeout })
     }
+
     pub fn rank(&self) -> usize {
         self.lane.rank
     }
+
     pub fn size(&self) -> usize {
         self.lane.size()
     }
+
     pub fn addresses(&self) -> &[Address] {
         &self.lane.addresses
     }
+
+    fn check_root(&self, root: usize) -> Result<()> {
+        match root < self.size() {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("a group of {} has no rank {root}", self.size()))),
+        }
+    }
+
+    fn check_parts(&self, count: usize) -> Result<()> {
+        match count == self.size() {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "a group of {} needs as many parts, not {count}",
+                self.size()
+            ))),
+        }
+    }
+
+    /// Checks that the root passes something, and no other member does.
+    fn check_source(&self, root: usize, is_given: bool) -> Result<()> {
+        self.check_root(root)?;
+        match is_given == (root == self.rank()) {
+            true => Ok(()),
+            false => Err(Error::invalid("the root passes `Some`, and every other member `None`")),
+        }
+    }
+
     pub async fn barrier(&mut self) -> Result<()> {
         self.lane.begin(Call::plain(Step::Barrier), self.timeout)?;
-        let met = tree::combine(&mut self.lane, Vec::new(), |_, _| Ok(())).await;
-        self.lane.end(met).map(drop)
+        let met = movement::barrier(&mut self.lane).await;
+        self.lane.end(met)
     }
 
     pub async fn fan_in(&mut self) -> Result<()> {
-        let lane = &mut self.lane;
-        lane.begin(Call::plain(Step::FanIn), self.timeout)?;
-        let met = async {
-            if lane.rank > 0 {
-                return lane.send([(0, Buffer::zeroed(0))]).await;
-            }
-            for rank in 1..lane.size() {
-                lane.receive(rank).await?;
-            }
-            Ok(())
-        };
-        let met = met.await;
-        lane.end(met)
+        self.lane.begin(Call::plain(Step::FanIn), self.timeout)?;
+        let met = movement::fan_in(&mut self.lane).await;
+        self.lane.end(met)
     }
 
     pub async fn broadcast(
@@ -89,70 +111,113 @@ impl<S: Sleeper> Collectives<S> {
         root: usize,
         bytes: Option<SharedBuffer>,
     ) -> Result<SharedBuffer> {
-        if root >= self.size() || bytes.is_some() != (root == self.rank()) {
-            return Err(Error::invalid(
-                "a broadcast's root is a member, and the only one to pass bytes",
-            ));
-        }
-        self.lane.begin(Call::broadcast(root), self.timeout)?;
-        let bytes = tree::spread(&mut self.lane, root, bytes).await;
+        self.check_source(root, bytes.is_some())?;
+        self.lane.begin(Call::plain(Step::Broadcast).at(root), self.timeout)?;
+        let bytes = movement::broadcast(&mut self.lane, root, bytes).await;
         self.lane.end(bytes)
     }
+
     pub async fn allgather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let own =
-            [[self.rank() as u64, bytes.len() as u64].map(u64::to_le_bytes).as_flattened(), bytes]
-                .concat();
-        let append = |all: &mut Vec<u8>, more: &[u8]| {
-            all.extend_from_slice(more);
-            Ok(())
-        };
         self.lane.begin(Call::plain(Step::Allgather), self.timeout)?;
-        let (all, size) = (tree::combine(&mut self.lane, own, append).await, self.size());
-        self.lane.end(all.and_then(|all| {
-            unpack(&all, size).ok_or(Error::invalid("a member sent a malformed allgather"))
-        }))
+        let all = movement::allgather(&mut self.lane, bytes).await;
+        self.lane.end(all)
+    }
+
+    async fn exchange<'a, T: Element>(
+        &mut self,
+        call: Call,
+        part_for: impl Fn(usize) -> Option<&'a [T]>,
+        is_awaited: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Vec<T>>> {
+        self.lane.begin(call.on::<T>(), self.timeout)?;
+        let parts = movement::exchange(&mut self.lane, part_for, is_awaited).await;
+        self.lane.end(parts)
+    }
+
+    pub async fn alltoall<T: Element>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        self.check_parts(parts.len())?;
+        self.exchange(Call::plain(Step::Alltoall), |rank| Some(parts[rank].as_ref()), |_| true)
+            .await
+    }
+
+    pub async fn gather<T: Element>(
+        &mut self,
+        root: usize,
+        values: &[T],
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        self.check_root(root)?;
+        let (call, is_root) = (Call::plain(Step::Gather).at(root), root == self.rank());
+        let parts =
+            self.exchange(call, |rank| (rank == root).then_some(values), |_| is_root).await?;
+        Ok(is_root.then_some(parts))
+    }
+
+    pub async fn scatter<T: Element>(
+        &mut self,
+        root: usize,
+        parts: Option<&[Vec<T>]>,
+    ) -> Result<Vec<T>> {
+        self.check_source(root, parts.is_some())?;
+        parts.map_or(Ok(()), |parts| self.check_parts(parts.len()))?;
+        let call = Call::plain(Step::Scatter).at(root);
+        Ok(self
+            .exchange(call, |rank| Some(&parts?[rank][..]), |rank| rank == root)
+            .await?
+            .swap_remove(root))
+    }
+
+    async fn combine<T: Element>(
+        &mut self,
+        call: Call,
+        (op, values): (AtomicOp, &[T]),
+        wanted: impl Fn(usize) -> Range<usize>,
+    ) -> Result<Reduced> {
+        reduction::check::<T>(op)?;
+        self.lane.begin(call.on::<T>().reducing(op, values.len()), self.timeout)?;
+        let reduced = reduction::reduce(&mut self.lane, op, values, wanted).await;
+        self.lane.end(reduced)
     }
 
     pub async fn allreduce<T: Element>(&mut self, op: AtomicOp, values: &mut [T]) -> Result<()> {
-        if op.compares()
-            || matches!(op, AtomicOp::Read | AtomicOp::Write | AtomicOp::Diff)
-            || !op.applies_to(T::TYPE)
-        {
-            return Err(Error::invalid(format!("{op:?} is no reduction on {:?}", T::TYPE)));
-        }
-        let own = T::bytes_of(values).to_vec();
-        let (mut ours, mut theirs) = (values.to_vec(), values.to_vec());
-        let len = own.len();
-        let check = |other: &[u8]| match other.len() == len {
-            true => Ok(()),
-            false => Err(Error::invalid("the members passed different numbers of values")),
-        };
-        let combine = |own: &mut Vec<u8>, other: &[u8]| {
-            check(other)?;
-            T::bytes_of_mut(&mut theirs).copy_from_slice(other);
-            iter::zip(&mut ours, &theirs)
-                .for_each(|(own, other)| *own = op.apply(*own, *other, *other));
-            own.copy_from_slice(T::bytes_of(&ours));
-            Ok(())
-        };
-        let call = Call::allreduce(op, T::TYPE, values.len());
-        self.lane.begin(call, self.timeout)?;
-        let all = tree::combine(&mut self.lane, own, combine).await;
-        let all = self.lane.end(all.and_then(|all| check(&all).map(|()| all)))?;
-        T::bytes_of_mut(values).copy_from_slice(&all);
+        let len = values.len();
+        self.combine(Call::plain(Step::Allreduce), (op, values), |_| 0..len)
+            .await?
+            .copy_to(values, 0);
         Ok(())
     }
-}
 
-/// Splits records of rank, length and bytes. There must be one for each rank, and nothing more.
-fn unpack(mut all: &[u8], size: usize) -> Option<Vec<Vec<u8>>> {
-    let mut parts = vec![None; size];
-    for _ in 0..size {
-        let (rank, rest) = all.split_first_chunk()?;
-        let (len, rest) = rest.split_first_chunk()?;
-        let bytes;
-        (bytes, all) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
-        *parts.get_mut(u64::from_le_bytes(*rank) as usize)? = Some(bytes.to_vec());
+    pub async fn reduce<T: Element>(
+        &mut self,
+        root: usize,
+        op: AtomicOp,
+        values: &mut [T],
+    ) -> Result<()> {
+        self.check_root(root)?;
+        let (call, len) = (Call::plain(Step::Reduce).at(root), values.len());
+        let wanted = |rank: usize| 0..if rank == root { len } else { 0 };
+        self.combine(call, (op, values), wanted)
+            .await?
+            .copy_to(&mut values[wanted(self.rank())], 0);
+        Ok(())
     }
-    if all.is_empty() { parts.into_iter().collect() } else { None }
+
+    pub async fn reduce_scatter<T: Element>(
+        &mut self,
+        op: AtomicOp,
+        values: &[T],
+    ) -> Result<Vec<T>> {
+        let (len, size) = (values.len(), self.size());
+        let start = |rank: usize| rank * (len / size) + rank.min(len % size);
+        let block = |rank: usize| start(rank)..start(rank + 1);
+        let reduced = self.combine(Call::plain(Step::ReduceScatter), (op, values), block).await?;
+        let mut own = values[block(self.rank())].to_vec();
+        reduced.copy_to(&mut own, start(self.rank()));
+        Ok(own)
+    }
+
+    pub async fn split(&mut self, color: Option<u32>, key: usize) -> Result<Option<Self>> {
+        self.lane.begin(Call::plain(Step::Split), self.timeout)?;
+        let lane = split::split(&mut self.lane, color.map(|color| Choice { color, key })).await;
+        Ok(self.lane.end(lane)?.map(|lane| Self { lane, timeout: self.timeout }))
+    }
 }

@@ -10,36 +10,53 @@ use selvedge_core::{
 };
 
 use super::call::Step;
-use super::lane::{Lane, Sleeper};
+use super::lane::{Lane, Part, Sleeper};
 use super::reach::{self, Host, Member, socket};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How much longer than rank 0 a member waits that has reached it, so as to be told who is missing.
+const GRACE: Duration = Duration::from_secs(1);
+/// So many missing ranks are named.
+const MOST_NAMED: usize = 16;
 const LONGEST_HELLO: usize = 8 + 2 * Address::MAX_LEN;
 
 pub(super) async fn form(
     lane: &mut Lane<impl Sleeper>,
     size: usize,
     first: &Address,
+    timeout: Duration,
 ) -> Result<()> {
-    if lane.rank == 0 { lead(lane, size).await } else { follow(lane, size, first).await }
+    if lane.rank == 0 { lead(lane, size).await } else { follow(lane, size, first, timeout).await }
 }
 
 async fn lead(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<()> {
-    let members = gather(lane, size).await?;
-    members.iter().try_for_each(|member| lane.enrol(&member.heard).map(drop))?;
+    let own = lane.endpoint.address();
+    let own = Member { heard: own.clone(), host: Host::here(), bound: socket(own), called: None };
+    let mut members = BTreeMap::from([(0, own)]);
+    let gathered = gather(lane, size, &mut members).await;
+    // Even if that failed, so that those who have come are told why.
+    members.values().try_for_each(|member| lane.enrol(&member.heard).map(drop))?;
+    let members = gathered.map(|()| Vec::from_iter(members.into_values()))?;
     lane.addresses = reach::publish(&members)?;
     let list = lane.addresses.iter().map(Address::as_str).collect::<Vec<_>>().join("\n");
     let (list, id) = (SharedBuffer::new(list.into_bytes()), RandomState::new().hash_one(()) as u32);
-    let ranks = lane.post((1..size).map(|rank| (rank, list.view())), id.into());
+    let posted =
+        (1..size).try_for_each(|rank| lane.post_with(rank, Part::Owned(list.view()), id.into()));
     // Even if one has left, so that those who have the list hear of it.
     lane.adopt_id(id)?;
-    lane.await_sends(ranks?).await
+    posted?;
+    lane.finish(None).await.map(drop)
 }
 
-async fn follow(lane: &mut Lane<impl Sleeper>, size: usize, first: &Address) -> Result<()> {
+async fn follow(
+    lane: &mut Lane<impl Sleeper>,
+    size: usize,
+    first: &Address,
+    timeout: Duration,
+) -> Result<()> {
     let leader = lane.enrol(first)?;
-    let answer = greet(lane, leader, size).await?;
+    let answer = greet(lane, leader, size, timeout).await?;
     let addresses: Vec<Address> =
         String::from_utf8_lossy(answer.bytes()).lines().map(str::parse).collect::<Result<_>>()?;
     lane.adopt_id(answer.data().unwrap_or_default() as u32)?;
@@ -74,8 +91,13 @@ fn read_hello(heard: &Address, body: &[u8], size: usize) -> Option<Member> {
 }
 
 /// Tries until rank 0 answers. It may not have started, or its lane may still be an earlier group's.
-async fn greet(lane: &mut Lane<impl Sleeper>, leader: PeerId, size: usize) -> Result<Completion> {
-    let mut pause = FIRST_PAUSE;
+async fn greet(
+    lane: &mut Lane<impl Sleeper>,
+    leader: PeerId,
+    size: usize,
+    timeout: Duration,
+) -> Result<Completion> {
+    let (mut pause, mut extension) = (FIRST_PAUSE, Some(timeout.saturating_add(GRACE)));
     loop {
         lane.forget_failures()?;
         let hello = Message::new(hello(lane, leader, size)?).data(lane.rank as u64);
@@ -83,6 +105,9 @@ async fn greet(lane: &mut Lane<impl Sleeper>, leader: PeerId, size: usize) -> Re
         let answer = async {
             lane.endpoint.send(hello)?;
             lane.next(|| "rank 0".to_owned()).await?.into_result()?;
+            if extension.is_some() {
+                lane.set_timeout(extension.take());
+            }
             lane.hear(0).await
         };
         let refused = match answer.await {
@@ -101,17 +126,25 @@ async fn greet(lane: &mut Lane<impl Sleeper>, leader: PeerId, size: usize) -> Re
     }
 }
 
-async fn gather(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<Vec<Member>> {
-    let own = lane.endpoint.address();
-    let own = Member { heard: own.clone(), host: Host::here(), bound: socket(own), called: None };
-    let mut members = BTreeMap::from([(0, own)]);
+/// Names the ranks that have not come.
+fn absentees(members: &BTreeMap<usize, Member>, size: usize) -> String {
+    let absent = (0..size).filter(|rank| !members.contains_key(rank));
+    let named = Vec::from_iter(absent.take(MOST_NAMED).map(|rank| rank.to_string())).join(", ");
+    match size - members.len() {
+        1 => format!("rank {named}"),
+        ..=MOST_NAMED => format!("ranks {named}"),
+        count => format!("ranks {named} and {} more", count - MOST_NAMED),
+    }
+}
+
+async fn gather(
+    lane: &mut Lane<impl Sleeper>,
+    size: usize,
+    members: &mut BTreeMap<usize, Member>,
+) -> Result<()> {
     while members.len() < size {
         lane.endpoint.recv(Receive::new(vec![0; LONGEST_HELLO]).tag(Step::Hello as u64))?;
-        let absent = || {
-            let first = (0..size).find(|rank| !members.contains_key(rank)).unwrap_or_default();
-            format!("{} members, rank {first} among them,", size - members.len())
-        };
-        let hello = lane.next(absent).await?.into_result()?;
+        let hello = lane.next(|| absentees(members, size)).await?.into_result()?;
         let (Some(address), Some(rank)) = (hello.unknown_sender(), hello.data()) else { continue };
         let member = read_hello(address, hello.bytes(), size).filter(|_| rank < size as u64);
         let objection = match (member, members.get(&(rank as usize))) {
@@ -124,11 +157,12 @@ async fn gather(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<Vec<Member
                 continue;
             }
         };
-        // So that those who have come are told why.
-        for address in members.values().map(|member| &member.heard).chain([address]) {
-            lane.enrol(address)?;
-        }
+        // It is told too.
+        members.insert(
+            size,
+            Member { heard: address.clone(), host: Host::here(), bound: None, called: None },
+        );
         return Err(Error::invalid(objection));
     }
-    Ok(members.into_values().collect())
+    Ok(())
 }

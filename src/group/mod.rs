@@ -1,11 +1,14 @@
 //! Collective operations among a fixed set of processes.
 
+mod butterfly;
 mod call;
 mod collectives;
 mod formation;
 mod lane;
+mod movement;
 mod reach;
-mod tree;
+mod reduction;
+mod split;
 
 use std::fmt;
 use std::pin::pin;
@@ -23,8 +26,8 @@ use selvedge_core::{Address, AtomicOp, Domain, Element, Endpoint, Result, Shared
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GroupOptions {
-    lane: u16,
-    join_timeout: Duration,
+    pub(crate) lane: u16,
+    pub(crate) join_timeout: Duration,
     timeout: Option<Duration>,
 }
 
@@ -41,6 +44,7 @@ impl GroupOptions {
     }
 
     /// Sets the [lane](crate::EndpointOptions::lane). Each group on an endpoint needs its own.
+    /// [`Group::split`] takes lanes from 32,768 up.
     pub fn lane(self, lane: u16) -> Self {
         Self { lane, ..self }
     }
@@ -143,6 +147,43 @@ impl Group {
     /// A failure leaves the values as they were.
     pub fn allreduce<T: Element>(&mut self, op: AtomicOp, values: &mut [T]) -> Result<()> {
         finish(self.0.allreduce(op, values))
+    }
+
+    /// Like [`allreduce`](Self::allreduce), but only the values of rank `root` are replaced.
+    pub fn reduce<T: Element>(
+        &mut self,
+        root: usize,
+        op: AtomicOp,
+        values: &mut [T],
+    ) -> Result<()> {
+        finish(self.0.reduce(root, op, values))
+    }
+
+    /// Applies `op` across the members, cuts the result into a block for each, and returns this member's.
+    /// If the values don't divide evenly, the first blocks have one more.
+    pub fn reduce_scatter<T: Element>(&mut self, op: AtomicOp, values: &[T]) -> Result<Vec<T>> {
+        finish(self.0.reduce_scatter(op, values))
+    }
+
+    /// Sends `parts[rank]` to each rank, and returns what each sent here, by rank. The lengths may all differ.
+    pub fn alltoall<T: Element>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        finish(self.0.alltoall(parts))
+    }
+
+    /// Gives rank `root` each member's values, by rank; the others get `None`. The lengths may differ.
+    pub fn gather<T: Element>(&mut self, root: usize, values: &[T]) -> Result<Option<Vec<Vec<T>>>> {
+        finish(self.0.gather(root, values))
+    }
+
+    /// Gives each member its own of the parts that rank `root` passes; the others pass `None`. The lengths may differ.
+    pub fn scatter<T: Element>(&mut self, root: usize, parts: Option<&[Vec<T>]>) -> Result<Vec<T>> {
+        finish(self.0.scatter(root, parts))
+    }
+
+    /// Makes a new group of the members that pass the same `color`, ranked by `key` and then by their ranks here.
+    /// A member that passes `None` joins none. This group goes on, and the new one has its time limit.
+    pub fn split(&mut self, color: Option<u32>, key: usize) -> Result<Option<Self>> {
+        Ok(finish(self.0.split(color, key))?.map(Self))
     }
 }
 

@@ -138,16 +138,68 @@ impl Group {
     }
 
     /// See [`Group::allreduce`](crate::Group::allreduce). If the future is dropped, the values stay as they were.
-    pub async fn allreduce<T: Element + Send + Sync + 'static>(
-        &mut self,
-        op: AtomicOp,
-        values: &mut [T],
-    ) -> Result<()> {
+    pub async fn allreduce<T: Element>(&mut self, op: AtomicOp, values: &mut [T]) -> Result<()> {
         let mut copy = values.to_vec();
         let all = self
             .run(|mut calls| async move { calls.allreduce(op, &mut copy).await.map(|()| copy) });
         values.copy_from_slice(&all.await?);
         Ok(())
+    }
+
+    /// See [`Group::reduce`](crate::Group::reduce). If the future is dropped, the values stay as they were.
+    pub async fn reduce<T: Element>(
+        &mut self,
+        root: usize,
+        op: AtomicOp,
+        values: &mut [T],
+    ) -> Result<()> {
+        let mut copy = values.to_vec();
+        let all = self
+            .run(|mut calls| async move { calls.reduce(root, op, &mut copy).await.map(|()| copy) });
+        values.copy_from_slice(&all.await?);
+        Ok(())
+    }
+
+    /// See [`Group::reduce_scatter`](crate::Group::reduce_scatter).
+    pub async fn reduce_scatter<T: Element>(
+        &mut self,
+        op: AtomicOp,
+        values: &[T],
+    ) -> Result<Vec<T>> {
+        let values = values.to_vec();
+        self.run(|mut calls| async move { calls.reduce_scatter(op, &values).await }).await
+    }
+
+    /// See [`Group::alltoall`](crate::Group::alltoall).
+    pub async fn alltoall<T: Element>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        let parts = Vec::from_iter(parts.iter().map(|part| part.as_ref().to_vec()));
+        self.run(|mut calls| async move { calls.alltoall(&parts).await }).await
+    }
+
+    /// See [`Group::gather`](crate::Group::gather).
+    pub async fn gather<T: Element>(
+        &mut self,
+        root: usize,
+        values: &[T],
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        let values = values.to_vec();
+        self.run(|mut calls| async move { calls.gather(root, &values).await }).await
+    }
+
+    /// See [`Group::scatter`](crate::Group::scatter).
+    pub async fn scatter<T: Element>(
+        &mut self,
+        root: usize,
+        parts: Option<&[Vec<T>]>,
+    ) -> Result<Vec<T>> {
+        let parts = parts.map(<[_]>::to_vec);
+        self.run(|mut calls| async move { calls.scatter(root, parts.as_deref()).await }).await
+    }
+
+    /// See [`Group::split`](crate::Group::split). If the future is dropped, this member leaves the new group.
+    pub async fn split(&mut self, color: Option<u32>, key: usize) -> Result<Option<Self>> {
+        let calls = self.run(|mut calls| async move { calls.split(color, key).await }).await?;
+        Ok(calls.map(|calls| Self::new(calls, &self.endpoint)))
     }
 }
 

@@ -16,7 +16,7 @@ const ABORT: u64 = 0x80;
 /// The part of a tag that numbers the first call of a group whose id is 0.
 const FIRST_CALL: u64 = 1 << 32;
 /// The CQ data of a sum of one `u64`.
-const SUM_OF_ONE: u64 = 1 << 16 | (ElementType::U64 as u64) << 8 | AtomicOp::Sum as u64;
+const SUM_OF_ONE: u64 = 1 << 32 | (ElementType::U64 as u64) << 4 | AtomicOp::Sum as u64;
 
 struct Pair {
     real: Node,

@@ -113,6 +113,19 @@ fn a_dropped_collective_goes_on_for_the_other_member() {
         assert_eq!((kept, sum), ([1], [3]));
         let (all, _) = tokio::try_join!(first.allgather(b"a"), second.allgather(b"b"))?;
         assert_eq!(all, [b"a", b"b"]);
+        let member = async |group: &mut Group| {
+            let mut reversed = group.split(Some(0), 1 - group.rank()).await?.unwrap();
+            let rank = reversed.rank() as u8;
+            let mut swapped = reversed.alltoall(&[[rank], [rank + 10]]).await?.concat();
+            let block = reversed.reduce_scatter(AtomicOp::Max, &swapped).await?;
+            reversed.reduce(0, AtomicOp::Sum, &mut swapped).await?;
+            let parts = reversed.gather(1, &[swapped, block].concat()).await?;
+            reversed.scatter(1, parts.as_deref()).await
+        };
+        assert_eq!(
+            tokio::try_join!(member(&mut first), member(&mut second))?,
+            (vec![10, 11, 11], vec![10, 12, 10])
+        );
         Ok(())
     });
 }

@@ -1,6 +1,7 @@
 //! Groups, with each member in its own process.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use selvedge::{
     Address, AtomicOp, CompletionQueue, Domain, Element, Endpoint, EndpointOptions, Error, Group,
@@ -13,14 +14,18 @@ use crate::watcher::QUIET;
 
 cases! {
     collectives_agree_and_leave_the_program_alone: RDM, TAGGED, DIRECTED_RECV;
+    reductions_are_right_at_every_length: RDM, TAGGED, DIRECTED_RECV;
+    parts_of_any_length_reach_their_ranks: RDM, TAGGED, DIRECTED_RECV;
+    a_group_splits_by_color_and_goes_on: RDM, TAGGED, DIRECTED_RECV;
     a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
     members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV, WELL_KNOWN_ADDRESS;
     a_lane_serves_one_group_after_another: RDM, TAGGED, DIRECTED_RECV;
     forming_has_a_deadline: RDM, TAGGED, DIRECTED_RECV;
+    members_that_never_come_are_named_on_those_that_do: RDM, TAGGED, DIRECTED_RECV;
     a_disagreement_is_named_on_every_member: RDM, TAGGED, DIRECTED_RECV;
     a_member_is_told_that_its_size_is_wrong: RDM, TAGGED, DIRECTED_RECV;
     a_member_that_died_unreached_is_not_awaited: RDM, TAGGED, DIRECTED_RECV;
-    a_dead_member_is_an_error_on_every_survivor: RDM, TAGGED, DIRECTED_RECV;
+    a_dead_member_fails_every_kind_of_call_on_every_survivor: RDM, TAGGED, DIRECTED_RECV;
 }
 
 const SIZE: usize = 6;
@@ -115,6 +120,103 @@ fn collectives_agree_and_leave_the_program_alone(rig: &Rig) {
     in_group(rig, |group, _| part(group), |group, _| part(group));
 }
 
+fn reductions_are_right_at_every_length(rig: &Rig) {
+    let part = |group: &mut Group| {
+        let rank = group.rank();
+        // The longest is halved, and no length but 0 divides evenly.
+        for (len, root) in [(0, 0), (4, 5), (1001, 2), (20_003, 4)] {
+            let own = Vec::from_iter((0..len).map(|index| index << rank));
+            let sums = Vec::from_iter((0..len).map(|index: u64| index * 63));
+            let (mut all, mut one) = (own.clone(), own.clone());
+            group.allreduce(AtomicOp::Sum, &mut all).unwrap();
+            group.reduce(root, AtomicOp::Sum, &mut one).unwrap();
+            assert!(all == sums && one == *if rank == root { &sums } else { &own });
+            let block = group.reduce_scatter(AtomicOp::Sum, &own).unwrap();
+            assert_eq!(block.len(), (len as usize + SIZE - 1 - rank) / SIZE);
+            assert!(group.gather(0, &block).unwrap().is_none_or(|blocks| blocks.concat() == sums));
+        }
+        // The order of the operands shows in these.
+        let mut tricky = [
+            if rank.is_multiple_of(2) { 0.0 } else { -0.0 },
+            if rank == 3 { f64::NAN } else { rank as f64 },
+        ];
+        group.allreduce(AtomicOp::Min, &mut tricky).unwrap();
+        let results = group.allgather(tricky.map(f64::to_ne_bytes).as_flattened()).unwrap();
+        assert!(results.iter().all(|result| *result == results[0]), "the members' results differ");
+    };
+    in_group(rig, |group, _| part(group), |group, _| part(group));
+}
+
+fn parts_of_any_length_reach_their_ranks(rig: &Rig) {
+    let between = |from: usize, to: usize| {
+        vec![(from * SIZE + to) as u16; [0, 3, 40_000][(from + 2 * to) % 3]]
+    };
+    let part = |group: &mut Group| {
+        let rank = group.rank();
+        let (outgoing, incoming): (Vec<_>, Vec<_>) =
+            (0..SIZE).map(|other| (between(rank, other), between(other, rank))).unzip();
+        assert!(group.alltoall(&outgoing).unwrap() == incoming);
+        for root in [0, 5] {
+            let is_root = rank == root;
+            assert!(
+                group.gather(root, &outgoing[root]).unwrap().as_ref()
+                    == is_root.then_some(&incoming)
+            );
+            assert!(group.scatter(root, is_root.then_some(&outgoing)).unwrap() == incoming[root]);
+        }
+        assert!(group.alltoall(&outgoing[1..]).is_err() && group.gather(SIZE, &[0u8]).is_err());
+        group.barrier().unwrap();
+    };
+    in_group(rig, |group, _| part(group), |group, _| part(group));
+}
+
+fn a_group_splits_by_color_and_goes_on(rig: &Rig) {
+    let part = |group: &mut Group| {
+        let rank = group.rank();
+        let own = group.split((rank != 3).then_some(rank as u32 % 2), SIZE - rank).unwrap();
+        assert_eq!(own.is_none(), rank == 3);
+        if let Some(mut own) = own {
+            let members: &[u8] = if rank.is_multiple_of(2) { &[4, 2, 0] } else { &[5, 1] };
+            assert_eq!(
+                (own.allgather(&[rank as u8]).unwrap().concat(), members[own.rank()]),
+                (members.to_vec(), rank as u8)
+            );
+            let mut again = own.split(Some(0), 0).unwrap().unwrap();
+            assert_eq!((again.rank(), again.addresses()), (own.rank(), own.addresses()));
+            drop(own);
+            again.barrier().unwrap();
+        }
+        group.barrier().unwrap();
+    };
+    in_group(rig, |group, _| part(group), |group, _| part(group));
+}
+
+fn members_that_never_come_are_named_on_those_that_do(rig: &Rig) {
+    let member = Member::new(rig, None);
+    let play = |rank, first: &Address, patience| {
+        let error =
+            member.join(rank, 4, first, &GroupOptions::new().join_timeout(patience)).unwrap_err();
+        assert!(matches!(error, Error::TimedOut(_)), "{error}");
+        error.to_string()
+    };
+    rig.bare_pair(
+        |partner| {
+            partner.swap(member.endpoint.address().as_str().as_bytes());
+            // On a slow machine rank 1 may itself be too late, and then it tries again.
+            let mut patiences = (1..).map(|attempt| QUIET * (1 << attempt));
+            while !play(0, member.endpoint.address(), patiences.next().unwrap())
+                .contains("for ranks 2, 3 of")
+            {}
+            partner.sync();
+        },
+        |partner| {
+            let error = play(1, &parse_address(&partner.swap(&[])), Duration::MAX);
+            assert!(error.contains("for ranks 2, 3 of"), "{error}");
+            partner.sync();
+        },
+    );
+}
+
 fn a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0(rig: &Rig) {
     in_group(
         rig,
@@ -176,28 +278,43 @@ fn forming_has_a_deadline(rig: &Rig) {
     member.join(0, 1, member.endpoint.address(), &options).unwrap().barrier().unwrap();
 }
 
-fn a_dead_member_is_an_error_on_every_survivor(rig: &Rig) {
+fn a_dead_member_fails_every_kind_of_call_on_every_survivor(rig: &Rig) {
     const VICTIM: usize = 4;
-    let survive = |group: &mut Group| {
-        let error = group.barrier().unwrap_err();
-        assert!(
-            matches!(&error, Error::PeerGone { address, .. } if *address == group.addresses()[VICTIM]),
-            "{error}"
-        );
-        assert_eq!(group.fan_in(), Err(error));
+    let calls: [Call; _] = [
+        Group::barrier,
+        |group| reduce::<u64>(group, AtomicOp::Sum, 20_000),
+        |group| group.reduce(1, AtomicOp::Sum, &mut [0u8]),
+        |group| group.gather(1, &[0u8]).map(drop),
+        |group| group.alltoall(&[[0u8]; SIZE]).map(drop),
+        |group| group.split(None, 0).map(drop),
+    ];
+    let form = |group: &mut Group| {
+        let copies = calls.map(|_| group.split(Some(0), 0).unwrap().unwrap());
+        group.barrier().unwrap();
+        copies
+    };
+    let survive = |groups: [Group; _]| {
+        for (mut group, call) in groups.into_iter().zip(calls) {
+            let error = call(&mut group).unwrap_err();
+            assert!(
+                matches!(&error, Error::PeerGone { address, .. } if *address == group.addresses()[VICTIM]),
+                "{error}"
+            );
+            assert_eq!(group.fan_in(), Err(error));
+        }
     };
     in_group(
         rig,
         |group, partners| {
-            group.barrier().unwrap();
+            let groups = form(group);
             partners.iter_mut().for_each(Partner::sync);
             partners[VICTIM - 1].kill();
-            survive(group);
+            survive(groups);
         },
         |group, partner| {
-            group.barrier().unwrap();
+            let groups = form(group);
             partner.sync();
-            if group.rank() == VICTIM { hang() } else { survive(group) }
+            if group.rank() == VICTIM { hang() } else { survive(groups) }
         },
     );
 }
@@ -254,6 +371,7 @@ fn a_disagreement_is_named_on_every_member(rig: &Rig) {
         (5, from_0, long_from_5),
         (3, from_0, barrier),
         (1, (|group| group.allgather(&[]).map(drop), "allgather"), barrier),
+        (2, (|group| group.gather(1, &[0u8]).map(drop), "gather to rank 1 of U8"), sum),
         (4, fan_in, barrier),
         (4, barrier, fan_in),
     ];
@@ -305,15 +423,15 @@ fn a_member_is_told_that_its_size_is_wrong(rig: &Rig) {
 }
 
 fn a_member_that_died_unreached_is_not_awaited(rig: &Rig) {
-    // Forming links a member with rank 0 alone, so its parent has never heard from it.
-    const VICTIM: usize = 4;
-    const PARENT: usize = 1;
+    // Forming links a member with rank 0 alone, so its first partner has never heard from it.
+    const VICTIM: usize = 5;
+    const TWIN: usize = 1;
     in_group(
         rig,
         |_, partners| {
             partners.iter_mut().for_each(Partner::sync);
             partners[VICTIM - 1].kill();
-            partners[PARENT - 1].sync();
+            partners[TWIN - 1].sync();
             let others = partners.iter_mut().enumerate().filter(|(index, _)| index + 1 != VICTIM);
             others.for_each(|(_, partner)| partner.sync());
         },
@@ -322,7 +440,7 @@ fn a_member_that_died_unreached_is_not_awaited(rig: &Rig) {
             match group.rank() {
                 VICTIM => hang(),
                 3 => assert!(group.barrier().is_err()),
-                PARENT => {
+                TWIN => {
                     partner.sync();
                     let error = group.barrier().unwrap_err();
                     let victim = &group.addresses()[VICTIM];

@@ -1,20 +1,21 @@
 //! A group's own endpoint: messages between ranks, each checked against the call in progress.
 
 mod notes;
+mod trade;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use notes::Notes;
+use selvedge_core::provider::Legend;
 use selvedge_core::{
-    Address, Buffer, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, EndpointType,
-    Error, EventKind, EventQueue, Message, Peek, PeerId, Receive, Result,
+    Address, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, EndpointType, Error,
+    EventKind, EventQueue, PeerId, Result,
 };
 
-use super::call::{Call, Step, Tag};
+pub(super) use trade::Part;
 
-/// How often a wait looks for a reason why it can never end.
-const PATIENCE: Duration = Duration::from_millis(100);
+use super::call::{Call, Step, Tag};
 
 // The context of a call's own posts is the other member's rank.
 const UNAWAITED: u64 = u64::MAX;
@@ -31,20 +32,25 @@ pub(crate) trait Sleeper: Sized + Send + Sync {
     ) -> impl Future<Output = Result<Option<Completion>>> + Send;
 }
 
-pub(crate) struct Blocking(Arc<dyn CompletionQueue>);
+pub(crate) struct Blocking {
+    queue: Arc<dyn CompletionQueue>,
+    /// Room for the one entry, so that a wait allocates nothing.
+    entries: Vec<Completion>,
+}
 
 impl Sleeper for Blocking {
     fn new(queue: &Arc<dyn CompletionQueue>) -> Result<Self> {
-        Ok(Self(queue.clone()))
+        Ok(Self { queue: queue.clone(), entries: Vec::new() })
     }
 
     async fn next(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
-        self.0.next(limit)
+        self.queue.wait(&mut self.entries, 1, limit).map(|_| self.entries.pop())
     }
 }
 
 pub(super) struct Lane<S> {
     sleeper: S,
+    domain: Arc<dyn Domain>,
     pub endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
     events: Arc<dyn EventQueue>,
@@ -60,6 +66,10 @@ pub(super) struct Lane<S> {
     calls_made: u64,
     call: Call,
     deadline: Option<Instant>,
+    /// The ranks to which a send has yet to complete.
+    sending: Vec<usize>,
+    /// Whether any member may be waiting for this one, and not only its partners.
+    is_direct: bool,
     notes: Notes,
     failure: Option<Error>,
 }
@@ -72,16 +82,19 @@ impl<S: Sleeper> Lane<S> {
         rank: usize,
     ) -> Result<Self> {
         let (queue, events) = (domain.completion_queue(usize::MAX)?, domain.event_queue()?);
-        let options = EndpointOptions::new(&queue)
+        let mut options = EndpointOptions::new(&queue)
             .endpoint_type(EndpointType::Rdm)
             .lane(beside, lane)
             .events(&events)
             .context(UNAWAITED)
             // A call has one send to each member, and a note must get past that.
             .peer_bytes(usize::MAX);
+        let name = format!("rank {rank} of the group on lane {lane}");
+        options.legend = Some(Legend { name, tag: Some(Step::call_of) });
         Ok(Self {
             sleeper: S::new(&queue)?,
             endpoint: domain.endpoint(options)?,
+            domain: domain.clone(),
             queue,
             events,
             rank,
@@ -92,9 +105,16 @@ impl<S: Sleeper> Lane<S> {
             calls_made: 0,
             call: Call::plain(Step::Members),
             deadline: None,
+            sending: Vec::new(),
+            is_direct: false,
             notes: Notes::default(),
             failure: None,
         })
+    }
+
+    /// Another lane of the same address.
+    pub fn open_beside(&self, lane: u16, rank: usize) -> Result<Self> {
+        Self::open(&self.domain, &self.endpoint, lane, rank)
     }
 
     pub fn size(&self) -> usize {
@@ -119,9 +139,13 @@ impl<S: Sleeper> Lane<S> {
     /// Starts a call. Unless that fails, [`end`](Self::end) must follow.
     pub fn begin(&mut self, call: Call, timeout: Option<Duration>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        self.call = call;
-        self.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        (self.call, self.is_direct) = (call, false);
+        self.set_timeout(timeout);
         self.heed_notes().inspect_err(|error| self.give_up(error))
+    }
+
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
     /// If the call has failed the lane closes, which in turn fails those who wait on it.
@@ -133,9 +157,14 @@ impl<S: Sleeper> Lane<S> {
         outcome
     }
 
+    /// What tells the call in progress from all others.
+    pub fn serial(&self) -> u32 {
+        self.id.wrapping_add(self.calls_made as u32)
+    }
+
     /// The tag of `rank`'s messages in the call in progress.
     fn tag(&self, rank: usize, step: Step) -> u64 {
-        Tag::join(self.id.wrapping_add(self.calls_made as u32), rank, step)
+        Tag::join(self.serial(), rank, step)
     }
 
     fn has_left(&mut self, rank: usize) -> Result<bool> {
@@ -200,104 +229,6 @@ impl<S: Sleeper> Lane<S> {
             _ => return Ok(Some(entry)),
         }
         Ok(None)
-    }
-
-    /// Sends each rank its bytes, all at once, and waits for the sends to complete.
-    pub async fn send(&mut self, parts: impl IntoIterator<Item = (usize, Buffer)>) -> Result<()> {
-        let ranks = self.post(parts, self.call.arguments)?;
-        self.await_sends(ranks).await
-    }
-
-    /// Starts those sends, and returns their ranks.
-    pub fn post(
-        &mut self,
-        parts: impl IntoIterator<Item = (usize, Buffer)>,
-        data: u64,
-    ) -> Result<Vec<usize>> {
-        let post = |(rank, bytes)| {
-            // Whoever has the lane of a member that left belongs to another group.
-            if self.has_left(rank)? {
-                return Err(self.blame(rank, None));
-            }
-            let message = Message::new(bytes).tag(self.tag(self.rank, self.call.step)).data(data);
-            self.endpoint.send(message.to(self.peers[rank]).context(rank as u64))?;
-            Ok(rank)
-        };
-        parts.into_iter().map::<Result<_>, _>(post).collect()
-    }
-
-    pub async fn await_sends(&mut self, mut ranks: Vec<usize>) -> Result<()> {
-        while let Some(first) = ranks.first() {
-            let entry = self.next(|| format!("rank {first}")).await?;
-            let rank = entry.context() as usize;
-            if let Some(error) = entry.error() {
-                return Err(self.blame(rank, Some(error)));
-            }
-            ranks.retain(|other| *other != rank);
-        }
-        Ok(())
-    }
-
-    /// What `rank` sends in this call, provided that it makes the same one.
-    pub async fn receive(&mut self, rank: usize) -> Result<Buffer> {
-        let mut entry = self.hear(rank).await?;
-        match (Call::of(&entry), entry.take_buffer()) {
-            (Some(call), Some(bytes)) if call == self.call => Ok(bytes),
-            (Some(call), _) => Err(self.disagreement(rank, call)),
-            (None, _) => Err(Error::invalid(format!("rank {rank} sent a malformed message"))),
-        }
-    }
-
-    /// What `rank` sends in its call of the same number, whichever call that is.
-    pub async fn hear(&mut self, rank: usize) -> Result<Completion> {
-        let receive = Receive::pooled(usize::MAX).from(self.peers[rank]).context(rank as u64);
-        self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?;
-        if self.has_left(rank)? {
-            self.endpoint.cancel(rank as u64)?;
-        }
-        let (start, mut is_reminded) = (Instant::now(), false);
-        let entry = loop {
-            if let Some(entry) = self.next_within(Some(PATIENCE)).await? {
-                break entry;
-            }
-            self.look_for_strays(rank)?;
-            self.check_deadline(|| format!("rank {rank}"))?;
-            // If it is in another call, it waits for neighbours who have gone on.
-            if self.call.step == Step::FanIn && !is_reminded && start.elapsed() >= PATIENCE {
-                is_reminded = true;
-                self.tell(rank, Step::Reminder, &[]);
-            }
-        };
-        match entry.error() {
-            None if matches!(Step::of(&entry), Some(Step::Abort | Step::Dispute)) => {
-                self.take_note(&entry);
-                Err(self.blame(rank, None))
-            }
-            None => Ok(entry),
-            Some(error @ (Error::Cancelled | Error::PeerGone { .. })) => {
-                Err(self.blame(rank, Some(error)))
-            }
-            Some(error) => Err(error.clone()),
-        }
-    }
-
-    /// Fails if this call has a message that none of its receives will take.
-    fn look_for_strays(&self, awaited: usize) -> Result<()> {
-        let find = |step, ignored| {
-            self.endpoint.peek(Peek::new().tag(self.tag(awaited, step)).ignore(ignored).passive())
-        };
-        if self.call.step != Step::FanIn
-            && let Some(fan_in) = find(Step::FanIn, Tag::RANK)?
-        {
-            return Err(self.disagreement(Tag::rank_of(&fan_in), Call::plain(Step::FanIn)));
-        }
-        match find(self.call.step, 0)?.as_ref().and_then(Completion::unknown_sender) {
-            Some(alias) => Err(Error::invalid(format!(
-                "rank {awaited} calls from {alias}, but is known as {}; bind its endpoint to one address",
-                self.addresses[awaited]
-            ))),
-            None => Ok(()),
-        }
     }
 
     fn disagreement(&self, rank: usize, theirs: Call) -> Error {

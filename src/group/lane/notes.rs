@@ -5,8 +5,8 @@ use std::time::Duration;
 use selvedge_core::{Cause, CauseKind, Completion, Error, Message, Receive, Result};
 
 use super::{Lane, NEXT_NOTE, Sleeper, UNAWAITED};
+use crate::group::butterfly;
 use crate::group::call::{Call, Step, Tag};
-use crate::group::tree;
 
 /// How long a failing member tries to tell others why.
 const FAREWELL: Duration = Duration::from_millis(200);
@@ -37,6 +37,7 @@ impl<S: Sleeper> Lane<S> {
                 Error::peer_gone(text.parse().unwrap_or_else(|_| sender.clone()), GONE)
             }
             (Some(Step::Dispute), _) => Error::invalid(text.into_owned()),
+            (Some(Step::Timeout), _) => Error::TimedOut(text.into_owned().into()),
             (Some(Step::Reminder), _) => return self.notes.fan_in = Some(call),
             _ => return,
         };
@@ -83,15 +84,17 @@ impl<S: Sleeper> Lane<S> {
     pub(super) fn give_up(&mut self, error: &Error) {
         let (step, text) = match error {
             Error::Invalid(text) => (Step::Dispute, &**text),
+            Error::TimedOut(text) => (Step::Timeout, &**text),
             Error::PeerGone { address, .. } => (Step::Abort, address.as_str()),
             _ => {
                 let own = self.addresses.get(self.rank).unwrap_or(self.endpoint.address());
                 (Step::Abort, own.as_str())
             }
         };
-        // Rank 0 tells everyone, since a neighbour who is in no call passes nothing on.
-        let direct = 0..if self.rank == 0 { self.size() } else { 1 };
-        let mut ranks: Vec<_> = tree::neighbours(self.rank, self.size()).chain(direct).collect();
+        // Rank 0 tells everyone, since a partner who is in no call passes nothing on.
+        let direct = 0..if self.rank == 0 || self.is_direct { self.size() } else { 1 };
+        let partners = butterfly::rounds(self.rank, self.size()).map(|round| round.partner);
+        let mut ranks: Vec<_> = partners.chain(direct).collect();
         ranks.sort_unstable();
         ranks.dedup();
         for rank in ranks.into_iter().filter(|rank| *rank != self.rank && *rank < self.size()) {
