@@ -105,3 +105,17 @@ def copy_floor(load):
 
 def scale(*args):
     return [float(word) for word in output(f"{OUT}/scale", *args).split()]
+
+
+def pinned(rank_variable: str) -> list[str]:
+    """Both libraries' ranks are put on the cores in turn."""
+    return ["sh", "-c", f'exec taskset -c $((${rank_variable} % $(nproc))) "$@"', "sh"]
+
+
+def allreduce(ranks: int, size: int, count: int) -> float:
+    return float(output(SELVEDGE, "run", "--no-labels", "-n", ranks, *pinned("PMI_RANK"), f"{OUT}/allreduce", size, count))
+
+
+def open_mpi_allreduce(ranks: int, size: int, count: int) -> float:
+    launch = [f"{OUT}/openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", ranks]
+    return float(output(*launch, *pinned("OMPI_COMM_WORLD_RANK"), f"{OUT}/allreduce_mpi", size, count))

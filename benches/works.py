@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Optional
 
-from contenders import Load, floor, libfabric, libfabric_asleep, plug_in, scale, selvedge, ucx, ucx_stream, ucx_threads
+from contenders import (
+    Load, allreduce, floor, libfabric, libfabric_asleep, open_mpi_allreduce, plug_in, scale, selvedge, ucx, ucx_stream, ucx_threads,
+)
 from hosts import across, pause
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -91,6 +93,10 @@ def one_sided(name: str, load: Load, flags: str = "") -> Work:
     return beside_peers(load, (f"RMA {name}", ours(flags), PEERS, 1))
 
 
+def collective(name: str, *load: int) -> Work:
+    return Work("lat", {"Open MPI": partial(open_mpi_allreduce, *load)}, [Row(f"allreduce, {name}", partial(allreduce, *load), ("Open MPI",), 1)])
+
+
 def first(*args):
     return lambda: scale(*args)[0]
 
@@ -130,6 +136,11 @@ WORKS = [
         Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",), 0.9),
         Row("shm rate, two threads, the same beside UCX", first("threads", "shared", 2), ("UCX",), 1),
     ]),
+    Work("rate", {"one thread": first("tokio", 1)}, [Row("shm rate under tokio, two threads, a worker each", first("tokio", 2), ("one thread",))]),
+    collective("8 B, 2 ranks", 2, 8, 200_000),
+    collective("1 MiB, 2 ranks", 2, MIB, 500),
+    collective("8 B, 4 ranks", 4, 8, 10_000),
+    collective("1 MiB, 4 ranks", 4, MIB, 200),
     one_sided("write latency, 8 B", Load("lat", 8, 200_000, op="write")),
     one_sided("read latency, 8 B", Load("lat", 8, 1_000_000, op="read")),
     one_sided("fetch-add latency, 8 B", Load("lat", 8, 1_000_000, op="atomic")),

@@ -29,6 +29,8 @@
 mod auto;
 mod discovery;
 mod group;
+#[cfg(feature = "auto")]
+mod job;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
@@ -36,6 +38,8 @@ pub mod tokio;
 pub use auto::Auto;
 pub use discovery::{PROVIDER_SETTING, discover, open, providers};
 pub use group::{Group, GroupOptions};
+#[cfg(feature = "auto")]
+pub use job::{Job, JobOptions};
 pub use selvedge_core::{
     Access, AccessFault, Address, AddressVector, Atomic, AtomicOp, Backpressure, Buffer, Candidate,
     Capabilities, Cause, CauseKind, Claim, Completion, CompletionKind, CompletionLevel,
@@ -63,10 +67,13 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/delivery.md")]
+#[doc = include_str!("../docs/from-libfabric.md")]
+#[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/metrics.md")]
 #[doc = include_str!("../docs/paths.md")]
 #[doc = include_str!("../docs/providers.md")]
 #[doc = include_str!("../docs/rma.md")]
 #[doc = include_str!("../docs/scif.md")]
+#[doc = include_str!("../docs/shm.md")]
 #[doc = include_str!("../docs/tcp.md")]
 struct Manual;

@@ -4,6 +4,7 @@ mod growth;
 mod idle;
 mod matching;
 mod scatter;
+mod tasks;
 mod threads;
 
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use selvedge::{CompletionQueue, Domain, Endpoint, EndpointOptions, Hints};
 use crate::matching::Key;
 
 const USAGE: &str = "usage: scale idle PEERS MESSAGES_EACH | match posted|unexpected tags|masks|sources DEPTH COUNT \
-                     | threads separate|shared COUNT | scatter rma|memcpy | growth WORK COUNT COPIES";
+                     | threads separate|shared COUNT | tokio THREADS | scatter rma|memcpy | growth WORK COUNT COPIES";
 
 struct Node {
     domain: Arc<dyn Domain>,
@@ -48,6 +49,7 @@ fn main() -> Result<()> {
         ["threads", sharing @ ("separate" | "shared"), count] => {
             threads::measure(sharing == "shared", count.parse()?)
         }
+        ["tokio", threads] => tasks::measure(threads.parse()?),
         ["scatter", way @ ("rma" | "memcpy")] => scatter::measure(way == "rma"),
         ["growth", work, count, copies] => growth::measure(work, count.parse()?, copies.parse()?),
         _ => bail!(USAGE),

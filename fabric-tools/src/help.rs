@@ -4,6 +4,7 @@ pub const OVERVIEW: &str = "\
 Examples:
   selvedge info                 What this machine offers
   selvedge pingpong --local     Latency between two processes here
+  selvedge run -n 4 ./program   A job of four ranks
   selvedge help pingpong        A command's flags and examples
 
 Environment:
@@ -11,6 +12,23 @@ Environment:
 
 Exit status:
   0 on success, 2 for a command line that can't be parsed, and 1 for any other failure.";
+
+pub const RUN: &str = "\
+Examples:
+  selvedge run -n 4 ./program --its-flag       Four ranks here
+  selvedge run -n 8 --hosts east,west ./program
+  selvedge run --hosts hostfile ./program      A rank for each slot in the file
+  selvedge run --hosts a,b --launcher 'docker exec -i' ./program
+
+The program joins with selvedge::Job::join(). Other hosts need it, this folder and selvedge at the same paths.
+When a rank fails the others are ended, and the exit status is that rank's.";
+
+pub const TOP: &str = "\
+Examples:
+  selvedge top 4711                              A program, and every process below it
+  selvedge top --once $(pgrep -of 'selvedge run')    Why is this job hung?
+
+Only the program's own user, and root, can look.";
 
 pub const INFO: &str = "\
 Examples:
@@ -32,19 +50,19 @@ The exit status is 1 if something must be mended.";
 pub const PINGPONG: &str = "\
 Examples:
   selvedge pingpong --local -c -S all --wait fd    Both sides here, with every byte checked
-  selvedge pingpong -p tcp                         A server, which listens on every interface
-  selvedge pingpong -p tcp HOST                    Its client
+  selvedge pingpong                                A server
+  selvedge pingpong -p tcp -I 10k HOST             Its client
 
-Both sides must give the same -p, -e, -m, -I, -S and -c. usec/xfer is half a round trip.";
+The server takes the client's settings. usec/xfer is half a round trip.";
 
 pub const BW: &str = "\
 Examples:
   selvedge bw --local -S 1m                        Bandwidth
-  selvedge bw --local -S 8 -I 1000000 --batch 16   Message rate
-  selvedge bw -p tcp --op write                    A server, which listens on every interface
-  selvedge bw -p tcp --op write HOST               Its client
+  selvedge bw --local -S 8 -I 1m --batch 16        Message rate
+  selvedge bw -P 7000                              A server
+  selvedge bw -p tcp --op write HOST:7000          Its client
 
-Both sides must give the same -p, -e, -m, -I, -S, -c and --op. Messages go in windows of 64.";
+The server takes the client's settings. Messages go in windows of 64.";
 
 pub const CONFORM: &str = "\
 Examples:

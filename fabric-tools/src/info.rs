@@ -52,7 +52,8 @@ pub fn run(args: &Args) -> Result<()> {
             .filter(|provider| is_wanted(provider.name()))
             .flat_map(|provider| provider.settings())
             .filter(|setting| seen.insert(setting.name));
-        for Setting { name, kind, help, .. } in [&selvedge::PROVIDER_SETTING].into_iter().chain(own)
+        for Setting { name, kind, help, .. } in
+            [&selvedge::PROVIDER_SETTING].into_iter().chain(&selvedge::Job::SETTINGS).chain(own)
         {
             show(
                 json!({ "name": name, "type": kind, "help": help }),

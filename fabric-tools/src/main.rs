@@ -4,24 +4,35 @@ mod completions;
 mod conform;
 mod doctor;
 mod help;
+mod host;
 mod info;
 mod perf;
+mod run;
 mod selection;
 mod stderr;
+mod top;
 mod units;
 
+use std::env;
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::error::ErrorKind as Usage;
+use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::stderr::say;
 
-/// Inspect, measure and check selvedge's fabric providers
+/// Launch and inspect jobs, and measure and check selvedge's providers
 #[derive(Parser)]
 #[command(name = "selvedge", version, after_long_help = help::OVERVIEW)]
 enum Command {
+    /// Start the ranks of a parallel job, here or on several hosts
+    #[command(after_long_help = help::RUN)]
+    Run(run::Args),
+    /// Show what a running program or job sends, and what it waits for
+    #[command(after_long_help = help::TOP)]
+    Top(top::Args),
     /// List what the providers offer, and why any is unavailable
     #[command(after_long_help = help::INFO)]
     Info(info::Args),
@@ -40,17 +51,46 @@ enum Command {
     /// Print a script that completes this command in a shell
     #[command(after_long_help = help::COMPLETIONS)]
     Completions(completions::Args),
+    /// Start and watch one host's ranks, for `run`
+    #[command(hide = true)]
+    Agent,
+}
+
+impl Command {
+    /// Every named value may be typed in any letter case.
+    fn read(
+        words: impl IntoIterator<Item: Into<OsString> + Clone>,
+    ) -> Result<(Self, ArgMatches), clap::Error> {
+        let lenient = |flag: Arg| {
+            let takes_values = flag.get_action().takes_values();
+            flag.ignore_case(takes_values)
+        };
+        let matches = Self::command()
+            .mut_subcommands(|tool| tool.mut_args(lenient))
+            .try_get_matches_from(words)?;
+        Ok((Self::from_arg_matches(&matches)?, matches))
+    }
 }
 
 fn main() -> ExitCode {
-    let result = match Command::try_parse() {
-        Ok(Command::Info(args)) => info::run(&args),
-        Ok(Command::Doctor(args)) => doctor::run(&args),
-        Ok(Command::Pingpong(args)) => perf::run(&args, None),
-        Ok(Command::Bw(args)) => perf::run(&args.common, Some(&args.stream)),
-        Ok(Command::Conform(args)) => conform::run(&args),
-        Ok(Command::Completions(args)) => completions::run(&args),
+    let (command, matches) = match Command::read(env::args_os()) {
+        Ok(read) => read,
         Err(usage) => return report_usage(&usage),
+    };
+    let result = match command {
+        Command::Run(args) => match run::run(&args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
+        Command::Agent => run::agent::serve(),
+        Command::Top(args) => top::run(&args),
+        Command::Info(args) => info::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Pingpong(args) | Command::Bw(perf::BwArgs { common: args, .. }) => {
+            perf::run(&args, &matches)
+        }
+        Command::Conform(args) => conform::run(&args),
+        Command::Completions(args) => completions::run(&args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` may stop early, which needs no comment.

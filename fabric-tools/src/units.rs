@@ -1,5 +1,7 @@
 //! Sizes and counts, as users type them and as fi_pingpong prints them.
 
+use std::num::NonZeroU64;
+
 /// The message sizes that one `-S` value stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Sizes {
@@ -14,28 +16,43 @@ pub fn all_sizes() -> impl Iterator<Item = usize> {
     [0, 1].into_iter().chain((1..=22).flat_map(|power| [1 << power, 3 << (power - 1)]))
 }
 
-pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
+/// A number with one of the units that `scale_of` knows. The table prints such as 1.5k, so those can be typed too.
+fn parse_scaled(text: &str, scale_of: impl Fn(&str) -> Option<usize>) -> Option<usize> {
     let text = text.trim().to_lowercase();
-    if text == "all" {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = scale_of(&text[number.len()..])?;
+    let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
+    let scale = 10usize.checked_pow(fraction.len() as u32)?;
+    let scaled = format!("{whole}{fraction}").parse::<usize>().ok()?.checked_mul(unit)?;
+    scaled.is_multiple_of(scale).then_some(scaled / scale)
+}
+
+pub fn parse_sizes(text: &str) -> Result<Sizes, &'static str> {
+    if text.trim().eq_ignore_ascii_case("all") {
         return Ok(Sizes::All);
     }
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit: Option<usize> = match &text[number.len()..] {
+    let size = parse_scaled(text, |unit| match unit {
         "" | "b" => Some(1),
         "k" | "kb" | "kib" => Some(1 << 10),
         "m" | "mb" | "mib" => Some(1 << 20),
         "g" | "gb" | "gib" => Some(1 << 30),
         _ => None,
-    };
-    let size = || {
-        // The table prints sizes such as 1.5k, so they can be typed too.
-        let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
-        let scale = 10usize.checked_pow(fraction.len() as u32)?;
-        let scaled = format!("{whole}{fraction}").parse::<usize>().ok()?.checked_mul(unit?)?;
-        scaled.is_multiple_of(scale).then_some(Sizes::One(scaled / scale))
-    };
-    size()
-        .ok_or_else(|| "write a whole number of bytes, such as 4096, 4k or 4KiB, or all".to_owned())
+    });
+    size.map(Sizes::One).ok_or("write a whole number of bytes, such as 4096, 4k or 4KiB, or all")
+}
+
+/// Counts have decimal units, as they do in the table.
+pub fn parse_count(text: &str) -> Result<NonZeroU64, &'static str> {
+    let count = parse_scaled(text, |unit| match unit {
+        "" => Some(1),
+        "k" => Some(1000),
+        "m" => Some(1_000_000),
+        "b" | "g" => Some(1_000_000_000),
+        _ => None,
+    });
+    count
+        .and_then(|count| NonZeroU64::new(count as u64))
+        .ok_or("write a count of at least 1, such as 1000, 1k or 2m")
 }
 
 /// Bytes in binary units, with one decimal under ten.

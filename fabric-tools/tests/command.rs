@@ -52,7 +52,7 @@ fn assert_one_line(output: Output, naming: &str) {
 
 /// Starts a server on a free port, and returns the port.
 fn server(line: &str) -> (Child, String) {
-    let mut server = start(&format!("{line} -v -B 0"));
+    let mut server = start(&format!("{line} -v -P 0"));
     let mut said = BufReader::new(server.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
     let announcement = said.next().unwrap();
     assert!(said.next().unwrap().contains("loopback only"));
@@ -125,7 +125,7 @@ fn bw_writes_and_reads() {
 fn a_server_and_client_both_print_the_table() {
     let (server, port) = server("pingpong -S 64 -I 10");
     let table = text(&format!("pingpong -S 64 -I 10 -P {port} 127.0.0.1"));
-    assert!(table.starts_with("bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec\n64      10      =10      1.2k "));
+    assert!(table.starts_with("bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec     median        p99\n64      10      =10      1.2k "));
     assert_eq!(String::from_utf8(server.wait_with_output().unwrap().stdout).unwrap(), table);
 }
 
@@ -153,17 +153,43 @@ fn the_warm_up_is_left_out_of_a_run_that_sizes_itself() {
 }
 
 #[test]
-fn a_count_on_one_side_only_stops_both() {
-    let (server, port) = server("bw");
-    assert_one_line(run(&format!("bw -I 6 -P {port} 127.0.0.1")), "-I: 6 here, none there");
-    assert_one_line(server.wait_with_output().unwrap(), "-I: none here, 6 there");
+fn the_server_takes_the_clients_settings_and_says_where_they_overrule_its_own() {
+    let (server, port) = server("pingpong -I 5 -S 64 --json");
+    let client =
+        &rows(&format!("bw -p TCP -e Msg -m TAGGED --wait Fd -I 1.5k 127.0.0.1:{port}"))[0];
+    let server = server.wait_with_output().unwrap();
+    assert_eq!((&client["iterations"], &client["bytes"]), (&Value::from(1500), &Value::from(64)));
+    assert_eq!(*client, serde_json::from_slice::<Value>(&server.stdout).unwrap());
+    let said = String::from_utf8(server.stderr).unwrap();
+    for naming in ["running \"bw\"", "--iterations \"1.5k\", and not \"5\"", "msg endpoint tcp://"]
+    {
+        assert!(said.contains(naming), "{said}");
+    }
 }
 
 #[test]
-fn mismatched_options_stop_both_sides() {
-    let (server, port) = server("pingpong -I 5");
-    assert_one_line(run(&format!("pingpong -I 6 -P {port} 127.0.0.1")), "-I: 6 here, 5 there");
-    assert_one_line(server.wait_with_output().unwrap(), "-I: 5 here, 6 there");
+fn a_server_is_reached_on_either_kind_of_address_with_no_flag() {
+    for client in ["[::1]:PORT", "-P PORT [::1]", "-B PORT ::1", "LocalHost:PORT"] {
+        let (mut server, port) = server("pingpong");
+        assert_eq!(
+            rows(&format!("pingpong -p tcp -d LO -S 8 -I 3 {}", client.replace("PORT", &port)))
+                .len(),
+            1
+        );
+        assert!(server.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn every_tool_reports_the_median_and_the_tail() {
+    for tool in ["pingpong", "pingpong --op write", "pingpong --op atomic", "bw", "bw --op read"] {
+        for count in ["1", "5k"] {
+            let row = &rows(&format!("{tool} --local -S 8 -I {count}"))[0];
+            let [median, tail] =
+                ["usec_median", "usec_p99"].map(|field| row[field].as_f64().unwrap());
+            assert!(0.0 < median && median <= tail, "{tool}: {row}");
+        }
+    }
 }
 
 /// Runs a client whose server's `number`th message is replaced on its way.
@@ -201,23 +227,32 @@ fn run_with_message_replaced(line: &str, number: usize, replacement: &[u8]) -> O
 
 #[test]
 fn bad_control_messages_give_one_line() {
-    const FIGURES: usize = 6;
+    const FIGURES: usize = 7;
     let (pingpong, version) = ("pingpong -S 1 -I 1", "not this version");
     for number in 0..=FIGURES {
         assert_one_line(run_with_message_replaced(pingpong, number, b"\xff{"), version);
     }
     for (line, number, replacement, naming) in [
-        (pingpong, 0, &b"[]"[..], version),
+        (pingpong, 0, &br#"{"tool":"bw","given":{"mode":"x"}}"#[..], version),
+        (pingpong, 1, b"[]", version),
         (pingpong, 0, &[b'['; 2 << 20], "longer than 1 MiB"),
-        (pingpong, 1, b"\"nowhere\"", "provider://location"),
-        ("pingpong -e msg", 1, b"7", version),
-        ("bw --op read -S 1 -I 1", 2, b"[9]", "format 9"),
-        ("bw --op write -S 1 -I 1", 2, b"[1]", "not 1"),
-        (pingpong, FIGURES, br#"{"seconds":1,"lost":-1,"wakeups":0,"empty_wakeups":0}"#, version),
+        (pingpong, 2, b"\"nowhere\"", "provider://location"),
+        ("pingpong -e msg", 2, b"7", version),
+        ("bw --op read -S 1 -I 1", 3, b"[9]", "format 9"),
+        ("bw --op write -S 1 -I 1", 3, b"[1]", "not 1"),
+        (
+            pingpong,
+            FIGURES,
+            br#"{"seconds":1,"median":1,"p99":1,"lost":-1,"wakeups":0,"empty_wakeups":0}"#,
+            version,
+        ),
     ] {
         assert_one_line(run_with_message_replaced(line, number, replacement), naming);
     }
-    let most = format!(r#"{{"seconds":0,"lost":{0},"wakeups":{0},"empty_wakeups":{0}}}"#, u64::MAX);
+    let most = format!(
+        r#"{{"seconds":0,"median":0,"p99":0,"lost":{0},"wakeups":{0},"empty_wakeups":{0}}}"#,
+        u64::MAX
+    );
     let output =
         run_with_message_replaced(&format!("{pingpong} --wait fd"), FIGURES, most.as_bytes());
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -260,6 +295,11 @@ fn mistakes_give_one_line() {
         ("bw --local -e dgram --op read", "no RMA"),
         ("pingpong --local --op atomic -S 12", "8-byte words"),
         (&format!("pingpong -P {vacant} 127.0.0.1"), "no server"),
+        ("pingpong host:99999", "HOST:PORT"),
+        ("run ./program", "--np"),
+        ("run -n 0 true", "--np"),
+        ("run --hosts ./nowhere true", "host file"),
+        ("top 1073741824", "no process"),
         ("info -p shm -d nowhere", "no domain \"nowhere\""),
         ("info -p shm -c FI_REMOTE_COMM", "lacks REMOTE_COMM"),
         ("info -p verbs -d nowhere", "verbs: "),
@@ -301,6 +341,8 @@ fn conform_reports_each_case_and_fails_on_a_hang() {
 fn every_command_has_help_with_examples() {
     for tool in [
         "help",
+        "run --help",
+        "top --help",
         "info --help",
         "doctor --help",
         "pingpong --help",

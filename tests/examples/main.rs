@@ -1,21 +1,24 @@
 //! Runs the examples as their users would.
 
 mod file_daemon;
+mod jobs;
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-/// Builds the examples, which `cargo test` does only when it runs every target.
+/// Builds the examples and the command, which `cargo test` does only when it runs every target.
 fn program(name: &str) -> PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     let folder = FOLDER.get_or_init(|| {
-        let arguments = ["build", "--quiet", "--workspace", "--examples", "--message-format=json"];
+        let arguments =
+            ["build", "--quiet", "--workspace", "--examples", "--bins", "--message-format=json"];
         let built = Command::new(env!("CARGO")).args(arguments).output().unwrap();
         assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
         let mut notes = serde_json::Deserializer::from_slice(&built.stdout).into_iter();
         let program = |note: serde_json::Result<serde_json::Value>| {
             Some(PathBuf::from(note.ok()?["executable"].as_str()?))
+                .filter(|path| path.ends_with("first_message"))
         };
         notes.find_map(program).unwrap().parent().unwrap().to_owned()
     });

@@ -31,6 +31,7 @@ mod service;
 #[path = "../common/workers.rs"]
 mod sharing;
 mod steady;
+mod top;
 mod why_not;
 mod workers;
 

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use selvedge::{EndpointType, Limits};
 
+use crate::host::split_host;
 use crate::selection::Selection;
-use crate::units::{DEFAULT_SIZES, Sizes, all_sizes, parse_sizes};
-
-const CONTROL_PORT: u16 = 47592;
+use crate::stderr::say;
+use crate::units::{DEFAULT_SIZES, Sizes, all_sizes, parse_count, parse_sizes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
@@ -54,8 +54,8 @@ pub struct Args {
     /// The endpoint type: rdm, msg or dgram
     #[arg(short, long = "ep-type", value_name = "TYPE", default_value = "rdm")]
     pub endpoint_type: EndpointType,
-    /// Round trips, or for bw messages, of each size [default: enough for a steady figure]
-    #[arg(short = 'I', long)]
+    /// Round trips, or for bw messages, of each size, such as 1000 or 1k [default: enough for a steady figure]
+    #[arg(short = 'I', long, value_parser = parse_count)]
     pub iterations: Option<NonZeroU64>,
     /// Sizes such as 4096, 4k or 4KiB, joined by commas, or all [default: 64,256,1k,4k,64k,1m]
     #[arg(short = 'S', long, value_parser = parse_sizes, value_delimiter = ',')]
@@ -69,13 +69,13 @@ pub struct Args {
     /// Whether messages are tagged
     #[arg(short, long, value_enum, default_value = "msg")]
     pub mode: Mode,
-    /// The control port that the server listens on
-    #[arg(short = 'B', long, value_name = "PORT", default_value_t = CONTROL_PORT)]
-    pub source_port: u16,
-    /// The control port that the client connects to
-    #[arg(short = 'P', long, value_name = "PORT", default_value_t = CONTROL_PORT)]
-    pub destination_port: u16,
-    /// Use IPv6 for the control connection
+    /// The server's control port [default: 47592]
+    #[arg(short = 'P', long, value_name = "PORT")]
+    destination_port: Option<u16>,
+    /// The same, as fi_pingpong's server takes it
+    #[arg(short = 'B', long, value_name = "PORT")]
+    source_port: Option<u16>,
+    /// Prefer IPv6, where a name has both kinds of address
     #[arg(short = '6', long)]
     pub ipv6: bool,
     /// Report addresses and statistics on stderr
@@ -105,8 +105,9 @@ pub struct Args {
     /// The control port, in the client that --local starts.
     #[arg(long, hide = true)]
     pub local_client: Option<u16>,
-    /// The server's host; without it, this is the server
-    pub server: Option<String>,
+    /// The server's host, or HOST:PORT; without it, this is the server
+    #[arg(value_parser = Server::parse)]
+    pub server: Option<Server>,
 }
 
 #[derive(clap::Args)]
@@ -133,6 +134,23 @@ pub struct BwArgs {
     pub stream: StreamArgs,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    pub host: String,
+    port: Option<u16>,
+}
+
+impl Server {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        let (host, port) = split_host(text.trim());
+        let port = port
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| "write HOST or HOST:PORT, with a port up to 65535")?;
+        Ok(Self { host: host.to_owned(), port })
+    }
+}
+
 fn parse_pin(text: &str) -> Result<[usize; 2], &'static str> {
     let cpus = text
         .split_once(',')
@@ -141,6 +159,19 @@ fn parse_pin(text: &str) -> Result<[usize; 2], &'static str> {
 }
 
 impl Args {
+    /// The control port, if one was typed. Scripts for fi_pingpong give a server `-B` and a client `-P`, and so those come first.
+    pub fn port(&self) -> Option<u16> {
+        let typed = match &self.server {
+            Some(server) => [server.port, self.destination_port, self.source_port],
+            None => [None, self.source_port, self.destination_port],
+        };
+        let mut typed = typed.into_iter().flatten();
+        let port = typed.next()?;
+        if let Some(other) = typed.find(|other| *other != port) {
+            say(format_args!("using the control port {port}, and not {other}"));
+        }
+        Some(port)
+    }
     /// The sizes to measure. Sweeps are cut to the limits; a size that was typed must fit them.
     pub fn sizes(&self, limits: Limits) -> Result<Vec<usize>> {
         let is_atomic = self.op == Operation::Atomic;

@@ -1,22 +1,25 @@
 //! The TCP connection over which the two sides agree, and trade addresses and figures.
 
 use std::io::{self, ErrorKind, IsTerminal, stderr};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use selvedge::{Tcp, TcpChannel};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
 
 use crate::stderr::say;
 
 /// A client keeps trying this long, since scripts start both sides at once.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+pub const OTHER_VERSION: &str = "the other side is not this version of selvedge";
 const FOR_OTHER_HOSTS: &str =
     "to reach or serve another host, set SELVEDGE_TCP_KEY to the same long random text on both";
 
@@ -43,6 +46,16 @@ fn lost(error: io::Error) -> anyhow::Error {
     }
 }
 
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(libc::SOMAXCONN).map(|()| socket.into())
+}
+
 impl Control {
     pub fn new(role: Role, stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
@@ -57,22 +70,30 @@ impl Control {
     }
 
     /// Listens on every interface only if an endpoint may too. A caller that fails the handshake is passed over.
-    pub fn listen(port: u16, ipv6: bool, verbose: bool) -> Result<Self> {
-        let [any, loopback]: [IpAddr; 2] = match ipv6 {
-            true => [Ipv6Addr::UNSPECIFIED, Ipv6Addr::LOCALHOST].map(Into::into),
-            false => [Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST].map(Into::into),
+    pub fn listen(port: u16, verbose: bool) -> Result<Self> {
+        let is_open = Tcp::new().check_listener(Ipv4Addr::UNSPECIFIED.into()).is_ok();
+        let (v4, v6) = match is_open {
+            true => (Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
+            false => (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
         };
-        let is_open = Tcp::new().check_listener(any).is_ok();
-        let listener = TcpListener::bind((if is_open { any } else { loopback }, port))
-            .with_context(|| format!("could not listen on port {port} (set by -B)"))?;
+        let listener = bind((v4, port).into())
+            .with_context(|| format!("could not listen on port {port} (set by -P)"))?;
+        let port = listener.local_addr()?.port();
+        // A host may have no IPv6.
+        let listeners = Vec::from_iter([listener].into_iter().chain(bind((v6, port).into())));
         if verbose {
-            say(format_args!("waiting for a client on port {}", listener.local_addr()?.port()));
+            say(format_args!("waiting for a client on port {port}"));
         }
         if !is_open && (verbose || stderr().is_terminal()) {
             say(format_args!("listening on loopback only; {FOR_OTHER_HOSTS}"));
         }
         loop {
-            let (stream, caller) = listener.accept()?;
+            let mut fds = Vec::from_iter(
+                listeners.iter().map(|listener| PollFd::new(listener, PollFlags::IN)),
+            );
+            retry_on_intr(|| poll(&mut fds, None))?;
+            let called = fds.iter().position(|fd| !fd.revents().is_empty()).unwrap_or_default();
+            let (stream, caller) = listeners[called].accept()?;
             match Self::new(Role::Server, stream) {
                 Ok(control) => return Ok(control),
                 Err(error) => say(format_args!("turned {caller} away: {error}")),
@@ -84,12 +105,17 @@ impl Control {
         let found = (host, port)
             .to_socket_addrs()
             .with_context(|| format!("could not resolve {host:?}"))?;
-        let address = found
-            .min_by_key(|address| address.is_ipv6() != ipv6)
-            .with_context(|| format!("{host:?} has no address"))?;
-        let start = Instant::now();
+        let mut found = Vec::from_iter(found);
+        found.sort_by_key(|address| address.is_ipv6() != ipv6);
+        let (start, (address, others)) = (
+            Instant::now(),
+            found.split_first().with_context(|| format!("{host:?} has no address"))?,
+        );
+        let call = |address| TcpStream::connect_timeout(address, CONNECT_PATIENCE);
         loop {
-            match TcpStream::connect_timeout(&address, CONNECT_PATIENCE) {
+            match call(address)
+                .or_else(|error| others.iter().find_map(|other| call(other).ok()).ok_or(error))
+            {
                 Ok(stream) => return Self::new(Role::Client, stream),
                 Err(error) if start.elapsed() >= CONNECT_PATIENCE => {
                     let is_keyless = Tcp::new().check_listener(address.ip()).is_err();
@@ -115,7 +141,7 @@ impl Control {
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let message = self.channel.receive().map_err(lost)?;
-        serde_json::from_slice(&message).context("the other side is not this version of selvedge")
+        serde_json::from_slice(&message).context(OTHER_VERSION)
     }
 
     pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<T> {
@@ -132,15 +158,22 @@ impl Control {
         is_readable(&self.channel.stream, timeout)
     }
 
-    /// Checks that the other side has the same options.
-    pub fn agree(&mut self, options: &[(&str, String)]) -> Result<()> {
+    /// The first exchange, which the other side has no reason to put off.
+    pub fn greet<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<T> {
         self.channel.stream.set_read_timeout(Some(GREETING_PATIENCE))?;
+        let theirs = self.exchange(own)?;
+        self.channel.stream.set_read_timeout(None)?;
+        Ok(theirs)
+    }
+
+    /// Checks that the other side has come to the same settings.
+    pub fn agree(&mut self, options: &[(&str, String)]) -> Result<()> {
         let own: Vec<_> = options.iter().map(|(_, value)| value.clone()).collect();
         let theirs = self.exchange(&own)?;
-        ensure!(theirs.len() == own.len(), "the other side is not this version of selvedge");
+        ensure!(theirs.len() == own.len(), OTHER_VERSION);
         for ((name, here), there) in options.iter().zip(&theirs) {
             ensure!(here == there, "the two sides differ in {name}: {here} here, {there} there");
         }
-        Ok(self.channel.stream.set_read_timeout(None)?)
+        Ok(())
     }
 }

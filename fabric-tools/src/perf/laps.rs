@@ -44,13 +44,13 @@ pub fn paced(
     }
 }
 
-/// Both sides' figures as one. The time is the client's.
+/// Both sides' figures as one. The times are the client's.
 fn combine(session: &mut Session, iterations: u64, own: Figures) -> Result<Figures> {
     let theirs = session.exchange(&own)?;
     Ok(Figures {
-        seconds: if session.control.role == Role::Client { own.seconds } else { theirs.seconds },
         lost: own.lost.max(theirs.lost).min(iterations),
         wakeups: own.wakeups.saturating_add(theirs.wakeups),
         empty_wakeups: own.empty_wakeups.saturating_add(theirs.empty_wakeups),
+        ..if session.control.role == Role::Client { own } else { theirs }
     })
 }

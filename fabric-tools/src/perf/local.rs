@@ -15,9 +15,13 @@ pub fn host(args: &Args) -> &'static str {
     if args.ipv6 { "::1" } else { "127.0.0.1" }
 }
 
-pub fn with_client(args: &Args, serve: impl FnOnce(Control) -> Result<()>) -> Result<()> {
-    let listener =
-        TcpListener::bind((host(args), 0)).context("could not listen on the loopback interface")?;
+pub fn with_client(
+    args: &Args,
+    port: u16,
+    serve: impl FnOnce(Control) -> Result<()>,
+) -> Result<()> {
+    let listener = TcpListener::bind((host(args), port))
+        .context("could not listen on the loopback interface")?;
     let (mut complaints, stderr) = io::pipe()?;
     let mut client = Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))

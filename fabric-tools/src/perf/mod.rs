@@ -2,6 +2,7 @@
 
 mod args;
 mod control;
+mod flags;
 mod laps;
 mod local;
 mod pace;
@@ -10,32 +11,45 @@ mod pingpong;
 mod remote;
 mod report;
 mod session;
+mod stopwatch;
 mod stream;
 
-use crate::stderr::say;
 use anyhow::{Context, Result, bail, ensure};
+use args::Operation;
 pub use args::{Args, BwArgs};
-use args::{Operation, StreamArgs};
+use clap::ArgMatches;
 use control::{Control, Role};
+use flags::Flags;
 use pace::Pace;
 use report::Report;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use selvedge::{Candidate, Capabilities, EndpointType};
 use session::Session;
 
-pub fn run(args: &Args, stream: Option<&StreamArgs>) -> Result<()> {
+use crate::stderr::say;
+
+const CONTROL_PORT: u16 = 47592;
+
+pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     // Before any wait for the other side, so that a mistake shows at once.
+    sizes_for(args, &args.selection.best(Some(args.endpoint_type))?)?;
+    let (flags, port) = (Flags::of(matches)?, args.port());
+    let measure = |control| measure(flags, control);
+    match (&args.server, args.local, args.local_client) {
+        (_, _, Some(port)) => measure(Control::connect(local::host(args), port, args.ipv6)?),
+        (_, true, _) => local::with_client(args, port.unwrap_or(0), measure),
+        (Some(server), ..) => {
+            measure(Control::connect(&server.host, port.unwrap_or(CONTROL_PORT), args.ipv6)?)
+        }
+        (None, ..) => measure(Control::listen(port.unwrap_or(CONTROL_PORT), args.verbose)?),
+    }
+}
+
+fn sizes_for(args: &Args, candidate: &Candidate) -> Result<Vec<usize>> {
     if args.op != Operation::Send && args.endpoint_type == EndpointType::Dgram {
         bail!("datagram endpoints have no RMA; use -e rdm or -e msg");
     }
-    args.sizes(args.selection.best(Some(args.endpoint_type))?.info.limits)?;
-    let measure = |control| measure(args, stream, control);
-    match (&args.server, args.local, args.local_client) {
-        (_, _, Some(port)) => measure(Control::connect(local::host(args), port, args.ipv6)?),
-        (_, true, _) => local::with_client(args, measure),
-        (Some(server), ..) => measure(Control::connect(server, args.destination_port, args.ipv6)?),
-        (None, ..) => measure(Control::listen(args.source_port, args.ipv6, args.verbose)?),
-    }
+    args.sizes(candidate.info.limits)
 }
 
 /// The best offer that reaches the other side. The data takes the way that the control connection came, if a
@@ -54,19 +68,12 @@ fn candidate_for(args: &Args, control: &Control) -> Result<Candidate> {
     Ok(found.candidates.iter().find(lies_on_it).unwrap_or(best).clone())
 }
 
-fn measure(args: &Args, stream: Option<&StreamArgs>, mut control: Control) -> Result<()> {
+fn measure(flags: Flags, mut control: Control) -> Result<()> {
+    let (args, stream) = &flags.settle(&mut control)?;
     let candidate = &candidate_for(args, &control)?;
-    let sizes = &args.sizes(candidate.info.limits)?;
-    control.agree(&[
-        ("the command", stream.map_or("pingpong", |_| "bw").to_owned()),
-        ("-p", candidate.info.provider.clone()),
-        ("-e", args.endpoint_type.to_string()),
-        ("-m", format!("{:?}", args.mode).to_lowercase()),
-        ("-I", args.iterations.map_or("none".to_owned(), |count| count.to_string())),
-        ("-S", format!("{sizes:?}")),
-        ("-c", args.check.to_string()),
-        ("--op", format!("{:?}", args.op).to_lowercase()),
-    ])?;
+    let sizes = &sizes_for(args, candidate)?;
+    // The hosts may differ in what they offer.
+    control.agree(&[("-p", candidate.info.provider.clone()), ("-S", format!("{sizes:?}"))])?;
     if let Some([server, client]) = args.pin {
         pin(if control.role == Role::Server { server } else { client })?;
     }

@@ -28,8 +28,11 @@ pub fn run(session: &mut Session, size: usize, count: u64) -> Result<Lap> {
     if player.session.control.role == Role::Client {
         for round in 0..count {
             player.send(round)?;
+            // Here the clock is read while the message is on its way.
+            player.session.stopwatch.tick(round);
             lost += u64::from(!player.await_answer(round)?);
         }
+        player.session.stopwatch.tick(count);
     } else {
         player.answer(count)?;
     }

@@ -65,6 +65,7 @@ fn access(
     // One at a time, and on one word, an atomic may need no post.
     let is_lone_word = op == Operation::Atomic && depth == 1 && size == 8;
     while done < count {
+        session.stopwatch.tick(done);
         if is_lone_word
             && session.endpoint.try_atomic(session.peer, remote, AtomicOp::Sum, 1u64).is_some()
         {
@@ -93,6 +94,7 @@ fn access(
         done += entries.len() as u64;
         entries.clear();
     }
+    session.stopwatch.tick(count);
     let elapsed = start.elapsed();
     session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
     Ok(Lap { elapsed, lost: 0 })
@@ -148,7 +150,7 @@ pub fn trade_writes(session: &mut Session, size: usize, count: u64) -> Result<La
         Ok(())
     };
     let start = Instant::now();
-    for mark in (1..=count).map(|round| round as u8) {
+    for (round, mark) in (0..count).map(|round| (round, (round + 1) as u8)) {
         if !is_client {
             await_mark(session, mark)?;
         }
@@ -160,9 +162,11 @@ pub fn trade_writes(session: &mut Session, size: usize, count: u64) -> Result<La
             .and_then(|mut entry| reclaim(&mut entry, None).transpose())
             .expect("a write gives its buffer back")?;
         if is_client {
+            session.stopwatch.tick(round);
             await_mark(session, mark)?;
         }
     }
+    session.stopwatch.tick(count);
     let elapsed = start.elapsed();
     // The other side's last write has to complete before the region closes.
     session.exchange(&())?;

@@ -12,6 +12,9 @@ use crate::units::{show_count, show_size};
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Figures {
     pub seconds: f64,
+    /// In seconds, for one iteration.
+    pub median: f64,
+    pub p99: f64,
     pub lost: u64,
     pub wakeups: u64,
     pub empty_wakeups: u64,
@@ -30,18 +33,21 @@ impl Report {
     }
 
     pub fn row(&mut self, size: usize, iterations: u64, figures: &Figures) -> Result<()> {
-        let Figures { seconds, lost, wakeups, empty_wakeups } = *figures;
+        let Figures { seconds, median, p99, lost, wakeups, empty_wakeups } = *figures;
         let messages = (iterations - lost) * self.directions;
         let total = messages * size as u64;
         let (mb_per_sec, msgs_per_sec) = (total as f64 / seconds / 1e6, messages as f64 / seconds);
         let usec_per_xfer = 1e6 / msgs_per_sec;
+        let [median, p99] = [median, p99].map(|seconds| seconds * 1e6 / self.directions as f64);
         let mut out = stdout().lock();
         if self.json {
             let object = json!({
                 "bytes": size,
                 "iterations": iterations,
                 "usec_per_xfer": usec_per_xfer,
-                "mb_per_sec": mb_per_sec,
+                "usec_median": median,
+            "usec_p99": p99,
+            "mb_per_sec": mb_per_sec,
                 "msgs_per_sec": msgs_per_sec,
                 "wakeups": wakeups,
                 "empty_wakeups": empty_wakeups,
@@ -52,7 +58,7 @@ impl Report {
         if !std::mem::replace(&mut self.has_header, true) {
             writeln!(
                 out,
-                "bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec"
+                "bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec     median        p99"
             )?;
         }
         let (size, sent, total) =
@@ -61,7 +67,7 @@ impl Report {
         let millions = msgs_per_sec / 1e6;
         Ok(writeln!(
             out,
-            "{size:<8}{sent:<8}{acked:<9}{total:<8}{seconds:8.2}s{mb_per_sec:10.2}{usec_per_xfer:11.2}{millions:11.2}"
+            "{size:<8}{sent:<8}{acked:<9}{total:<8}{seconds:8.2}s{mb_per_sec:10.2}{usec_per_xfer:11.2}{millions:11.2}{median:13.2}{p99:11.2}"
         )?)
     }
 }

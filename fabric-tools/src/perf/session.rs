@@ -17,6 +17,7 @@ use selvedge::{
 use super::args::{Args, Buffers, Mode, Wait};
 use super::control::{Control, Role};
 use super::report::Figures;
+use super::stopwatch::Stopwatch;
 use crate::stderr::say;
 
 const TAG: u64 = 1;
@@ -48,6 +49,7 @@ pub struct Session {
     pub is_lossy: bool,
     /// As it was at the end of the last lap, when the other side was sure to be there.
     pub path: Option<Path>,
+    pub stopwatch: Stopwatch,
     tag: Option<u64>,
     buffers: Buffers,
     queue: Arc<dyn CompletionQueue>,
@@ -97,6 +99,7 @@ impl Session {
             check: args.check,
             is_lossy: args.endpoint_type == EndpointType::Dgram,
             path: None,
+            stopwatch: Stopwatch::default(),
             tag: (args.mode == Mode::Tagged).then_some(TAG),
             buffers: args.buffers,
             queue,
@@ -197,11 +200,18 @@ impl Session {
         count: u64,
         run: impl Fn(&mut Self, u64) -> Result<Lap>,
     ) -> Result<Figures> {
-        self.figures = Figures::default();
+        (self.figures, self.stopwatch) = (Figures::default(), Stopwatch::for_lap(count));
         let lap = run(self, count)?;
+        let [median, p99] = self.stopwatch.percentiles([50, 99]);
         self.path = self.endpoint.path(self.peer)?;
         self.tidy()?;
-        Ok(Figures { seconds: lap.elapsed.as_secs_f64(), lost: lap.lost, ..self.figures })
+        Ok(Figures {
+            seconds: lap.elapsed.as_secs_f64(),
+            median,
+            p99,
+            lost: lap.lost,
+            ..self.figures
+        })
     }
 }
 

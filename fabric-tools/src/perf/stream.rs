@@ -79,6 +79,7 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
             && sent < count
             && let Some(buffer) = ack.take()
         {
+            session.stopwatch.tick(sent);
             session.endpoint.recv(session.receive(buffer))?;
             end = count.min(sent + WINDOW);
         }
@@ -127,6 +128,7 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
         }
         entries.clear();
     }
+    session.stopwatch.tick(count);
     Ok(Lap { elapsed: start.elapsed(), lost: 0 })
 }
 
