@@ -136,7 +136,7 @@ WORKS = [
         Row("shm rate, two threads, one endpoint", first("threads", "shared", 2), ("one thread",), 0.9),
         Row("shm rate, two threads, the same beside UCX", first("threads", "shared", 2), ("UCX",), 1),
     ]),
-    Work("rate", {"one thread": first("tokio", 1)}, [Row("shm rate under tokio, two threads, a worker each", first("tokio", 2), ("one thread",))]),
+    Work("rate", {"one thread": first("tokio", 1)}, [Row("shm calls under tokio, two threads, a worker each", first("tokio", 2), ("one thread",))]),
     collective("8 B, 2 ranks", 2, 8, 200_000),
     collective("1 MiB, 2 ranks", 2, MIB, 500),
     collective("8 B, 4 ranks", 4, 8, 10_000),

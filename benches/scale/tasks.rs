@@ -1,30 +1,25 @@
-//! The rate of tokio's multi-threaded runtime, with a worker for each of its threads. Each endpoint sends to itself.
+//! The rate of calls on tokio's multi-threaded runtime. Each of its threads adds a worker, with a server and a client of that server.
 
 use std::time::Instant;
 
 use anyhow::Result;
-use selvedge::tokio::Endpoint;
-use selvedge::{Hints, Message, Receive};
+use selvedge::Hints;
+use selvedge::tokio::{Endpoint, rpc};
 use tokio::task::JoinSet;
 
-const WINDOW: u64 = 64;
-const WINDOWS: u64 = 8_000;
+const IN_FLIGHT: usize = 64;
+const CALLS_EACH: usize = 4_000;
+const LEN: usize = 64;
 
-async fn work(endpoint: Endpoint, windows: u64) -> Result<()> {
-    let itself = endpoint.peers().insert(endpoint.address())?;
-    let mut messages = endpoint.receiver(Receive::pooled(8), WINDOW as usize)?;
-    for _ in 0..windows {
-        for _ in 0..WINDOW {
-            endpoint.inject(Message::borrowed(&[0; 8]).to(itself)).await?;
-        }
-        for _ in 0..WINDOW {
-            messages.next().await.transpose()?;
-        }
+async fn call(client: rpc::Client) -> Result<()> {
+    let mut body = selvedge::Buffer::zeroed(LEN);
+    for _ in 0..CALLS_EACH {
+        body = client.call(body).await?;
     }
     Ok(())
 }
 
-/// Prints millions of messages a second.
+/// Prints millions of calls a second.
 pub fn measure(threads: usize) -> Result<()> {
     let domain = selvedge::open(&Hints::new().provider("shm"))?;
     tokio::runtime::Builder::new_multi_thread()
@@ -32,14 +27,18 @@ pub fn measure(threads: usize) -> Result<()> {
         .enable_all()
         .build()?
         .block_on(async {
-            let (mut tasks, start) = (JoinSet::new(), Instant::now());
+            let (mut callers, start) = (JoinSet::new(), Instant::now());
             for _ in 0..threads {
-                tasks.spawn(work(Endpoint::open(&domain.worker()?)?, WINDOWS));
+                let worker = domain.worker()?;
+                let server = Endpoint::open(&worker)?;
+                let client = rpc::Client::new(&worker, server.address(), LEN)?;
+                tokio::spawn(rpc::serve(server, LEN, |request| async { request.body }));
+                (0..IN_FLIGHT).for_each(|_| drop(callers.spawn(call(client.clone()))));
             }
-            tasks.join_all().await.into_iter().collect::<Result<()>>()?;
+            callers.join_all().await.into_iter().collect::<Result<()>>()?;
             println!(
                 "{}",
-                (threads as u64 * WINDOWS * WINDOW) as f64 / start.elapsed().as_secs_f64() / 1e6
+                (threads * IN_FLIGHT * CALLS_EACH) as f64 / start.elapsed().as_secs_f64() / 1e6
             );
             Ok(())
         })

@@ -50,6 +50,7 @@ impl Step {
         (Self::Split, "split"),
     ];
 
+    #[inline]
     pub fn of(entry: &Completion) -> Option<Self> {
         let notes = [Self::Abort, Self::Dispute, Self::Reminder, Self::Timeout];
         let step = entry.tag()? as u8;
@@ -131,7 +132,17 @@ impl Call {
         self.with(OP, op as usize).with(COUNT, count)
     }
 
+    /// Whether another member's call is the same. Only rank 0 knows the argument of forming, which is the group's id.
+    #[inline]
+    pub fn agree(&mut self, theirs: Self) -> bool {
+        if self.step == Step::Members {
+            self.arguments = theirs.arguments;
+        }
+        *self == theirs
+    }
+
     /// The call that a message's sender is making.
+    #[inline]
     pub fn of(entry: &Completion) -> Option<Self> {
         Some(Self { step: Step::of(entry)?, arguments: entry.data()? })
     }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use selvedge_core::{
-    Address, Completion, CompletionLevel, Error, Message, PeerId, Receive, Result, SharedBuffer,
+    Address, Buffer, CompletionLevel, Error, Message, PeerId, Receive, Result, SharedBuffer,
 };
 
 use super::call::Step;
@@ -41,8 +41,8 @@ async fn lead(lane: &mut Lane<impl Sleeper>, size: usize) -> Result<()> {
     lane.addresses = reach::publish(&members)?;
     let list = lane.addresses.iter().map(Address::as_str).collect::<Vec<_>>().join("\n");
     let (list, id) = (SharedBuffer::new(list.into_bytes()), RandomState::new().hash_one(()) as u32);
-    let posted =
-        (1..size).try_for_each(|rank| lane.post_with(rank, Part::Owned(list.view()), id.into()));
+    lane.call.arguments = id.into();
+    let posted = (1..size).try_for_each(|rank| lane.post(rank, Part::Owned(list.view())));
     // Even if one has left, so that those who have the list hear of it.
     lane.adopt_id(id)?;
     posted?;
@@ -57,9 +57,11 @@ async fn follow(
 ) -> Result<()> {
     let leader = lane.enrol(first)?;
     let answer = greet(lane, leader, size, timeout).await?;
-    let addresses: Vec<Address> =
-        String::from_utf8_lossy(answer.bytes()).lines().map(str::parse).collect::<Result<_>>()?;
-    lane.adopt_id(answer.data().unwrap_or_default() as u32)?;
+    let addresses: Vec<Address> = String::from_utf8_lossy(answer.as_deref().unwrap_or_default())
+        .lines()
+        .map(str::parse)
+        .collect::<Result<_>>()?;
+    lane.adopt_id(lane.call.arguments as u32)?;
     if addresses.len() != size {
         return Err(Error::invalid("rank 0 sent a list of another size"));
     }
@@ -96,7 +98,7 @@ async fn greet(
     leader: PeerId,
     size: usize,
     timeout: Duration,
-) -> Result<Completion> {
+) -> Result<Option<Buffer>> {
     let (mut pause, mut extension) = (FIRST_PAUSE, Some(timeout.saturating_add(GRACE)));
     loop {
         lane.forget_failures()?;
@@ -108,7 +110,7 @@ async fn greet(
             if extension.is_some() {
                 lane.set_timeout(extension.take());
             }
-            lane.hear(0).await
+            lane.finish(Some(0)).await
         };
         let refused = match answer.await {
             Err(refused @ Error::PeerGone { .. }) => refused,
@@ -121,7 +123,7 @@ async fn greet(
         }
         // Waiting on the empty queue keeps the program's own traffic moving.
         lane.forget_failures()?;
-        lane.next_within(Some(pause)).await?;
+        lane.fill(Some(pause)).await?;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
 }

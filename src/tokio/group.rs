@@ -19,11 +19,11 @@ impl Sleeper for Completions {
         Self::new(queue)
     }
 
-    async fn next(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
-        match tokio::time::timeout(limit.unwrap_or(Duration::MAX), Self::next(self)).await {
-            Ok(entry) => entry.unwrap_or(Err(Error::Closed)).map(Some),
-            Err(_) => Ok(None),
+    async fn wait(&mut self, entries: &mut Vec<Completion>, limit: Option<Duration>) -> Result<()> {
+        if let Ok(entry) = tokio::time::timeout(limit.unwrap_or(Duration::MAX), self.next()).await {
+            entries.push(entry.unwrap_or(Err(Error::Closed))?);
         }
+        Ok(())
     }
 }
 

@@ -14,7 +14,7 @@ mod workers;
 
 use std::mem;
 use std::sync::Arc;
-use std::thread;
+
 use std::time::{Duration, Instant};
 
 pub use open::open_domain;
@@ -30,9 +30,6 @@ use crate::worker::{Driven, Monitor, Pace, Worker};
 
 /// A spinning wait reads the clock this often.
 const SPINS_PER_CLOCK: usize = 32;
-
-/// After this long it yields as well, since the peer may be waiting for this very core.
-const SPIN_ALONE: Duration = Duration::from_micros(4);
 
 /// Each handle's share in its worker.
 struct Shared<T: Transport> {
@@ -104,7 +101,7 @@ impl<T: Transport> Shared<T> {
         mut check: impl FnMut(&mut Worker<T>) -> Option<R>,
     ) -> Result<Option<R>> {
         let spin = timeout.map_or(self.spin, |timeout| timeout.min(self.spin));
-        let tries = if spin.is_zero() { 1 } else { SPINS_PER_CLOCK };
+        let tries = if spin.is_zero() || spin::is_core_shared() { 1 } else { SPINS_PER_CLOCK };
         let (mut times, mut streamed) = (None, false);
         let start = loop {
             for _ in 0..tries {
@@ -127,9 +124,7 @@ impl<T: Transport> Shared<T> {
             if now - *spin_start >= spin || timeout.is_some_and(|timeout| now - *start >= timeout) {
                 break *start;
             }
-            if now - *spin_start >= SPIN_ALONE {
-                thread::yield_now();
-            }
+            spin::share_core(now, now - *spin_start);
         };
         Ok(self.monitor.sleep_until(timeout.and_then(|timeout| start.checked_add(timeout)), check))
     }

@@ -1,9 +1,9 @@
 //! How an event loop hears of entries: by a wait fd and the progress thread, or by driving the worker itself.
 
+use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{
@@ -13,9 +13,9 @@ use selvedge_core::provider::{Drive, OsContext, Porthole, Subscription};
 use selvedge_core::{Error, Result, WaitFd};
 use smallvec::SmallVec;
 
+use super::Shared;
 use super::progress::Duty;
-use super::spin::Spin;
-use super::{SPIN_ALONE, Shared};
+use super::spin::{self, Spin};
 use crate::queue::Subscribed;
 use crate::transport::{Rest, Transport};
 use crate::worker::{Pace, ReactorId};
@@ -130,11 +130,8 @@ impl<T: Transport> Drive for Reactor<T> {
             self.spin.note_news();
             return Ok(true);
         }
-        let spun = self.spin.go_on(Instant::now(), self.shared.spin);
-        if spun.is_some_and(|spun| spun >= SPIN_ALONE) {
-            thread::yield_now();
-        }
-        Ok(spun.is_some())
+        let now = Instant::now();
+        Ok(self.spin.go_on(now, self.shared.spin).map(|spun| spin::share_core(now, spun)).is_some())
     }
 
     fn park(&mut self, waker: &Waker) -> Result<bool> {

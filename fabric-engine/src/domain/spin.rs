@@ -1,11 +1,30 @@
-//! Whether a reactor spins before it sleeps.
-//!
-//! A spin that ends in sleep has only taken the core from other work, perhaps from the very peer that it waited for.
-//! So each one in a row doubles the number of waits that go without.
+//! How a wait spins before it sleeps, without taking its core from the very peer that it waits for.
 
+use std::cell::Cell;
+use std::thread;
 use std::time::{Duration, Instant};
 
+/// After this long a spin yields as well.
+const SPIN_ALONE: Duration = Duration::from_micros(4);
+/// A yield that takes longer has let another thread run.
+const LONE_YIELD: Duration = Duration::from_nanos(1500);
 const MOST_SKIPS: u32 = 255;
+
+thread_local!(static IS_CORE_SHARED: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread's last yield found another that wanted the core.
+#[inline]
+pub(super) fn is_core_shared() -> bool {
+    IS_CORE_SHARED.get()
+}
+
+/// Yields if a spin has gone on for long, or at once where the core is shared.
+pub(super) fn share_core(now: Instant, spun: Duration) {
+    if spun >= SPIN_ALONE || is_core_shared() {
+        thread::yield_now();
+        IS_CORE_SHARED.set(now.elapsed() > LONE_YIELD);
+    }
+}
 
 #[derive(Default)]
 enum State {
@@ -15,6 +34,7 @@ enum State {
     Asleep,
 }
 
+/// Whether a reactor spins. A spin that ends in sleep was in vain, so each one in a row doubles the number of waits that go without.
 #[derive(Default)]
 pub(super) struct Spin {
     state: State,

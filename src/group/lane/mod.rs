@@ -25,26 +25,23 @@ const NEXT_NOTE: u64 = u64::MAX - 1;
 pub(crate) trait Sleeper: Sized + Send + Sync {
     fn new(queue: &Arc<dyn CompletionQueue>) -> Result<Self>;
 
-    /// The next entry, if one comes within `limit`.
-    fn next(
+    /// Appends the next entries, if any come within `limit`.
+    fn wait(
         &mut self,
+        entries: &mut Vec<Completion>,
         limit: Option<Duration>,
-    ) -> impl Future<Output = Result<Option<Completion>>> + Send;
+    ) -> impl Future<Output = Result<()>> + Send;
 }
 
-pub(crate) struct Blocking {
-    queue: Arc<dyn CompletionQueue>,
-    /// Room for the one entry, so that a wait allocates nothing.
-    entries: Vec<Completion>,
-}
+pub(crate) struct Blocking(Arc<dyn CompletionQueue>);
 
 impl Sleeper for Blocking {
     fn new(queue: &Arc<dyn CompletionQueue>) -> Result<Self> {
-        Ok(Self { queue: queue.clone(), entries: Vec::new() })
+        Ok(Self(queue.clone()))
     }
 
-    async fn next(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
-        self.queue.wait(&mut self.entries, 1, limit).map(|_| self.entries.pop())
+    async fn wait(&mut self, entries: &mut Vec<Completion>, limit: Option<Duration>) -> Result<()> {
+        self.0.wait(entries, usize::MAX, limit).map(drop)
     }
 }
 
@@ -54,6 +51,8 @@ pub(super) struct Lane<S> {
     pub endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
     events: Arc<dyn EventQueue>,
+    /// Those that have been read and not yet dealt with. Moving them about would double the cost of a short call.
+    entries: Vec<Completion>,
     pub rank: usize,
     /// As published. A peer's own address may differ, if that is how it was first reached.
     pub addresses: Vec<Address>,
@@ -64,7 +63,7 @@ pub(super) struct Lane<S> {
     id: u32,
     /// The calls before this one. Forming is the first.
     calls_made: u64,
-    call: Call,
+    pub call: Call,
     deadline: Option<Instant>,
     /// The ranks to which a send has yet to complete.
     sending: Vec<usize>,
@@ -97,6 +96,7 @@ impl<S: Sleeper> Lane<S> {
             domain: domain.clone(),
             queue,
             events,
+            entries: Vec::new(),
             rank,
             addresses: Vec::new(),
             peers: Vec::new(),
@@ -188,24 +188,24 @@ impl<S: Sleeper> Lane<S> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
-    /// The call's next entry, whether or not it succeeded, if one comes within `limit`.
-    pub async fn next_within(&mut self, limit: Option<Duration>) -> Result<Option<Completion>> {
+    /// Waits up to `limit` for entries. Returns whether any are the call's.
+    #[inline]
+    pub async fn fill(&mut self, limit: Option<Duration>) -> Result<bool> {
         let limit = limit.into_iter().chain(self.time_left()).min();
-        let Some(entry) = self.sleeper.next(limit).await? else {
-            return Ok(None);
-        };
-        let entry = self.sift(entry)?;
-        self.heed_notes().map(|()| entry)
+        self.sleeper.wait(&mut self.entries, limit).await?;
+        if self.entries.iter().any(|entry| entry.context() >= NEXT_NOTE) {
+            self.sift()?;
+            self.heed_notes()?;
+        }
+        Ok(!self.entries.is_empty())
     }
 
-    /// The same, up to the deadline. `awaited` is named if time runs out.
+    /// The call's next entry, whether or not it succeeded. `awaited` is named if time runs out.
     pub async fn next(&mut self, awaited: impl Fn() -> String) -> Result<Completion> {
-        loop {
-            match self.next_within(None).await? {
-                Some(entry) => return Ok(entry),
-                None => self.check_deadline(&awaited)?,
-            }
+        while self.entries.is_empty() && !self.fill(None).await? {
+            self.check_deadline(&awaited)?;
         }
+        Ok(self.entries.remove(0))
     }
 
     fn check_deadline(&self, awaited: impl Fn() -> String) -> Result<()> {
@@ -217,18 +217,22 @@ impl<S: Sleeper> Lane<S> {
         }
     }
 
-    /// Deals with an entry that no call waits for, and returns any other.
-    fn sift(&mut self, entry: Completion) -> Result<Option<Completion>> {
-        match (entry.context(), entry.error()) {
-            (NEXT_NOTE, _) => {
-                self.take_note(&entry);
-                self.await_note()?;
+    /// Deals with the entries that no call waits for, and leaves the others.
+    #[cold]
+    fn sift(&mut self) -> Result<()> {
+        for entry in
+            Vec::from_iter(self.entries.extract_if(.., |entry| entry.context() >= NEXT_NOTE))
+        {
+            match (entry.context(), entry.error()) {
+                (NEXT_NOTE, _) => {
+                    self.take_note(&entry);
+                    self.await_note()?;
+                }
+                (_, Some(Error::Undelivered { .. })) => self.left.extend(entry.peer()),
+                _ => {}
             }
-            (UNAWAITED, Some(Error::Undelivered { .. })) => self.left.extend(entry.peer()),
-            (UNAWAITED, _) => {}
-            _ => return Ok(Some(entry)),
         }
-        Ok(None)
+        Ok(())
     }
 
     fn disagreement(&self, rank: usize, theirs: Call) -> Error {

@@ -68,9 +68,14 @@ impl<S: Sleeper> Lane<S> {
 
     /// Why `rank` has gone: what was said as it left, or else its own end, as `seen`.
     pub(super) fn blame(&mut self, rank: usize, seen: Option<&Error>) -> Error {
-        while let Ok(Some(entry)) = self.queue.next(Some(Duration::ZERO))
-            && self.sift(entry).is_ok()
+        while self
+            .queue
+            .wait(&mut self.entries, usize::MAX, Some(Duration::ZERO))
+            .is_ok_and(|count| count > 0)
+            && self.sift().is_ok()
         {}
+        // The call is over, and forming may go on without them.
+        self.entries.clear();
         match (&self.notes.failure, seen) {
             (Some((_, error)), _) => error.clone(),
             (None, Some(Error::PeerGone { cause, .. })) => {

@@ -23,6 +23,7 @@ impl Part<'_> {
 
 impl<S: Sleeper> Lane<S> {
     /// Sends `part` if the round says so, and returns what came if it says that.
+    #[inline]
     pub async fn play(&mut self, round: Round, part: Part<'_>) -> Result<Option<Buffer>> {
         if round.sends {
             self.post(round.partner, part)?;
@@ -39,11 +40,7 @@ impl<S: Sleeper> Lane<S> {
 
     /// Starts a send, which [`finish`](Self::finish) waits for.
     pub fn post(&mut self, rank: usize, part: Part<'_>) -> Result<()> {
-        self.post_with(rank, part, self.call.arguments)
-    }
-
-    pub fn post_with(&mut self, rank: usize, part: Part<'_>, data: u64) -> Result<()> {
-        let tag = self.tag(self.rank, self.call.step);
+        let (tag, data) = (self.tag(self.rank, self.call.step), self.call.arguments);
         let message =
             Message::borrowed(&[]).tag(tag).data(data).to(self.peers[rank]).context(rank as u64);
         match part {
@@ -64,70 +61,71 @@ impl<S: Sleeper> Lane<S> {
     }
 
     /// Waits for the sends, and for what `from` sends in this call, provided that it makes the same one.
-    pub async fn finish(&mut self, from: Option<usize>) -> Result<Option<Buffer>> {
-        let mut heard = None;
+    #[inline]
+    pub async fn finish(&mut self, mut from: Option<usize>) -> Result<Option<Buffer>> {
         if let Some(rank) = from {
-            let mut entry = self.hear(rank).await?;
-            heard = match Call::of(&entry) {
-                Some(call) if call == self.call => entry.take_buffer(),
-                Some(call) => return Err(self.disagreement(rank, call)),
-                None => {
-                    return Err(Error::invalid(format!("rank {rank} sent a malformed message")));
-                }
-            };
+            // It takes what that rank sends in its call of the same number, whichever call that is.
+            let receive = Receive::pooled(usize::MAX).from(self.peers[rank]).context(rank as u64);
+            self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?;
         }
-        while let Some(&rank) = self.sending.first() {
-            match self.next_within(Some(PATIENCE)).await? {
-                Some(entry) => self.end_send(&entry)?,
-                // Whoever has the lane of a member that left belongs to another group.
-                None if self.has_left(rank)? => return Err(self.blame(rank, None)),
-                None => self.check_deadline(|| format!("rank {rank}"))?,
+        let (mut heard, mut is_reminded) = (None, false);
+        while let Some(awaited) = from.or(self.sending.first().copied()) {
+            if !self.fill(Some(PATIENCE)).await? {
+                self.look_into_silence(awaited, from.is_some(), &mut is_reminded)?;
             }
+            for index in 0..self.entries.len() {
+                let entry = &mut self.entries[index];
+                let rank = entry.context() as usize;
+                match (entry.kind(), entry.error()) {
+                    (CompletionKind::Send, None) => self.sending.retain(|other| *other != rank),
+                    (_, None) if Call::of(entry).is_some_and(|theirs| self.call.agree(theirs)) => {
+                        (heard, from) = (entry.take_buffer(), None)
+                    }
+                    _ => return Err(self.explain(index)),
+                }
+            }
+            self.entries.clear();
         }
         Ok(heard)
     }
 
-    fn end_send(&mut self, entry: &Completion) -> Result<()> {
+    /// Why an entry is not what the call waited for.
+    #[cold]
+    fn explain(&mut self, index: usize) -> Error {
+        let entry = self.entries.remove(index);
         let rank = entry.context() as usize;
-        self.sending.retain(|other| *other != rank);
-        entry.error().map_or(Ok(()), |error| Err(self.blame(rank, Some(error))))
+        match (entry.error(), Call::of(&entry)) {
+            (Some(error @ (Error::Cancelled | Error::PeerGone { .. })), _) => {
+                self.blame(rank, Some(error))
+            }
+            (Some(error), _) => error.clone(),
+            (None, Some(Call { step: Step::Abort | Step::Dispute | Step::Timeout, .. })) => {
+                self.take_note(&entry);
+                self.blame(rank, None)
+            }
+            (None, Some(call)) => self.disagreement(rank, call),
+            (None, None) => Error::invalid(format!("rank {rank} sent a malformed message")),
+        }
     }
 
-    /// What `rank` sends in its call of the same number, whichever call that is.
-    pub async fn hear(&mut self, rank: usize) -> Result<Completion> {
-        let receive = Receive::pooled(usize::MAX).from(self.peers[rank]).context(rank as u64);
-        self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?;
-        let mut is_reminded = false;
-        let entry = loop {
-            match self.next_within(Some(PATIENCE)).await? {
-                Some(entry) if entry.kind() == CompletionKind::Send => self.end_send(&entry)?,
-                Some(entry) => break entry,
-                None if self.has_left(rank)? && self.endpoint.cancel(rank as u64)? => {}
-                None => {
-                    self.look_for_strays(rank)?;
-                    self.check_deadline(|| format!("rank {rank}"))?;
-                    // If it is in another call, it waits for partners who have gone on.
-                    if self.call.step == Step::FanIn && !std::mem::replace(&mut is_reminded, true) {
-                        self.tell(rank, Step::Reminder, &[]);
-                    }
-                }
-            }
-        };
-        match entry.error() {
-            None if matches!(
-                Step::of(&entry),
-                Some(Step::Abort | Step::Dispute | Step::Timeout)
-            ) =>
-            {
-                self.take_note(&entry);
-                Err(self.blame(rank, None))
-            }
-            None => Ok(entry),
-            Some(error @ (Error::Cancelled | Error::PeerGone { .. })) => {
-                Err(self.blame(rank, Some(error)))
-            }
-            Some(error) => Err(error.clone()),
+    /// Fails if the wait for `rank` can never end, or has lasted too long.
+    #[cold]
+    fn look_into_silence(
+        &mut self,
+        rank: usize,
+        is_receiving: bool,
+        is_reminded: &mut bool,
+    ) -> Result<()> {
+        // Whoever has the lane of a member that left belongs to another group. A receive that has matched will end by itself.
+        if self.has_left(rank)? && (self.endpoint.cancel(rank as u64)? || !is_receiving) {
+            return Err(self.blame(rank, None));
         }
+        self.look_for_strays(rank)?;
+        // If it is in another call, it waits for partners who have gone on.
+        if is_receiving && self.call.step == Step::FanIn && !std::mem::replace(is_reminded, true) {
+            self.tell(rank, Step::Reminder, &[]);
+        }
+        self.check_deadline(|| format!("rank {rank}"))
     }
 
     /// Fails if this call has a message that none of its receives will take.
