@@ -62,7 +62,8 @@ impl Inflow {
         sink: &mut impl Sink,
     ) -> io::Result<bool> {
         for round in 0..BURST {
-            match self.read(link, socket, scratch, sink) {
+            let read = if self.records.is_some() { Self::read_encrypted } else { Self::read };
+            match read(self, link, socket, scratch, sink) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(round > 0),
                 Ok(true) => {}
                 ended => return ended.map(|_| true),
@@ -79,9 +80,6 @@ impl Inflow {
         scratch: &mut [u8],
         sink: &mut impl Sink,
     ) -> io::Result<bool> {
-        if self.records.is_some() {
-            return self.read_encrypted(link, socket, scratch, sink);
-        }
         let kept = self.unfinished.len();
         let (read, fresh, room) = match &mut self.long {
             Some(rest) => {

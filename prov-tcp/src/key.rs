@@ -77,9 +77,14 @@ impl Session {
     pub fn encrypt(&self, nonce: u64, plain: &[u8], out: &mut Vec<u8>) {
         let start = out.len();
         out.resize(start + plain.len() + TAG_LEN, 0);
+        self.encrypt_to(nonce, plain, &mut out[start..]);
+    }
+
+    /// Puts those at the start of `out`, and returns their length.
+    pub fn encrypt_to(&self, nonce: u64, plain: &[u8], out: &mut [u8]) -> usize {
         self.0
-            .write_message(nonce, plain, &mut out[start..])
-            .expect("a record is short enough for Noise");
+            .write_message(nonce, plain, out)
+            .expect("a record is short enough for Noise, and has room")
     }
 
     /// Returns the length of what it put in `plain`, or `None` if the peer did not send this under that nonce.

@@ -58,7 +58,12 @@ impl Outflow {
     }
     /// Takes a frame, or returns false if the socket is full.
     #[inline]
-    pub fn push(&mut self, socket: &Socket, frame: Outgoing<'_>) -> io::Result<bool> {
+    pub fn push(
+        &mut self,
+        socket: &Socket,
+        scratch: &mut [u8],
+        frame: Outgoing<'_>,
+    ) -> io::Result<bool> {
         let is_large = frame.body.len() >= LARGE;
         if self.is_socket_full && (is_large || self.gathered.len() >= BATCH) {
             return Ok(false);
@@ -67,7 +72,11 @@ impl Outflow {
         let lead = [&len[..], padding(frame.payload_len()), &header, frame.prefix];
         if self.encryption.is_some() {
             return self
-                .push_encrypted(socket, lead.map(Span::from).into_iter().chain([frame.body]))
+                .push_encrypted(
+                    socket,
+                    scratch,
+                    lead.map(Span::from).into_iter().chain([frame.body]),
+                )
                 .map(|()| true);
         }
         lead.into_iter().for_each(|part| self.gathered.extend_from_slice(part));
@@ -80,29 +89,36 @@ impl Outflow {
         Ok(true)
     }
 
-    /// Full records are written a few at a time, so that the peer decrypts those while the next are made.
+    /// Full records are made in `scratch` and written a few at a time, so that the peer decrypts those while the next are made.
     #[inline(never)]
     fn push_encrypted<'a>(
         &mut self,
         socket: &Socket,
+        scratch: &mut [u8],
         parts: impl Iterator<Item = Span<'a>>,
     ) -> io::Result<()> {
+        let mut sealed = 0;
         for mut part in parts {
-            while let Some(Encryption { plain, .. }) = self.encryption.as_deref_mut() {
+            while let Some(Encryption { records, plain, frames }) = self.encryption.as_deref_mut() {
                 let room = MAX_PLAIN - plain.len();
                 part.take(room.min(part.len())).append_to(plain);
                 if part.len() <= room {
                     break;
                 }
                 part = part.skip(room);
-                self.end_record();
-                if !self.is_socket_full && self.gathered.len() >= ENCRYPTED_BATCH {
-                    self.write(socket, Span::EMPTY)?;
+                sealed += records.encrypt_to(plain, &mut scratch[sealed..]);
+                plain.clear();
+                self.ends.extend(iter::repeat_n(
+                    self.written + (self.gathered.len() + sealed) as u64,
+                    mem::take(frames),
+                ));
+                if sealed >= ENCRYPTED_BATCH {
+                    self.write(socket, scratch[..mem::take(&mut sealed)].into())?;
                 }
             }
         }
         self.encryption.iter_mut().for_each(|encryption| encryption.frames += 1);
-        Ok(())
+        if sealed > 0 { self.write(socket, scratch[..sealed].into()) } else { Ok(()) }
     }
 
     fn end_record(&mut self) {

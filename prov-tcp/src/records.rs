@@ -40,9 +40,17 @@ impl Records {
 
     /// Appends the next record.
     pub fn encrypt(&mut self, plain: &[u8], out: &mut Vec<u8>) {
-        out.extend(((plain.len() + TAG_LEN) as u16).to_le_bytes());
-        self.session.encrypt(self.count, plain, out);
+        let start = out.len();
+        out.resize(start + LEAD + plain.len() + TAG_LEN, 0);
+        self.encrypt_to(plain, &mut out[start..]);
+    }
+
+    /// Puts it at the start of `out`, and returns its length.
+    pub fn encrypt_to(&mut self, plain: &[u8], out: &mut [u8]) -> usize {
+        let len = self.session.encrypt_to(self.count, plain, &mut out[LEAD..]);
+        out[..LEAD].copy_from_slice(&(len as u16).to_le_bytes());
         self.count += 1;
+        LEAD + len
     }
 
     /// Takes the next record's contents, and returns the length of what it put in `plain`.

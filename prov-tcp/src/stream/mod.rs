@@ -169,9 +169,11 @@ impl Transport for TcpTransport {
     fn close(&mut self, LinkId(index): LinkId) {
         let mut link = self.remove(index);
         if matches!(link.phase, Phase::Up) && !link.path.is_direct {
-            let _ = link
-                .outflow
-                .push(&link.socket, Outgoing::new(inflow::farewell(), &[], Span::EMPTY));
+            let _ = link.outflow.push(
+                &link.socket,
+                &mut self.scratch,
+                Outgoing::new(inflow::farewell(), &[], Span::EMPTY),
+            );
         }
         // Sends at the inject level have completed, and may be all that is gathered.
         let _ = link.outflow.flush(&link.socket);
@@ -212,7 +214,11 @@ impl Transport for TcpTransport {
     fn send(&mut self, LinkId(index): LinkId, frame: Outgoing<'_>) -> bool {
         let link = &mut self.links[index];
         let is_up = matches!(link.phase, Phase::Up) && link.broken.is_none();
-        match if is_up { link.outflow.push(&link.socket, frame) } else { Ok(false) } {
+        match if is_up {
+            link.outflow.push(&link.socket, &mut self.scratch, frame)
+        } else {
+            Ok(false)
+        } {
             Ok(true) => {
                 if !mem::replace(&mut link.is_unflushed, true) {
                     self.unflushed.push(index);
