@@ -212,6 +212,30 @@ fn a_clean_link_repeats_nothing_and_acknowledgements_ride_on_data() {
 }
 
 #[test]
+fn a_burst_is_answered_in_runs_and_its_end_does_not_wait_for_a_timer() {
+    let (sender, receiver) = (&mut session(), &mut session());
+    (0..41).for_each(|_| assert!(sender.push([b"x".into()], true)));
+    let packets_of = |session: &mut Session| {
+        let mut packets = Vec::new();
+        session
+            .transmit(Instant::now, |header, data| (packets.push((header, data.to_vec())), true).1);
+        packets
+    };
+    let (mut settled, mut answers, mut flying) = (0, 0, packets_of(sender));
+    while !flying.is_empty() {
+        for (header, data) in std::mem::take(&mut flying) {
+            receiver.receive(Instant::now, header, (&data).into(), |_| {});
+            for (header, data) in packets_of(receiver) {
+                answers += 1;
+                settled += sender.receive(Instant::now, header, (&data).into(), |_| {});
+                flying.extend(packets_of(sender));
+            }
+        }
+    }
+    assert_eq!((settled, answers), (41, 4 + 2 + 1));
+}
+
+#[test]
 fn a_ping_pong_takes_one_packet_a_message_and_its_last_is_acknowledged() {
     let mut world = World::new([1000, 1000]);
     world.is_ping_pong = true;

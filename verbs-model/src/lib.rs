@@ -36,6 +36,10 @@ pub struct Model {
 }
 
 impl Model {
+    /// With this variable, the kernel has no copy-on-fork for pinned pages, and `ibv_fork_init` makes the file that it names.
+    pub const OLD_KERNEL: &str = "VERBS_MODEL_OLD_KERNEL";
+    /// With this one, a queue pair gets no more inline bytes than it says, and is made anyway, as on HiSilicon's cards.
+    pub const LOWERED_INLINE: &str = "VERBS_MODEL_LOWERED_INLINE";
     /// With no limit on locked memory.
     pub fn new(profile: &'static Profile) -> Self {
         Self { profile, locked_memory: usize::MAX }

@@ -1,5 +1,6 @@
 //! The verbs providers on each profile. `tests/system/cards` runs the whole conformance suite on them.
 
+use std::ffi::OsStr;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +12,25 @@ const WATCHDOG: Duration = Duration::from_secs(120);
 
 /// Runs the calling test again on each model, where this calls `body`.
 fn on(models: impl IntoIterator<Item = Model>, body: impl FnOnce(&Profile)) {
+    on_with(models, None, body);
+}
+
+fn on_with(
+    models: impl IntoIterator<Item = Model>,
+    quirk: Option<(&str, &OsStr)>,
+    body: impl FnOnce(&Profile),
+) {
     if let Some(profile) = Model::current() {
         return body(profile);
     }
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
     for model in models {
         let mut command = Command::new("timeout");
-        command.arg("300").arg(&program).args(["--exact", thread.name().unwrap(), "--quiet"]);
+        command.envs(quirk).arg("300").arg(&program).args([
+            "--exact",
+            thread.name().unwrap(),
+            "--quiet",
+        ]);
         assert!(model.run(&mut command, program.parent().unwrap()).unwrap().success(), "{model:?}");
     }
 }
@@ -250,5 +263,38 @@ fn an_efa_address_holds_its_queue_pair() {
             node.endpoint.inject(Message::borrowed(&[]).to(vague)),
             Err(Error::BadAddress { .. })
         ));
+    });
+}
+
+#[test]
+fn an_old_kernel_gets_fork_protection_only_with_a_domain_and_never_on_the_heap() {
+    let folder = tempfile::tempdir().unwrap();
+    on_with(
+        model("mlx5-roce"),
+        Some((Model::OLD_KERNEL, folder.path().join("protected").as_ref())),
+        |profile| {
+            let is_protected =
+                || std::fs::exists(std::env::var_os(Model::OLD_KERNEL).unwrap()).unwrap();
+            assert!(discover(&Hints::new().provider("verbs")).best().is_ok() && !is_protected());
+            let node = Node::open("verbs", profile.devices[0]);
+            assert!(is_protected());
+            // A region that a device serves can't be counted.
+            let is_served = |memory| {
+                let region = node.domain.register(memory, Access::all()).unwrap();
+                node.domain.count_writes(&region, &node.domain.counter().unwrap()).is_err()
+            };
+            let on_the_heap = Memory::from_buffer(vec![0; 100_000]);
+            assert_eq!([Memory::new(100_000).unwrap(), on_the_heap].map(is_served), [true, false]);
+        },
+    );
+}
+
+#[test]
+fn an_inline_size_that_the_driver_has_lowered_is_kept_to() {
+    on_with(model("mlx5-roce"), Some((Model::LOWERED_INLINE, "80".as_ref())), |profile| {
+        for provider in providers(profile) {
+            let [a, b] = profile.devices.map(|device| Node::open(provider, device));
+            (0..220).step_by(4).for_each(|len| a.pass(&b, len));
+        }
     });
 }

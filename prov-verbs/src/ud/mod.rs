@@ -37,7 +37,7 @@ use crate::sys::{Action, AddressHandle, AhAttr, Chain, CmEvent, Network, QueuePa
 use crate::work::Work;
 
 const DEPTH: usize = 512;
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 /// Every port takes packets of the first length. A frame fills two of the second, so that a page goes eagerly.
 const LEAST_MTU: usize = 256;
 const MOST_MTU: usize = 4096;

@@ -5,9 +5,10 @@ use std::net::Ipv6Addr;
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::{ptr, slice};
+use std::{env, fs, ptr, slice};
 
 use super::{File, ask, boxed, code, profile, status};
+use crate::Model;
 use crate::abi::*;
 use crate::call::{AddressHandle, Call, Handle, Ring};
 use crate::host::{Card, PARTITIONS};
@@ -156,12 +157,13 @@ unsafe extern "C" fn _ibv_query_gid_table(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_fork_init() -> c_int {
-    0
+    env::var_os(Model::OLD_KERNEL)
+        .map_or(0, |witness| fs::write(witness, "").map_or(libc::EIO, |()| 0))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_is_fork_initialized() -> c_int {
-    IBV_FORK_UNNEEDED
+    if env::var_os(Model::OLD_KERNEL).is_some() { 0 } else { IBV_FORK_UNNEEDED }
 }
 
 #[unsafe(no_mangle)]
@@ -278,6 +280,9 @@ extern "C" fn ibv_ack_cq_events(_: *mut c_void, _: c_uint) {}
 /// Its number is its handle.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_create_qp(open: &Open, attributes: *mut QpInitAttr) -> *mut Qp {
+    if let Some(most) = env::var(Model::LOWERED_INLINE).ok().and_then(|most| most.parse().ok()) {
+        (*attributes).max_inline_data = (*attributes).max_inline_data.min(most);
+    }
     let (queue, attributes) =
         ((*(*attributes).send_cq.cast::<Queue>()).handle, attributes.expose_provenance());
     let number =

@@ -20,6 +20,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub const STAMP_DELAY: Duration = Duration::from_millis(1);
 /// Each peer's window: the packets that may be unacknowledged.
 const WINDOW: usize = 64;
+/// Packets that follow others are answered in runs of so many.
+const LONGEST_RUN: usize = WINDOW / 4;
 /// A quarter of the patience passes before the first probe, and a sixteenth after each of these.
 /// They are counted rather than timed, so that a pause on this side is not blamed on the peer.
 const PROBES: u32 = 12;
@@ -45,6 +47,8 @@ bitflags::bitflags! {
         const PARTIAL = 1 << 62;
         /// Its sender is in no hurry for the answer.
         const UNAWAITED = 1 << 61;
+        /// Its sender awaits the answer to an earlier one, and will then ask about this one if it has to.
+        const FOLLOWS = 1 << 60;
     }
 }
 
@@ -91,6 +95,8 @@ pub struct Session {
     debt: Debt,
     /// Whether this side has sent data since the peer last did, and so is likely to reply again.
     is_replying: bool,
+    /// The packets that have come since this side last sent any.
+    unanswered: usize,
     patience: Duration,
     /// Whether anything may be waiting on the peer.
     is_watched: bool,
@@ -107,6 +113,7 @@ impl Session {
             inbound: Inbound::default(),
             debt: Debt::None,
             is_replying: false,
+            unanswered: 0,
             patience,
             is_watched: false,
             is_vouched_for: false,
@@ -123,7 +130,7 @@ impl Session {
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, parts: [Span<'_>; N], is_awaited: bool) -> bool {
         (self.is_watched, self.is_replying) = (true, true);
-        self.outbound.push(parts, if is_awaited { Marks::empty() } else { Marks::UNAWAITED })
+        self.outbound.push(parts, is_awaited)
     }
 
     /// Starts to check that the peer lives. Returns whether that is new, and so counts as traffic.
@@ -197,15 +204,24 @@ impl Session {
         self.vouch();
         if !data.is_empty() {
             let is_next = self.inbound.receive(header, data, deliver);
-            let may_wait = mem::take(&mut self.is_replying)
-                && is_next
-                && header.marks().contains(Marks::UNAWAITED);
+            self.unanswered = if self.debt == Debt::None { 1 } else { self.unanswered + 1 };
+            let is_in_run =
+                header.marks().contains(Marks::FOLLOWS) && self.unanswered < LONGEST_RUN;
+            let may_wait = (mem::take(&mut self.is_replying)
+                && header.marks().contains(Marks::UNAWAITED)
+                || is_in_run)
+                && is_next;
             (self.debt, self.is_watched) =
                 (self.debt.max(if may_wait { Debt::Deferred } else { Debt::Answer }), true);
         } else if header.marks().contains(Marks::PROBE) {
             self.debt = self.debt.max(Debt::Answer);
         }
-        self.outbound.acknowledge(clock, header.expected.get(), header.selective.get())
+        let settled =
+            self.outbound.acknowledge(clock, header.expected.get(), header.selective.get());
+        if self.outbound.must_ask() {
+            self.debt = Debt::Probe;
+        }
+        settled
     }
 
     /// When [`on_timer`](Self::on_timer) is next needed, if no traffic comes first.

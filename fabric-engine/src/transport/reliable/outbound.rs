@@ -12,6 +12,8 @@ const FIRST_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAST_TIMEOUT: Duration = Duration::from_millis(2);
 /// The round trip is timed for one packet in so many.
 const SAMPLING: u64 = 64;
+/// With fewer packets in flight, asking afterwards would take more packets than it saves.
+const FEWEST_FOLLOWED: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
@@ -68,6 +70,9 @@ pub(super) struct Outbound {
     /// The number of the packet whose round trip is being timed, and when it was sent.
     timed: Option<(u64, Instant)>,
     next_timed: u64,
+    /// The packets before the first number are covered by a request for an answer, and those before the second need one.
+    asked_until: u64,
+    awaited_until: u64,
     round_trip: Option<RoundTrip>,
     patience: Duration,
 }
@@ -86,6 +91,8 @@ impl Outbound {
             overtaken,
             timed,
             next_timed,
+            asked_until: 0,
+            awaited_until: 0,
             round_trip,
             patience,
         }
@@ -105,7 +112,34 @@ impl Outbound {
     }
 
     #[inline(always)]
-    pub fn push<const N: usize>(&mut self, parts: [Span<'_>; N], marks: Marks) -> bool {
+    pub fn push<const N: usize>(&mut self, parts: [Span<'_>; N], is_awaited: bool) -> bool {
+        if !is_awaited {
+            return self.push_marked(parts, Marks::UNAWAITED);
+        }
+        let follows = self.packets.len() >= FEWEST_FOLLOWED && self.asked_until > self.oldest;
+        let has_room =
+            self.push_marked(parts, if follows { Marks::FOLLOWS } else { Marks::empty() });
+        if has_room {
+            self.awaited_until = self.oldest + self.packets.len() as u64;
+            if !follows {
+                self.asked_until = self.awaited_until;
+            }
+        }
+        has_room
+    }
+
+    /// Whether the answer has come that some packets followed, and has left those out. The caller then asks about them.
+    #[inline(always)]
+    pub fn must_ask(&mut self) -> bool {
+        let must_ask = self.awaited_until > self.oldest && self.asked_until <= self.oldest;
+        if must_ask {
+            self.asked_until = self.awaited_until;
+        }
+        must_ask
+    }
+
+    #[inline(always)]
+    fn push_marked<const N: usize>(&mut self, parts: [Span<'_>; N], marks: Marks) -> bool {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         if len > self.room {
             // Built anew, so that only this branch needs them in memory.
@@ -136,7 +170,7 @@ impl Outbound {
                 (*part, room) = (part.skip(room), room - taken.len());
                 taken
             });
-            self.add(piece, if left > 0 { Marks::PARTIAL } else { marks });
+            self.add(piece, if left > 0 { Marks::PARTIAL | Marks::FOLLOWS } else { marks });
         }
         true
     }
