@@ -68,6 +68,8 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/delivery.md")]
 #[doc = include_str!("../docs/from-libfabric.md")]
+#[doc = include_str!("../docs/groups.md")]
+#[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/metrics.md")]
 #[doc = include_str!("../docs/paths.md")]
@@ -76,4 +78,5 @@ pub use selvedge_verbs::{Verbs, VerbsUd};
 #[doc = include_str!("../docs/scif.md")]
 #[doc = include_str!("../docs/shm.md")]
 #[doc = include_str!("../docs/tcp.md")]
+#[doc = include_str!("../docs/tutorial.md")]
 struct Manual;
