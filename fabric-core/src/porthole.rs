@@ -8,7 +8,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -136,6 +136,11 @@ impl Viewer {
         let asked = asked.wrapping_add(1);
         store(&file, offset_of!(Header, asked), asked)?;
         Ok(Self { file, bell, asked })
+    }
+
+    /// The same for a worker, and for the copy of its fds that a forked child has.
+    pub fn worker(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.ino())
     }
 
     fn header(file: &File) -> io::Result<Header> {

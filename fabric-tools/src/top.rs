@@ -1,5 +1,6 @@
 //! `selvedge top`
 
+use std::collections::HashSet;
 use std::fmt::Write as _;
 use std::io::{ErrorKind, IsTerminal, Write, stdout};
 use std::time::{Duration, Instant};
@@ -73,10 +74,16 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn look(pid: u32) -> Result<String> {
     let (family, mut workers) = (Process::family(pid)?, Vec::new());
+    // Parents come first, and so are shown in place of their forked children.
+    let mut seen = HashSet::new();
     for process in &family {
         match Viewer::ask_all(process.pid) {
             Ok(viewers) => {
-                workers.extend(viewers.into_iter().map(|viewer| (process, viewer, None)))
+                for viewer in viewers {
+                    if seen.insert(viewer.worker()?) {
+                        workers.push((process, viewer, None));
+                    }
+                }
             }
             Err(error) if error.kind() == ErrorKind::PermissionDenied && process.pid == pid => {
                 bail!("only the user of process {pid} can look into it")

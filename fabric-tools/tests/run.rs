@@ -192,3 +192,41 @@ fn a_host_or_a_program_that_is_missing_is_named() {
             && sorted(&ended.stderr).concat().contains("could not start \"./nothing\"")
     );
 }
+
+/// The same launcher, after a shell has run `setup`.
+fn after(setup: &str, launcher: &Command) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("{setup}; exec \"$@\""), "sh"]).arg(launcher.get_program());
+    command.args(launcher.get_args()).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn output_is_whole_in_a_pipe_that_does_not_block_and_a_full_disk_is_named() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    let child = launcher("-n 2 --no-labels", "head -c 3000000 /dev/zero").stdout(writer).spawn().unwrap();
+    assert_eq!(std::io::copy(&mut reader, &mut std::io::sink()).unwrap(), 6_000_000);
+    assert!(finish(child).status.success());
+
+    let ended = output(&mut after("exec >/dev/full", &launcher("-n 1", "echo; sleep 1000")));
+    assert!(!ended.status.success() && sorted(&ended.stderr).concat().contains("No space left"), "{ended:?}");
+}
+
+#[test]
+fn many_ranks_start_under_a_low_limit_on_files_which_they_keep() {
+    let ended = output(&mut after("ulimit -Sn 64", &launcher("-n 30 --no-labels", "ulimit -Sn")));
+    assert_eq!(sorted(&ended.stdout), ["64"; 30]);
+}
+
+#[test]
+fn under_nohup_a_hang_up_is_not_passed_on() {
+    // As under sshd, the rank does not inherit the launcher's indifference.
+    let script = r#"exec env --default-signal=HUP sh -c 'trap "exit 0" TERM; echo; while :; do sleep 0.05; done'"#;
+    let mut child = after("trap '' HUP", &launcher("-n 1", script)).spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    for signal in [Signal::HUP, Signal::TERM] {
+        kill_process(Pid::from_child(&child), signal).unwrap();
+    }
+    assert_eq!(finish(child).status.code(), Some(0));
+}

@@ -22,6 +22,8 @@ pub(super) enum Step {
     Gather,
     Scatter,
     Split,
+    /// A long message follows. Its length is this one's CQ data.
+    Length,
     /// The sender has failed. The body is the address of the member at fault.
     Abort = Tag::NOTE as u8,
     /// The members disagree. The body says how.
@@ -34,7 +36,7 @@ pub(super) enum Step {
 
 impl Step {
     /// Those that belong to a call, in their order, with that call's name.
-    const CALLS: [(Self, &str); 13] = [
+    const CALLS: [(Self, &str); 14] = [
         (Self::Hello, "join"),
         (Self::Members, "join"),
         (Self::Barrier, "barrier"),
@@ -48,6 +50,7 @@ impl Step {
         (Self::Gather, "gather"),
         (Self::Scatter, "scatter"),
         (Self::Split, "split"),
+        (Self::Length, "a collective"),
     ];
 
     #[inline]

@@ -73,10 +73,11 @@ pub(super) async fn exchange<'a, T: Element>(
     part_for: impl Fn(usize) -> Option<&'a [T]>,
     is_awaited: impl Fn(usize) -> bool,
 ) -> Result<Vec<Vec<T>>> {
+    let pairings = lane.pairings();
     barrier(lane).await?;
     let mut parts = vec![Vec::new(); lane.size()];
     parts[lane.rank] = part_for(lane.rank).unwrap_or_default().to_vec();
-    for (to, from) in lane.pairings() {
+    for (to, from) in pairings {
         if let Some(part) = part_for(to) {
             lane.post(to, Part::Copy(T::bytes_of(part)))?;
         }

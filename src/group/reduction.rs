@@ -80,6 +80,7 @@ pub(super) async fn reduce<T: Element>(
 ) -> Result<Reduced> {
     let (rank, size) = (lane.rank, lane.size());
     let is_long = size_of_val(values) / butterfly::core(size) >= SHORTEST_SEGMENT;
+    let pairings = is_long.then(|| lane.pairings());
     let (mut range, mut held) = (0..values.len(), None::<Buffer>);
     for round in butterfly::rounds(rank, size) {
         let (given, kept) = match round.phase {
@@ -110,16 +111,16 @@ pub(super) async fn reduce<T: Element>(
         (range, held) = (kept, Some(theirs));
     }
     let own = held.map(|bytes| Piece { first: range.start, bytes });
-    if is_long {
-        deal::<T>(lane, own, values.len(), wanted).await
-    } else {
-        Ok(Reduced { own, others: Vec::new() })
+    match pairings {
+        Some(pairings) => deal::<T>(lane, pairings, own, values.len(), wanted).await,
+        None => Ok(Reduced { own, others: Vec::new() }),
     }
 }
 
 /// Sends each segment of `len` elements to those who want it.
 async fn deal<T>(
     lane: &mut Lane<impl Sleeper>,
+    pairings: impl Iterator<Item = (usize, usize)>,
     own: Option<Piece>,
     len: usize,
     wanted: impl Fn(usize) -> Range<usize>,
@@ -131,7 +132,7 @@ async fn deal<T>(
     };
     let own = own.map(|Piece { first, bytes }| (first, SharedBuffer::new(bytes)));
     let mut others = Vec::new();
-    for (to, from) in lane.pairings() {
+    for (to, from) in pairings {
         if let Some(((first, segment), given)) = own.as_ref().zip(moved(rank, to)) {
             lane.post(to, Part::Owned(segment.slice(bytes::<T>(&given, *first))?))?;
         }

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::racing::{self, Width};
 use crate::provider::{Origin, OsContext, Span};
@@ -45,6 +47,10 @@ impl Mapping {
     /// mapping can ever change them.
     pub fn share(name: &str, len: usize, peers_write: bool) -> Result<(Self, OwnedFd)> {
         let action = format_args!("make {len} bytes of shared memory");
+        // Growing past this limit would raise SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+            return Err(Errno::FBIG).os(format_args!("{action} under `ulimit -f`"));
+        }
         let fd =
             fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).os(action)?;
         fs::ftruncate(&fd, len as u64).os(action)?;

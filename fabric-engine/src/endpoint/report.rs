@@ -7,6 +7,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use selvedge_core::{Address, Filter, PeerId, Statistics};
 
+use super::delivery::Envelope;
 use super::unexpected::UnexpectedMsg;
 use super::{Context, Endpoint};
 use crate::proto::Work;
@@ -37,11 +38,22 @@ impl FromIterator<String> for Tally {
 
 impl Tally {
     fn lines(&self, most: usize) -> Vec<String> {
-        let counted = |(line, count): (&String, &usize)| {
-            if *count == 1 { line.clone() } else { format!("{line} ({count} times)") }
-        };
-        cut(self.0.iter().map(counted), most)
+        cut(self.0.iter().map(|(line, count)| counted(line, *count)), most)
     }
+}
+
+/// The kinds of unmatched message, by their lines, with one of each and their number.
+struct Unmatched(BTreeMap<String, (Envelope, usize)>);
+
+impl Unmatched {
+    fn lines(&self, is_wanted: impl Fn(&Envelope) -> bool, most: usize) -> Vec<String> {
+        let wanted = Vec::from_iter(self.0.iter().filter(|(_, (envelope, _))| is_wanted(envelope)));
+        cut(wanted.into_iter().map(|(line, (_, count))| counted(line, *count)), most)
+    }
+}
+
+fn counted(line: &str, count: usize) -> String {
+    if count == 1 { line.to_owned() } else { format!("{line} ({count} times)") }
 }
 
 fn cut(lines: impl ExactSizeIterator<Item = String>, most: usize) -> Vec<String> {
@@ -84,14 +96,19 @@ impl Endpoint {
         Some(format!("{tag} from {sender}, {} bytes", envelope.len))
     }
 
-    fn unmatched(&self, cx: &Context, is_wanted: impl Fn(&UnexpectedMsg) -> bool) -> Tally {
-        let messages = self.receiver.unexpected.iter().filter(|message| is_wanted(message));
-        messages.filter_map(|message| self.name_message(cx, message)).collect()
+    fn unmatched(&self, cx: &Context) -> Unmatched {
+        let mut kinds = BTreeMap::new();
+        for message in self.receiver.unexpected.iter() {
+            if let Some(line) = self.name_message(cx, message) {
+                kinds.entry(line).or_insert((message.envelope, 0)).1 += 1;
+            }
+        }
+        Unmatched(kinds)
     }
 
     pub(super) fn warn_of_unmatched(&self, cx: &Context) {
         if tracing::enabled!(tracing::Level::WARN)
-            && let messages = self.unmatched(cx, |_| true).lines(MOST_NAMED)
+            && let messages = self.unmatched(cx).lines(|_| true, MOST_NAMED)
             && !messages.is_empty()
         {
             tracing::warn!(address = %self.address, "closing with messages that no receive has taken: {}", messages.join("; "));
@@ -99,7 +116,7 @@ impl Endpoint {
     }
 
     /// A line for each kind of receive, with the messages that have its sender or its tag, but not both.
-    fn waits(&self, cx: &Context) -> Vec<String> {
+    fn waits(&self, cx: &Context, unmatched: &Unmatched) -> Vec<String> {
         let mut kinds = FxHashMap::<&Filter, usize>::default();
         self.receiver.posted.filters().for_each(|filter| *kinds.entry(filter).or_default() += 1);
         let mut kinds = Vec::from_iter(kinds.into_iter().filter_map(|(filter, count)| {
@@ -108,15 +125,15 @@ impl Endpoint {
         kinds.sort_by_key(|(filter, ..)| (filter.source, filter.tag()));
         let line = |(filter, tag, count): (&Filter, String, usize)| {
             let source = filter.source.map_or("anyone".to_owned(), |id| self.name_peer(cx, id));
-            let times = if count == 1 { String::new() } else { format!(" ({count} times)") };
-            let is_near = |UnexpectedMsg { envelope, .. }: &UnexpectedMsg| {
+            let wait = counted(&format!("{tag} from {source}"), count);
+            let is_near = |envelope: &Envelope| {
                 filter.source.is_none()
                     || filter.source == envelope.sender
                     || filter.admits(envelope.label, filter.source)
             };
-            match self.unmatched(cx, is_near).lines(MOST_NAMED).join("; ").as_str() {
-                "" => format!("{tag} from {source}{times}"),
-                near => format!("{tag} from {source}{times}, but what came is {near}"),
+            match unmatched.lines(is_near, MOST_NAMED).join("; ").as_str() {
+                "" => wait,
+                near => format!("{wait}, but what came is {near}"),
             }
         };
         cut(kinds.into_iter().map(line), MOST_LINES)
@@ -211,9 +228,10 @@ impl Endpoint {
             (None, lane) => write!(out, "lane {lane} of {}", self.address),
         }?;
         writeln!(out, ": {stalls} stalls, {retries} retries, {failures} failures")?;
+        let unmatched = self.unmatched(cx);
         for (head, lines) in [
-            ("waits for", self.waits(cx)),
-            ("unmatched", self.unmatched(cx, |_| true).lines(MOST_LINES)),
+            ("waits for", self.waits(cx, &unmatched)),
+            ("unmatched", unmatched.lines(|_| true, MOST_LINES)),
             ("sending", self.unfinished(cx).lines(MOST_LINES)),
             ("peer", self.links(cx, transport, &now)),
         ] {

@@ -12,7 +12,7 @@ use super::control::{Control, OTHER_VERSION, Role};
 use crate::Command;
 use crate::stderr::say;
 
-/// Both sides need the same of these, so either may give them. The server takes any other unless it has its own.
+/// Both sides need the same of these, so the client's win. Each side takes any other unless it has its own.
 const SHARED: [&str; 7] = ["provider", "ep-type", "mode", "iterations", "size", "check", "op"];
 /// These concern one host or its terminal.
 const PRIVATE: [&str; 8] = [
@@ -51,7 +51,7 @@ impl Flags {
         let mut theirs = control.greet(&self)?;
         theirs.given.retain(|name, _| !PRIVATE.contains(&name.as_str()));
         if control.role == Role::Client {
-            theirs.given.retain(|name, _| SHARED.contains(&name.as_str()));
+            theirs.keep_those_of(&self.tool);
         } else {
             self.yield_to(&theirs);
         }
@@ -69,12 +69,16 @@ impl Flags {
         }
     }
 
+    fn keep_those_of(&mut self, tool: &str) {
+        let known = flags_of(tool);
+        self.given.retain(|name, _| known.iter().any(|flag| flag.get_long() == Some(name)));
+    }
+
     /// Drops what the client overrules, and says so.
     fn yield_to(&mut self, client: &Self) {
         if self.tool != client.tool {
             say(format_args!("running {:?}, as the client does", client.tool));
-            let known = flags_of(&client.tool);
-            self.given.retain(|name, _| known.iter().any(|flag| flag.get_long() == Some(name)));
+            self.keep_those_of(&client.tool);
             self.tool.clone_from(&client.tool);
         }
         for name in SHARED {

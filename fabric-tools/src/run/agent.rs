@@ -14,7 +14,8 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, kill_process_group, set_parent_process_death_signal, waitid,
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getrlimit, kill_process_group,
+    set_parent_process_death_signal, setrlimit, waitid,
 };
 
 use super::messages::{self, End, GREETING, News, Order, Program, Stream};
@@ -37,7 +38,7 @@ struct Rank {
 }
 
 impl Rank {
-    fn start(program: &Program, rank: usize, size: usize) -> Result<Self> {
+    fn start(program: &Program, rank: usize, size: usize, open_files: Rlimit) -> Result<Self> {
         env::set_current_dir(&program.folder)
             .with_context(|| format!("there is no folder {:?}", program.folder))?;
         let ((pmi, theirs), (name, arguments)) =
@@ -55,9 +56,12 @@ impl Rank {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         #[allow(unsafe_code)]
-        // SAFETY: the closure makes one system call, which is allowed after a fork.
+        // SAFETY: the closure makes only system calls, which are allowed after a fork.
         unsafe {
-            command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?));
+            command.pre_exec(move || {
+                setrlimit(Resource::Nofile, open_files)?;
+                Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+            });
         }
         Ok(Self {
             child: command.spawn().with_context(|| format!("could not start {name:?}"))?,
@@ -148,6 +152,9 @@ fn pass_on_input(chunks: Receiver<Vec<u8>>, mut pipe: ChildStdin) {
 
 pub fn serve() -> Result<()> {
     writeln!(stdout(), "\n{GREETING}")?;
+    // Each rank takes four fds here. The ranks get the limit as it was.
+    let open_files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files })?;
     let (over, running) = io::pipe()?;
     thread::scope(|scope| {
         // Dropped in reverse: the ranks end, and then those who read from them.
@@ -158,7 +165,7 @@ pub fn serve() -> Result<()> {
             {
                 Order::Start { program, ranks: numbers, size } => {
                     for number in numbers.clone() {
-                        let started = Rank::start(&program, number, size)
+                        let started = Rank::start(&program, number, size, open_files)
                             .and_then(|mut rank| rank.watch(number, scope, &over).map(|()| rank));
                         match started {
                             Ok(rank) => drop(ranks.insert(number, rank)),

@@ -2,14 +2,18 @@
 
 use std::env;
 use std::io::{self, BufRead, BufReader, Write, stderr, stdout};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 
 use super::hosts::LOCAL;
 use super::messages::{self, GREETING, News, Order, Stream};
@@ -18,8 +22,8 @@ use crate::stderr::say;
 /// What a host has to report, apart from output.
 pub enum Report {
     News(News),
-    /// Nobody reads the launcher's output any more.
-    BrokenPipe,
+    /// The launcher's own output has failed.
+    Unprintable(io::Error),
     Closed,
 }
 
@@ -111,10 +115,8 @@ fn listen(
     for line in lines {
         match serde_json::from_slice(&line?).context("its agent's output is garbled")? {
             News::Lines { rank, stream, bytes } => {
-                if print(stream, &if has_labels { labelled(rank, &bytes) } else { bytes }).is_err()
-                {
-                    report(Report::BrokenPipe);
-                }
+                let bytes = if has_labels { labelled(rank, &bytes) } else { bytes };
+                print(stream, &bytes).unwrap_or_else(|error| report(Report::Unprintable(error)));
             }
             news => report(Report::News(news)),
         }
@@ -130,11 +132,34 @@ fn labelled(rank: usize, bytes: &[u8]) -> Vec<u8> {
     Vec::from_iter(lines.flat_map(|line| [label.as_bytes(), line, b"\n"])).concat()
 }
 
+static IS_PRINTING: AtomicBool = AtomicBool::new(false);
+
+/// Whether news may be held up behind output that has yet to be read.
+pub fn is_printing() -> bool {
+    IS_PRINTING.load(Ordering::Relaxed)
+}
+
 /// The two streams are often one pipe, so one lock covers both.
 fn print(stream: Stream, bytes: &[u8]) -> io::Result<()> {
-    let mut out = stdout().lock();
-    match stream {
-        Stream::Output => out.write_all(bytes).and_then(|()| out.flush()),
-        Stream::Error => stderr().write_all(bytes),
+    let out = stdout().lock();
+    IS_PRINTING.store(true, Ordering::Relaxed);
+    let written = match stream {
+        Stream::Output => write_patiently(&out, bytes),
+        Stream::Error => write_patiently(stderr(), bytes),
+    };
+    IS_PRINTING.store(false, Ordering::Relaxed);
+    written
+}
+
+/// ssh makes the standard error that it inherits non-blocking, for everyone who shares it.
+fn write_patiently(out: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::write(&out, bytes) {
+            Err(Errno::AGAIN | Errno::INTR) => {
+                _ = poll(&mut [PollFd::new(&out, PollFlags::OUT)], None)
+            }
+            written => bytes = &bytes[written?..],
+        }
     }
+    Ok(())
 }

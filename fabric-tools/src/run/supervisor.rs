@@ -1,13 +1,14 @@
 //! Watches a job to its end: passes on signals and input, and when a rank fails, ends the rest.
 
 use std::collections::BTreeSet;
-use std::io::{IsTerminal, Read, stdin};
+use std::io::{ErrorKind, Read, stdin};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 use signal_hook::consts::{
@@ -17,7 +18,7 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
 use super::hosts::Share;
-use super::link::{Link, Report};
+use super::link::{Link, Report, is_printing};
 use super::messages::{End, News, Order, Program};
 use super::pmi::PmiServer;
 use crate::stderr::say;
@@ -25,6 +26,8 @@ use crate::stderr::say;
 const PASSED_ON: [i32; 8] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 /// The time that an order needs to leave, before this process stops itself.
 const LAST_WORD: Duration = Duration::from_millis(50);
+/// How often a launcher in the background looks whether the terminal's input has become its own.
+const FOREGROUND_PERIOD: Duration = Duration::from_millis(200);
 
 enum Event {
     Host(usize, Report),
@@ -94,8 +97,10 @@ pub fn run(
         })
     };
     let links = shares.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
-    // Only now, so that the ranks ignore what this process was told to, as under nohup.
-    let (mut signals, signalled) = (Signals::new(PASSED_ON)?, events.clone());
+    // Only now, so that the ranks here ignore what this process was told to.
+    let is_under_nohup = is_ignored(SIGHUP);
+    let passed_on = PASSED_ON.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup);
+    let (mut signals, signalled) = (Signals::new(passed_on)?, events.clone());
     thread::spawn(move || {
         signals.forever().try_for_each(|signal| signalled.send(Event::Signal(signal)).ok())
     });
@@ -119,13 +124,29 @@ pub fn run(
     Ok(supervisor.watch(&inbox))
 }
 
+fn is_ignored(signal: i32) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Reading the terminal from the background would stop this process, which may be sent there at any time.
+fn await_own_input() {
+    while poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None).is_err()
+        || tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
+    {
+        thread::sleep(FOREGROUND_PERIOD);
+    }
+}
+
 /// Reads a chunk for rank 0 whenever it has taken the last.
 fn read_input(events: &Sender<Event>, wanted: &Receiver<()>) -> Option<()> {
-    // Reading the terminal from the background would stop this process.
-    let may_read = !stdin().is_terminal() || tcgetpgrp(stdin()) == Ok(getpgrp());
     let mut space = [0; 1 << 16];
     loop {
-        let count = if may_read { stdin().read(&mut space).unwrap_or(0) } else { 0 };
+        await_own_input();
+        let count = stdin().read(&mut space).unwrap_or(0);
         events.send(Event::Input(space[..count].to_vec())).ok().filter(|()| count > 0)?;
         wanted.recv().ok()?;
     }
@@ -176,6 +197,9 @@ impl Supervisor {
         match self.ending {
             Some((Stage::Settling, _)) => self.reach(Stage::Terminating),
             Some((Stage::Terminating, _)) => self.reach(Stage::Killing),
+            Some((stage, _)) if is_printing() => {
+                self.ending = Some((stage, Instant::now() + stage.length()))
+            }
             // Some host does not answer.
             _ => self.hang_up(),
         }
@@ -183,7 +207,9 @@ impl Supervisor {
 
     fn hang_up(&mut self) {
         self.links.iter_mut().for_each(|link| drop(link.child.kill()));
-        self.failures.extend(self.running.first().map(|rank| (*rank, End::Killed(SIGKILL))));
+        if let Some(rank) = self.running.first().filter(|_| self.failures.is_empty()) {
+            self.failures.push((*rank, End::Killed(SIGKILL)));
+        }
         self.open_links = 0;
     }
 
@@ -203,14 +229,19 @@ impl Supervisor {
 
     fn handle_report(&mut self, index: usize, report: Report) {
         match report {
-            Report::News(News::PmiRequest { rank, line }) => {
-                self.links[index].send(Order::PmiAnswer { rank, line: self.pmi.answer(&line) })
-            }
+            Report::News(News::PmiRequest { rank, line }) => self.links[index]
+                .send(Order::PmiAnswer { rank, line: self.pmi.answer(rank, &line) }),
             Report::News(News::InputTaken) => drop(self.more.send(())),
             Report::News(News::Ended { rank, end }) => self.handle_end(rank, end),
             Report::News(News::Lines { .. }) => {}
-            Report::BrokenPipe => {
-                self.failures.push((self.shares[index].ranks.start, End::Killed(SIGPIPE)));
+            Report::Unprintable(error) => {
+                let end = match error.kind() {
+                    ErrorKind::BrokenPipe => End::Killed(SIGPIPE),
+                    _ => End::Mishap(format!("its output could not be written: {error}")),
+                };
+                if self.failures.is_empty() {
+                    self.failures.push((self.shares[index].ranks.start, end));
+                }
                 self.reach(Stage::Terminating);
             }
             Report::Closed => {

@@ -69,6 +69,8 @@ pub(super) struct Lane<S> {
     sending: Vec<usize>,
     /// Whether any member may be waiting for this one, and not only its partners.
     is_direct: bool,
+    /// The bytes that the call in progress has taken from the pool.
+    pooled: usize,
     notes: Notes,
     failure: Option<Error>,
 }
@@ -107,6 +109,7 @@ impl<S: Sleeper> Lane<S> {
             deadline: None,
             sending: Vec::new(),
             is_direct: false,
+            pooled: 0,
             notes: Notes::default(),
             failure: None,
         })
@@ -139,7 +142,7 @@ impl<S: Sleeper> Lane<S> {
     /// Starts a call. Unless that fails, [`end`](Self::end) must follow.
     pub fn begin(&mut self, call: Call, timeout: Option<Duration>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        (self.call, self.is_direct) = (call, false);
+        (self.call, self.is_direct, self.pooled) = (call, false, 0);
         self.set_timeout(timeout);
         self.heed_notes().inspect_err(|error| self.give_up(error))
     }

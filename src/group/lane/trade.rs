@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use selvedge_core::{Buffer, Completion, CompletionKind, Error, Message, Peek, Receive, Result};
 
-use super::{Lane, Sleeper};
+use super::{Lane, Sleeper, UNAWAITED};
 use crate::group::butterfly::Round;
 use crate::group::call::{Call, Step, Tag};
 
 /// How often a wait looks for a reason why it can never end.
 const PATIENCE: Duration = Duration::from_millis(100);
+/// A pooled receive waits for room, so a longer message is announced and gets a buffer beforehand.
+const LONGEST_POOLED: usize = 1 << 20;
+/// A call takes no more from the pool than this, so that it never waits for room which it holds itself.
+const MOST_POOLED: usize = 128 << 20;
 
 /// What one message carries.
 pub(in crate::group) enum Part<'a> {
@@ -19,6 +23,13 @@ pub(in crate::group) enum Part<'a> {
 
 impl Part<'_> {
     pub const EMPTY: Self = Self::Copy(&[]);
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Copy(bytes) => bytes.len(),
+            Self::Owned(buffer) => buffer.len(),
+        }
+    }
 }
 
 impl<S: Sleeper> Lane<S> {
@@ -31,11 +42,34 @@ impl<S: Sleeper> Lane<S> {
         self.finish(round.receives.then_some(round.partner)).await
     }
 
-    /// Whom to send to and whom to receive from, step by step, so that every member meets every other.
+    /// Whom to send to and whom to receive from, step by step, so that every member meets every other. Call it
+    /// before the rounds, since others may be past those and waiting for this member when it fails.
     pub fn pairings(&mut self) -> impl Iterator<Item = (usize, usize)> + use<S> {
         let (rank, size) = (self.rank, self.size());
         self.is_direct = true;
         (1..size).map(move |step| ((rank + step) % size, (rank + size - step) % size))
+    }
+
+    /// Counts `len` bytes against the call's share of the pool, if they fit.
+    fn may_pool(&mut self, len: usize) -> bool {
+        let fits = len <= MOST_POOLED - self.pooled;
+        self.pooled += if fits { len } else { 0 };
+        fits
+    }
+
+    /// A full pool only makes it slower.
+    fn buffer(&mut self, len: usize) -> Result<Buffer> {
+        if self.may_pool(len)
+            && let Ok(buffer) = self.domain.alloc(len)
+        {
+            return Ok(buffer);
+        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| {
+            Error::invalid(format!("there is no memory for a message of {len} bytes"))
+        })?;
+        bytes.resize(len, 0);
+        Ok(bytes.into())
     }
 
     /// Starts a send, which [`finish`](Self::finish) waits for.
@@ -43,14 +77,18 @@ impl<S: Sleeper> Lane<S> {
         let (tag, data) = (self.tag(self.rank, self.call.step), self.call.arguments);
         let message =
             Message::borrowed(&[]).tag(tag).data(data).to(self.peers[rank]).context(rank as u64);
+        if part.len() > LONGEST_POOLED {
+            let length = Message::borrowed(&[]).tag(self.tag(self.rank, Step::Length));
+            self.endpoint.send_copy(
+                length.data(part.len() as u64).to(self.peers[rank]).context(UNAWAITED),
+            )?;
+        }
         match part {
             Part::Copy(bytes) if bytes.len() <= self.domain.info().limits.max_inject => {
                 self.endpoint.send_copy(message.map(|_| bytes))?
             }
             Part::Copy(bytes) => {
-                // A full pool only makes it slower.
-                let mut copy =
-                    self.domain.alloc(bytes.len()).unwrap_or_else(|_| Buffer::zeroed(bytes.len()));
+                let mut copy = self.buffer(bytes.len())?;
                 copy.copy_from_slice(bytes);
                 self.endpoint.send(message.map(|_| copy))?
             }
@@ -60,15 +98,20 @@ impl<S: Sleeper> Lane<S> {
         Ok(())
     }
 
+    /// Takes what `rank` sends in its call of the same number, whichever call that is.
+    #[inline]
+    fn receive(&self, rank: usize, receive: Receive) -> Result<()> {
+        let receive = receive.from(self.peers[rank]).context(rank as u64);
+        Ok(self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?)
+    }
+
     /// Waits for the sends, and for what `from` sends in this call, provided that it makes the same one.
     #[inline]
     pub async fn finish(&mut self, mut from: Option<usize>) -> Result<Option<Buffer>> {
         if let Some(rank) = from {
-            // It takes what that rank sends in its call of the same number, whichever call that is.
-            let receive = Receive::pooled(usize::MAX).from(self.peers[rank]).context(rank as u64);
-            self.endpoint.recv(receive.tag(self.tag(rank, self.call.step)).ignore(Tag::STEP))?;
+            self.receive(rank, Receive::pooled(usize::MAX))?;
         }
-        let (mut heard, mut is_reminded) = (None, false);
+        let (mut heard, mut is_reminded, mut is_announced) = (None, false, false);
         while let Some(awaited) = from.or(self.sending.first().copied()) {
             if !self.fill(Some(PATIENCE)).await? {
                 self.look_into_silence(awaited, from.is_some(), &mut is_reminded)?;
@@ -79,7 +122,19 @@ impl<S: Sleeper> Lane<S> {
                 match (entry.kind(), entry.error()) {
                     (CompletionKind::Send, None) => self.sending.retain(|other| *other != rank),
                     (_, None) if Call::of(entry).is_some_and(|theirs| self.call.agree(theirs)) => {
-                        (heard, from) = (entry.take_buffer(), None)
+                        let len = entry.len();
+                        (heard, from) = (entry.take_buffer(), None);
+                        if is_announced {
+                            heard.iter_mut().for_each(|bytes| bytes.truncate(len));
+                        } else if !self.may_pool(len) {
+                            heard = heard.map(|bytes| bytes.to_vec().into());
+                        }
+                    }
+                    (_, None) if Step::of(entry) == Some(Step::Length) => {
+                        let len = entry.data().unwrap_or_default() as usize;
+                        let buffer = self.buffer(len)?;
+                        self.receive(rank, Receive::new(buffer))?;
+                        is_announced = true;
                     }
                     _ => return Err(self.explain(index)),
                 }
