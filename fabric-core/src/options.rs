@@ -147,6 +147,11 @@ pub struct EndpointOptions {
     pub unexpected_cap: usize,
     #[doc(hidden)]
     pub legend: Option<Legend>,
+    #[doc(hidden)]
+    pub binds_source: bool,
+    /// Whether an entry that names an unknown sender is a failure, as with libfabric's `FI_SOURCE_ERR`.
+    #[doc(hidden)]
+    pub fails_strangers: bool,
 }
 
 /// How `selvedge top` and the log speak of an endpoint whose peers' indices are their ranks.
@@ -181,6 +186,8 @@ impl EndpointOptions {
             recv_depth: 1 << 20,
             unexpected_cap: 16 << 20,
             legend: None,
+            binds_source: false,
+            fails_strangers: false,
         }
     }
 
@@ -197,6 +204,12 @@ impl EndpointOptions {
     /// Binds a known address. A connected endpoint binds nothing, and only goes by this name.
     pub fn address(self, address: Address) -> Self {
         Self { address: Some(address), ..self }
+    }
+
+    /// Makes a connected endpoint call from this IP address and port, as a firewall may demand. That holds on tcp and
+    /// verbs. Elsewhere it is the same as [`address`](Self::address).
+    pub fn connect_from(self, source: Address) -> Self {
+        Self { binds_source: true, ..self.address(source) }
     }
 
     /// Shares the address of a reliable connectionless endpoint, and nothing else.

@@ -39,3 +39,4 @@ pub use transport::{
 #[doc(hidden)]
 pub use transport::{direct, lookout, poller, reliable};
 pub use wire::{FrameHeader, Offer, Outgoing};
+pub use worker::interruptible;

@@ -1,7 +1,8 @@
 //! The plug-in's environment variables, and its log.
 
+use std::ffi::{CStr, CString};
 use std::io::Write;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::{env, fmt, io};
 
 use selvedge::Setting;
@@ -13,6 +14,16 @@ fn variable(name: &str) -> Option<String> {
 /// The only domain to offer.
 pub fn chosen_domain() -> Option<String> {
     variable("SELVEDGE_FI_DOMAIN")
+}
+
+/// The provider whose place to take, for a program that knows providers only by name.
+pub fn alias() -> Option<&'static CStr> {
+    static ALIAS: OnceLock<Option<CString>> = OnceLock::new();
+    ALIAS
+        .get_or_init(|| {
+            CString::new(variable("SELVEDGE_FI_NAME")?.trim().to_ascii_lowercase()).ok()
+        })
+        .as_deref()
 }
 
 /// Whether the user said what is to lie beneath, and so vouches that it reaches every peer.

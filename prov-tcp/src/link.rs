@@ -24,6 +24,8 @@ pub(crate) struct Call {
     pub to: SocketAddr,
     /// The dialing endpoint's own address.
     pub from: Option<SocketAddr>,
+    /// Where the socket must be bound.
+    pub source: Option<SocketAddr>,
     pub deadline: Instant,
     pub restarts: u32,
 }
@@ -148,6 +150,9 @@ impl Link {
         let socket = place::new_socket(call.to, Type::STREAM)?;
         // The port that it is given may be one that a server is about to bind.
         socket.set_reuse_address(true).os("set a socket's options")?;
+        if let Some(source) = call.source {
+            socket.bind(&source.into()).map_err(|error| place::refusal(error, source))?;
+        }
         let failure = socket.connect(&call.to.into()).err();
         // A call to the wildcard goes to loopback.
         let far = match place::local_place(&socket) {

@@ -1,7 +1,7 @@
 //! Addresses, and the sockets that are bound to them.
 
 use std::fmt::Display;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
@@ -132,19 +132,26 @@ fn take_turn(port: u16) -> bool {
 }
 
 fn bind_at(place: SocketAddr, kind: Type) -> Result<(Uninherited<Socket>, Address)> {
-    let (socket, address) = (new_socket(place, kind)?, print(place)?);
-    let is_stream = kind == Type::STREAM;
+    let (socket, is_stream) = (new_socket(place, kind)?, kind == Type::STREAM);
     // A restarted process must get its port back while old connections linger.
-    let bound = socket.set_reuse_address(is_stream).and_then(|()| socket.bind(&place.into()));
-    match bound.and_then(|()| if is_stream { socket.listen(i32::MAX) } else { Ok(()) }) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(Error::AddressInUse(address)),
-        Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {
-            Err(Error::bad_address(address.as_str(), "no interface here has that IP address"))
+    (socket.set_reuse_address(is_stream))
+        .and_then(|()| socket.bind(&place.into()))
+        .and_then(|()| if is_stream { socket.listen(i32::MAX) } else { Ok(()) })
+        .map_err(|error| refusal(error, place))?;
+    let address = print(local_place(&socket).unwrap_or(place))?;
+    Ok((socket, address))
+}
+
+/// Why `place` could not be bound.
+pub(crate) fn refusal(error: io::Error, place: SocketAddr) -> Error {
+    match (print(place), error.kind()) {
+        (Err(error), _) => error,
+        (Ok(address), ErrorKind::AddrInUse) => Error::AddressInUse(address),
+        (Ok(address), ErrorKind::AddrNotAvailable) => {
+            Error::bad_address(address.as_str(), "no interface here has that IP address")
         }
-        bound => {
-            bound.os(format_args!("bind {address}"))?;
-            let address = print(local_place(&socket).unwrap_or(place))?;
-            Ok((socket, address))
+        (Ok(address), _) => {
+            Error::os(format!("bind {address}"), error.raw_os_error().unwrap_or(libc::EIO))
         }
     }
 }

@@ -195,6 +195,11 @@ impl Fabric {
 
     /// Starts to look for the way to `to`.
     pub fn seek(&self, label: Label, to: SocketAddr) -> Result<CmId> {
+        self.seek_from(0, label, to)
+    }
+
+    /// The same, from a port of the domain's address. Port 0 is any.
+    pub fn seek_from(&self, port: u16, label: Label, to: SocketAddr) -> Result<CmId> {
         if self.is_removed {
             return Err(Error::invalid(format!(
                 "{} was removed; open a new domain",
@@ -203,7 +208,7 @@ impl Fabric {
         }
         self.active.check_kin(to.ip())?;
         let id = self.id(label)?;
-        id.resolve_address(SocketAddr::new(self.active.ip, 0), to)?;
+        id.resolve_address(SocketAddr::new(self.active.ip, port), to)?;
         Ok(id)
     }
 

@@ -134,7 +134,10 @@ impl Endpoint {
         private_data: &[u8],
     ) -> Result<PeerKey> {
         let session = SessionId(random_u64()?);
-        let link = transport.connect(self.lane.map(|lane| lane.port), wanted.address())?;
+        let link = match self.binds_source {
+            true => transport.connect_from(&self.address, wanted.address())?,
+            false => transport.connect(self.lane.map(|lane| lane.port), wanted.address())?,
+        };
         tracing::debug!(address = %wanted.address(), "connecting");
         let shape = transport.shape_of(link);
         if shape.is_lossy {

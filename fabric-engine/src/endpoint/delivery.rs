@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use selvedge_core::provider::{Slot, Span};
 use selvedge_core::{
-    Completion, CompletionKind, Counted, EndpointType, Error, Filter, Identity, Label, PeerId,
+    Completion, CompletionKind, Counted, EndpointOptions, EndpointType, Error, Filter, Identity,
+    Label, PeerId,
 };
 
 use super::landing::{Landing, PostedRecv, Turn};
@@ -43,17 +44,24 @@ pub(super) struct Delivery {
     pub outstanding: usize,
     /// Whether an entry gives the address of a sender that is not in the address vector.
     names_strangers: bool,
+    fails_strangers: bool,
     bytes: u64,
     pub failures: u64,
 }
 
 impl Delivery {
-    pub fn new(kind: EndpointType, bindings: &Bindings, queues: &mut Queues) -> Self {
+    pub fn new(
+        kind: EndpointType,
+        options: &EndpointOptions,
+        bindings: &Bindings,
+        queues: &mut Queues,
+    ) -> Self {
         Self {
             queue: queues.hold(bindings.recv_queue),
             counters: Counters::of(&bindings.counters, &[Counted::Receives]),
             outstanding: 0,
             names_strangers: kind != EndpointType::Msg,
+            fails_strangers: options.fails_strangers,
             messages: 0,
             bytes: 0,
             failures: 0,
@@ -79,9 +87,16 @@ impl Delivery {
         sender: &Identity,
     ) -> Completion {
         let entry = Completion::new(kind, context, envelope.len, None).with_label(envelope.label);
-        entry
-            .with_peer(envelope.sender)
-            .with_stranger(self.is_stranger(envelope).then(|| sender.clone()))
+        let is_stranger = self.is_stranger(envelope);
+        let entry =
+            entry.with_peer(envelope.sender).with_stranger(is_stranger.then(|| sender.clone()));
+        match is_stranger && self.fails_strangers {
+            true => entry.with_error(Error::os(
+                "find the sender in the address vector",
+                libc::EADDRNOTAVAIL,
+            )),
+            false => entry,
+        }
     }
 
     /// Copies a whole message to its receive, and completes that.

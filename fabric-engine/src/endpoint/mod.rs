@@ -102,6 +102,8 @@ pub(crate) struct Endpoint {
     lane: Option<Lane>,
     phase: Phase,
     connection: Connection,
+    /// Whether a connected endpoint calls from its address.
+    binds_source: bool,
     /// That of its events, and of the entries that belong to no post.
     context: u64,
     vector: VectorKey,
@@ -153,6 +155,7 @@ impl Endpoint {
             lane,
             phase: Phase::Open,
             connection: Connection::Unused,
+            binds_source: options.binds_source && kind == EndpointType::Msg,
             context: options.context,
             vector: bindings.vector,
             events: bindings.events,
@@ -162,7 +165,7 @@ impl Endpoint {
             late_loss: None,
             is_shown_full: false,
             sender: Sender::new(options, bindings, queues),
-            receiver: Receiver::new(options, Delivery::new(kind, bindings, queues)),
+            receiver: Receiver::new(options, Delivery::new(kind, options, bindings, queues)),
             room: Room::new(options.room_entries),
             counts: Statistics::default(),
             legend: options.legend.clone().map(Box::new),

@@ -255,6 +255,12 @@ pub trait Transport: Send + 'static {
     /// `from` is the caller's own port, which a connected endpoint lacks.
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId>;
 
+    /// Starts a connected endpoint's link from the local address `source`, where links have such a thing.
+    fn connect_from(&mut self, source: &Address, address: &Address) -> Result<LinkId> {
+        let _ = source;
+        self.connect(None, address)
+    }
+
     /// Why a link that was just started has failed, if that is known already.
     #[doc(hidden)]
     fn refusal(&self, link: LinkId) -> Option<Cause> {

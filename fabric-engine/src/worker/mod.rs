@@ -21,6 +21,7 @@ use pacing::Pacing;
 pub(crate) use router::Router;
 use selvedge_core::provider::Porthole;
 pub(crate) use sync::WaitSet;
+pub use sync::interruptible;
 
 use crate::endpoint::{Context, Endpoint, EndpointPtr};
 use crate::queue::{DeferredDrops, Queues};

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use selvedge_core::provider::Signal;
 
-use super::sync::{Condvar, Mutex, MutexGuard, WaitSet};
+use super::sync::{Condvar, Mutex, MutexGuard, WaitSet, is_interrupted};
 use crate::transport::Rest;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -176,7 +176,8 @@ impl<S: Driven> Monitor<S> {
 
             inner.state.progress(Pace::Quick);
             let mut found = check(&mut inner.state);
-            let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            let is_late =
+                is_interrupted() || deadline.is_some_and(|deadline| Instant::now() >= deadline);
             if found.is_none() && (is_late || pace == Pace::Thorough) {
                 inner.state.progress(Pace::Thorough);
                 found = check(&mut inner.state);

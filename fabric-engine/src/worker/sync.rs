@@ -1,11 +1,16 @@
 //! The primitives of the sleep code. The loom model compiles that code against its own.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::thread::futex;
 use selvedge_core::Result;
 pub(crate) use selvedge_core::provider::{BiasedGuard as MutexGuard, BiasedLock as Mutex};
 use selvedge_core::provider::{EventFd, OsContext, Porthole};
@@ -17,23 +22,69 @@ const EPOLL_GRAIN: Duration = Duration::from_millis(1);
 /// epoll takes no more than 24 days.
 const LONGEST_SLEEP: Duration = Duration::from_secs(20 * 24 * 3600);
 
-/// Its own mutex is taken before the worker's lock is released, so that no notice is missed.
+/// What a handled signal does to this thread's waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Signals {
+    Ignored,
+    Awaited,
+    Seen,
+}
+
+thread_local!(static SIGNALS: Cell<Signals> = const { Cell::new(Signals::Ignored) });
+
+/// Runs `body`, whose waits end as if their time were up once a signal handler has interrupted a sleep.
+#[doc(hidden)]
+pub fn interruptible<R>(body: impl FnOnce() -> R) -> R {
+    let before = SIGNALS.replace(Signals::Awaited);
+    let result = body();
+    SIGNALS.set(before);
+    result
+}
+
+pub(crate) fn is_interrupted() -> bool {
+    SIGNALS.get() == Signals::Seen
+}
+
+fn noting_signals<T>(slept: rustix::io::Result<T>) -> Option<T> {
+    if matches!(slept, Err(Errno::INTR)) && SIGNALS.get() == Signals::Awaited {
+        SIGNALS.set(Signals::Seen);
+    }
+    slept.ok()
+}
+
+fn timespec(left: Duration) -> Timespec {
+    Timespec::try_from(left.min(LONGEST_SLEEP)).unwrap_or_default()
+}
+
+fn time_left(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+}
+
+/// A bare futex, since a library's condition variable sleeps through signals.
 #[derive(Default)]
-pub(crate) struct Condvar(parking_lot::Condvar, parking_lot::Mutex<()>);
+pub(crate) struct Condvar {
+    notices: AtomicU32,
+    has_sleepers: AtomicBool,
+}
 
 impl Condvar {
+    /// It may return early.
     pub fn wait<T>(&self, guard: MutexGuard<'_, T>, deadline: Option<Instant>) {
-        let mut own = self.1.lock();
+        self.has_sleepers.store(true, Relaxed);
+        let notices = self.notices.load(Relaxed);
         drop(guard);
-        match deadline {
-            Some(deadline) => drop(self.0.wait_until(&mut own, deadline)),
-            None => self.0.wait(&mut own),
-        }
+        // With no time limit, the kernel would resume the sleep after most handlers.
+        let left = timespec(time_left(deadline).unwrap_or(LONGEST_SLEEP));
+        noting_signals(futex::wait(&self.notices, futex::Flags::PRIVATE, notices, Some(&left)));
     }
 
+    /// The caller holds the lock, which orders it with those who wait.
     pub fn notify_all(&self) {
-        drop(self.1.lock());
-        self.0.notify_all();
+        if self.has_sleepers.load(Relaxed) {
+            self.has_sleepers.store(false, Relaxed);
+            self.notices.fetch_add(1, Relaxed);
+            let _ = futex::wake(&self.notices, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
     }
 }
 
@@ -70,17 +121,18 @@ impl WaitSet {
 
     /// Returns how to look for the news. It may return early, as for a signal.
     pub fn sleep(&self, deadline: Option<Instant>) -> Pace {
-        let timespec = |left: Duration| Timespec::try_from(left).unwrap_or_default();
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let left = time_left(deadline);
         // epoll rounds up to its grain, so the last stretch is slept in ppoll.
-        let coarse = left.map(|left| left.saturating_sub(EPOLL_GRAIN).min(LONGEST_SLEEP));
+        let coarse = left.map(|left| left.saturating_sub(EPOLL_GRAIN));
         if coarse == Some(Duration::ZERO) {
-            let _ =
-                poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], left.map(timespec).as_ref());
+            noting_signals(poll(
+                &mut [PollFd::new(&self.epoll, PollFlags::IN)],
+                left.map(timespec).as_ref(),
+            ));
         }
         let mut space = [MaybeUninit::uninit(); 3];
-        match epoll::wait(&self.epoll, &mut space, coarse.map(timespec).as_ref()) {
-            Ok((events @ [_, ..], _))
+        match noting_signals(epoll::wait(&self.epoll, &mut space, coarse.map(timespec).as_ref())) {
+            Some((events @ [_, ..], _))
                 if events.iter().all(|event| { event.data }.u64() == Source::BellOrKick as u64) =>
             {
                 Pace::Quick

@@ -9,6 +9,10 @@ use selvedge_core::provider::Signal;
 
 use crate::monitor::Pace;
 
+pub fn is_interrupted() -> bool {
+    false
+}
+
 pub struct Mutex<T>(loom::sync::Mutex<T>);
 
 impl<T> Mutex<T> {

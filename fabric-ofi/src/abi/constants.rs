@@ -28,6 +28,8 @@ bitflags::bitflags! {
         const AFFINITY = 1 << 29;
         const COMMIT_COMPLETE = 1 << 30;
         const MATCH_COMPLETE = 1 << 31;
+        const AV_USER_ID = 1 << 41;
+        const SOURCE_ERR = 1 << 50;
         const LOCAL_COMM = 1 << 51;
         const REMOTE_COMM = 1 << 52;
         const NUMERICHOST = 1 << 55;
@@ -83,6 +85,7 @@ impl Flags {
 enums! {
     Code {
         EAGAIN = libc::EAGAIN, EACCES = libc::EACCES, EADDRINUSE = libc::EADDRINUSE,
+        EADDRNOTAVAIL = libc::EADDRNOTAVAIL,
         EBUSY = libc::EBUSY, ECANCELED = libc::ECANCELED, ECONNREFUSED = libc::ECONNREFUSED,
         EHOSTUNREACH = libc::EHOSTUNREACH, EINVAL = libc::EINVAL,
         EKEYREJECTED = libc::EKEYREJECTED, EMSGSIZE = libc::EMSGSIZE,
@@ -93,10 +96,13 @@ enums! {
         ENOEQ = 261, EDOMAIN = 262, ENOCQ = 263, ETRUNC = 265, ENOKEY = 266, ENOAV = 267,
     }
     Class {
-        CLASS_FABRIC = 1, CLASS_DOMAIN = 2, CLASS_EP = 3, CLASS_PEP = 9, CLASS_AV = 11,
-        CLASS_MR = 12, CLASS_EQ = 13, CLASS_CQ = 14, CLASS_CNTR = 15, CLASS_CONNREQ = 18,
+        CLASS_FABRIC = 1, CLASS_DOMAIN = 2, CLASS_EP = 3, CLASS_STX_CTX = 8, CLASS_PEP = 9,
+        CLASS_AV = 11, CLASS_MR = 12, CLASS_EQ = 13, CLASS_CQ = 14, CLASS_CNTR = 15, CLASS_CONNREQ = 18,
     }
-    Command { GETOPSFLAG = 2, SETOPSFLAG = 3, GETWAIT = 5, ENABLE = 6, BACKLOG = 7, GETWAITOBJ = 16 }
+    Command {
+        GETOPSFLAG = 2, SETOPSFLAG = 3, GETWAIT = 5, ENABLE = 6, BACKLOG = 7, GET_RAW_MR = 8,
+        MAP_RAW_MR = 9, UNMAP_KEY = 10, GETWAITOBJ = 16,
+    }
     AddressFormat {
         FORMAT_UNSPEC = 0, SOCKADDR = 1, SOCKADDR_IN = 2, SOCKADDR_IN6 = 3, ADDR_STR = 9,
         SOCKADDR_IP = 17,

@@ -20,6 +20,8 @@ pub struct Struct {
 const GROWN: [&str; 3] = ["fi_domain_attr", "fi_cq_err_entry", "fi_mr_attr"];
 /// The starts of the names of constants that 1.17 lacks.
 const NEWER: [&str; 4] = ["DIFF", "OPT_MAX_", "OPT_INJECT_", "SOCKADDR_IP"];
+/// Likewise, members of tables.
+const NEWER_FUNCTIONS: [&str; 3] = ["insert_auth_key", "lookup_auth_key", "set_user_id"];
 
 const PRELUDE: &str = "
 #include <rdma/fi_atomic.h>
@@ -62,7 +64,11 @@ fn facts() -> Vec<(String, bool)> {
     for (lists, first) in [(TABLES, size_of::<usize>()), (HEADERS, size_of::<Fid>())] {
         for (name, members) in lists {
             for (index, member) in members.iter().enumerate() {
-                equal(offset(name, member), (first + index * size_of::<usize>()) as u64, true);
+                equal(
+                    offset(name, member),
+                    (first + index * size_of::<usize>()) as u64,
+                    !NEWER_FUNCTIONS.contains(member),
+                );
             }
         }
     }

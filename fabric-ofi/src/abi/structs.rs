@@ -51,6 +51,12 @@ structs! {
         mr_iov: *const IoVec, iov_count: usize, access: Flags, offset: u64, requested_key: u64,
         context: Opaque, auth_key_size: usize, auth_key: Opaque, iface: MemoryKind, device: u64,
     }
+    RawKeyQuery = fi_mr_raw_attr {
+        flags: Flags, base_addr: *mut u64, raw_key: *mut u8, key_size: *mut usize,
+    }
+    RawKey = fi_mr_map_raw {
+        flags: Flags, base_addr: u64, raw_key: *const u8, key_size: usize, key: *mut u64,
+    }
     EqAttr = fi_eq_attr {
         size: usize, flags: Flags, wait_obj: WaitKind, signaling_vector: c_int, wait_set: Opaque,
     }
@@ -68,7 +74,7 @@ structs! {
     }
     CqError = fi_cq_err_entry {
         op_context: Opaque, flags: Flags, len: usize, buf: Opaque, data: u64, tag: u64,
-        olen: usize, err: Code, prov_errno: Code, err_data: Opaque, err_data_size: usize,
+        olen: usize, err: Code, prov_errno: Code, err_data: *mut u8, err_data_size: usize,
     }
     CmEntry = fi_eq_cm_entry { fid: Opaque, info: *mut Info }
     EqError = fi_eq_err_entry {
@@ -132,4 +138,9 @@ impl CqFormat {
             _ => None,
         }
     }
+}
+
+impl EpAttr {
+    /// `FI_SHARED_CONTEXT`, in place of a number of contexts.
+    pub const SHARED_CONTEXT: usize = usize::MAX;
 }

@@ -14,7 +14,7 @@ use crate::abi::{
 use crate::code::{Code, Result, require};
 use crate::naming::{Name, Naming};
 use crate::objects::{
-    AtomicKind, CompletionQueue, Counter, Domain, Endpoint, Region, Update, Vector,
+    AtomicKind, CompletionQueue, Counter, Domain, Endpoint, Region, SharedTransmit, Update, Vector,
 };
 
 table! { fi_ops_domain {
@@ -44,7 +44,12 @@ table! { fi_ops_domain {
         give(out, context, Counter::open(domain.share(), given(attr)?))
     }
     fn poll_open() -> c_int { UNSUPPORTED }
-    fn stx_ctx() -> c_int { UNSUPPORTED }
+    fn stx_ctx(
+        domain: Handle<Domain>, _: Opaque, out: Out<'_, *const Object<SharedTransmit>>,
+        context: Opaque,
+    ) -> c_int {
+        give(out, context, Ok(SharedTransmit { domain: domain.share() }))
+    }
     fn srx_ctx() -> c_int { UNSUPPORTED }
     fn query_atomic(
         domain: Handle<Domain>, datatype: Datatype, operation: Operation, out: Out<'_, AtomicAttr>,
@@ -137,13 +142,16 @@ unsafe fn insert(
     codes: *mut Code,
 ) -> Result<usize> {
     require(
-        (flags - Flags::MORE - Flags::SYNC_ERR).is_empty(),
+        (flags - Flags::MORE - Flags::SYNC_ERR - Flags::AV_USER_ID).is_empty(),
         Code::EBADFLAGS,
         "an insert has an unsupported flag",
     )?;
     let mut inserted = 0;
     for (at, name) in names.into_iter().enumerate() {
-        let index = name.and_then(|name| vector.insert(&name));
+        let has_id = flags.contains(Flags::AV_USER_ID) && !indices.is_null();
+        // SAFETY: with that flag, the caller has put an id in each place.
+        let user_id = has_id.then(|| unsafe { indices.add(at).read() });
+        let index = name.and_then(|name| vector.insert(&name, user_id));
         inserted += usize::from(index.is_ok());
         // SAFETY: the caller vouches for both arrays.
         unsafe {
@@ -187,5 +195,12 @@ table! { fi_ops_av {
     ) -> *const c_char {
         let text = read_name(name, &vector.domain.naming)?.to_string();
         write_text(&text, to, std::mem::replace(given(room)?, text.len() + 1))
+    }
+    fn av_set() -> c_int { UNSUPPORTED }
+    fn insert_auth_key() -> c_int { UNSUPPORTED }
+    fn lookup_auth_key() -> c_int { UNSUPPORTED }
+    fn set_user_id(vector: Handle<Vector>, index: PeerIndex, id: PeerIndex, flags: Flags) -> c_int {
+        require(flags.is_empty(), Code::EBADFLAGS, "setting a user id takes no flags")?;
+        vector.set_user_id(index, id)
     }
 }}

@@ -1,6 +1,7 @@
 //! The functions that every object has: close, bind and control.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
@@ -8,9 +9,9 @@ use selvedge::WaitObject;
 
 use super::UNSUPPORTED;
 use super::object::AnyFid;
-use super::pointers::given;
-use crate::abi::{Command, Flags, WaitKind};
-use crate::code::{Code, Result};
+use super::pointers::{array, copy_out, given, store};
+use crate::abi::{Command, Flags, RawKey, RawKeyQuery, WaitKind};
+use crate::code::{Code, Result, require};
 use crate::objects::*;
 
 /// Runs the arm for the object's kind, with the object under that name.
@@ -38,6 +39,7 @@ fn bind(fid: AnyFid, other: AnyFid, flags: Flags) -> Result<()> {
             queue: CompletionQueue => endpoint.bind_queue(queue.share(), flags),
             counter: Counter => endpoint.bind_counter(counter.share(), flags),
             vector: Vector => endpoint.bind_vector(vector.share()),
+            context: SharedTransmit => endpoint.bind_transmit(context.share()),
             _ => endpoint.bind_events(other.expect::<EventQueue>()?.share())
         }),
         listener: PassiveEndpoint => listener.bind_events(other.expect::<EventQueue>()?.share()),
@@ -61,6 +63,7 @@ table! { fi_ops {
             request: Request => request.take().map(drop),
             region: Region => region.release(),
             vector: Vector => vector.release(),
+            context: SharedTransmit => context.release(),
             queue: CompletionQueue => queue.release(),
             queue: EventQueue => queue.release(),
             counter: Counter => counter.release(),
@@ -91,6 +94,19 @@ table! { fi_ops {
             // A region is enabled from the start, and a listener's backlog is the longest allowed.
             (Command::ENABLE, None) if fid.get::<Region>().is_some() => Ok(()),
             (Command::BACKLOG, None) if fid.get::<PassiveEndpoint>().is_some() => Ok(()),
+            (Command::GET_RAW_MR, None) => {
+                let (region, query) = (fid.expect::<Region>()?, argument()?.cast::<RawKeyQuery>().read());
+                let key = region.key.to_le_bytes();
+                let room = std::mem::replace(given(query.key_size.as_mut())?, key.len());
+                store(query.base_addr.cast::<MaybeUninit<u64>>().as_mut(), region.first_offset)?;
+                require(copy_out(&key, query.raw_key, room) == key.len(), Code::ETOOSMALL, "a raw key has 8 bytes")
+            }
+            (Command::MAP_RAW_MR, None) => {
+                let raw = argument()?.cast::<RawKey>().read();
+                let key = array(raw.raw_key, raw.key_size)?.try_into().map_err(|_| Code::EINVAL)?;
+                store(raw.key.cast::<MaybeUninit<u64>>().as_mut(), u64::from_le_bytes(key))
+            }
+            (Command::UNMAP_KEY, None) => Ok(()),
             _ => UNSUPPORTED,
         }
     }

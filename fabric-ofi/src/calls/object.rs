@@ -54,6 +54,7 @@ kinds! {
     CompletionQueue: CLASS_CQ, fid_cq(_) { ops: fi_ops_cq::address() };
     Counter: CLASS_CNTR, fid_cntr(_) { ops: fi_ops_cntr::address() };
     Request: CLASS_CONNREQ, fid(_) {};
+    SharedTransmit: CLASS_STX_CTX, fid_stx(_) { ops: 0 };
     PassiveEndpoint: CLASS_PEP, fid_pep(_) { ops: fi_ops_ep::address(), cm: fi_ops_cm::address() };
     Endpoint: CLASS_EP, fid_ep(_) {
         ops: fi_ops_ep::address(), cm: fi_ops_cm::address(), msg: fi_ops_msg::address(),
@@ -186,12 +187,6 @@ impl<T> Handle<T> {
 pub struct AnyFid(*const Fid);
 
 impl AnyFid {
-    /// # Safety
-    /// `fid` is null or an open object, and stays so while this is used.
-    pub unsafe fn new(fid: Opaque) -> Self {
-        Self(ptr::with_exposed_provenance(fid))
-    }
-
     /// The object, if it is one of ours and of this kind.
     pub fn get<T: Kind>(self) -> Option<Handle<T>> {
         // SAFETY: every provider's objects start with a `fid`, of which these fields never change.

@@ -2,15 +2,17 @@
 
 use std::ffi::{c_char, c_int};
 use std::ptr;
+use std::sync::Once;
 
 use super::fid::with_wait;
 use super::object::{AnyFid, Handle, give, give_and_share};
 use super::pointers::{Out, array, given, store, string};
 use super::{Object, UNSUPPORTED, guard, info};
 use crate::abi::{EqAttr, FabricAttr, Flags, Info, Opaque, Provider, Version};
-use crate::code::{Code, Result};
-use crate::discovery::{self, Description, Query};
-use crate::objects::{Domain, EventQueue, Fabric, PassiveEndpoint, Wait, stop_all_threads};
+use crate::code::Code;
+use crate::discovery::{self, Query};
+use crate::objects::{Domain, EventQueue, Fabric, PassiveEndpoint, Wait, open, stop_all_threads};
+use crate::settings;
 
 const fn number(text: &str) -> u32 {
     match u32::from_str_radix(text, 10) {
@@ -37,27 +39,15 @@ static mut PROVIDER: Provider = Provider {
 /// The one symbol that libfabric looks for.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut Provider {
+    static RENAMED: Once = Once::new();
+    if let Some(alias) = settings::alias() {
+        // Of two providers with one name, libfabric hides the older.
+        let newest = Version::new(u16::MAX.into(), 0);
+        // SAFETY: libfabric has no pointer to it until the first call returns.
+        RENAMED
+            .call_once(|| unsafe { (PROVIDER.name, PROVIDER.version) = (alias.as_ptr(), newest) });
+    }
     &raw mut PROVIDER
-}
-
-/// Replaces the open objects that hints name by what those stand for.
-///
-/// # Safety
-/// Its fabric and domain are each null or an open object.
-unsafe fn follow_objects(mut hints: Description) -> Result<Description> {
-    // SAFETY: the caller vouches for them.
-    let [fabric, domain] =
-        [hints.fabric.fabric, hints.domain.domain].map(|fid| unsafe { AnyFid::new(fid) });
-    if hints.fabric.fabric != 0 {
-        hints.fabric_name = Some(fabric.expect::<Fabric>()?.name.clone());
-    }
-    if hints.domain.domain != 0 {
-        hints.domain_name = Some(domain.expect::<Domain>()?.fabric.name.clone());
-    }
-    if let Some(listener) = PassiveEndpoint::with_handle(hints.handle) {
-        hints.source = Some(listener.name()?);
-    }
-    Ok(hints)
 }
 
 unsafe extern "C" fn getinfo(
@@ -74,12 +64,13 @@ unsafe extern "C" fn getinfo(
             (
                 string(node),
                 string(service),
-                hints.map(|hints| follow_objects(info::read(Some(hints))?)),
+                hints.map(|hints| open::follow(info::read(Some(hints))?)),
             )
         };
         // Hints that can't be read are meant for another provider.
         let hints = hints.transpose().map_err(|_| Code::ENODATA)?;
-        let found = discovery::answer(Query { version, node, service, flags, hints })?;
+        let mut found = discovery::answer(Query { version, node, service, flags, hints })?;
+        found.iter_mut().for_each(open::point_out);
         store(out, found.iter().rfold(ptr::null_mut(), |next, one| info::write(one, next)))
     })
 }
@@ -93,7 +84,7 @@ unsafe extern "C" fn fabric(
         let attr = given(attr)?;
         // SAFETY: `fi_fabric` makes the program vouch for the name.
         let name = given(unsafe { info::name_at(attr.name) })?;
-        give(out, context, Fabric::open(name, attr.api_version))
+        give_and_share(out, context, Fabric::open(name, attr.api_version)).map(open::add_fabric)
     })
 }
 
@@ -106,14 +97,14 @@ table! { fi_ops_fabric {
         fabric: Handle<Fabric>, info: Option<&Info>, out: Out<'_, *const Object<Domain>>,
         context: Opaque,
     ) -> c_int {
-        give(out, context, Domain::open(fabric.share(), info::read(info)?))
+        give_and_share(out, context, Domain::open(fabric.share(), info::read(info)?)).map(open::add_domain)
     }
     fn passive_ep(
         fabric: Handle<Fabric>, info: Option<&Info>, out: Out<'_, *const Object<PassiveEndpoint>>,
         context: Opaque,
     ) -> c_int {
         let opened = PassiveEndpoint::open(fabric.share(), info::read(info)?);
-        give_and_share(out, context, opened).map(PassiveEndpoint::remember)
+        give_and_share(out, context, opened).map(open::add_listener)
     }
     fn eq_open(
         fabric: Handle<Fabric>, attr: Option<&EqAttr>, out: Out<'_, *const Object<EventQueue>>,

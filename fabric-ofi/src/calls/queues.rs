@@ -4,6 +4,8 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::{io, ptr};
 
+use selvedge::PeerId;
+
 use super::info;
 use super::object::Handle;
 use super::pointers::{Out, array, copy_out, given, store, write_text};
@@ -26,7 +28,7 @@ unsafe fn storing(
     entries: *mut u8,
     count: usize,
     sources: *mut PeerIndex,
-) -> Result<impl FnMut(usize, CqEntry, PeerIndex)> {
+) -> Result<impl FnMut(usize, CqEntry, Option<PeerId>)> {
     require(count == 0 || !entries.is_null(), Code::EINVAL, "there is nowhere to put the entries")?;
     let size = queue.entry_size;
     // SAFETY: the queue gives at most `count` entries, and each format is the start of `CqEntry`.
@@ -40,7 +42,7 @@ unsafe fn storing(
             }
         }
         if !sources.is_null() {
-            sources.add(index).write(source);
+            sources.add(index).write(queue.domain.user_ids.of(source));
         }
     })
 }
@@ -67,8 +69,10 @@ table! { fi_ops_cq {
             return Ok(1);
         }
         // The caller may use its buffer for error data again.
-        if (*out).start.err_data_size > 0 {
+        if let room @ 1.. = (*out).start.err_data_size {
+            let data = array(start.err_data, start.err_data_size)?;
             start.err_data = (*out).start.err_data;
+            start.err_data_size = copy_out(data, start.err_data, room);
         }
         (&raw mut (*out).start).write(start);
         if queue.domain.fabric.version >= LongCqError::SINCE {
@@ -192,8 +196,6 @@ table! { fi_ops_cntr {
     fn wait(counter: Handle<Counter>, threshold: u64, timeout: c_int) -> c_int {
         counter.await_value(threshold, timeout_of(timeout))
     }
-    fn adderr(counter: Handle<Counter>, amount: u64) -> c_int {
-        Ok(counter.inner.add_errors(amount)?)
-    }
+    fn adderr(counter: Handle<Counter>, amount: u64) -> c_int { counter.add_errors(amount) }
     fn seterr(counter: Handle<Counter>, value: u64) -> c_int { counter.set_errors(value) }
 }}

@@ -11,6 +11,7 @@ use crate::abi::{
     DomainAttr, EpAttr, EpType, FabricAttr, Flags, MrMode, Progress, ResourceManagement, RxAttr,
     Threading, TxAttr, Version,
 };
+use crate::settings;
 
 pub const IOV_LIMIT: usize = 16;
 /// Programs size their own tables by the depth, so it is this unless they ask for more.
@@ -90,7 +91,11 @@ fn transmit(offer: &Info, hint: &TxAttr, caps: Flags) -> TxAttr {
         inject_size: offer.limits.max_inject,
         size: hint.size.clamp(USUAL_DEPTH, MAX_DEPTH),
         iov_limit: IOV_LIMIT,
-        rma_iov_limit: caps.intersects(Flags::RMA | Flags::ATOMIC).into(),
+        // The one limit covers atomics too, which take a single range.
+        rma_iov_limit: match caps & (Flags::RMA | Flags::ATOMIC) {
+            Flags::RMA => IOV_LIMIT,
+            both => (!both.is_empty()).into(),
+        },
         ..Default::default()
     }
 }
@@ -106,14 +111,14 @@ fn endpoint(offer: &Info, hint: &EpAttr, tx: &TxAttr) -> EpAttr {
             .unzip()
             .0
             .unwrap_or_default(),
-        protocol: protocol(offer),
+        protocol: or(settings::alias().map_or(0, |_| hint.protocol), protocol(offer)),
         protocol_version: 1,
         max_msg_size: limits.max_message,
         max_order_raw_size: ordered,
         max_order_war_size: limits.max_atomic,
         max_order_waw_size: ordered,
         mem_tag_format: or(hint.mem_tag_format, ANY_TAG_FORMAT),
-        tx_ctx_cnt: 1,
+        tx_ctx_cnt: if hint.tx_ctx_cnt == EpAttr::SHARED_CONTEXT { hint.tx_ctx_cnt } else { 1 },
         rx_ctx_cnt: 1,
         ..Default::default()
     }
@@ -139,9 +144,10 @@ fn domain(offer: &Info, hint: &DomainAttr, caps: Flags, version: Version) -> Dom
         rx_ctx_cnt: MANY,
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
+        max_ep_stx_ctx: MANY,
         cntr_cnt: MANY,
         mr_iov_limit: 1,
-        caps: caps & capabilities::DOMAIN,
+        caps: caps & (capabilities::DOMAIN | Flags::AV_USER_ID),
         max_err_data: offer.limits.max_private_data,
         mr_cnt: MANY,
         ..Default::default()
@@ -197,7 +203,10 @@ pub fn negotiate(
     if !supported.contains(asked | hints.domain.caps) {
         return Err("lacks one of the capabilities");
     }
-    let caps = capabilities::given(supported, asked);
+    if asked.contains(Flags::SOURCE_ERR) && !asked.contains(Flags::SOURCE) {
+        return Err("has FI_SOURCE_ERR only with FI_SOURCE");
+    }
+    let caps = capabilities::given(supported, asked) | hints.domain.caps & Flags::AV_USER_ID;
     let tx = transmit(
         offer,
         &TxAttr { msg_order: hints.tx.msg_order | hints.rx.msg_order, ..hints.tx },

@@ -19,6 +19,7 @@ pub const RECEIVE: Flags = KINDS
     .union(Flags::DIRECTED_RECV)
     .union(Flags::MULTI_RECV)
     .union(Flags::SOURCE)
+    .union(Flags::SOURCE_ERR)
     .union(Flags::RMA_EVENT);
 
 /// Orderings that hold only while no device serves a region. Writes may always overtake reads,
@@ -34,6 +35,7 @@ pub fn supported(offer: &Info) -> Flags {
     let same_name = offer.capabilities.iter_names().filter_map(|(name, _)| Flags::from_name(name));
     let mut caps = same_name.collect::<Flags>() | MESSAGE_SIDES;
     caps.set(MEMORY_SIDES | Flags::RMA_EVENT, offer.capabilities.contains(Capabilities::RMA));
+    caps.set(Flags::SOURCE_ERR | Flags::AV_USER_ID, caps.contains(Flags::SOURCE));
     if offer.ip.is_some_and(|ip| ip.is_loopback()) {
         caps.remove(Flags::REMOTE_COMM);
     }
@@ -43,8 +45,8 @@ pub fn supported(offer: &Info) -> Flags {
 /// What was asked for, what that implies, and whatever changes nothing for those who ignore it.
 pub fn given(supported: Flags, asked: Flags) -> Flags {
     if asked.is_empty() {
-        // Strictly a flag of operations, though some programs ask for it here.
-        return supported - Flags::REMOTE_CQ_DATA;
+        // The first is strictly a flag of operations, and the others change what entries say.
+        return supported - Flags::REMOTE_CQ_DATA - Flags::SOURCE_ERR - Flags::AV_USER_ID;
     }
     let mut caps = asked | Flags::MULTI_RECV | Flags::FENCE | DOMAIN;
     if !asked.intersects(KINDS) {

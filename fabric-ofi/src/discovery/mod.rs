@@ -56,6 +56,15 @@ pub fn device_name(offer: &Info) -> String {
     }
 }
 
+/// The same, except under another provider's name: then a program expects that of a network interface.
+pub fn domain_name(offer: &Info) -> String {
+    match settings::alias() {
+        Some(_) if offer.provider == "tcp" => offer.domain.clone(),
+        Some(_) if offer.provider == "shm" => "lo".to_owned(),
+        _ => device_name(offer),
+    }
+}
+
 /// Every offer on this machine, best first.
 pub fn candidates() -> Vec<Candidate> {
     let found = selvedge::discover(&Hints::new());
@@ -63,14 +72,14 @@ pub fn candidates() -> Vec<Candidate> {
     found.candidates
 }
 
-/// What a node and service may mean, most likely first. With no node, this host.
+/// What a node and service may mean, most likely first. With no node, or "*", this host.
 pub fn resolve(node: Option<&str>, service: Option<&str>, flags: Flags) -> Option<Vec<Name>> {
     if let Some(text) = node.filter(|node| node.contains("://")) {
         return Some(vec![Name::from_text(text)?]);
     }
     let port = service.map_or(Some(0), |service| service.parse().ok())?;
     let at = |ip: IpAddr| SocketAddr::new(ip, port);
-    let sockets = match node {
+    let sockets = match node.filter(|node| *node != "*") {
         None if flags.contains(Flags::SOURCE) => {
             vec![at(Ipv4Addr::UNSPECIFIED.into()), at(Ipv6Addr::UNSPECIFIED.into())]
         }
@@ -109,8 +118,8 @@ impl Search {
     }
 
     fn describe(&self, offer: &Info, granted: Flags) -> Result<(Rank, Description), Lack> {
-        let name = device_name(offer);
-        let is_named = |wanted: &String| *wanted == name || *wanted == offer.domain;
+        let (name, domain) = (device_name(offer), domain_name(offer));
+        let is_named = |wanted: &String| [&name, &domain, &offer.domain].contains(&wanted);
         let wanted = [&self.hints.fabric_name, &self.hints.domain_name, &settings::chosen_domain()];
         // libfabric itself applies a name that starts with '^', which excludes.
         if !wanted.into_iter().flatten().all(|wanted| wanted.starts_with('^') || is_named(wanted)) {
@@ -130,7 +139,7 @@ impl Search {
         found.format = naming.format();
         found.source = source.map(|address| naming.name(&address)).or_else(|| naming.any_source());
         found.destination = destination.map(|address| naming.name(&address));
-        (found.fabric_name, found.domain_name) = (Some(name.clone()), Some(name));
+        (found.fabric_name, found.domain_name) = (Some(name), Some(domain));
         Ok(((!is_on_route, offer.ip.is_some_and(|ip| ip.is_loopback())), found))
     }
 

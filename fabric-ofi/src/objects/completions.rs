@@ -1,21 +1,24 @@
 //! A completion queue. Entries stay in selvedge's queue until C has them, so the fd stays exact.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use selvedge::{Completion, CompletionKind, Error};
+use selvedge::{Completion, CompletionKind, Error, PeerId};
 
 use super::waiting::read_within;
 use super::{Domain, Shared, Wait};
-use crate::abi::{CqAttr, CqEntry, CqError, CqFormat, Flags, LongCqError, PeerIndex};
+use crate::abi::{CqAttr, CqEntry, CqError, CqFormat, Flags, LongCqError};
 use crate::code::{Code, Result, require};
 
 /// libfabric's size is a minimum, and programs overrun it. selvedge's is where posts are refused.
 const LEAST_SIZE: usize = 1 << 20;
+
+const KEPT_STRANGERS: usize = 256;
 
 thread_local! {
     /// Kept between reads, so that they neither allocate nor take a second lock.
@@ -30,6 +33,8 @@ pub struct CompletionQueue {
     is_signalled: AtomicBool,
     sleepers: AtomicUsize,
     last_error: Mutex<Option<(Code, Error)>>,
+    /// The error data of the last few errors, which other threads may still be reading.
+    strangers: Mutex<VecDeque<Box<[u8]>>>,
     pub domain: Shared<Domain>,
 }
 
@@ -87,6 +92,7 @@ impl CompletionQueue {
             is_signalled: AtomicBool::new(false),
             sleepers: AtomicUsize::new(0),
             last_error: Mutex::default(),
+            strangers: Mutex::default(),
             domain,
         })
     }
@@ -96,7 +102,7 @@ impl CompletionQueue {
     pub fn read(
         &self,
         max: usize,
-        mut store: impl FnMut(usize, CqEntry, PeerIndex),
+        mut store: impl FnMut(usize, CqEntry, Option<PeerId>),
     ) -> Result<usize> {
         self.read_as(0, max, &mut store)
     }
@@ -107,7 +113,7 @@ impl CompletionQueue {
         &self,
         own_sleepers: usize,
         max: usize,
-        store: &mut impl FnMut(usize, CqEntry, PeerIndex),
+        store: &mut impl FnMut(usize, CqEntry, Option<PeerId>),
     ) -> Result<usize> {
         // The outcome is not returned from the closure, which would copy it in a way that stalls.
         let mut outcome = (0, Code::EAGAIN);
@@ -131,7 +137,7 @@ impl CompletionQueue {
         batch: &mut Vec<Completion>,
         own_sleepers: usize,
         max: usize,
-        store: &mut impl FnMut(usize, CqEntry, PeerIndex),
+        store: &mut impl FnMut(usize, CqEntry, Option<PeerId>),
     ) -> (usize, Code) {
         // What a panic left here would overrun the caller's array.
         if !batch.is_empty() {
@@ -150,7 +156,7 @@ impl CompletionQueue {
                 if entry.kind() == CompletionKind::User {
                     signals += 1;
                 } else {
-                    store(stored, translate(entry), PeerIndex::of(entry.peer()));
+                    store(stored, translate(entry), entry.peer());
                     stored += 1;
                     drop(entry.take_buffer());
                 }
@@ -176,7 +182,7 @@ impl CompletionQueue {
         &self,
         timeout: Option<Duration>,
         max: usize,
-        mut store: impl FnMut(usize, CqEntry, PeerIndex),
+        mut store: impl FnMut(usize, CqEntry, Option<PeerId>),
     ) -> Result<usize> {
         require(max > 0, Code::EINVAL, "a blocking read must take at least one entry")?;
         self.sleepers.fetch_add(1, SeqCst);
@@ -192,11 +198,11 @@ impl CompletionQueue {
         Ok(self.inner.push(0)?)
     }
 
-    /// It has no error data, because many programs leave the room for that uninitialised.
+    /// Only `FI_SOURCE_ERR` brings error data, because many programs leave the room for that uninitialised.
     pub fn read_error(&self) -> Result<LongCqError> {
         let mut entry = self.inner.read_failure()?.ok_or(Code::EAGAIN)?;
         let error = entry.error().cloned().ok_or(Code::EOTHER)?;
-        let (err, src_addr) = (code_of(&entry, &error), PeerIndex::of(entry.peer()));
+        let (err, src_addr) = (code_of(&entry, &error), self.domain.user_ids.of(entry.peer()));
         let olen =
             if let Error::Truncated { len, capacity, .. } = error { len - capacity } else { 0 };
         *self.last_error.lock() = Some((err, error));
@@ -204,7 +210,7 @@ impl CompletionQueue {
         // A report of undelivered messages is about no one post.
         let is_report = matches!(entry.error(), Some(Error::Undelivered { .. }));
         let op_context = if is_report { 0 } else { op_context };
-        let start = CqError {
+        let mut start = CqError {
             op_context,
             flags,
             len,
@@ -216,6 +222,12 @@ impl CompletionQueue {
             prov_errno: err,
             ..Default::default()
         };
+        if let Some(sender) = entry.unknown_sender().filter(|_| err == Code::EADDRNOTAVAIL) {
+            let mut kept = self.strangers.lock();
+            kept.truncate(KEPT_STRANGERS - 1);
+            kept.push_front(self.domain.naming.name(sender).to_bytes().into());
+            (start.err_data, start.err_data_size) = (kept[0].as_mut_ptr(), kept[0].len());
+        }
         Ok(LongCqError { start, src_addr })
     }
 

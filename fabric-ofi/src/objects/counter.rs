@@ -1,19 +1,27 @@
 //! A counter. Its fd is readable while it has risen, or gained an error, since it was last read.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::waiting::time_left;
 use super::{Domain, Shared, Wait};
 use crate::abi::{CounterAttr, CounterEvents, WaitKind};
 use crate::code::{Code, Result, require};
 
+/// selvedge's count of errors starts again at each read; libfabric's goes on.
+#[derive(Default)]
+struct Errors {
+    taken: u64,
+    /// Those among the untaken that the program has added itself.
+    added: u64,
+}
+
 pub struct Counter {
     pub inner: Arc<dyn selvedge::Counter>,
     pub wait: Wait,
-    /// The errors taken so far. selvedge's count starts again at each read; libfabric's goes on.
-    errors: Mutex<u64>,
+    errors: Mutex<Errors>,
     pub domain: Shared<Domain>,
 }
 
@@ -26,7 +34,7 @@ impl Counter {
         )?;
         require(attr.flags.is_empty(), Code::EBADFLAGS, "counters take no flags")?;
         let (wait, inner) = (Wait::new(attr.wait_obj)?, domain.inner.counter()?);
-        let counter = Self { inner, wait, errors: Mutex::new(0), domain };
+        let counter = Self { inner, wait, errors: Mutex::default(), domain };
         counter.seen(0)?;
         Ok(counter)
     }
@@ -48,28 +56,43 @@ impl Counter {
         self.seen(value).map(drop)
     }
 
+    fn take_errors(&self, errors: &mut Errors) -> Result<u64> {
+        *errors = Errors { taken: errors.taken.wrapping_add(self.inner.take_errors()?), added: 0 };
+        Ok(errors.taken)
+    }
+
     pub fn errors(&self) -> Result<u64> {
+        self.take_errors(&mut self.errors.lock())
+    }
+
+    /// This ends a wait that is under way, as a failure would.
+    pub fn add_errors(&self, amount: u64) -> Result<()> {
         let mut errors = self.errors.lock();
-        *errors = errors.wrapping_add(self.inner.take_errors()?);
-        Ok(*errors)
+        errors.added = errors.added.wrapping_add(amount);
+        Ok(self.inner.add_errors(amount)?)
     }
 
     pub fn set_errors(&self, value: u64) -> Result<()> {
         let mut errors = self.errors.lock();
-        let before = errors.wrapping_add(self.inner.take_errors()?);
-        // A rise ends a wait, as a failure would.
-        *errors = before.min(value);
-        Ok(self.inner.add_errors(value - *errors)?)
+        let taken = self.take_errors(&mut errors)?.min(value);
+        *errors = Errors { taken, added: value - taken };
+        Ok(self.inner.add_errors(errors.added)?)
     }
 
+    /// An error ends it only if the program can't have known of that beforehand.
     pub fn await_value(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
-        let before = *self.errors.lock();
-        if self.seen(self.inner.wait(threshold, timeout)?)? >= threshold {
-            Ok(())
-        } else if self.errors()? != before {
-            Err(Code::EAVAIL)
-        } else {
-            Err(Code::ETIMEDOUT)
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let known = {
+            let errors = self.errors.lock();
+            errors.taken.wrapping_add(errors.added)
+        };
+        while self.seen(self.inner.wait(threshold, time_left(deadline))?)? < threshold {
+            if self.errors()? != known {
+                return Err(Code::EAVAIL);
+            } else if time_left(deadline) == Some(Duration::ZERO) {
+                return Err(Code::ETIMEDOUT);
+            }
         }
+        Ok(())
     }
 }

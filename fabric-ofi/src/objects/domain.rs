@@ -2,11 +2,17 @@ use std::sync::{Arc, OnceLock};
 
 use selvedge::EndpointType;
 
+use super::vector::UserIds;
 use super::{EventQueue, Fabric, Shared};
 use crate::abi::{Flags, Progress};
 use crate::code::{Code, Result, require};
 use crate::discovery::Description;
 use crate::naming::Naming;
+
+/// A shared transmit context. Endpoints have no queue of their own to save, so binding one changes nothing.
+pub struct SharedTransmit {
+    pub domain: Shared<Domain>,
+}
 
 pub struct Domain {
     pub inner: Arc<dyn selvedge::Domain>,
@@ -14,6 +20,7 @@ pub struct Domain {
     pub info: Description,
     /// For endpoints that have none of their own.
     pub events: OnceLock<Shared<EventQueue>>,
+    pub user_ids: UserIds,
     pub fabric: Shared<Fabric>,
 }
 
@@ -28,7 +35,14 @@ impl Domain {
         {
             inner.start_progress()?;
         }
-        Ok(Self { inner, naming, info, events: OnceLock::new(), fabric })
+        Ok(Self {
+            inner,
+            naming,
+            info,
+            events: OnceLock::new(),
+            user_ids: UserIds::default(),
+            fabric,
+        })
     }
 
     pub fn bind_events(&self, events: Shared<EventQueue>, flags: Flags) -> Result<()> {

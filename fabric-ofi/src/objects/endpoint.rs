@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Error, Limits, Statistics};
 
 use super::listener::cut_private_data;
-use super::{CompletionQueue, Counter, Domain, EventQueue, Request, Shared, Vector};
+use super::{
+    CompletionQueue, Counter, Domain, EventQueue, Request, Shared, SharedTransmit, Vector, fabric,
+};
 use crate::abi::{Flags, Opaque, OptionName};
 use crate::calls::Object;
 use crate::code::{Code, Result, require};
@@ -44,7 +46,10 @@ pub(super) struct Bindings {
     pub vector: Option<Shared<Vector>>,
     events: Option<Shared<EventQueue>>,
     pub counters: Vec<(Counted, Shared<Counter>)>,
+    transmit: Option<Shared<SharedTransmit>>,
     address: Option<Address>,
+    /// Keeps the address until the endpoint is enabled. Nothing drives its domain, so it takes no message.
+    holder: Option<Arc<dyn selvedge::Endpoint>>,
 }
 
 pub(super) struct Active {
@@ -57,6 +62,7 @@ pub struct Endpoint {
     pub(super) active: OnceLock<Active>,
     pub(super) limits: Limits,
     pub(super) is_directed: bool,
+    fails_strangers: bool,
     pub(super) has_device_keys: bool,
     pub(super) send_flags: AtomicU64,
     pub(super) recv_flags: AtomicU64,
@@ -95,6 +101,7 @@ impl Endpoint {
             active: OnceLock::new(),
             limits,
             is_directed: info.caps.contains(Flags::DIRECTED_RECV),
+            fails_strangers: info.caps.contains(Flags::SOURCE_ERR),
             has_device_keys: has_device_keys(offer, domain.info.domain.mr_mode),
             send_flags: info.tx.op_flags.bits().into(),
             recv_flags: info.rx.op_flags.bits().into(),
@@ -166,17 +173,48 @@ impl Endpoint {
         self.set_up(&self.domain, |bindings| fill(&mut bindings.events, events))
     }
 
+    pub fn bind_transmit(&self, context: Shared<SharedTransmit>) -> Result<()> {
+        self.set_up(&context.domain, |bindings| fill(&mut bindings.transmit, context.clone()))
+    }
+
+    /// Takes the address that is wanted, or a fresh one, ahead of the endpoint itself.
+    fn hold_address(&self, bindings: &mut Bindings, wanted: Option<Address>) -> Result<Address> {
+        bindings.holder = None;
+        let idle = fabric::open(self.domain.fabric.offer(&self.domain.info)?.0)?;
+        idle.stop_progress()?;
+        let kind = if self.kind == EndpointType::Msg { EndpointType::Rdm } else { self.kind };
+        let holder = self.open_at(
+            &*idle,
+            EndpointOptions::new(&idle.completion_queue(1)?).endpoint_type(kind),
+            wanted,
+        )?;
+        Ok(bindings.address.insert(bindings.holder.insert(holder).address().clone()).clone())
+    }
+
+    fn open_at(
+        &self,
+        domain: &dyn selvedge::Domain,
+        options: EndpointOptions,
+        wanted: Option<Address>,
+    ) -> Result<Arc<dyn selvedge::Endpoint>> {
+        self.domain.naming.bind(wanted, |address| {
+            domain.endpoint(address.into_iter().fold(options.clone(), EndpointOptions::address))
+        })
+    }
+
     pub fn set_name(&self, name: &Name) -> Result<()> {
         self.set_up(&self.domain, |bindings| {
-            bindings.address = self.domain.naming.wanted(Some(name))?;
-            Ok(())
+            self.hold_address(bindings, self.domain.naming.wanted(Some(name))?).map(drop)
         })
     }
 
     pub fn name(&self) -> Result<Name> {
-        let wanted = self.bindings.lock().address.clone().filter(|_| self.active.get().is_none());
-        let address = wanted
-            .map_or_else(|| self.active().map(|active| active.inner.address().clone()), Ok)?;
+        let mut bindings = self.bindings.lock();
+        let address = match (self.active.get(), &bindings.address) {
+            (Some(active), _) => active.inner.address().clone(),
+            (None, Some(address)) => address.clone(),
+            (None, None) => self.hold_address(&mut bindings, None)?,
+        };
         Ok(self.domain.naming.name(&address))
     }
 
@@ -245,6 +283,7 @@ impl Object<Endpoint> {
             // Sends lie in the program's memory, and pin none of ours.
             .peer_bytes(usize::MAX)
             .context(self.fid() as u64);
+        options.fails_strangers = self.fails_strangers;
         options.counters.extend(
             bindings.counters.iter().map(|(class, counter)| (*class, counter.inner.clone())),
         );
@@ -257,7 +296,7 @@ impl Object<Endpoint> {
     }
 
     pub fn enable(&self) -> Result<()> {
-        let locked = self.bindings.lock();
+        let mut locked = self.bindings.lock();
         if self.active.get().is_some() {
             return Ok(());
         }
@@ -266,14 +305,12 @@ impl Object<Endpoint> {
         bindings.events =
             bindings.events.or(self.domain.events.get().cloned()).filter(|_| is_connected);
         let options = self.options(&bindings)?;
-        let open = |address| {
-            let mut options = options.clone();
-            options.address = address;
-            self.domain.inner.endpoint(options)
+        (locked.holder, bindings.holder) = (None, None);
+        let inner = match (is_connected, bindings.address.clone()) {
+            (false, wanted) => self.open_at(&*self.domain.inner, options, wanted)?,
+            (true, None) => self.domain.inner.endpoint(options)?,
+            (true, Some(source)) => self.domain.inner.endpoint(options.connect_from(source))?,
         };
-        let address = bindings.address.clone();
-        let inner =
-            if is_connected { open(address)? } else { self.domain.naming.bind(address, open)? };
         bindings.events.iter().for_each(|events| events.add_connection(self.fid(), self.context()));
         self.active.get_or_init(|| Active { inner, bindings });
         Ok(())

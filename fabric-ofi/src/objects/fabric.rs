@@ -10,7 +10,7 @@ use selvedge::{Candidate, Domain, EndpointType};
 use super::{Request, Shared};
 use crate::abi::{EpType, Opaque, Version};
 use crate::code::{Code, Result, require};
-use crate::discovery::{self, Description, device_name, endpoint_type};
+use crate::discovery::{self, Description, device_name, domain_name, endpoint_type};
 use crate::naming::Naming;
 
 static OPEN_DOMAINS: Mutex<Vec<Weak<dyn Domain>>> = Mutex::new(Vec::new());
@@ -25,7 +25,7 @@ pub fn stop_all_threads() {
     }
 }
 
-fn open(candidate: &Candidate) -> Result<Arc<dyn Domain>> {
+pub(super) fn open(candidate: &Candidate) -> Result<Arc<dyn Domain>> {
     let domain = candidate.open()?;
     let mut all = OPEN_DOMAINS.lock();
     all.retain(|other| other.strong_count() > 0);
@@ -54,7 +54,9 @@ impl Fabric {
 
     /// The offer that an `fi_info` describes, and how its addresses are written.
     pub fn offer(&self, info: &Description) -> Result<(&Candidate, Naming)> {
-        let is_here = info.domain_name.as_ref().is_none_or(|name| *name == self.name);
+        let is_here = info.domain_name.as_ref().is_none_or(|name| {
+            *name == self.name || *name == domain_name(&self.candidates[0].info)
+        });
         require(is_here, Code::EINVAL, "the fi_info describes a domain of another fabric")?;
         let wanted = info.ep.r#type;
         let fits = |candidate: &&Candidate| {

@@ -1,6 +1,6 @@
 //! Passive endpoints, and the connection requests that come to them.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use selvedge::{Address, ConnectRequest, EndpointType, Limits, Listener};
@@ -62,20 +62,7 @@ pub struct PassiveEndpoint {
     fabric: Shared<Fabric>,
 }
 
-/// The handle in a program's hints is looked up here, since it may be that of a request long gone.
-static OPEN: Mutex<Vec<Weak<Object<PassiveEndpoint>>>> = Mutex::new(Vec::new());
-
 impl PassiveEndpoint {
-    pub fn remember(listener: Shared<Self>) {
-        let mut open = OPEN.lock();
-        open.retain(|other| other.strong_count() > 0);
-        open.push(Arc::downgrade(&listener));
-    }
-
-    pub fn with_handle(handle: Opaque) -> Option<Shared<Self>> {
-        OPEN.lock().iter().find(|listener| listener.as_ptr().addr() == handle)?.upgrade()
-    }
-
     pub fn open(fabric: Shared<Fabric>, info: Description) -> Result<Self> {
         let (candidate, naming) = fabric.offer(&info)?;
         require(

@@ -10,7 +10,7 @@ use selvedge_core::{Filter, Post};
 
 use super::endpoint::{Active, Bindings, BoundQueue};
 use super::{Endpoint, region};
-use crate::abi::{Flags, Opaque, PeerIndex};
+use crate::abi::{Flags, Opaque, PeerIndex, RemoteBytes};
 use crate::calls::Parts;
 use crate::code::{Code, Result, require};
 
@@ -64,6 +64,20 @@ pub struct Target {
     pub peer: PeerIndex,
     pub address: u64,
     pub key: u64,
+}
+
+/// Where the bytes of a read or write are, at the peer.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    One(Target),
+    Many(PeerIndex, &'a [RemoteBytes]),
+}
+
+impl Place<'_> {
+    fn peer(self) -> PeerIndex {
+        let (Self::One(Target { peer, .. }) | Self::Many(peer, _)) = self;
+        peer
+    }
 }
 
 #[inline(always)]
@@ -264,15 +278,36 @@ impl Endpoint {
         region::remote(self.has_device_keys, target.key, target.address)
     }
 
-    pub fn read(&self, parts: Parts<'_>, from: Target, call: Call) -> Result<()> {
-        let (inner, post, _) = self.outgoing(from.peer, call)?;
-        let mut rma = Rma::new(parts.buffer(), self.remote(from));
+    #[inline(always)]
+    fn rma(&self, buffer: Buffer, place: Place<'_>) -> Rma {
+        let (mut left, ranges) = match place {
+            Place::One(target) => return Rma::new(buffer, self.remote(target)),
+            Place::Many(_, ranges) => (buffer.len(), ranges),
+        };
+        // The ranges may have more room than the buffer needs.
+        let used = ranges.iter().map(|range| {
+            let len = range.len.min(left);
+            left -= len;
+            (region::remote(self.has_device_keys, range.key, range.addr), len)
+        });
+        Rma::ranges(buffer, used)
+    }
+
+    pub fn read(&self, parts: Parts<'_>, from: Place<'_>, call: Call) -> Result<()> {
+        let (inner, post, _) = self.outgoing(from.peer(), call)?;
+        let mut rma = self.rma(parts.buffer(), from);
         rma.post = post;
         self.posted(inner.read(rma))
     }
 
-    pub fn write(&self, parts: Parts<'_>, to: Target, data: Option<u64>, call: Call) -> Result<()> {
-        let ((inner, post, flags), mut buffer) = (self.outgoing(to.peer, call)?, parts.buffer());
+    pub fn write(
+        &self,
+        parts: Parts<'_>,
+        to: Place<'_>,
+        data: Option<u64>,
+        call: Call,
+    ) -> Result<()> {
+        let ((inner, post, flags), mut buffer) = (self.outgoing(to.peer(), call)?, parts.buffer());
         if flags.contains(Flags::INJECT) {
             require(
                 buffer.len() <= self.limits.max_inject,
@@ -281,7 +316,7 @@ impl Endpoint {
             )?;
             buffer = Buffer::from(buffer.into_vec());
         }
-        let mut rma = Rma::new(buffer, self.remote(to));
+        let mut rma = self.rma(buffer, to);
         (rma.data, rma.post) = (data, post);
         self.posted(inner.write(rma))
     }

@@ -12,6 +12,8 @@ pub struct Region {
     /// `None` if peers have no access, since local buffers need no registration.
     inner: Option<selvedge::Region>,
     pub key: u64,
+    /// What peers call its first byte.
+    pub first_offset: u64,
     domain: Shared<Domain>,
 }
 
@@ -75,16 +77,17 @@ impl Region {
         let mut access = Access::empty();
         access.set(Access::READ, attr.access.contains(Flags::REMOTE_READ));
         access.set(Access::WRITE, attr.access.contains(Flags::REMOTE_WRITE));
-        if access.is_empty() {
-            return Ok(Self { inner: None, key: attr.requested_key, domain });
-        }
+
         let is_virtual = domain.info.domain.mr_mode.intersects(MrMode::VIRT_ADDR | MrMode::BASIC);
         let first_offset = if is_virtual { memory.addr() as u64 } else { 0 };
+        if access.is_empty() {
+            return Ok(Self { inner: None, key: attr.requested_key, first_offset, domain });
+        }
         let options = RegionOptions::new(access).first_offset(first_offset);
         let inner = domain.register(&memory, options, attr.requested_key)?;
         let token = inner.token();
         let key = u64::from(token.device_key().unwrap_or(0)) << u32::BITS | token.key();
-        Ok(Self { inner: Some(inner), key, domain })
+        Ok(Self { inner: Some(inner), key, first_offset, domain })
     }
 
     pub fn bind_counter(&self, counter: &Counter, flags: Flags) -> Result<()> {

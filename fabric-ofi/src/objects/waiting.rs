@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge::{WaitFd, WaitObject};
 use selvedge_core::provider::OsContext;
+use selvedge_engine::interruptible;
 
 use crate::abi::WaitKind;
 use crate::code::{Code, Result, require};
@@ -55,8 +56,12 @@ pub fn timeout_of(milliseconds: c_int) -> Option<Duration> {
     milliseconds.try_into().ok().map(Duration::from_millis)
 }
 
+pub fn time_left(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|at| at.saturating_duration_since(Instant::now()))
+}
+
 /// Repeats `read` for as long as it finds nothing and `wait` then finds something, which another
-/// thread may take first.
+/// thread may take first. A signal handler ends the wait.
 pub fn read_within<T>(
     timeout: Option<Duration>,
     mut read: impl FnMut() -> Result<T>,
@@ -65,8 +70,7 @@ pub fn read_within<T>(
     let deadline = timeout.map(|timeout| Instant::now() + timeout);
     loop {
         match read() {
-            Err(Code::EAGAIN)
-                if wait(deadline.map(|at| at.saturating_duration_since(Instant::now())))? => {}
+            Err(Code::EAGAIN) if interruptible(|| wait(time_left(deadline)))? => {}
             other => return other,
         }
     }

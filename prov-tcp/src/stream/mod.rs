@@ -97,6 +97,19 @@ impl TcpTransport {
     }
 }
 
+impl TcpTransport {
+    fn call(
+        &mut self,
+        to: &Address,
+        from: Option<SocketAddr>,
+        source: Option<SocketAddr>,
+    ) -> Result<LinkId> {
+        let (to, patience) = (place::parse(to)?, self.settings.answer_timeout);
+        let call = Call { to, from, source, deadline: Instant::now() + patience, restarts: 0 };
+        self.add(Link::dial(call, &self.settings)?, patience).map(LinkId)
+    }
+}
+
 impl Transport for TcpTransport {
     #[inline]
     fn shape(&self) -> Shape {
@@ -144,10 +157,12 @@ impl Transport for TcpTransport {
     }
 
     fn connect(&mut self, from: Option<PortId>, address: &Address) -> Result<LinkId> {
-        let (to, patience) = (place::parse(address)?, self.settings.answer_timeout);
         let from = from.and_then(|port| place::local_place(&self.listeners[port.0]));
-        let call = Call { to, from, deadline: Instant::now() + patience, restarts: 0 };
-        self.add(Link::dial(call, &self.settings)?, patience).map(LinkId)
+        self.call(address, from, None)
+    }
+
+    fn connect_from(&mut self, source: &Address, address: &Address) -> Result<LinkId> {
+        self.call(address, None, Some(place::parse(source)?))
     }
 
     /// A wildcard, or loopback to a peer on another host, would be the same name from every host.

@@ -39,8 +39,8 @@ impl TcpTransport {
         };
         let link = &self.links[index];
         let to = match link.origin {
-            Origin::Dialed(call) => Some((call.to, call.from)),
-            Origin::Accepted(_) => link.path.callback.map(|to| (to, None)),
+            Origin::Dialed(call) => Some((call.to, call.from, call.source)),
+            Origin::Accepted(_) => link.path.callback.map(|to| (to, None, None)),
         };
         let has_ended = match error.kind() {
             _ if link.inflow.has_farewell => true,
@@ -74,9 +74,9 @@ impl TcpTransport {
         });
         sink.interrupted(LinkId(index));
         match to {
-            Some((to, from)) => self.pause(
+            Some((to, from, source)) => self.pause(
                 index,
-                Call { to, from, deadline: now + self.settings.answer_timeout, restarts },
+                Call { to, from, source, deadline: now + self.settings.answer_timeout, restarts },
             ),
             None => {
                 link.phase = Phase::Forsaken;

@@ -193,6 +193,17 @@ impl RcTransport {
     }
 }
 
+impl RcTransport {
+    fn dial(&mut self, port: u16, to: &Address) -> Result<LinkId> {
+        let id = self.fabric.seek_from(
+            port,
+            Label::Link(self.links.vacant_key()),
+            self.fabric.parse(to)?,
+        )?;
+        self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
+    }
+}
+
 impl Transport for RcTransport {
     #[inline(always)]
     fn shape(&self) -> Shape {
@@ -224,9 +235,11 @@ impl Transport for RcTransport {
     }
 
     fn connect(&mut self, _from: Option<PortId>, address: &Address) -> Result<LinkId> {
-        let id =
-            self.fabric.seek(Label::Link(self.links.vacant_key()), self.fabric.parse(address)?)?;
-        self.provision().map(|provisions| LinkId(self.add_link(id, provisions)))
+        self.dial(0, address)
+    }
+
+    fn connect_from(&mut self, source: &Address, address: &Address) -> Result<LinkId> {
+        self.dial(self.fabric.parse(source)?.port(), address)
     }
 
     fn may_send_unanswered(&self, _: LinkId) -> bool {
