@@ -14,6 +14,7 @@ use super::waiting::read_within;
 use super::{Domain, Shared, Wait};
 use crate::abi::{CqAttr, CqEntry, CqError, CqFormat, Flags, LongCqError};
 use crate::code::{Code, Result, require};
+use crate::settings;
 
 /// libfabric's size is a minimum, and programs overrun it. selvedge's is where posts are refused.
 const LEAST_SIZE: usize = 1 << 20;
@@ -68,6 +69,8 @@ fn code_of(entry: &Completion, error: &Error) -> Code {
         // When a connection ends, programs expect its receives to be flushed, as verbs does.
         (Error::PeerGone { .. }, None, CompletionKind::Recv) => Code::ECANCELED,
         (Error::PeerGone { .. } | Error::Undelivered { .. }, None, _) => Code::ENOTCONN,
+        // libfabric's tcp says this of a dead peer, and Mercury loses an operation that it has cancelled on any other code.
+        (Error::PeerGone { .. }, ..) if settings::alias().is_some() => Code::ECANCELED,
         _ => Code::of(error),
     }
 }
