@@ -27,7 +27,7 @@ pub trait Subscription: Send + Sync {
     /// A number that is the same for all of one worker's objects, and for no others.
     fn worker(&self) -> u64;
 
-    /// A new handle for driving that worker.
+    /// A new handle for driving that worker. The progress thread stands by for when it is not used.
     fn drive(&self) -> Result<Box<dyn Drive>>;
 }
 

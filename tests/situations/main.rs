@@ -14,6 +14,7 @@ mod hosts;
 mod idle;
 #[cfg(feature = "root-tests")]
 mod isolation;
+mod large_collectives;
 mod mapping;
 #[cfg(feature = "root-tests")]
 mod namespaces;

@@ -12,7 +12,7 @@ use crate::common::WATCHDOG;
 use crate::process::{Trial, alone, count, on_each_provider, status};
 use crate::steady::ALLOCATIONS;
 
-on_each_provider!(futures_need_no_thread_and_no_allocation: shm "shm", tcp "tcp");
+on_each_provider!(futures_need_no_relay_and_no_allocation: shm "shm", tcp "tcp");
 on_each_provider!(calls_that_time_out_leave_memory_level: shm "shm", tcp "tcp");
 
 fn run(trial: Trial, body: impl Future<Output = ()>) {
@@ -22,11 +22,14 @@ fn run(trial: Trial, body: impl Future<Output = ()>) {
     });
 }
 
-fn futures_need_no_thread_and_no_allocation(trial: Trial) {
+fn futures_need_no_relay_and_no_allocation(trial: Trial) {
     run(trial, async {
+        let endpoint = || {
+            let domain = open(&Hints::new().provider(trial.provider)).unwrap();
+            domain.stop_progress().unwrap();
+            Endpoint::open(&domain).unwrap()
+        };
         let threads = count("/proc/self/task");
-        let endpoint =
-            || Endpoint::open(&open(&Hints::new().provider(trial.provider)).unwrap()).unwrap();
         let (alice, bob) = (endpoint(), endpoint());
         let to_bob = alice.peers().insert(bob.address()).unwrap();
         let (mut buffer, mut before) = (Buffer::zeroed(64), 0);

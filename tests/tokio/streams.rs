@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use selvedge::tokio::{Completions, Endpoint};
-use selvedge::{Access, DomainOptions, EndpointType, Error, Hints, Memory, Receive, Rma, discover};
+use selvedge::{
+    Access, CompletionLevel, DomainOptions, EndpointOptions, EndpointType, Error, Hints, Memory,
+    Receive, Rma, discover,
+};
 use tokio::time::timeout;
 
 use crate::rig::*;
@@ -79,5 +82,20 @@ fn a_plain_queue_streams_every_entry_from_another_thread() {
         let pusher = std::thread::spawn(move || (0..20_000).try_for_each(|n| queue.push(n)));
         assert!(stream.collect::<Vec<_>>().await.into_iter().eq(0..20_000));
         pusher.join().unwrap()
+    });
+}
+
+#[test]
+fn an_endpoint_answers_while_its_runtime_is_blocked() {
+    everywhere(|fabric| async move {
+        let Pair { bob, .. } = fabric.pair()?;
+        let domain = fabric.domain(EndpointType::Rdm)?;
+        let queue = domain.completion_queue(1)?;
+        let plain = domain.endpoint(EndpointOptions::new(&queue))?;
+        let to_bob = plain.peers().insert(bob.address())?;
+        plain.send(numbered(1, 8).to(to_bob).level(CompletionLevel::Delivery))?;
+        queue.next(None)?.unwrap().into_result()?;
+        assert_eq!(number_in(bob.recv(Receive::pooled(8)).await?.bytes()), 1);
+        Ok(())
     });
 }

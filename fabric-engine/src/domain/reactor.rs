@@ -49,6 +49,8 @@ impl<T: Transport> Subscription for Subscriber<T> {
     }
 
     fn drive(&self) -> Result<Box<dyn Drive>> {
+        // A task may block the event loop's thread, even to wait for a peer that waits for this worker.
+        self.shared.progress.start(Duty::StandBy)?;
         let (served, bells) = self.shared.with(|worker| {
             let transport = &worker.transport;
             let served = transport.other_fds().into_iter().chain([transport.fd()]);
