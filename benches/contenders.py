@@ -116,6 +116,27 @@ def allreduce(ranks: int, size: int, count: int) -> float:
     return float(output(SELVEDGE, "run", "--no-labels", "-n", ranks, *pinned("PMI_RANK"), f"{OUT}/allreduce", size, count))
 
 
+def under_open_mpi(ranks: int, flags: str = "") -> list[str]:
+    launch = f"{OUT}/openmpi/bin/mpiexec --allow-run-as-root --oversubscribe --bind-to none -n {ranks} {flags}"
+    return [*launch.split(), *pinned("OMPI_COMM_WORLD_RANK")]
+
+
 def open_mpi_allreduce(ranks: int, size: int, count: int) -> float:
-    launch = [f"{OUT}/openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", ranks]
-    return float(output(*launch, *pinned("OMPI_COMM_WORLD_RANK"), f"{OUT}/allreduce_mpi", size, count))
+    return float(output(*under_open_mpi(ranks), f"{OUT}/allreduce_openmpi", size, count))
+
+
+def mpi_messages(load: Load, command: list[str], **settings: str) -> float:
+    env = os.environ | {"FI_PROVIDER_PATH": f"{OUT}/plug-in"} | settings
+    micros = float(output(*command, load.kind, load.size, load.count, env=env))
+    return {"lat": micros, "rate": 1 / micros, "bw": load.size / micros / 1e3}[load.kind]
+
+
+def mpich(load: Load, provider: str) -> float:
+    command = [f"{OUT}/mpich/bin/mpiexec", "-launcher", "fork", "-n", "2", *pinned("PMI_RANK"), f"{OUT}/messages_mpich"]
+    return mpi_messages(load, command, MPIR_CVAR_CH4_NETMOD="ofi", MPIR_CVAR_NOLOCAL="1", FI_PROVIDER=provider)
+
+
+def open_mpi(load: Load, is_plugged: bool) -> float:
+    plugged = "--mca pml cm --mca mtl ofi --mca opal_common_ofi_provider_include selvedge --mca btl self"
+    launch = under_open_mpi(2, plugged if is_plugged else "--mca pml ob1 --mca btl self,sm")
+    return mpi_messages(load, [*launch, f"{OUT}/messages_openmpi"])

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Optional
 
 from contenders import (
-    Load, allreduce, floor, libfabric, libfabric_asleep, open_mpi_allreduce, plug_in, scale, selvedge, ucx, ucx_stream, ucx_threads,
+    Load, allreduce, floor, libfabric, libfabric_asleep, mpich, open_mpi, open_mpi_allreduce, plug_in, scale, selvedge, ucx,
+    ucx_stream, ucx_threads,
 )
 from hosts import across, pause
 
@@ -97,6 +98,14 @@ def collective(name: str, *load: int) -> Work:
     return Work("lat", {"Open MPI": partial(open_mpi_allreduce, *load)}, [Row(f"allreduce, {name}", partial(allreduce, *load), ("Open MPI",), 1)])
 
 
+def through_mpi(name: str, load: Load) -> Work:
+    goal = lambda speed: round(1 / speed, 2) if load.kind == "lat" else speed
+    return Work(load.kind, {"libfabric": partial(mpich, load, "shm"), "its own": partial(open_mpi, load, False)}, [
+        Row(f"MPICH {name}", partial(mpich, load, "selvedge"), ("libfabric",), goal(1.15)),
+        Row(f"Open MPI {name}", partial(open_mpi, load, True), ("its own",), goal(0.9)),
+    ])
+
+
 def first(*args):
     return lambda: scale(*args)[0]
 
@@ -141,6 +150,9 @@ WORKS = [
     collective("1 MiB, 2 ranks", 2, MIB, 500),
     collective("8 B, 4 ranks", 4, 8, 10_000),
     collective("1 MiB, 4 ranks", 4, MIB, 200),
+    through_mpi("latency, 8 B", Load("lat", 8, 200_000)),
+    through_mpi("rate, 8 B", SMALL_STREAM),
+    through_mpi("bandwidth", Load("bw", MIB, 1280)),
     one_sided("write latency, 8 B", Load("lat", 8, 200_000, op="write")),
     one_sided("read latency, 8 B", Load("lat", 8, 1_000_000, op="read")),
     one_sided("fetch-add latency, 8 B", Load("lat", 8, 1_000_000, op="atomic")),

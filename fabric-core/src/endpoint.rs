@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use crate::provider::ElementUpdate;
 use crate::{
-    Address, AddressVector, Atomic, AtomicOp, Claim, Completion, ConnectRequest, Element, Error,
-    Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma, Statistics,
+    Address, AddressVector, Atomic, AtomicOp, Claim, Completion, ConnectRequest, Counted, Counter,
+    Element, Error, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma,
+    Statistics,
 };
 
 /// Sends and receives messages, and reaches peers' memory.
@@ -219,6 +220,13 @@ pub trait Endpoint: Send + Sync {
     ) -> Option<u64> {
         let _ = (peer, remote, update);
         None
+    }
+
+    /// From now on counts its sends, reads or writes on `counter` too, for as long as that is open.
+    #[doc(hidden)]
+    fn count_outgoing(&self, counted: Counted, counter: &dyn Counter) -> Result<()> {
+        let _ = (counted, counter);
+        Err(Error::unsupported("adding a counter later"))
     }
 
     /// Asks the listener at `address` for a connection. The answer is an [`Event`](crate::Event).

@@ -197,7 +197,11 @@ fn a_host_or_a_program_that_is_missing_is_named() {
 fn after(setup: &str, launcher: &Command) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("{setup}; exec \"$@\""), "sh"]).arg(launcher.get_program());
-    command.args(launcher.get_args()).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(launcher.get_args())
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     command
 }
 
@@ -205,12 +209,16 @@ fn after(setup: &str, launcher: &Command) -> Command {
 fn output_is_whole_in_a_pipe_that_does_not_block_and_a_full_disk_is_named() {
     let (mut reader, writer) = std::io::pipe().unwrap();
     rustix::io::ioctl_fionbio(&writer, true).unwrap();
-    let child = launcher("-n 2 --no-labels", "head -c 3000000 /dev/zero").stdout(writer).spawn().unwrap();
+    let child =
+        launcher("-n 2 --no-labels", "head -c 3000000 /dev/zero").stdout(writer).spawn().unwrap();
     assert_eq!(std::io::copy(&mut reader, &mut std::io::sink()).unwrap(), 6_000_000);
     assert!(finish(child).status.success());
 
     let ended = output(&mut after("exec >/dev/full", &launcher("-n 1", "echo; sleep 1000")));
-    assert!(!ended.status.success() && sorted(&ended.stderr).concat().contains("No space left"), "{ended:?}");
+    assert!(
+        !ended.status.success() && sorted(&ended.stderr).concat().contains("No space left"),
+        "{ended:?}"
+    );
 }
 
 #[test]

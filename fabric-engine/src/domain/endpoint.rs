@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use selvedge_core::provider::ElementUpdate;
 use selvedge_core::{
-    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Endpoint, EndpointOptions,
-    EndpointType, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote, Result, Rma,
-    Statistics,
+    Address, AddressVector, Atomic, Claim, Completion, ConnectRequest, Counted, Counter, Endpoint,
+    EndpointOptions, EndpointType, Failure, Message, ObjectId, Path, Peek, PeerId, Receive, Remote,
+    Result, Rma, Statistics,
 };
 
 use super::Shared;
@@ -81,6 +81,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
 
     fn peers(&self) -> &Arc<dyn AddressVector> {
         &self.peers
+    }
+
+    fn count_outgoing(&self, counted: Counted, counter: &dyn Counter) -> Result<()> {
+        let counter = self.shared.own(counter.id(), "counter")?;
+        self.act(|endpoint, _, _| endpoint.count_outgoing(counted, counter))
     }
 
     fn send(&self, mut message: Message) -> Result<(), Failure> {

@@ -9,6 +9,12 @@ use crate::util::CounterKey;
 pub(super) struct Counters(Vec<(Counted, CounterKey)>);
 
 impl Counters {
+    pub const OUTGOING: [Counted; 3] = [Counted::Sends, Counted::Reads, Counted::Writes];
+
+    pub fn add(&mut self, class: Counted, counter: CounterKey) {
+        self.0.push((class, counter));
+    }
+
     /// Those of the `bound` ones that count one of these classes.
     pub fn of(bound: &[(Counted, CounterKey)], classes: &[Counted]) -> Self {
         Self(bound.iter().copied().filter(|(class, _)| classes.contains(class)).collect())

@@ -173,6 +173,15 @@ impl Endpoint {
         }
     }
 
+    pub fn count_outgoing(&mut self, counted: Counted, counter: CounterKey) -> Result<()> {
+        if !Counters::OUTGOING.contains(&counted) {
+            return Err(Error::invalid(
+                "only sends, reads and writes can be given a counter later",
+            ));
+        }
+        self.check_open().map(|()| self.sender.counters.add(counted, counter))
+    }
+
     pub fn key(&self) -> EndpointKey {
         self.key
     }

@@ -74,11 +74,10 @@ pub(super) struct Sender {
 
 impl Sender {
     pub fn new(options: &EndpointOptions, bindings: &Bindings, queues: &mut Queues) -> Self {
-        let classes = [Counted::Sends, Counted::Reads, Counted::Writes];
         Self {
             ops: Ops::default(),
             queue: queues.hold(bindings.send_queue),
-            counters: Counters::of(&bindings.counters, &classes),
+            counters: Counters::of(&bindings.counters, &Counters::OUTGOING),
             send_depth: options.send_depth,
             peer_depth: options.peer_depth,
             peer_bytes: options.peer_bytes,

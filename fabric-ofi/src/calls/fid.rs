@@ -39,7 +39,7 @@ fn bind(fid: AnyFid, other: AnyFid, flags: Flags) -> Result<()> {
             queue: CompletionQueue => endpoint.bind_queue(queue.share(), flags),
             counter: Counter => endpoint.bind_counter(counter.share(), flags),
             vector: Vector => endpoint.bind_vector(vector.share()),
-            context: SharedTransmit => endpoint.bind_transmit(context.share()),
+            context: SharedTransmit => endpoint.bind_transmit(&context),
             _ => endpoint.bind_events(other.expect::<EventQueue>()?.share())
         }),
         listener: PassiveEndpoint => listener.bind_events(other.expect::<EventQueue>()?.share()),

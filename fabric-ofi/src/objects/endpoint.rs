@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Error, Limits, Statistics};
 
 use super::listener::cut_private_data;
@@ -46,7 +46,7 @@ pub(super) struct Bindings {
     pub vector: Option<Shared<Vector>>,
     events: Option<Shared<EventQueue>>,
     pub counters: Vec<(Counted, Shared<Counter>)>,
-    transmit: Option<Shared<SharedTransmit>>,
+
     address: Option<Address>,
     /// Keeps the address until the endpoint is enabled. Nothing drives its domain, so it takes no message.
     holder: Option<Arc<dyn selvedge::Endpoint>>,
@@ -120,18 +120,23 @@ impl Endpoint {
         self.active.get().ok_or_else(|| Code::EOPBADSTATE.because("the endpoint is not enabled"))
     }
 
-    /// Changes what it will be enabled with. `owner` is the domain of the object being bound.
-    fn set_up(
-        &self,
-        owner: &Shared<Domain>,
-        change: impl FnOnce(&mut Bindings) -> Result<()>,
-    ) -> Result<()> {
+    /// Locks the bindings. `owner` is the domain of the object being bound.
+    fn bindings_for(&self, owner: &Shared<Domain>) -> Result<MutexGuard<'_, Bindings>> {
         require(
             Arc::ptr_eq(owner, &self.domain),
             Code::EDOMAIN,
             "the object belongs to another domain",
         )?;
-        let mut bindings = self.bindings.lock();
+        Ok(self.bindings.lock())
+    }
+
+    /// Changes what it will be enabled with.
+    fn set_up(
+        &self,
+        owner: &Shared<Domain>,
+        change: impl FnOnce(&mut Bindings) -> Result<()>,
+    ) -> Result<()> {
+        let mut bindings = self.bindings_for(owner)?;
         require(self.active.get().is_none(), Code::EOPBADSTATE, "the endpoint is enabled already")?;
         change(&mut bindings)
     }
@@ -150,14 +155,18 @@ impl Endpoint {
         })
     }
 
+    /// Sandia OpenSHMEM binds its counters, and a transmit context, to an endpoint that is enabled already.
     pub fn bind_counter(&self, counter: Shared<Counter>, flags: Flags) -> Result<()> {
         let known: Flags = COUNTED.into_iter().map(|(flag, _)| flag).collect();
         require(known.contains(flags), Code::EBADFLAGS, "a counter can't count that")?;
-        let classes = COUNTED.into_iter().filter(|(flag, _)| flags.contains(*flag));
-        self.set_up(&counter.domain, |bindings| {
-            bindings.counters.extend(classes.map(|(_, class)| (class, counter.clone())));
-            Ok(())
-        })
+        let mut bindings = self.bindings_for(&counter.domain)?;
+        for (_, class) in COUNTED.into_iter().filter(|(flag, _)| flags.contains(*flag)) {
+            if let Some(active) = self.active.get() {
+                active.inner.count_outgoing(class, &*counter.inner)?;
+            }
+            bindings.counters.push((class, counter.clone()));
+        }
+        Ok(())
     }
 
     pub fn bind_vector(&self, vector: Shared<Vector>) -> Result<()> {
@@ -173,8 +182,8 @@ impl Endpoint {
         self.set_up(&self.domain, |bindings| fill(&mut bindings.events, events))
     }
 
-    pub fn bind_transmit(&self, context: Shared<SharedTransmit>) -> Result<()> {
-        self.set_up(&context.domain, |bindings| fill(&mut bindings.transmit, context.clone()))
+    pub fn bind_transmit(&self, context: &SharedTransmit) -> Result<()> {
+        self.bindings_for(&context.domain).map(drop)
     }
 
     /// Takes the address that is wanted, or a fresh one, ahead of the endpoint itself.

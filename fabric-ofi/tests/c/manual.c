@@ -225,9 +225,20 @@ static void endpoints_share_a_transmit_context(void) {
     for (int i = 0; i < 2; i++) OK(fi_ep_bind(sides[i].ep, &shared->fid, 0)), OK(fi_enable(sides[i].ep));
     name_of(&sides[1].ep->fid, sides[1].name);
     GIVES(pass(sides[0], insert(sides[0], sides[1].name, 0, 0), sides[1], &source), 1);
-    GIVES(fi_close(&shared->fid), -FI_EBUSY);
-    OK(fi_close(&sides[0].ep->fid) | fi_close(&sides[1].ep->fid));
     OK(fi_close(&shared->fid));
+}
+
+// Sandia OpenSHMEM does this.
+static void an_enabled_endpoint_takes_a_counter_for_its_posts(void) {
+    struct fid_cntr *sends;
+    fi_addr_t source;
+    start(hints_for(FI_EP_RDM, FI_MSG));
+    struct side s = open_side(), other = open_side();
+    OK(fi_cntr_open(domain, &(struct fi_cntr_attr){0}, &sends, NULL));
+    GIVES(fi_ep_bind(s.ep, &sends->fid, FI_RECV), -FI_EINVAL);
+    OK(fi_ep_bind(s.ep, &sends->fid, FI_SEND));
+    GIVES(pass(s, insert(s, other.name, 0, 0), other, &source), 1);
+    OK(fi_cntr_wait(sends, 1, -1));
 }
 
 int main(void) {
@@ -242,6 +253,7 @@ int main(void) {
         TEST(an_unknown_sender_comes_as_an_error_that_names_it),
         TEST(a_user_id_is_the_source_until_its_peer_is_removed),
         TEST(endpoints_share_a_transmit_context),
+        TEST(an_enabled_endpoint_takes_a_counter_for_its_posts),
     };
     return run_all(tests, sizeof tests / sizeof *tests);
 }
