@@ -122,6 +122,13 @@ fn bw_writes_and_reads() {
 }
 
 #[test]
+fn a_window_may_hold_more_bytes_than_an_endpoint_usually_allows() {
+    for kind in ["rdm", "msg"] {
+        assert_eq!(rows(&format!("bw --local -e {kind} -S 2m -I 64"))[0]["iterations"], 64);
+    }
+}
+
+#[test]
 fn a_server_and_client_both_print_the_table() {
     let (server, port) = server("pingpong -S 64 -I 10");
     let table = text(&format!("pingpong -S 64 -I 10 -P {port} 127.0.0.1"));

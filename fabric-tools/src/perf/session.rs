@@ -68,7 +68,7 @@ impl Session {
         let (endpoint, peer) = if args.endpoint_type == EndpointType::Msg {
             (connect(&domain, &queue, &mut control)?, None)
         } else {
-            let endpoint = domain.endpoint(EndpointOptions::new(&queue))?;
+            let endpoint = domain.endpoint(options_on(&queue))?;
             let theirs: Address = control.exchange(&endpoint.address().to_string())?.parse()?;
             let peer = endpoint.peers().insert(&theirs)?;
             (endpoint, Some(peer))
@@ -257,7 +257,7 @@ fn connect(
     control: &mut Control,
 ) -> Result<Arc<dyn Endpoint>> {
     let events = domain.event_queue()?;
-    let endpoint = domain.endpoint(EndpointOptions::new(queue).events(&events))?;
+    let endpoint = domain.endpoint(options_on(queue).events(&events))?;
     let listener =
         (control.role == Role::Server).then(|| domain.listen(None, &events)).transpose()?;
     match &listener {
@@ -276,4 +276,9 @@ fn connect(
             other => bail!("could not connect the endpoints: {other:?}"),
         }
     }
+}
+
+/// A stream's window bounds its sends, however long they are.
+fn options_on(queue: &Arc<dyn CompletionQueue>) -> EndpointOptions {
+    EndpointOptions::new(queue).peer_bytes(usize::MAX)
 }
