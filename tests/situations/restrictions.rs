@@ -1,4 +1,4 @@
-//! What hosts and containers commonly withhold: ptrace and locked memory.
+//! What hosts and containers commonly withhold: ptrace, locked memory and large files.
 
 use std::fs;
 
@@ -72,5 +72,15 @@ pub fn a_low_memlock_is_harmless_or_named(trial: Trial) {
         let before = usage();
         try_each();
         assert_eq!(usage(), before, "fds, shared mappings or pinned pages leaked");
+    });
+}
+
+#[test]
+fn a_low_limit_on_file_size_is_harmless_or_named() {
+    alone("restrictions::a_low_limit_on_file_size_is_harmless_or_named", || {
+        limit(Resource::Fsize, 64 << 10);
+        Node::open("tcp", None).and_then(|node| node.pass(Buffer::zeroed(8))).unwrap();
+        let refusal = Node::open("shm", None).and_then(|node| node.domain.alloc(MIB)).unwrap_err();
+        assert!(refusal.to_string().contains("ulimit -f"), "{refusal}");
     });
 }

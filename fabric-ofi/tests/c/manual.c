@@ -241,6 +241,22 @@ static void an_enabled_endpoint_takes_a_counter_for_its_posts(void) {
     OK(fi_cntr_wait(sends, 1, -1));
 }
 
+// Mercury needs both of these of libfabric's tcp.
+static void under_another_name_any_protocol_is_spoken_and_a_dead_peer_cancels(void) {
+    int is_renamed = getenv("SELVEDGE_FI_NAME") != NULL;
+    struct fi_cq_err_entry error = {0};
+    struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG);
+    hints->ep_attr->protocol = FI_PROTO_RXM;
+    if (!is_renamed) GIVES(fi_getinfo(API, NULL, NULL, 0, hints, &info), -FI_ENODATA), hints->ep_attr->protocol = 0;
+    start(hints);
+    struct side s = open_side(), gone = open_side();
+    OK(fi_close(&gone.ep->fid));
+    OK(fi_send(s.ep, "x", 1, NULL, insert(s, gone.name, 0, 0), &s));
+    GIVES(fi_cq_sread(s.cq, &(struct fi_cq_entry){0}, 1, NULL, -1), -FI_EAVAIL);
+    GIVES(fi_cq_readerr(s.cq, &error, 0), 1);
+    GIVES(error.err, is_renamed ? FI_ECANCELED : FI_EHOSTUNREACH);
+}
+
 int main(void) {
     const struct test tests[] = {
         TEST(a_signal_handler_ends_any_readers_wait),
@@ -253,6 +269,7 @@ int main(void) {
         TEST(an_unknown_sender_comes_as_an_error_that_names_it),
         TEST(a_user_id_is_the_source_until_its_peer_is_removed),
         TEST(endpoints_share_a_transmit_context),
+        TEST(under_another_name_any_protocol_is_spoken_and_a_dead_peer_cancels),
         TEST(an_enabled_endpoint_takes_a_counter_for_its_posts),
     };
     return run_all(tests, sizeof tests / sizeof *tests);
