@@ -151,7 +151,8 @@ impl<S: Sleeper> Lane<S> {
         let rank = entry.context() as usize;
         match (entry.error(), Call::of(&entry)) {
             (Some(error @ (Error::Cancelled | Error::PeerGone { .. })), _) => {
-                self.blame(rank, Some(error))
+                // It may have done its part under another address, and gone on.
+                self.check_alias(rank).err().unwrap_or_else(|| self.blame(rank, Some(error)))
             }
             (Some(error), _) => error.clone(),
             (None, Some(Call { step: Step::Abort | Step::Dispute | Step::Timeout, .. })) => {
@@ -171,6 +172,7 @@ impl<S: Sleeper> Lane<S> {
         is_receiving: bool,
         is_reminded: &mut bool,
     ) -> Result<()> {
+        self.check_alias(rank)?;
         // Whoever has the lane of a member that left belongs to another group. A receive that has matched will end by itself.
         if self.has_left(rank)? && (self.endpoint.cancel(rank as u64)? || !is_receiving) {
             return Err(self.blame(rank, None));
@@ -185,15 +187,21 @@ impl<S: Sleeper> Lane<S> {
 
     /// Fails if this call has a message that none of its receives will take.
     fn look_for_strays(&self, awaited: usize) -> Result<()> {
-        let find = |step, ignored| {
-            self.endpoint.peek(Peek::new().tag(self.tag(awaited, step)).ignore(ignored).passive())
-        };
         if self.call.step != Step::FanIn
-            && let Some(fan_in) = find(Step::FanIn, Tag::RANK)?
+            && let Some(fan_in) = self.find(awaited, Step::FanIn, Tag::RANK)?
         {
             return Err(self.disagreement(Tag::rank_of(&fan_in), Call::plain(Step::FanIn)));
         }
-        match find(self.call.step, 0)?.as_ref().and_then(Completion::unknown_sender) {
+        Ok(())
+    }
+
+    fn find(&self, rank: usize, step: Step, ignored: u64) -> Result<Option<Completion>> {
+        self.endpoint.peek(Peek::new().tag(self.tag(rank, step)).ignore(ignored).passive())
+    }
+
+    /// Fails if the message that is awaited has come from an address other than its sender's.
+    fn check_alias(&self, awaited: usize) -> Result<()> {
+        match self.find(awaited, self.call.step, 0)?.as_ref().and_then(Completion::unknown_sender) {
             Some(alias) => Err(Error::invalid(format!(
                 "rank {awaited} calls from {alias}, but is known as {}; bind its endpoint to one address",
                 self.addresses[awaited]
