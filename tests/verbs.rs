@@ -406,6 +406,8 @@ fn when_the_spare_device_loses_its_address_or_is_deleted_operations_fail() {
         eventually(|| open(&Hints::new().provider("verbs").domain("rxe2")).is_ok());
         let pairs = ["verbs", "verbs-ud"].map(|provider| {
             let (node, peer, other) = Node::linked_on(provider, ["rxe2"; 2]);
+            // It has the same device, and if it saw the fault first, its closing would be the cause.
+            other.domain.stop_progress().unwrap();
             node.endpoint.recv(Receive::new(vec![0]).from(peer)).unwrap();
             (node, other)
         });
