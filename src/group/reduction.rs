@@ -1,7 +1,8 @@
 //! Combines the members' values, element by element.
 //!
 //! Short arrays are swapped whole, so that everyone has the result after the last round. Long ones are halved in each round,
-//! so that each member combines only its own segment, which it then sends to those who want it.
+//! so that each member combines only its own segment, which it then sends to those who want it. In a small group, the
+//! shortest skip the rounds and go straight to everyone.
 
 use std::ops::Range;
 use std::slice;
@@ -13,6 +14,8 @@ use super::lane::{Lane, Part, Sleeper};
 
 /// With fewer bytes in a segment, the messages cost more than the halving saves.
 const SHORTEST_SEGMENT: usize = 8 << 10;
+/// With more bytes, the extra copies cost more than the rounds that they save.
+const LONGEST_DIRECT: usize = 512;
 
 pub(super) fn check<T: Element>(op: AtomicOp) -> Result<()> {
     let is_update =
@@ -79,6 +82,10 @@ pub(super) async fn reduce<T: Element>(
     wanted: impl Fn(usize) -> Range<usize>,
 ) -> Result<Reduced> {
     let (rank, size) = (lane.rank, lane.size());
+    if lane.is_small() && size_of_val(values) <= LONGEST_DIRECT {
+        let own = reduce_directly(lane, op, values).await?.map(|bytes| Piece { first: 0, bytes });
+        return Ok(Reduced { own, others: Vec::new() });
+    }
     let is_long = size_of_val(values) / butterfly::core(size) >= SHORTEST_SEGMENT;
     let pairings = is_long.then(|| lane.pairings());
     let (mut range, mut held) = (0..values.len(), None::<Buffer>);
@@ -115,6 +122,30 @@ pub(super) async fn reduce<T: Element>(
         Some(pairings) => deal::<T>(lane, pairings, own, values.len(), wanted).await,
         None => Ok(Reduced { own, others: Vec::new() }),
     }
+}
+
+/// Every member combines all the values, in the order of the ranks. Since it sends before it waits, it
+/// holds up nobody who has made another call.
+async fn reduce_directly<T: Element>(
+    lane: &mut Lane<impl Sleeper>,
+    op: AtomicOp,
+    values: &[T],
+) -> Result<Option<Buffer>> {
+    let (rank, own) = (lane.rank, T::bytes_of(values));
+    lane.pairings().try_for_each(|(to, _)| lane.post(to, Part::Copy(own)))?;
+    let mut held = None::<Buffer>;
+    for from in 0..lane.size() {
+        if from == rank {
+            held.iter_mut().for_each(|held| combine::<T>(op, held, own, true));
+        } else if let Some(theirs) = lane.finish(Some(from)).await? {
+            let mut theirs = checked::<T>(theirs, &(0..values.len()))?;
+            if from > 0 {
+                combine::<T>(op, &mut theirs, held.as_deref().unwrap_or(own), false);
+            }
+            held = Some(theirs);
+        }
+    }
+    Ok(held)
 }
 
 /// Sends each segment of `len` elements to those who want it.

@@ -124,6 +124,11 @@ impl<S: Sleeper> Lane<S> {
         self.addresses.len()
     }
 
+    /// Whether it costs little for every member to send to every other.
+    pub fn is_small(&self) -> bool {
+        self.size() <= 4
+    }
+
     /// Adds the next rank, which is taken for dead if nothing is at its address.
     pub fn enrol(&mut self, address: &Address) -> Result<PeerId> {
         let peer = self.endpoint.peers().insert(address)?;
@@ -142,7 +147,7 @@ impl<S: Sleeper> Lane<S> {
     /// Starts a call. Unless that fails, [`end`](Self::end) must follow.
     pub fn begin(&mut self, call: Call, timeout: Option<Duration>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        (self.call, self.is_direct, self.pooled) = (call, false, 0);
+        (self.call, self.is_direct, self.pooled) = (call, self.is_small(), 0);
         self.set_timeout(timeout);
         self.heed_notes().inspect_err(|error| self.give_up(error))
     }
