@@ -11,6 +11,8 @@ pub enum CompletionLevel {
     Transmit,
     /// The peer's endpoint has taken it in, matched or not.
     Delivery,
+    /// A receive at the peer has asked for it, as with `MPI_Ssend`, or the peer has discarded it. It costs a round trip more.
+    Match,
 }
 
 /// What every outgoing operation has. Each one's builder methods set these.

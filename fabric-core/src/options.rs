@@ -152,6 +152,10 @@ pub struct EndpointOptions {
     /// Whether an entry that names an unknown sender is a failure, as with libfabric's `FI_SOURCE_ERR`.
     #[doc(hidden)]
     pub fails_strangers: bool,
+    /// An endpoint that is never connected, whose receives this one takes as from libfabric's shared receive context.
+    /// They have buffers of their own, and complete here.
+    #[doc(hidden)]
+    pub shared_receives: Option<Arc<dyn Endpoint>>,
 }
 
 /// How `selvedge top` and the log speak of an endpoint whose peers' indices are their ranks.
@@ -188,6 +192,7 @@ impl EndpointOptions {
             legend: None,
             binds_source: false,
             fails_strangers: false,
+            shared_receives: None,
         }
     }
 

@@ -175,6 +175,14 @@ fn the_server_takes_the_clients_settings_and_says_where_they_overrule_its_own() 
 }
 
 #[test]
+fn a_flag_that_only_the_server_was_given_holds_on_both_sides() {
+    let (mut server, port) = server("pingpong --wait fd");
+    let row = &rows(&format!("pingpong -p shm -S 8 -I 100 127.0.0.1:{port}"))[0];
+    assert!(server.wait().unwrap().success());
+    assert!(row["wakeups"].as_u64().unwrap() >= 200, "{row}");
+}
+
+#[test]
 fn a_server_is_reached_on_either_kind_of_address_with_no_flag() {
     for client in ["[::1]:PORT", "-P PORT [::1]", "-B PORT ::1", "LocalHost:PORT"] {
         let (mut server, port) = server("pingpong");

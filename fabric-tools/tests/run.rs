@@ -68,7 +68,7 @@ fn await_death(pid: &str) {
 fn far_side() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let script = r#"while case $1 in -o) shift;; -*) ;; *) false;; esac; do shift; done
-        host=$1; shift; [ $host != absent ] || exit 255
+        host=$1; shift; [ $host != absent ] || exit 255; [ $host != deaf ] || exec sleep 1000
         echo "$host $*" >>calls; echo "Welcome"; cd /; exec env -i HOST=$host PATH="$PATH" sh -c "$*""#;
     // A file that this process had open for writing could be busy in another test's child.
     let write = format!("printf '#!/bin/sh\\n%s\\n' \"$0\" >{}/ssh", folder.path().display());
@@ -190,6 +190,15 @@ fn a_host_or_a_program_that_is_missing_is_named() {
     assert!(
         ended.status.code() == Some(127)
             && sorted(&ended.stderr).concat().contains("could not start \"./nothing\"")
+    );
+}
+
+#[test]
+fn a_host_that_never_answers_is_not_blamed_for_a_rank_that_failed() {
+    let ended = output(&mut through(&far_side(), "--hosts deaf,east", "exit 7"));
+    assert_eq!(
+        (ended.status.code(), sorted(&ended.stderr).concat()),
+        (Some(7), "selvedge: rank 1 on east exited with status 7".to_owned())
     );
 }
 

@@ -16,6 +16,7 @@ cases! {
     collectives_agree_and_leave_the_program_alone: RDM, TAGGED, DIRECTED_RECV;
     reductions_are_right_at_every_length: RDM, TAGGED, DIRECTED_RECV;
     parts_of_any_length_reach_their_ranks: RDM, TAGGED, DIRECTED_RECV;
+    every_member_gets_the_same_bits_at_every_size: RDM, TAGGED, DIRECTED_RECV;
     a_group_splits_by_color_and_goes_on: RDM, TAGGED, DIRECTED_RECV;
     a_barrier_waits_for_all_and_a_fan_in_only_at_rank_0: RDM, TAGGED, DIRECTED_RECV;
     members_may_start_before_rank_0: RDM, TAGGED, DIRECTED_RECV, WELL_KNOWN_ADDRESS;
@@ -166,6 +167,24 @@ fn parts_of_any_length_reach_their_ranks(rig: &Rig) {
         }
         assert!(group.alltoall(&outgoing[1..]).is_err() && group.gather(SIZE, &[0u8]).is_err());
         group.barrier().unwrap();
+    };
+    in_group(rig, |group, _| part(group), |group, _| part(group));
+}
+
+fn every_member_gets_the_same_bits_at_every_size(rig: &Rig) {
+    let part = |group: &mut Group| {
+        let rank = group.rank();
+        for size in 1..=SIZE {
+            let Some(mut some) = group.split((rank < size).then_some(0), rank).unwrap() else {
+                continue;
+            };
+            // The second sum depends on the order of its terms.
+            let mut sums = [f64::from(1 << rank), [1.0, 1e16, -1e16, 3.0, 1e16, -1e16][rank]];
+            some.allreduce(AtomicOp::Sum, &mut sums).unwrap();
+            assert_eq!(sums[0], f64::from((1 << size) - 1));
+            let bits = sums[1].to_le_bytes();
+            assert_eq!(some.allgather(&bits).unwrap(), vec![bits; size]);
+        }
     };
     in_group(rig, |group, _| part(group), |group, _| part(group));
 }
@@ -359,7 +378,7 @@ fn broadcast(group: &mut Group, root: usize, len: usize) -> Result<(), Error> {
 fn a_disagreement_is_named_on_every_member(rig: &Rig) {
     let sum: (Call, _) = (|group| reduce::<u64>(group, AtomicOp::Sum, 2), "Sum on 2 of U64");
     let from_0: (Call, _) = (|group| broadcast(group, 0, 8), "broadcast from rank 0");
-    let long_from_5: (Call, _) = (|group| broadcast(group, 5, 300_000), "broadcast from rank 5");
+    let long_from_2: (Call, _) = (|group| broadcast(group, 2, 300_000), "broadcast from rank 2");
     let barrier: (Call, _) = (Group::barrier, "barrier");
     let fan_in: (Call, _) = (Group::fan_in, "fan_in");
     // The rank that differs, its call, and that of the others.
@@ -367,21 +386,33 @@ fn a_disagreement_is_named_on_every_member(rig: &Rig) {
         (4, (|group| reduce::<f64>(group, AtomicOp::Sum, 2), "Sum on 2 of F64"), sum),
         (0, (|group| reduce::<u64>(group, AtomicOp::Max, 2), "Max on 2 of U64"), sum),
         (2, (|group| reduce::<u64>(group, AtomicOp::Sum, 3), "Sum on 3 of U64"), sum),
-        (5, long_from_5, from_0),
-        (5, from_0, long_from_5),
+        (5, long_from_2, from_0),
+        (5, from_0, long_from_2),
         (3, from_0, barrier),
         (1, (|group| group.allgather(&[]).map(drop), "allgather"), barrier),
         (2, (|group| group.gather(1, &[0u8]).map(drop), "gather to rank 1 of U8"), sum),
         (4, fan_in, barrier),
         (4, barrier, fan_in),
+        (5, sum, barrier),
+        (1, sum, fan_in),
+        (1, fan_in, sum),
     ];
     let member = Member::new(rig, None);
     let play = |rank, first: &Address, sync: &mut dyn FnMut()| {
-        for (lane, (odd_rank, odd, usual)) in (1..).zip(disagreements) {
+        // In a small group, a sum takes another way than the calls that differ from it.
+        let has_sum =
+            |(_, odd, usual): &(_, (_, &str), (_, &str))| [odd.1, usual.1].contains(&sum.1);
+        let small = disagreements.into_iter().filter(has_sum).flat_map(|one| [(3, one), (4, one)]);
+        let all = disagreements.map(|one| (SIZE, one)).into_iter().chain(small);
+        for (lane, (size, (odd_rank, odd, usual))) in (1..).zip(all) {
+            if rank >= size {
+                (0..2).for_each(|_| sync());
+                continue;
+            }
             let mut group =
-                member.join(rank, SIZE, first, &GroupOptions::new().lane(lane)).unwrap();
+                member.join(rank, size, first, &GroupOptions::new().lane(lane)).unwrap();
             group.barrier().unwrap();
-            let (call, name) = if rank == odd_rank { odd } else { usual };
+            let (call, name) = if rank == odd_rank.min(size - 1) { odd } else { usual };
             match call(&mut group) {
                 Ok(()) => assert!(name == "fan_in" && rank != 0, "rank {rank} passed {name}"),
                 Err(error) => {

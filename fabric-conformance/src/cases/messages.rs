@@ -25,6 +25,7 @@ cases! {
     batches_and_hints_hold_nothing_back: ALL;
     silent_posts_complete_only_on_failure: ALL;
     completion_levels_mean_what_they_say: RELIABLE;
+    a_match_completes_only_once_it_is_received: RELIABLE;
     either_queue_drives_both_directions: RELIABLE;
     statistics_count_the_traffic: ALL;
     an_oversized_datagram_is_refused: DATAGRAM;
@@ -297,6 +298,28 @@ fn completion_levels_mean_what_they_say(rig: &Rig) {
         |node| {
             node.sync();
             (0..3).for_each(|seed| drop(node.expect_message(8, seed)));
+        },
+    );
+}
+
+fn a_match_completes_only_once_it_is_received(rig: &Rig) {
+    rig.pair(
+        |node| {
+            for len in [0, 8, node.large()] {
+                node.send(node.message(len, 0).level(CompletionLevel::Match));
+                node.send(node.message(8, 1).level(CompletionLevel::Delivery));
+                assert_eq!(node.expect_ok().context(), 1);
+                node.expect_nothing();
+                node.sync();
+                assert_eq!(node.expect_ok().context(), 0);
+            }
+        },
+        |node| {
+            for len in [0, 8, node.large()] {
+                node.sync();
+                node.expect_message(len, 0);
+                node.expect_message(8, 1);
+            }
         },
     );
 }

@@ -20,6 +20,7 @@ cases! {
     clause2_pushed_entries_and_errors_wake / triggered: ALL;
     clause3_a_large_send_goes_on_asleep / triggered: RELIABLE;
     clause3_a_backlog_goes_on_asleep / triggered: RELIABLE;
+    clause3_a_program_may_spin_and_then_sleep / triggered: RELIABLE;
     clause3_rma_is_served_asleep_and_silently / triggered: RELIABLE, RMA;
     clause4_idle_is_free / triggered: ALL;
     every_way_of_reading_sees_all_32_sends / triggered: ALL;
@@ -272,6 +273,34 @@ fn activity_of_other_threads() -> Vec<String> {
         switches.chain(ticks).collect::<Vec<_>>().join(" ")
     };
     tasks.filter(|task| task.file_name() != *own).map(activity).collect()
+}
+
+fn clause3_a_program_may_spin_and_then_sleep(rig: &Rig) {
+    let rounds = rig.load(500);
+    rig.pair(
+        |node| {
+            let (watcher, mut entries) = (Watcher::new(&*node.queue, rig.trigger()), Vec::new());
+            for round in 0..rounds {
+                node.post(room(8));
+                node.inject(8, round);
+                // Now and then it gives up its spin before the answer can have come.
+                for _ in 0..if round % 10 == 0 { 0 } else { 1000 } {
+                    if node.queue.read(&mut entries, 8).unwrap() > 0 {
+                        break;
+                    }
+                }
+                let entry =
+                    entries.pop().unwrap_or_else(|| watcher.collect(&*node.queue, 1).remove(0));
+                assert_holds(&entry, 8, round);
+            }
+        },
+        |node| {
+            for round in 0..rounds {
+                node.expect_message(8, round);
+                node.inject(8, round);
+            }
+        },
+    );
 }
 
 fn clause4_idle_is_free(rig: &Rig) {

@@ -46,6 +46,11 @@ impl<T: Transport> EndpointHandle<T> {
             counters: counters
                 .map(|(class, counter)| Ok((*class, shared.own(counter.id(), "counter")?)))
                 .collect::<Result<_>>()?,
+            shared_receives: options
+                .shared_receives
+                .as_ref()
+                .map(|holder| shared.own(holder.id(), "endpoint"))
+                .transpose()?,
         };
         let beside = match &neighbour {
             Some((host, lane)) => Some((shared.own(host.id(), "endpoint")?, *lane)),

@@ -108,7 +108,9 @@ impl<T: Transport> Shared<T> {
                 let found = self.with(|worker| {
                     worker.progress(Pace::Quick);
                     streamed |= mem::take(&mut worker.router.cx.has_streamed);
-                    check(worker)
+                    let found = check(worker);
+                    worker.note_look(found.is_some());
+                    found
                 })?;
                 if found.is_some() {
                     return Ok(found);

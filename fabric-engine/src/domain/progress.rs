@@ -2,10 +2,13 @@
 //!
 //! One that only stands by, to answer peers, must not slow a program that polls. So it takes no lock while the program's
 //! calls keep coming, and drives the worker from when they stop until the next.
+//!
+//! One that drives would be woken by every message, and would take the lock or the core from a program that spins. So it
+//! steps aside for as long as such a program keeps finding entries by itself.
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -14,10 +17,12 @@ use selvedge_core::provider::{Origin, spawn_without_signals};
 use selvedge_core::{Error, Result};
 
 use crate::transport::Transport;
-use crate::worker::{Heartbeat, Monitor, Worker};
+use crate::worker::{Driven, Heartbeat, Monitor, Pace, Worker};
 
 /// Longer than any kernel's coarse clock takes to move, which is when a polling program's heart beats.
 const NAP: Duration = Duration::from_millis(12);
+/// A program that stops spinning and sleeps on a wait fd may hear of its next entry two of these late.
+const SHORT_NAP: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Duty {
@@ -37,26 +42,46 @@ pub(super) struct Progress<T: Transport> {
     pub origin: Origin,
     pub serial: u64,
     thread: Mutex<Thread>,
-    stands_by: Arc<AtomicBool>,
+    /// `None` once it is stopped.
+    duty: Arc<Mutex<Option<Duty>>>,
 }
 
-fn run<T: Transport>(monitor: &Monitor<Worker<T>>, heartbeat: &Heartbeat, stands_by: &AtomicBool) {
+fn run<T: Transport>(
+    monitor: &Monitor<Worker<T>>,
+    heartbeat: &Heartbeat,
+    duty: &Mutex<Option<Duty>>,
+) {
     Heartbeat::ignore_this_thread();
-    let stands_by = || stands_by.load(Ordering::Acquire);
+    let is_on = |wanted| *duty.lock() == Some(wanted);
+    let should_pause =
+        || if is_on(Duty::StandBy) { heartbeat.is_pending() } else { heartbeat.take_spin() };
     loop {
-        while stands_by() && heartbeat.take() {
+        while is_on(Duty::StandBy) && heartbeat.take() {
             thread::park_timeout(NAP);
         }
-        if !monitor.drive_until(|| stands_by() && heartbeat.is_pending()) {
+        heartbeat.take_spin();
+        if !monitor.drive_until(should_pause) {
             return;
+        }
+        if is_on(Duty::Drive) {
+            // The program may have stopped spinning before the news that woke this thread.
+            monitor.with(|worker| {
+                worker.progress(Pace::Thorough);
+                heartbeat.take_find();
+            });
+            thread::park_timeout(SHORT_NAP);
+            while is_on(Duty::Drive) && heartbeat.take_find() {
+                thread::park_timeout(SHORT_NAP);
+            }
         }
     }
 }
 
 impl<T: Transport> Progress<T> {
     pub fn new(monitor: Monitor<Worker<T>>, serial: u64) -> Self {
-        let (thread, stands_by) = (Mutex::new(Thread::Unstarted), Arc::new(AtomicBool::new(true)));
-        Self { monitor: Arc::new(monitor), origin: Origin::current(), serial, thread, stands_by }
+        let (thread, duty) =
+            (Mutex::new(Thread::Unstarted), Arc::new(Mutex::new(Some(Duty::StandBy))));
+        Self { monitor: Arc::new(monitor), origin: Origin::current(), serial, thread, duty }
     }
 
     /// A thread that drives goes on doing so.
@@ -68,7 +93,7 @@ impl<T: Transport> Progress<T> {
                 return Err(Error::invalid("this domain's progress thread was stopped for good"));
             }
             (Thread::Stopped | Thread::Running(_), Duty::StandBy) => return Ok(()),
-            (_, Duty::Drive) if self.stands_by.swap(false, Ordering::Release) => {
+            (_, Duty::Drive) if self.duty.lock().replace(duty) != Some(duty) => {
                 self.monitor.with(|worker| worker.honours_more = false)
             }
             _ => {}
@@ -79,9 +104,9 @@ impl<T: Transport> Progress<T> {
         }
         let heartbeat = self.monitor.with(|worker| worker.heartbeat.clone());
         heartbeat.beat();
-        let (monitor, stands_by) = (self.monitor.clone(), self.stands_by.clone());
+        let (monitor, duty) = (self.monitor.clone(), self.duty.clone());
         *thread = Thread::Running(spawn_without_signals("selvedge", move || {
-            run(&monitor, &heartbeat, &stands_by)
+            run(&monitor, &heartbeat, &duty)
         })?);
         Ok(())
     }
@@ -91,7 +116,7 @@ impl<T: Transport> Progress<T> {
         let before = mem::replace(&mut *self.thread.lock(), Thread::Stopped);
         if let Thread::Running(thread) = before {
             self.monitor.stop();
-            self.stands_by.store(false, Ordering::Release);
+            *self.duty.lock() = None;
             thread.thread().unpark();
             if thread.thread().id() != thread::current().id() {
                 // A panic there has already been printed.

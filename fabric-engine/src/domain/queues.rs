@@ -71,6 +71,7 @@ impl<T: Transport> CompletionsHandle<T> {
         locked.state().finish_poll();
         let before = entries.len();
         let taken = take(locked.state().queues().change(self.ptr), entries, max);
+        locked.state().note_look(entries.len() > before);
         if entries.len() == before {
             self.shared.monitor.give_way();
         }

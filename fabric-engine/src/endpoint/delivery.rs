@@ -45,6 +45,8 @@ pub(super) struct Delivery {
     /// Whether an entry gives the address of a sender that is not in the address vector.
     names_strangers: bool,
     fails_strangers: bool,
+    /// Whether each entry counts as a receive's last. A shared multi-receive's last may come on any endpoint.
+    pub is_shared: bool,
     bytes: u64,
     pub failures: u64,
 }
@@ -62,6 +64,7 @@ impl Delivery {
             outstanding: 0,
             names_strangers: kind != EndpointType::Msg,
             fails_strangers: options.fails_strangers,
+            is_shared: bindings.shared_receives.is_some(),
             messages: 0,
             bytes: 0,
             failures: 0,
@@ -216,7 +219,7 @@ impl Delivery {
     ) {
         let is_multi = turn.is_some();
         let is_last = turn.is_none_or(|turn| Arc::into_inner(turn).is_some());
-        self.count(queues, is_last, error.is_none());
+        self.count(queues, is_last || self.is_shared, error.is_none());
         let mut entry = entry.with_last(is_last).with_multi(is_multi);
         match error {
             Some(error) => {

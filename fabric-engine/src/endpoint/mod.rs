@@ -26,6 +26,7 @@ mod resume;
 mod room;
 mod send;
 mod sender;
+mod shared;
 mod statistics;
 mod target;
 mod teardown;
@@ -63,6 +64,7 @@ pub(crate) struct Bindings {
     pub vector: VectorKey,
     pub events: Option<EventsKey>,
     pub counters: Vec<(Counted, CounterKey)>,
+    pub shared_receives: Option<EndpointKey>,
 }
 
 /// An endpoint's share of a bound address.
@@ -165,7 +167,11 @@ impl Endpoint {
             late_loss: None,
             is_shown_full: false,
             sender: Sender::new(options, bindings, queues),
-            receiver: Receiver::new(options, Delivery::new(kind, options, bindings, queues)),
+            receiver: Receiver::new(
+                options,
+                bindings,
+                Delivery::new(kind, options, bindings, queues),
+            ),
             room: Room::new(options.room_entries),
             counts: Statistics::default(),
             legend: options.legend.clone().map(Box::new),

@@ -112,7 +112,9 @@ impl Endpoint {
         match (work, buffer) {
             (Work::Send { label, level, rndv, .. }, Some(buffer)) => {
                 let is_short = len <= shape.max_eager;
-                if is_short && eager::cost(len) <= peer.credits().available() {
+                // Only an RTS is answered at its match.
+                let may_be_eager = is_short && *level < CompletionLevel::Match;
+                if may_be_eager && eager::cost(len) <= peer.credits().available() {
                     let ack = (*level == CompletionLevel::Delivery).then_some(key.word());
                     let gathered =
                         if buffer.is_contiguous() { Vec::new() } else { buffer.gather() };
@@ -120,7 +122,7 @@ impl Endpoint {
                     let has_gone = peer.send_eager(transport, (*label, ack), bytes, usual);
                     return left(has_gone, eager::stage_after(*level, shape));
                 }
-                if is_short && !peer.credits().is_peer_congested() {
+                if may_be_eager && !peer.credits().is_peer_congested() {
                     // The credit is on its way back, and waiting for it keeps the message eager.
                     return Step::Blocked;
                 }

@@ -2,11 +2,13 @@
 
 use selvedge_core::{Backpressure, EndpointOptions, Error, Peek, PeerId};
 
+use super::Bindings;
 use super::delivery::Delivery;
 use super::landing::PostedRecv;
 use super::pooled::BoundRecvs;
 use super::read_ahead::ReadAhead;
 use super::rendezvous::RndvRecvs;
+use super::shared::Sharing;
 use super::unexpected::Unexpected;
 use crate::matching::PostedQueue;
 use crate::queue::Queues;
@@ -19,6 +21,7 @@ pub(super) struct Receiver {
     pub rndv: RndvRecvs,
     pub bound: BoundRecvs,
     pub read_ahead: ReadAhead,
+    pub sharing: Sharing,
     pub delivery: Delivery,
     pub depth: usize,
     /// The depth, or 0 if a new receive may find a message, a closed endpoint or an ended connection.
@@ -26,7 +29,8 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(options: &EndpointOptions, delivery: Delivery) -> Self {
+    pub fn new(options: &EndpointOptions, bindings: &Bindings, delivery: Delivery) -> Self {
+        let depth = if bindings.shared_receives.is_some() { 0 } else { options.recv_depth };
         Self {
             posted: PostedQueue::default(),
             unexpected: Unexpected::new(options.unexpected_cap),
@@ -34,9 +38,10 @@ impl Receiver {
             rndv: RndvRecvs::default(),
             bound: BoundRecvs::default(),
             read_ahead: ReadAhead::default(),
+            sharing: Sharing::new(bindings.shared_receives),
             delivery,
-            depth: options.recv_depth,
-            ceiling: options.recv_depth,
+            depth,
+            ceiling: depth,
         }
     }
 

@@ -114,6 +114,7 @@ impl Endpoint {
     #[inline(always)]
     fn raise_ceiling(&mut self) {
         if self.receiver.unexpected.is_empty()
+            && !self.receiver.sharing.is_awaited()
             && self.is_open()
             && !matches!(self.connection, Connection::Ended(_))
         {
@@ -172,6 +173,9 @@ impl Endpoint {
         self.check_open()?;
         match self.receiver.backpressure(&cx.queues) {
             None => Ok(()),
+            Some(_) if self.receiver.sharing.is_member() => {
+                Err(Error::invalid("post the receive where this endpoint's receives are shared"))
+            }
             Some(limit) => Err(self.would_block(cx, Want::Recv, limit)),
         }
     }
@@ -234,6 +238,7 @@ impl Endpoint {
     ) {
         let Some(spot) = found else {
             self.raise_ceiling();
+            self.note_shared_receive(cx, receive.filter);
             let Receiver { posted, delivery, .. } = &mut self.receiver;
             return Vacancy { slot: posted.slot(), delivery }.post(receive);
         };

@@ -115,7 +115,7 @@ impl Endpoint {
                 && self.sender.backpressure(&cx.queues, Some(peer), Some(Class::Short)).is_none()
         };
         // The others name an operation on the wire, or wait for earlier ones.
-        let is_plain = message.level != CompletionLevel::Delivery && !message.post.fence;
+        let is_plain = message.level < CompletionLevel::Delivery && !message.post.fence;
         let is_unawaited = P::IS_BORROWED
             && transport.shape().settles_later
             && message.post.silent
@@ -184,9 +184,9 @@ impl Endpoint {
         }
         if self.kind == EndpointType::Dgram {
             check_size("a datagram", len, limits.max_message)?;
-            if message.level == CompletionLevel::Delivery || message.post.fence {
+            if message.level >= CompletionLevel::Delivery || message.post.fence {
                 return Err(Error::unsupported(
-                    "delivery completion and fences on datagram endpoints",
+                    "delivery and match completion, and fences, on datagram endpoints",
                 ));
             }
         }

@@ -25,6 +25,7 @@ impl Endpoint {
         peer.outstanding() > 0
             || self.receiver.rndv.of(peer).any(|fetch| !self.receiver.rndv.is_read_ahead(fetch))
             || self.kind == EndpointType::Msg && self.receiver.delivery.outstanding > 0
+            || self.receiver.sharing.is_member()
             || self.kind == EndpointType::Rdm && peer.id.is_some_and(|id| self.receiver.names(id))
     }
 

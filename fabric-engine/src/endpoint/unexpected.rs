@@ -367,12 +367,14 @@ impl Endpoint {
         envelope: Envelope,
         bytes: Span<'_>,
     ) -> bool {
-        let Receiver { unexpected: store, watches, bound, ceiling, .. } = &mut self.receiver;
+        let Receiver { unexpected: store, watches, bound, ceiling, sharing, .. } =
+            &mut self.receiver;
         let capped_bytes = store.capped_bytes + eager::cost(bytes.len());
         if bytes.len() <= SHORT
             && capped_bytes <= store.cap
             && watches.is_empty()
             && bound.is_empty()
+            && !sharing.is_member()
             && let Some(slot) = store.queue.spare_slot()
         {
             (store.capped_bytes, *ceiling) = (capped_bytes, 0);
@@ -401,11 +403,12 @@ impl Endpoint {
             self.peers[key].withhold(&mut cx.agenda, cost);
         }
         keep(store.queue.slot(), key, envelope, is_capped, bytes);
-        self.note_stored(cx);
+        self.note_stored(cx, envelope.label);
     }
 
-    fn note_stored(&mut self, cx: &mut Context) {
+    fn note_stored(&mut self, cx: &mut Context, label: Label) {
         self.receiver.ceiling = 0;
+        self.note_shared_arrival(cx, label);
         self.review_watches(cx);
         self.watch_bound(cx);
     }
@@ -442,7 +445,7 @@ impl Endpoint {
         store.other_bytes += message.cost();
         store.queue.slot().fill(message);
         self.peers[key].inbound.unmatched += 1;
-        self.note_stored(cx);
+        self.note_stored(cx, envelope.label);
     }
 
     /// Takes a message out of store, and gives back what it held.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use selvedge_core::PeerId;
+use selvedge_core::{Filter, Label, PeerId};
 
 use crate::transport::{Cause, LinkId, PortId};
 use crate::util::{EndpointKey, PendingKey, RndvKey, VectorKey};
@@ -16,6 +16,10 @@ pub(crate) enum Errand {
     /// A new link, on which receives may already wait.
     Watch(LinkId),
     ShowFull(PortId, bool),
+    /// An endpoint that takes shared receives has stored a message.
+    SharedArrival(EndpointKey, Label),
+    /// The endpoint that holds them has got another.
+    SharedReceive(EndpointKey, Filter),
 }
 
 #[derive(Default)]

@@ -24,7 +24,7 @@ pub(crate) fn awaits_settling(level: CompletionLevel, settles_later: bool) -> bo
 #[inline(always)]
 pub(crate) fn stage_after(level: CompletionLevel, shape: Shape) -> Option<Stage> {
     match level {
-        CompletionLevel::Delivery => Some(Stage::Sent),
+        CompletionLevel::Delivery | CompletionLevel::Match => Some(Stage::Sent),
         _ => awaits_settling(level, shape.settles_later).then_some(Stage::Settling),
     }
 }

@@ -111,7 +111,7 @@ impl Op {
 
     /// Whether it can't complete without the peer, even given credit.
     pub fn needs_answer(&self) -> bool {
-        !matches!(self.work, Work::Send { class: Class::Short, level, .. } if level != CompletionLevel::Delivery)
+        !matches!(self.work, Work::Send { class: Class::Short, level, .. } if level < CompletionLevel::Delivery)
     }
 
     pub fn is_send(&self) -> bool {

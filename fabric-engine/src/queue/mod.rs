@@ -96,6 +96,11 @@ impl Default for Queues {
 }
 
 impl Queues {
+    /// How many queues and counters there are.
+    pub fn len(&self) -> usize {
+        self.completions.len() + self.events.len() + self.counters.len()
+    }
+
     /// Makes waiters look again, for a change that shows in no queue.
     #[inline(always)]
     pub fn notify(&mut self) {

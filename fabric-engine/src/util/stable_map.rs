@@ -72,6 +72,10 @@ impl<K: Key, T> StableMap<K, T> {
         Some(unsafe { Box::from_raw(value.as_ptr()) })
     }
 
+    pub fn len(&self) -> usize {
+        self.values.len()
+    }
+
     pub fn ptr(&self, key: K) -> SlotPtr<T> {
         self.values[key]
     }

@@ -62,6 +62,12 @@ impl<T: Transport> Worker<T> {
         &mut self.router.cx.queues
     }
 
+    /// Tells the progress thread of the program's look at a queue or a counter.
+    #[inline]
+    pub fn note_look(&self, has_found: bool) {
+        self.heartbeat.note_look(has_found, self.router.cx.queues.len());
+    }
+
     /// Sends what a call left to send.
     #[inline(always)]
     pub fn push_out(&mut self) {

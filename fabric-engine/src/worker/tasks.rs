@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::Worker;
-use crate::endpoint::PULL_BURST;
+use crate::endpoint::{Endpoint, PULL_BURST};
 use crate::peer::Errand;
 use crate::transport::Transport;
 use crate::transport::cause::ENDED;
@@ -43,6 +43,18 @@ impl<T: Transport> Worker<T> {
         for errand in mem::take(&mut self.router.cx.agenda.tasks().errands) {
             match errand {
                 Errand::Departure(vector, id) => self.review_departure(vector, id),
+                Errand::SharedArrival(member, label) => Endpoint::share_arrival(
+                    &mut self.router.endpoints,
+                    &mut self.router.cx,
+                    member,
+                    label,
+                ),
+                Errand::SharedReceive(holder, filter) => Endpoint::share_receive(
+                    &mut self.router.endpoints,
+                    &mut self.router.cx,
+                    holder,
+                    filter,
+                ),
                 Errand::Watch(link) => {
                     if self
                         .router

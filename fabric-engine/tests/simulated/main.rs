@@ -42,6 +42,7 @@ fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
         CompletionLevel::Inject,
         CompletionLevel::Transmit,
         CompletionLevel::Delivery,
+        CompletionLevel::Match,
     ]);
     let step = prop_oneof![
         4 => (len(), 0..3u64, level).prop_map(|(len, tag, level)| Step::Send { len, tag, level }),

@@ -9,7 +9,7 @@ use super::pointers::{Out, array, given, read_name, store, string, write_name, w
 use super::{Object, UNSUPPORTED, info};
 use crate::abi::{
     AtomicAttr, AvAttr, CounterAttr, CqAttr, Datatype, Flags, Info, IoVec, MrAttr, Opaque,
-    Operation, PeerIndex,
+    Operation, PeerIndex, RxAttr,
 };
 use crate::code::{Code, Result, require};
 use crate::naming::{Name, Naming};
@@ -50,7 +50,13 @@ table! { fi_ops_domain {
     ) -> c_int {
         give(out, context, Ok(SharedTransmit { domain: domain.share() }))
     }
-    fn srx_ctx() -> c_int { UNSUPPORTED }
+    fn srx_ctx(
+        domain: Handle<Domain>, attr: Option<&RxAttr>, out: Out<'_, *const Object<Endpoint>>,
+        context: Opaque,
+    ) -> c_int {
+        let op_flags = attr.unwrap_or(&domain.info.rx).op_flags;
+        give(out, context, Endpoint::open_shared_receive(domain.share(), op_flags))
+    }
     fn query_atomic(
         domain: Handle<Domain>, datatype: Datatype, operation: Operation, out: Out<'_, AtomicAttr>,
         flags: Flags,

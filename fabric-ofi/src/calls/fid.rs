@@ -40,6 +40,7 @@ fn bind(fid: AnyFid, other: AnyFid, flags: Flags) -> Result<()> {
             counter: Counter => endpoint.bind_counter(counter.share(), flags),
             vector: Vector => endpoint.bind_vector(vector.share()),
             context: SharedTransmit => endpoint.bind_transmit(&context),
+            context: Endpoint => endpoint.bind_receives(context.share()),
             _ => endpoint.bind_events(other.expect::<EventQueue>()?.share())
         }),
         listener: PassiveEndpoint => listener.bind_events(other.expect::<EventQueue>()?.share()),

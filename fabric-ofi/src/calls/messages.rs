@@ -16,7 +16,7 @@ pub fn data_if_flagged(data: u64, flags: Flags) -> Option<u64> {
 
 table! { fi_ops_msg {
     fn recv(ep: Ep, buf: *mut u8, len: usize, _: Opaque, peer: PeerIndex, context: Opaque) -> isize {
-        ep.recv(Parts::one(buf, len)?, Envelope::new(peer, None), Plain(context))
+        ep.recv(Parts::room(buf, len)?, Envelope::new(peer, None), Plain(context))
     }
     fn recvv(
         ep: Ep, iov: *const IoVec, _: Opaque, count: usize, peer: PeerIndex, context: Opaque,
@@ -59,7 +59,7 @@ table! { fi_ops_tagged {
         context: Opaque,
     ) -> isize {
         let envelope = Envelope::new(peer, Some(tag)).ignoring(ignore);
-        ep.recv(Parts::one(buf, len)?, envelope, Plain(context))
+        ep.recv(Parts::room(buf, len)?, envelope, Plain(context))
     }
     fn recvv(
         ep: Ep, iov: *const IoVec, _: Opaque, count: usize, peer: PeerIndex, tag: u64, ignore: u64,

@@ -144,6 +144,16 @@ impl<'a> Parts<'a> {
         check(&part).map(|()| Self::One(Part(part)))
     }
 
+    /// A receive's buffer. A null one has no room, whatever its length: fabtests posts such, for empty messages.
+    ///
+    /// # Safety
+    /// As for [`one`](Self::one).
+    #[inline(always)]
+    pub unsafe fn room(start: *mut u8, len: usize) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::one(start, if start.is_null() { 0 } else { len }) }
+    }
+
     /// # Safety
     /// As for [`array`], and each part as for [`one`](Self::one).
     #[inline(always)]

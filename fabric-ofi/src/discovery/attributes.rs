@@ -119,7 +119,13 @@ fn endpoint(offer: &Info, hint: &EpAttr, tx: &TxAttr) -> EpAttr {
         max_order_waw_size: ordered,
         mem_tag_format: or(hint.mem_tag_format, ANY_TAG_FORMAT),
         tx_ctx_cnt: if hint.tx_ctx_cnt == EpAttr::SHARED_CONTEXT { hint.tx_ctx_cnt } else { 1 },
-        rx_ctx_cnt: 1,
+        rx_ctx_cnt: if hint.rx_ctx_cnt == EpAttr::SHARED_CONTEXT
+            && offer.endpoint_type == EndpointType::Msg
+        {
+            hint.rx_ctx_cnt
+        } else {
+            1
+        },
         ..Default::default()
     }
 }
@@ -145,6 +151,7 @@ fn domain(offer: &Info, hint: &DomainAttr, caps: Flags, version: Version) -> Dom
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
         max_ep_stx_ctx: MANY,
+        max_ep_srx_ctx: if offer.endpoint_type == EndpointType::Msg { MANY } else { 0 },
         cntr_cnt: MANY,
         mr_iov_limit: 1,
         caps: caps & (capabilities::DOMAIN | Flags::AV_USER_ID),
@@ -171,8 +178,9 @@ fn check(found: &Description, hints: &Description) -> Result<(), Lack> {
         domain: mr_key_size cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx
             max_ep_stx_ctx max_ep_srx_ctx cntr_cnt mr_iov_limit auth_key_size mr_cnt;
     }
-    let mut unsupported = Flags::COMMIT_COMPLETE | Flags::MATCH_COMPLETE | Flags::MULTICAST;
-    unsupported.set(Flags::DELIVERY_COMPLETE, found.ep.r#type == EpType::EP_DGRAM);
+    let mut unsupported = Flags::COMMIT_COMPLETE | Flags::MULTICAST;
+    unsupported
+        .set(Flags::DELIVERY_COMPLETE | Flags::MATCH_COMPLETE, found.ep.r#type == EpType::EP_DGRAM);
     if hints.tx.op_flags.intersects(unsupported) {
         Err("lacks one of the op_flags")
     } else if !found.tx.msg_order.contains(hints.tx.msg_order | hints.rx.msg_order) {

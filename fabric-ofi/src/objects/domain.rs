@@ -9,12 +9,6 @@ use crate::code::{Code, Result, require};
 use crate::discovery::Description;
 use crate::naming::Naming;
 
-/// A shared transmit context. Endpoints have no queue of their own to save, so binding one changes nothing,
-/// and it may be closed before them, as Sandia OpenSHMEM does.
-pub struct SharedTransmit {
-    pub domain: Shared<Domain>,
-}
-
 pub struct Domain {
     pub inner: Arc<dyn selvedge::Domain>,
     pub naming: Naming,

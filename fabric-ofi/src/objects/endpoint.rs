@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-use selvedge::{Address, Claim, Counted, EndpointOptions, EndpointType, Error, Limits, Statistics};
+use parking_lot::Mutex;
+use selvedge::{Address, Claim, EndpointOptions, EndpointType, Error, Limits, Statistics};
 
+use super::bindings::Bindings;
+use super::contexts::SharedReceive;
 use super::listener::cut_private_data;
-use super::{
-    CompletionQueue, Counter, Domain, EventQueue, Request, Shared, SharedTransmit, Vector, fabric,
-};
+use super::{Domain, Request, Shared, fabric};
 use crate::abi::{Flags, Opaque, OptionName};
 use crate::calls::Object;
 use crate::code::{Code, Result, require};
@@ -22,35 +22,6 @@ use crate::settings;
 
 /// How long closing waits for operations that have no completion, while their peers live.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
-
-const COUNTED: [(Flags, Counted); 6] = [
-    (Flags::SEND, Counted::Sends),
-    (Flags::RECV, Counted::Receives),
-    (Flags::READ, Counted::Reads),
-    (Flags::WRITE, Counted::Writes),
-    (Flags::REMOTE_READ, Counted::RemoteReads),
-    (Flags::REMOTE_WRITE, Counted::RemoteWrites),
-];
-
-/// Where one direction's operations complete.
-#[derive(Clone)]
-pub(super) struct BoundQueue {
-    pub queue: Shared<CompletionQueue>,
-    pub is_selective: bool,
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Bindings {
-    pub sends: Option<BoundQueue>,
-    pub receives: Option<BoundQueue>,
-    pub vector: Option<Shared<Vector>>,
-    events: Option<Shared<EventQueue>>,
-    pub counters: Vec<(Counted, Shared<Counter>)>,
-
-    address: Option<Address>,
-    /// Keeps the address until the endpoint is enabled. Nothing drives its domain, so it takes no message.
-    holder: Option<Arc<dyn selvedge::Endpoint>>,
-}
 
 pub(super) struct Active {
     pub inner: Arc<dyn selvedge::Endpoint>,
@@ -62,7 +33,7 @@ pub struct Endpoint {
     pub(super) active: OnceLock<Active>,
     pub(super) limits: Limits,
     pub(super) is_directed: bool,
-    fails_strangers: bool,
+    pub(super) fails_strangers: bool,
     pub(super) has_device_keys: bool,
     pub(super) send_flags: AtomicU64,
     pub(super) recv_flags: AtomicU64,
@@ -70,16 +41,12 @@ pub struct Endpoint {
     /// Messages that a peek claimed, by its context.
     pub(super) claims: Mutex<HashMap<Opaque, Claim>>,
     pub(super) kind: EndpointType,
-    bindings: Mutex<Bindings>,
+    pub(super) bindings: Mutex<Bindings>,
+    /// If it is a shared receive context, which C also holds as a `fid_ep`.
+    pub(super) shared_receive: Option<SharedReceive>,
     request: Option<Shared<Request>>,
     peer: OnceLock<Address>,
     pub domain: Shared<Domain>,
-}
-
-fn fill<T>(slot: &mut Option<T>, value: T) -> Result<()> {
-    require(slot.is_none(), Code::EINVAL, "the endpoint has one of those bound already")?;
-    *slot = Some(value);
-    Ok(())
 }
 
 impl Endpoint {
@@ -97,6 +64,7 @@ impl Endpoint {
             Some(request) => Some(request.listener.clone()),
             None => domain.naming.wanted(info.source.as_ref())?,
         };
+
         Ok(Self {
             active: OnceLock::new(),
             limits,
@@ -109,6 +77,7 @@ impl Endpoint {
             claims: Mutex::default(),
             kind,
             bindings: Mutex::new(Bindings { address, ..Bindings::default() }),
+            shared_receive: None,
             request,
             peer: OnceLock::new(),
             domain,
@@ -118,72 +87,6 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn active(&self) -> Result<&Active> {
         self.active.get().ok_or_else(|| Code::EOPBADSTATE.because("the endpoint is not enabled"))
-    }
-
-    /// Locks the bindings. `owner` is the domain of the object being bound.
-    fn bindings_for(&self, owner: &Shared<Domain>) -> Result<MutexGuard<'_, Bindings>> {
-        require(
-            Arc::ptr_eq(owner, &self.domain),
-            Code::EDOMAIN,
-            "the object belongs to another domain",
-        )?;
-        Ok(self.bindings.lock())
-    }
-
-    /// Changes what it will be enabled with.
-    fn set_up(
-        &self,
-        owner: &Shared<Domain>,
-        change: impl FnOnce(&mut Bindings) -> Result<()>,
-    ) -> Result<()> {
-        let mut bindings = self.bindings_for(owner)?;
-        require(self.active.get().is_none(), Code::EOPBADSTATE, "the endpoint is enabled already")?;
-        change(&mut bindings)
-    }
-
-    pub fn bind_queue(&self, queue: Shared<CompletionQueue>, flags: Flags) -> Result<()> {
-        let sides = flags - Flags::SELECTIVE_COMPLETION;
-        let is_valid = !sides.is_empty() && (Flags::SEND | Flags::RECV).contains(sides);
-        require(is_valid, Code::EBADFLAGS, "a CQ is bound for FI_TRANSMIT, FI_RECV or both")?;
-        let outlet =
-            BoundQueue { queue, is_selective: flags.contains(Flags::SELECTIVE_COMPLETION) };
-        self.set_up(&outlet.queue.domain, |Bindings { sends, receives, .. }| {
-            let chosen = [(Flags::SEND, sends), (Flags::RECV, receives)]
-                .into_iter()
-                .filter(|(side, _)| sides.contains(*side));
-            chosen.map(|(_, slot)| slot).try_for_each(|slot| fill(slot, outlet.clone()))
-        })
-    }
-
-    /// Sandia OpenSHMEM binds its counters, and a transmit context, to an endpoint that is enabled already.
-    pub fn bind_counter(&self, counter: Shared<Counter>, flags: Flags) -> Result<()> {
-        let known: Flags = COUNTED.into_iter().map(|(flag, _)| flag).collect();
-        require(known.contains(flags), Code::EBADFLAGS, "a counter can't count that")?;
-        let mut bindings = self.bindings_for(&counter.domain)?;
-        for (_, class) in COUNTED.into_iter().filter(|(flag, _)| flags.contains(*flag)) {
-            if let Some(active) = self.active.get() {
-                active.inner.count_outgoing(class, &*counter.inner)?;
-            }
-            bindings.counters.push((class, counter.clone()));
-        }
-        Ok(())
-    }
-
-    pub fn bind_vector(&self, vector: Shared<Vector>) -> Result<()> {
-        self.set_up(&vector.domain, |bindings| fill(&mut bindings.vector, vector.clone()))
-    }
-
-    pub fn bind_events(&self, events: Shared<EventQueue>) -> Result<()> {
-        require(
-            Arc::ptr_eq(&events.fabric, &self.domain.fabric),
-            Code::EINVAL,
-            "the EQ belongs to another fabric",
-        )?;
-        self.set_up(&self.domain, |bindings| fill(&mut bindings.events, events))
-    }
-
-    pub fn bind_transmit(&self, context: &SharedTransmit) -> Result<()> {
-        self.bindings_for(&context.domain).map(drop)
     }
 
     /// Takes the address that is wanted, or a fresh one, ahead of the endpoint itself.
@@ -277,33 +180,11 @@ impl Endpoint {
 
     pub fn cancel(&self, context: Opaque) -> Result<()> {
         self.active()?.inner.cancel(context as u64)?;
-        Ok(())
+        self.shared_receive.as_ref().map_or(Ok(()), SharedReceive::pass_on_failures)
     }
 }
 
 impl Object<Endpoint> {
-    fn options(&self, bindings: &Bindings) -> Result<EndpointOptions> {
-        // A direction with no queue refuses its posts, so it may as well borrow the other's.
-        let (sends, receives) = (bindings.sends.as_ref(), bindings.receives.as_ref());
-        let (sends, receives) = sends.or(receives).zip(receives.or(sends)).ok_or(Code::ENOCQ)?;
-        let mut options = EndpointOptions::new(&sends.queue.inner)
-            .recv_queue(&receives.queue.inner)
-            .endpoint_type(self.kind)
-            // Sends lie in the program's memory, and pin none of ours.
-            .peer_bytes(usize::MAX)
-            .context(self.fid() as u64);
-        options.fails_strangers = self.fails_strangers;
-        options.counters.extend(
-            bindings.counters.iter().map(|(class, counter)| (*class, counter.inner.clone())),
-        );
-        Ok(match self.kind {
-            EndpointType::Msg => {
-                options.events(bindings.events.as_ref().ok_or(Code::ENOEQ)?.inner()?)
-            }
-            _ => options.peers(&bindings.vector.as_ref().ok_or(Code::ENOAV)?.inner),
-        })
-    }
-
     pub fn enable(&self) -> Result<()> {
         let mut locked = self.bindings.lock();
         if self.active.get().is_some() {
@@ -326,8 +207,8 @@ impl Object<Endpoint> {
     }
 
     fn prepare_connection(&self) -> Result<&dyn selvedge::Endpoint> {
-        require(self.kind == EndpointType::Msg, Code::ENOSYS, "only FI_EP_MSG has connections")?;
-
+        let is_connectable = self.kind == EndpointType::Msg && self.shared_receive.is_none();
+        require(is_connectable, Code::ENOSYS, "only FI_EP_MSG has connections")?;
         self.enable()?;
         Ok(&*self.active()?.inner)
     }

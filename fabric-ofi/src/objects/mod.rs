@@ -1,7 +1,9 @@
 //! libfabric's objects, each in terms of selvedge's.
 
 mod atomics;
+mod bindings;
 mod completions;
+mod contexts;
 mod counter;
 mod domain;
 mod endpoint;
@@ -16,8 +18,9 @@ mod waiting;
 
 pub use atomics::{AtomicKind, Update};
 pub use completions::CompletionQueue;
+pub use contexts::SharedTransmit;
 pub use counter::Counter;
-pub use domain::{Domain, SharedTransmit};
+pub use domain::Domain;
 pub use endpoint::Endpoint;
 pub use events::{ErrorEvent, EventQueue, Notice};
 pub use fabric::{Fabric, stop_all_threads};

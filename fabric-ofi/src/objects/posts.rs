@@ -8,7 +8,8 @@ use selvedge::{
 };
 use selvedge_core::{Filter, Post};
 
-use super::endpoint::{Active, Bindings, BoundQueue};
+use super::bindings::{Bindings, BoundQueue};
+use super::endpoint::Active;
 use super::{Endpoint, region};
 use crate::abi::{Flags, Opaque, PeerIndex, RemoteBytes};
 use crate::calls::Parts;
@@ -17,10 +18,7 @@ use crate::code::{Code, Result, require};
 /// A send this short is treated as an inject that completes, which needs no buffer.
 const SHORT: usize = 256;
 
-const UNSUPPORTED: Flags = Flags::TRIGGER
-    .union(Flags::MULTICAST)
-    .union(Flags::COMMIT_COMPLETE)
-    .union(Flags::MATCH_COMPLETE);
+const UNSUPPORTED: Flags = Flags::TRIGGER.union(Flags::MULTICAST).union(Flags::COMMIT_COMPLETE);
 
 /// Which form of an operation was called.
 #[derive(Clone, Copy)]
@@ -87,7 +85,9 @@ fn outlet(bound: &Option<BoundQueue>) -> Result<&BoundQueue> {
 
 #[inline(always)]
 fn level(flags: Flags) -> CompletionLevel {
-    if flags.contains(Flags::DELIVERY_COMPLETE) {
+    if flags.contains(Flags::MATCH_COMPLETE) {
+        CompletionLevel::Match
+    } else if flags.contains(Flags::DELIVERY_COMPLETE) {
         CompletionLevel::Delivery
     } else if flags & (Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE) == Flags::INJECT_COMPLETE
     {
@@ -246,6 +246,11 @@ impl Endpoint {
             !flags.contains(Flags::TRIGGER),
             Code::EBADFLAGS,
             "there are no triggered operations",
+        )?;
+        require(
+            self.shared_receive.is_none(),
+            Code::EBADFLAGS,
+            "a shared receive context has no peek",
         )?;
         let blank = || {
             Completion::new(CompletionKind::Peek, context as u64, 0, None).with_tag(filter.tag())
