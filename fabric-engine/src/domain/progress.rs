@@ -10,7 +10,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use selvedge_core::provider::{Origin, spawn_without_signals};
@@ -20,9 +20,11 @@ use crate::transport::Transport;
 use crate::worker::{Driven, Heartbeat, Monitor, Pace, Worker};
 
 /// Longer than any kernel's coarse clock takes to move, which is when a polling program's heart beats.
-const NAP: Duration = Duration::from_millis(12);
-/// A program that stops spinning and sleeps on a wait fd may hear of its next entry two of these late.
-const SHORT_NAP: Duration = Duration::from_micros(200);
+const STANDBY_NAP: Duration = Duration::from_millis(12);
+/// A program that stops spinning and sleeps on a wait fd may hear of its next entry two naps late. Each nap's end costs
+/// it a thread switch, so they grow from the first to the longest.
+const FIRST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Duty {
@@ -57,7 +59,7 @@ fn run<T: Transport>(
         || if is_on(Duty::StandBy) { heartbeat.is_pending() } else { heartbeat.take_spin() };
     loop {
         while is_on(Duty::StandBy) && heartbeat.take() {
-            thread::park_timeout(NAP);
+            thread::park_timeout(STANDBY_NAP);
         }
         heartbeat.take_spin();
         if !monitor.drive_until(should_pause) {
@@ -69,12 +71,19 @@ fn run<T: Transport>(
                 worker.progress(Pace::Thorough);
                 heartbeat.take_find();
             });
-            thread::park_timeout(SHORT_NAP);
-            while is_on(Duty::Drive) && heartbeat.take_find() {
-                thread::park_timeout(SHORT_NAP);
+            let mut length = FIRST_NAP;
+            while nap(length) && heartbeat.take_find() && is_on(Duty::Drive) {
+                length = LONGEST_NAP.min(length + FIRST_NAP / 4);
             }
         }
     }
+}
+
+/// Returns false if it was woken early.
+fn nap(length: Duration) -> bool {
+    let start = Instant::now();
+    thread::park_timeout(length);
+    start.elapsed() >= length
 }
 
 impl<T: Transport> Progress<T> {
@@ -84,7 +93,7 @@ impl<T: Transport> Progress<T> {
         Self { monitor: Arc::new(monitor), origin: Origin::current(), serial, thread, duty }
     }
 
-    /// A thread that drives goes on doing so.
+    /// A thread that drives goes on doing so, and is called back if it has stepped aside.
     pub fn start(&self, duty: Duty) -> Result<()> {
         self.origin.check()?;
         let mut thread = self.thread.lock();

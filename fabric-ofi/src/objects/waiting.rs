@@ -47,7 +47,11 @@ impl Wait {
         let mut fds = [PollFd::new(self.fd(of)?, PollFlags::IN)];
         let ready = rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))
             .os("poll the wait fd")?;
-        if ready == 0 { Ok(()) } else { Err(Code::EAGAIN) }
+        if ready > 0 {
+            return Err(Code::EAGAIN);
+        }
+        // This calls the progress thread back, if it has stepped aside for a program that spun.
+        Ok(of.wait_fd().map(drop)?)
     }
 }
 
