@@ -82,6 +82,6 @@ pub mod provider {
             BiasedGuard, BiasedLock, Credentials, EventFd, Slot, copy_inherited_fd, fence_bus,
             random_key, spawn_without_signals,
         },
-        wait::{Drive, Subscription},
+        wait::{Drive, Subscription, time_left},
     };
 }

@@ -1,12 +1,18 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use crate::Result;
 use crate::sys::EventFd;
+
+/// With no deadline there is no limit.
+pub fn time_left(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+}
 
 /// Something that a program can sleep on: a queue or a counter.
 pub trait WaitObject: Send + Sync {

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
-use selvedge_core::provider::{Drive, OsContext, Porthole, Subscription};
+use selvedge_core::provider::{Drive, OsContext, Porthole, Subscription, time_left};
 use selvedge_core::{Error, Result, WaitFd};
 use smallvec::SmallVec;
 
@@ -108,7 +108,7 @@ impl<T: Transport> Reactor<T> {
 
     /// Returns whether that time has yet to come.
     fn set_alarm(&mut self, alarm: Option<Instant>) -> Result<bool> {
-        let left = alarm.map(|at| at.saturating_duration_since(Instant::now()));
+        let left = time_left(alarm);
         if left == Some(Duration::ZERO) {
             return Ok(false);
         }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::thread::futex;
 use selvedge_core::Result;
 pub(crate) use selvedge_core::provider::{BiasedGuard as MutexGuard, BiasedLock as Mutex};
-use selvedge_core::provider::{EventFd, OsContext, Porthole};
+use selvedge_core::provider::{EventFd, OsContext, Porthole, time_left};
 
 use super::monitor::Pace;
 use crate::transport::Transport;
@@ -54,10 +54,6 @@ fn noting_signals<T>(slept: rustix::io::Result<T>) -> Option<T> {
 
 fn timespec(left: Duration) -> Timespec {
     Timespec::try_from(left.min(LONGEST_SLEEP)).unwrap_or_default()
-}
-
-fn time_left(deadline: Option<Instant>) -> Option<Duration> {
-    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
 }
 
 /// A bare futex, since a library's condition variable sleeps through signals.

@@ -118,7 +118,6 @@ enums! {
         CQ_FORMAT_TAGGED = 4,
     }
     CounterEvents { CNTR_EVENTS_COMP = 0 }
-    MemoryKind { HMEM_SYSTEM = 0 }
     EventType { CONNREQ = 1, CONNECTED = 2, SHUTDOWN = 3 }
     OptionLevel { OPT_ENDPOINT = 0 }
     OptionName {

@@ -49,7 +49,7 @@ structs! {
     }
     MrAttr = fi_mr_attr {
         mr_iov: *const IoVec, iov_count: usize, access: Flags, offset: u64, requested_key: u64,
-        context: Opaque, auth_key_size: usize, auth_key: Opaque, iface: MemoryKind, device: u64,
+        context: Opaque, auth_key_size: usize, auth_key: Opaque, iface: u32, device: u64,
     }
     RawKeyQuery = fi_mr_raw_attr {
         flags: Flags, base_addr: *mut u64, raw_key: *mut u8, key_size: *mut usize,

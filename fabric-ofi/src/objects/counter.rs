@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use selvedge_core::provider::time_left;
 
-use super::waiting::time_left;
 use super::{Domain, Shared, Wait};
 use crate::abi::{CounterAttr, CounterEvents, WaitKind};
 use crate::code::{Code, Result, require};

@@ -12,7 +12,7 @@ use selvedge::{Address, Claim, EndpointOptions, EndpointType, Error, Limits, Sta
 use super::bindings::Bindings;
 use super::contexts::SharedReceive;
 use super::listener::cut_private_data;
-use super::{Domain, Request, Shared, fabric};
+use super::{Domain, Request, Shared, fabric, open};
 use crate::abi::{Flags, Opaque, OptionName};
 use crate::calls::Object;
 use crate::code::{Code, Result, require};
@@ -62,7 +62,12 @@ impl Endpoint {
         let request = domain.fabric.request(info.handle);
         let address = match &request {
             Some(request) => Some(request.listener.clone()),
-            None => domain.naming.wanted(info.source.as_ref())?,
+            None => {
+                let inherited = open::listener_at(info.handle)
+                    .map(|listener| listener.hand_over())
+                    .transpose()?;
+                domain.naming.wanted(inherited.flatten().as_ref().or(info.source.as_ref()))?
+            }
         };
 
         Ok(Self {

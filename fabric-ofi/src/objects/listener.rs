@@ -108,6 +108,17 @@ impl PassiveEndpoint {
         Ok(self.naming.name(listener.address()))
     }
 
+    /// Gives its address up to an active endpoint, unless it listens there.
+    pub fn hand_over(&self) -> Result<Option<Name>> {
+        let name = self.name()?;
+        let mut state = self.state.lock();
+        if state.is_listening {
+            return Ok(None);
+        }
+        state.listener = None;
+        Ok(Some(name))
+    }
+
     pub fn set_name(&self, name: &Name) -> Result<()> {
         let mut state = self.state.lock();
         require(!state.is_listening, Code::EOPBADSTATE, "the passive endpoint is listening")?;

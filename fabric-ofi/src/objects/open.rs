@@ -60,6 +60,10 @@ pub fn add_listener(listener: Shared<PassiveEndpoint>) {
     LISTENERS.add(&listener, ());
 }
 
+pub fn listener_at(handle: Opaque) -> Option<Shared<PassiveEndpoint>> {
+    LISTENERS.at(handle)?.0.upgrade()
+}
+
 /// Narrows the hints to the objects that they point to. A name beside the pointer stands in for one that is closed.
 pub fn follow(mut hints: Description) -> Result<Description> {
     let of_fabric = FABRICS.at(hints.fabric.fabric).map(|(_, name)| name);
@@ -78,8 +82,7 @@ pub fn follow(mut hints: Description) -> Result<Description> {
             None => *fid = 0,
         }
     }
-    if let Some(listener) = LISTENERS.at(hints.handle).and_then(|(listener, ())| listener.upgrade())
-    {
+    if let Some(listener) = listener_at(hints.handle) {
         hints.source = Some(listener.name()?);
     }
     Ok(hints)

@@ -4,7 +4,7 @@ use selvedge::{Access, Error, KeyChoice, Memory, RegionOptions, Remote, Token};
 use selvedge_core::provider::random_u64;
 
 use super::{Counter, Domain, Shared};
-use crate::abi::{Flags, MemoryKind, MrAttr, MrMode};
+use crate::abi::{Flags, MrAttr, MrMode, Version};
 use crate::code::{Code, Result, require};
 use crate::discovery::{ORDER_IN_FRAMES, has_device_keys, is_served_by_device};
 
@@ -72,8 +72,9 @@ impl Region {
             Code::EBADFLAGS,
             "the only flag of a region is FI_RMA_EVENT",
         )?;
-        let is_plain = attr.iface == MemoryKind::HMEM_SYSTEM && attr.auth_key_size == 0;
-        require(is_plain, Code::ENOSYS, "regions are in host memory, with no authorization key")?;
+        // Without `FI_HMEM` the kind of memory is ignored, and so is this field before 1.5.
+        let has_key = domain.fabric.version >= Version::new(1, 5) && attr.auth_key_size != 0;
+        require(!has_key, Code::ENOSYS, "regions have no authorization key")?;
         let mut access = Access::empty();
         access.set(Access::READ, attr.access.contains(Flags::REMOTE_READ));
         access.set(Access::WRITE, attr.access.contains(Flags::REMOTE_WRITE));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge::{WaitFd, WaitObject};
-use selvedge_core::provider::OsContext;
+use selvedge_core::provider::{OsContext, time_left};
 use selvedge_engine::interruptible;
 
 use crate::abi::WaitKind;
@@ -58,10 +58,6 @@ impl Wait {
 /// A time-out in milliseconds. A negative one never passes.
 pub fn timeout_of(milliseconds: c_int) -> Option<Duration> {
     milliseconds.try_into().ok().map(Duration::from_millis)
-}
-
-pub fn time_left(deadline: Option<Instant>) -> Option<Duration> {
-    deadline.map(|at| at.saturating_duration_since(Instant::now()))
 }
 
 /// Repeats `read` for as long as it finds nothing and `wait` then finds something, which another

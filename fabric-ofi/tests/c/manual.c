@@ -119,6 +119,27 @@ static void a_client_calls_from_the_port_that_it_has(void) {
     fi_freeinfo(request.info);
 }
 
+static void an_endpoint_takes_over_the_name_of_a_passive_one(void) {
+    char reserved[NAME_ROOM] = {0};
+    struct fid_pep *pep;
+    start(hints_for(FI_EP_MSG, FI_MSG));
+    OK(fi_passive_ep(fabric, info, &pep, NULL));
+    name_of(&pep->fid, reserved);
+    info->handle = &pep->fid;
+    struct side heir = prepare();
+    OK(fi_close(&pep->fid));
+    name_of(&heir.ep->fid, heir.name);
+    WANT(!memcmp(reserved, heir.name, NAME_ROOM));
+}
+
+static void the_kind_of_memory_is_ignored_without_hmem(void) {
+    static char bytes[8];
+    struct fid_mr *mr;
+    start(hints_for(FI_EP_RDM, FI_RMA));
+    struct fi_mr_attr attr = {.mr_iov = &(struct iovec){bytes, sizeof bytes}, .iov_count = 1, .access = FI_REMOTE_READ, .iface = 77};
+    OK(fi_mr_regattr(domain, &attr, 0, &mr));
+}
+
 static void offers_point_to_what_is_open(void) {
     struct fi_info *again, *later;
     start(hints_for(FI_EP_RDM, FI_MSG));
@@ -262,6 +283,8 @@ int main(void) {
         TEST(a_signal_handler_ends_any_readers_wait),
         TEST(an_endpoint_has_its_name_before_it_is_enabled),
         TEST(a_client_calls_from_the_port_that_it_has),
+        TEST(an_endpoint_takes_over_the_name_of_a_passive_one),
+        TEST(the_kind_of_memory_is_ignored_without_hmem),
         TEST(offers_point_to_what_is_open),
         TEST(a_star_is_any_interface),
         TEST(only_a_new_error_ends_a_counters_wait),

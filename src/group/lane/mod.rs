@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use notes::Notes;
-use selvedge_core::provider::Legend;
+use selvedge_core::provider::{Legend, time_left};
 use selvedge_core::{
     Address, Completion, CompletionQueue, Domain, Endpoint, EndpointOptions, EndpointType, Error,
     EventKind, EventQueue, PeerId, Result,
@@ -193,7 +193,7 @@ impl<S: Sleeper> Lane<S> {
     }
 
     pub fn time_left(&self) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        time_left(self.deadline)
     }
 
     /// Waits up to `limit` for entries. Returns whether any are the call's.

@@ -144,7 +144,8 @@ impl Channel {
             return None;
         };
         prefetch::read_payload(line, if len > Channel::MAX_PAYLOAD { 0 } else { size });
-        self.skip(size); // The look at the next mark then has no miss to wait for.
+        self.skip(size);
+        // The look at the next mark then has no miss to wait for.
         prefetch::fetch(self.read_line);
         let is_wide = len > Channel::MAX_PAYLOAD;
         let payload =
