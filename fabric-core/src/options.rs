@@ -152,6 +152,9 @@ pub struct EndpointOptions {
     /// Whether an entry that names an unknown sender is a failure, as with libfabric's `FI_SOURCE_ERR`.
     #[doc(hidden)]
     pub fails_strangers: bool,
+    /// Whether a silent send that has to wait starts the progress thread, to stand by. libfabric's programs take an inject for gone.
+    #[doc(hidden)]
+    pub stands_by: bool,
     /// An endpoint that is never connected, whose receives this one takes as from libfabric's shared receive context.
     /// They have buffers of their own, and complete here.
     #[doc(hidden)]
@@ -192,6 +195,7 @@ impl EndpointOptions {
             legend: None,
             binds_source: false,
             fails_strangers: false,
+            stands_by: false,
             shared_receives: None,
         }
     }

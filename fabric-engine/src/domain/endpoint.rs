@@ -22,8 +22,8 @@ pub(super) struct EndpointHandle<T: Transport> {
     pub(super) ptr: EndpointPtr,
     address: Address,
     peers: Arc<dyn AddressVector>,
-    /// Keeps the queues and counters alive.
-    _options: EndpointOptions,
+    /// They also keep the queues and counters alive.
+    pub(super) options: EndpointOptions,
 }
 
 impl<T: Transport> EndpointHandle<T> {
@@ -60,7 +60,7 @@ impl<T: Transport> EndpointHandle<T> {
             let (key, ptr) = worker.open_endpoint(kind, &options, &bindings, beside)?;
             Ok((key, ptr, worker.endpoint(ptr).0.address().clone()))
         })?;
-        Ok(Self { shared: shared.clone(), key, ptr, address, peers, _options: options })
+        Ok(Self { shared: shared.clone(), key, ptr, address, peers, options })
     }
 
     /// Runs any other call under the lock.

@@ -9,6 +9,7 @@ use selvedge_core::provider::ElementUpdate;
 use selvedge_core::{Atomic, Error, Failure, Message, PeerId, Receive, Remote, Result, Rma};
 
 use super::endpoint::EndpointHandle;
+use super::progress::Duty;
 use crate::endpoint::{self, Context, Emitted, Payload, Refused, Spot};
 use crate::transport::direct::Reached;
 use crate::transport::{Direction, Transport};
@@ -101,8 +102,12 @@ impl<T: Transport> EndpointHandle<T> {
         match endpoint.emit(cx, transport, &message, handling) {
             Some(emitted) => endpoint.end_send(cx, emitted, message),
             None => {
+                let needs_thread = message.post.silent && self.options.stands_by;
                 let queued = endpoint.queue_message(cx, transport, message);
                 end_post(locked, more_follows);
+                if needs_thread && let Err(error) = self.shared.progress.start(Duty::StandBy) {
+                    tracing::warn!(%error, "an inject will leave only at the program's next call");
+                }
                 // Its peer is not keeping up.
                 self.shared.monitor.give_way();
                 return Ok(queued?);

@@ -137,7 +137,7 @@ impl Object<Endpoint> {
             // Sends lie in the program's memory, and pin none of ours.
             .peer_bytes(usize::MAX)
             .context(self.fid() as u64);
-        options.fails_strangers = self.fails_strangers;
+        (options.fails_strangers, options.stands_by) = (self.fails_strangers, true);
         if let Some(holder) = &bindings.shared_receives {
             require(
                 !receives.is_selective,

@@ -132,6 +132,18 @@ static void an_endpoint_takes_over_the_name_of_a_passive_one(void) {
     WANT(!memcmp(reserved, heir.name, NAME_ROOM));
 }
 
+static void injects_arrive_though_their_sender_makes_no_further_call(void) {
+    enum { COUNT = 5000 };
+    static char byte;
+    start(hints_for(FI_EP_RDM, FI_MSG));
+    struct side sender = open_side();
+    OK(fi_domain(fabric, info, &domain, NULL));
+    struct side receiver = open_side();
+    fi_addr_t at = insert(sender, receiver.name, 0, 0);
+    for (int i = 0; i < COUNT; i++) OK(fi_inject(sender.ep, "x", 1, at));
+    for (int i = 0; i < COUNT; i++) OK(fi_recv(receiver.ep, &byte, 1, NULL, FI_ADDR_UNSPEC, &byte)), done(receiver);
+}
+
 static void the_kind_of_memory_is_ignored_without_hmem(void) {
     static char bytes[8];
     struct fid_mr *mr;
@@ -285,6 +297,7 @@ int main(void) {
         TEST(a_client_calls_from_the_port_that_it_has),
         TEST(an_endpoint_takes_over_the_name_of_a_passive_one),
         TEST(the_kind_of_memory_is_ignored_without_hmem),
+        TEST(injects_arrive_though_their_sender_makes_no_further_call),
         TEST(offers_point_to_what_is_open),
         TEST(a_star_is_any_interface),
         TEST(only_a_new_error_ends_a_counters_wait),
