@@ -4,8 +4,10 @@
 //! calls keep coming, and drives the worker from when they stop until the next.
 //!
 //! One that drives would be woken by every message, and would take the lock or the core from a program that spins. So it
-//! steps aside for as long as such a program keeps finding entries by itself.
+//! steps aside for as long as such a program keeps finding entries by itself. Where its spins are too short for that, the
+//! thread soon stops trying.
 
+use std::iter;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ use parking_lot::Mutex;
 use selvedge_core::provider::{Origin, spawn_without_signals};
 use selvedge_core::{Error, Result};
 
+use super::spin::Backoff;
 use crate::transport::Transport;
 use crate::worker::{Driven, Heartbeat, Monitor, Pace, Worker};
 
@@ -55,13 +58,16 @@ fn run<T: Transport>(
 ) {
     Heartbeat::ignore_this_thread();
     let is_on = |wanted| *duty.lock() == Some(wanted);
-    let should_pause =
-        || if is_on(Duty::StandBy) { heartbeat.is_pending() } else { heartbeat.take_spin() };
+    let mut backoff = Backoff::default();
     loop {
         while is_on(Duty::StandBy) && heartbeat.take() {
             thread::park_timeout(STANDBY_NAP);
         }
         heartbeat.take_spin();
+        let should_pause = || match is_on(Duty::StandBy) {
+            true => heartbeat.is_pending(),
+            false => heartbeat.take_spin() && !backoff.skip(),
+        };
         if !monitor.drive_until(should_pause) {
             return;
         }
@@ -71,10 +77,13 @@ fn run<T: Transport>(
                 worker.progress(Pace::Thorough);
                 heartbeat.take_find();
             });
-            let mut length = FIRST_NAP;
-            while nap(length) && heartbeat.take_find() && is_on(Duty::Drive) {
-                length = LONGEST_NAP.min(length + FIRST_NAP / 4);
-            }
+            let lengths = iter::successors(Some(FIRST_NAP), |last| {
+                Some(LONGEST_NAP.min(*last + FIRST_NAP / 4))
+            });
+            let went_on =
+                |length: &Duration| nap(*length) && heartbeat.take_find() && is_on(Duty::Drive);
+            // In the first nap, it may only have found what this thread had left for it.
+            backoff.note_try(lengths.take_while(went_on).count() > 1);
         }
     }
 }

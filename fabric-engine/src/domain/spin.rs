@@ -34,33 +34,47 @@ enum State {
     Asleep,
 }
 
-/// Whether a reactor spins. A spin that ends in sleep was in vain, so each one in a row doubles the number of waits that go without.
+/// Each try in a row that was in vain doubles the number of chances that are skipped.
+#[derive(Default)]
+pub(super) struct Backoff {
+    skips: u32,
+    skips_left: u32,
+}
+
+impl Backoff {
+    /// Counts a chance, and returns whether to let it pass.
+    pub fn skip(&mut self) -> bool {
+        self.skips_left.checked_sub(1).map(|left| self.skips_left = left).is_some()
+    }
+
+    pub fn note_try(&mut self, has_paid: bool) {
+        self.skips = if has_paid { 0 } else { MOST_SKIPS.min(2 * self.skips + 1) };
+        self.skips_left = self.skips;
+    }
+}
+
+/// Whether a reactor spins. A spin that ends in sleep was in vain.
 #[derive(Default)]
 pub(super) struct Spin {
     state: State,
-    skips: u32,
-    skips_left: u32,
+    backoff: Backoff,
 }
 
 impl Spin {
     pub fn note_news(&mut self) {
         if let State::Spinning(_) = std::mem::take(&mut self.state) {
-            self.skips = 0;
+            self.backoff.note_try(true);
         }
     }
 
     /// There was no news. Returns how long it has spun, or `None` if it is to sleep.
     pub fn go_on(&mut self, now: Instant, limit: Duration) -> Option<Duration> {
         self.state = match self.state {
-            State::Busy if self.skips_left > 0 => {
-                self.skips_left -= 1;
-                State::Asleep
-            }
+            State::Busy if self.backoff.skip() => State::Asleep,
             State::Busy if !limit.is_zero() => State::Spinning(now),
             State::Spinning(start) if now - start < limit => return Some(now - start),
             State::Spinning(_) => {
-                self.skips = MOST_SKIPS.min(2 * self.skips + 1);
-                self.skips_left = self.skips;
+                self.backoff.note_try(false);
                 State::Asleep
             }
             State::Busy | State::Asleep => State::Asleep,

@@ -196,7 +196,7 @@ impl<S: Driven> Monitor<S> {
     }
 
     /// The progress thread's work, until it is stopped or `should_pause`. Returns whether it may go on later.
-    pub fn drive_until(&self, should_pause: impl Fn() -> bool) -> bool {
+    pub fn drive_until(&self, mut should_pause: impl FnMut() -> bool) -> bool {
         let mut pace = Pace::Thorough;
         loop {
             let mut inner = self.inner.lock();
