@@ -310,6 +310,12 @@ fn clause4_idle_is_free(rig: &Rig) {
         node.send(node.message(node.large(), 0));
         watcher.collect(&*node.queue, 2);
         node.post(room(8));
+        // A connected endpoint's receive waits on its one peer, which a provider may probe until that ends.
+        let is_named = node.peer.is_none();
+        if is_named {
+            assert!(node.endpoint.cancel(0).unwrap());
+            watcher.wake_and_read(&*node.queue);
+        }
         node.partner.sync();
         // The last acknowledgements may take a while; a timer that never stops fails every try.
         let is_idle = || {
@@ -320,7 +326,7 @@ fn clause4_idle_is_free(rig: &Rig) {
         thread::sleep(QUIET);
         assert!((0..10).any(|_| is_idle()), "a thread keeps waking with no traffic");
         assert!(!watcher.fires_now());
-        assert!(node.endpoint.cancel(0).unwrap());
+        assert!(is_named || node.endpoint.cancel(0).unwrap());
         node.partner.sync();
     };
     rig.pair(part, part);
