@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::task::Waker;
 
-use crate::sys::{EventFd, Slot, trade};
+use crate::sys::{EventFd, Slot, fill, trade};
 use crate::{Error, Result, WaitFd};
 
 /// The most entries that a queue makes room for just to equal its reader's.
@@ -129,16 +129,10 @@ impl<T, S: Signal> ExactQueue<T, S> {
         Slot::after(&mut self.newer)
     }
 
-    /// The same in any case.
+    /// Adds up to `most` entries, for as long as `make` gives one for each index and the queue need not grow. Returns how many.
     #[inline(always)]
-    pub fn slot(&mut self) -> Slot<'_, T> {
-        Slot::made_after(&mut self.newer)
-    }
-
-    /// Takes back the entry that was just added.
-    #[inline]
-    pub fn take_back(&mut self) -> Option<T> {
-        self.newer.pop()
+    pub fn fill(&mut self, most: usize, make: impl FnMut(usize) -> Option<T>) -> usize {
+        fill(&mut self.newer, most, make)
     }
 
     /// Adds an entry ahead of all others.

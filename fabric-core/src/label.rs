@@ -74,7 +74,7 @@ pub struct Filter {
     /// The sender; `None` takes any.
     pub source: Option<PeerId>,
     /// [`Label::TAG`], or 0 to take untagged messages.
-    tagged: u32,
+    tagged: u64,
 }
 
 impl Default for Filter {
@@ -108,7 +108,7 @@ impl Filter {
     #[inline(always)]
     pub fn admits(&self, label: Label, sender: Option<PeerId>) -> bool {
         (self.tag ^ label.tag) & self.mask == 0
-            && self.tagged == u32::from(label.present & Label::TAG)
+            && self.tagged == u64::from(label.present & Label::TAG)
             && (self.source.is_none() || PeerId::word(self.source) == PeerId::word(sender))
     }
 }

@@ -76,6 +76,7 @@ pub mod provider {
         event::Rejecter,
         exact::{ExactQueue, Readiness, Signal},
         memory::Hold,
+        message::Report,
         options::Legend,
         porthole::{Porthole, Viewer},
         sys::{

@@ -217,7 +217,18 @@ pub struct Receive {
     #[doc(hidden)]
     pub context: u64,
     #[doc(hidden)]
-    pub silent: bool,
+    pub report: Report,
+}
+
+/// Which ends of a [`Receive`] make an entry.
+// It fills a word. With padding, a new receive is copied through the stack by wide loads, which stall.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Report {
+    /// Success and failure.
+    All,
+    /// It is silent.
+    Failure,
 }
 
 impl Receive {
@@ -245,7 +256,13 @@ impl Receive {
 
     #[inline]
     fn plain(destination: Destination) -> Self {
-        Self { destination, filter: Filter::default(), claim: None, context: 0, silent: false }
+        Self {
+            destination,
+            filter: Filter::default(),
+            claim: None,
+            context: 0,
+            report: Report::All,
+        }
     }
 
     /// Takes the message that a peek claimed.
@@ -255,7 +272,7 @@ impl Receive {
 
     /// Completes only on failure. For memory that the program can see without the buffer.
     pub fn silent(self) -> Self {
-        Self { silent: true, ..self }
+        Self { report: Report::Failure, ..self }
     }
 
     filter_builders!();

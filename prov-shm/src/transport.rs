@@ -193,6 +193,11 @@ impl Transport for ShmTransport {
         self.rings.send(link, frame)
     }
 
+    #[inline(always)]
+    fn lend(&mut self, link: LinkId) -> Option<impl FnMut(Outgoing<'_>) -> bool> {
+        self.rings.lend(link)
+    }
+
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         let may =
             self.wide.contains(&link) || self.wide.len() < WIDE_LINKS && self.wide.insert(link);

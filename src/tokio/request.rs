@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use selvedge_core::Post;
+use selvedge_core::provider::Report;
 
 use crate::{
     Atomic, Buffer, Completion, CompletionKind, Endpoint, Error, Failure, Message, Peek, PeerId,
@@ -45,8 +46,8 @@ impl Request {
     /// Makes it complete, whatever its flags, with `id` as its context. Returns the one that it had.
     pub fn label(&mut self, id: u64, turn: &mut Turn) -> u64 {
         match self {
-            Self::Recv(Receive { context, silent, .. }) => {
-                *silent = false;
+            Self::Recv(Receive { context, report, .. }) => {
+                *report = Report::All;
                 std::mem::replace(context, id)
             }
             Self::Peek(Peek { context, .. }) => std::mem::replace(context, id),

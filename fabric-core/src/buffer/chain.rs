@@ -55,7 +55,7 @@ impl Buffer {
     /// Whether it is one slice, as everything is but a chain and a view of a [`Memory`].
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        !self.0.base.is_null()
+        !self.0.start.is_null()
     }
 
     #[cold]

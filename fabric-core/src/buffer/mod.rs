@@ -31,14 +31,32 @@ use crate::{Error, Memory, Result};
 /// A forked child lacks the pool's pages, so whoever forks must see that it only drops pool buffers.
 pub struct Buffer(ManuallyDrop<Box<Header>>);
 
+// In this order, what a message needs is mostly on one cache line.
+#[repr(C)]
 struct Header {
-    /// Null if the bytes are not one slice: for a chain, and for memory that peers may change.
-    base: *mut u8,
-    offset: usize,
+    /// Of the selected range. Null if the bytes are not one slice: for a chain, and for memory that peers may change.
+    start: *mut u8,
     len: usize,
-    capacity: usize,
     fill: Fill,
+    offset: usize,
+    capacity: usize,
     owner: Owner,
+}
+
+impl Header {
+    /// The start of all its bytes, which must be one slice.
+    #[inline(always)]
+    fn base(&self) -> *mut u8 {
+        self.start.wrapping_sub(self.offset)
+    }
+
+    #[inline]
+    fn select(&mut self, (offset, len): (usize, usize)) {
+        if !self.start.is_null() {
+            self.start = self.base().wrapping_add(offset);
+        }
+        (self.offset, self.len) = (offset, len);
+    }
 }
 
 /// How a receive can write to a buffer.
@@ -60,7 +78,7 @@ enum Owner {
     Raw,
 }
 
-// SAFETY: `base` points into what `owner` keeps alive, which any thread may use.
+// SAFETY: `start` points into what `owner` keeps alive, which any thread may use.
 unsafe impl Send for Header {}
 // SAFETY: a shared header only ever reads its bytes.
 unsafe impl Sync for Header {}
@@ -73,7 +91,7 @@ impl Buffer {
             (true, true) => Fill::InParts,
             (true, false) => Fill::InOneRun,
         };
-        Self::of(Box::new(Header { base, offset: 0, len: capacity, capacity, fill, owner }))
+        Self::of(Box::new(Header { start: base, offset: 0, len: capacity, capacity, fill, owner }))
     }
 
     #[inline]
@@ -112,7 +130,7 @@ impl Buffer {
         let Some(mut header) = spare::take() else {
             return Self::over(base, len, true, Owner::Raw);
         };
-        (header.base, header.offset, header.len, header.capacity, header.fill) =
+        (header.start, header.offset, header.len, header.capacity, header.fill) =
             (base, 0, len, len, Fill::InOneRun);
         Self::of(header)
     }
@@ -154,7 +172,8 @@ impl Buffer {
     /// Selects a range of the whole buffer; `..` selects all of it again.
     #[inline]
     pub fn select(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
-        (self.0.offset, self.0.len) = resolve(range, self.0.capacity)?;
+        let range = resolve(range, self.0.capacity)?;
+        self.0.select(range);
         Ok(())
     }
 
@@ -187,10 +206,10 @@ impl Buffer {
 
     #[cold]
     fn make_private(&mut self) {
-        let (offset, len) = (self.0.offset, self.0.len);
-        (self.0.offset, self.0.len) = (0, self.0.capacity);
+        let Header { offset, len, capacity, .. } = **self.0;
+        self.0.select((0, capacity));
         *self = self.gather().into();
-        (self.0.offset, self.0.len) = (offset, len);
+        self.0.select((offset, len));
     }
 }
 
@@ -204,17 +223,17 @@ impl Buffer {
         if left == 0 {
             return Span::EMPTY;
         }
-        if header.base.is_null() {
+        if header.start.is_null() {
             return self.chain_span_at(header.offset + offset).take(left);
         }
         // SAFETY: the selected range lies in memory that the owner keeps alive.
-        unsafe { Span::from_raw(header.base.add(header.offset + offset), left) }
+        unsafe { Span::from_raw(header.start.add(offset), left) }
     }
 
     /// Like [`span_at`](Self::span_at), for writing. It is empty if the buffer is not writable.
     #[inline]
     pub fn room_at(&mut self, offset: usize) -> *mut [u8] {
-        if self.0.base.is_null() {
+        if self.0.start.is_null() {
             self.forget_flat_copy();
         }
         let span = if self.is_writable() { self.span_at(offset) } else { Span::EMPTY };
@@ -225,20 +244,20 @@ impl Buffer {
     #[inline(always)]
     #[doc(hidden)]
     pub fn span(&self) -> Option<Span<'_>> {
-        let Header { base, offset, len, .. } = **self.0;
+        let Header { start, len, .. } = **self.0;
         // SAFETY: the selected range lies in memory that the owner keeps alive.
-        (!base.is_null()).then(|| unsafe { Span::from_raw(base.add(offset), len) })
+        (!start.is_null()).then(|| unsafe { Span::from_raw(start, len) })
     }
 
     /// Copies `bytes` to the start if they fit, and it is writable and no chain. Returns whether it did.
     #[inline(always)]
     #[doc(hidden)]
     pub fn try_write(&mut self, bytes: Span<'_>) -> bool {
-        let Header { base, offset, len, fill, .. } = **self.0;
+        let Header { start, len, fill, .. } = **self.0;
         let fits = fill == Fill::InOneRun && bytes.len() <= len;
         if fits {
             // SAFETY: that many bytes are this buffer's writable memory.
-            unsafe { bytes.copy_to_raw(base.add(offset)) };
+            unsafe { bytes.copy_to_raw(start) };
         }
         fits
     }
@@ -289,12 +308,12 @@ impl Deref for Buffer {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        let Header { base, offset, len, .. } = **self.0;
-        if base.is_null() {
+        let Header { start, len, .. } = **self.0;
+        if start.is_null() {
             return self.flat_copy();
         }
         // SAFETY: the range is initialised and alive, and writing it needs `&mut self`.
-        unsafe { slice::from_raw_parts(base.add(offset), len) }
+        unsafe { slice::from_raw_parts(start, len) }
     }
 }
 
@@ -305,7 +324,7 @@ impl DerefMut for Buffer {
             self.make_private();
         }
         // SAFETY: a writable buffer is the only handle to its range.
-        unsafe { slice::from_raw_parts_mut(self.0.base.add(self.0.offset), self.0.len) }
+        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
     }
 }
 

@@ -46,7 +46,7 @@ impl Buffer {
             Owner::View(whole) => whole.allocation(),
             Owner::Heap(registrations, _) | Owner::Foreign(registrations, _) => Some(Allocation {
                 // SAFETY: these are all the bytes that the owner keeps alive.
-                bytes: unsafe { Span::from_raw(self.0.base, self.0.capacity) },
+                bytes: unsafe { Span::from_raw(self.0.base(), self.0.capacity) },
                 is_writable: self.is_writable(),
                 registrations,
             }),

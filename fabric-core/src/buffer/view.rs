@@ -9,7 +9,7 @@ use crate::Result;
 
 /// `whole` is contiguous and holds the range. A writable view must be the only one of its range.
 fn view(whole: &Arc<Buffer>, start: usize, len: usize, writable: bool) -> Buffer {
-    let base = whole.0.base.wrapping_add(whole.0.offset + start);
+    let base = whole.0.start.wrapping_add(start);
     Buffer::over(base, len, writable, Owner::View(whole.clone()))
 }
 

@@ -24,6 +24,6 @@ pub(crate) use heap::HeapPages;
 pub use mapping::Mapping;
 pub use process::{Origin, copy_inherited_fd, random_key, random_u64, spawn_without_signals};
 pub use slot::Slot;
-pub(crate) use slot::trade;
+pub(crate) use slot::{fill, trade};
 pub use span::Span;
 pub use uninherited::Uninherited;

@@ -13,12 +13,6 @@ impl<'a, T> Slot<'a, T> {
         (items.len() != items.capacity()).then_some(Self(items))
     }
 
-    #[inline(always)]
-    pub(crate) fn made_after(items: &'a mut Vec<T>) -> Self {
-        items.reserve(1);
-        Self(items)
-    }
-
     /// Adds the item, and lends it back.
     #[inline(always)]
     pub fn fill(self, item: T) -> &'a mut T {
@@ -31,6 +25,25 @@ impl<'a, T> Slot<'a, T> {
             &mut *place
         }
     }
+}
+
+/// Adds up to `most` items, for as long as `make` gives one for each index and the vector need not grow. Returns how many.
+#[inline(always)]
+pub(crate) fn fill<T>(
+    items: &mut Vec<T>,
+    most: usize,
+    mut make: impl FnMut(usize) -> Option<T>,
+) -> usize {
+    let (len, places, mut count) = (items.len(), items.spare_capacity_mut(), 0);
+    while count < most.min(places.len())
+        && let Some(item) = make(count)
+    {
+        places[count].write(item);
+        count += 1;
+    }
+    // SAFETY: so many more are initialised.
+    unsafe { items.set_len(len + count) };
+    count
 }
 
 /// Swaps a vector with an empty one, word by word: wide loads would wait as they do for an item.

@@ -6,7 +6,9 @@ use selvedge_core::provider::Span;
 use super::links::local_link;
 use super::pacing::Pacing;
 use super::ports::Ports;
-use crate::transport::{Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Ticket, sealed};
+use crate::transport::{
+    Arrivals, Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Ticket, sealed,
+};
 use crate::wire::FrameHeader;
 
 pub(super) struct LocalNews<'a, S> {
@@ -53,6 +55,11 @@ impl<S: Sink> Sink for LocalNews<'_, S> {
         self.shared.has_local_death = true;
         self.shared.pacing.look_now();
         self.sink.down(local_link(link), cause);
+    }
+
+    #[inline(always)]
+    fn frames(&mut self, link: LinkId, frames: impl Arrivals) -> usize {
+        self.sink.frames(local_link(link), frames)
     }
 
     forward! {

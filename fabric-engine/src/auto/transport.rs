@@ -199,6 +199,12 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
         }
     }
 
+    #[inline(always)]
+    fn lend(&mut self, link: LinkId) -> Option<impl FnMut(Outgoing<'_>) -> bool> {
+        let Way::Local(link) = way(link) else { return None };
+        self.local.lend(link)
+    }
+
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         match way(link) {
             Way::Local(link) => self.local.widen(link),

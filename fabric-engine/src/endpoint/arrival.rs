@@ -40,7 +40,7 @@ impl Endpoint {
         if let Some(label) = header.bare_label()
             && peer.try_charge(eager::cost(payload.len()))
         {
-            peer.count_arrival(payload.len());
+            peer.count_arrivals(1, payload.len());
             return self.handle_eager(cx, ptr, label, payload);
         }
         cold_path();
@@ -53,19 +53,9 @@ impl Endpoint {
     fn handle_eager(&mut self, cx: &mut Context, ptr: PeerPtr, label: Label, bytes: Span<'_>) {
         let peer = &self.peers[ptr];
         let envelope = Envelope { label, len: bytes.len(), sender: peer.id };
-        let Receiver { posted, delivery, .. } = &mut self.receiver;
-        if let Some(slot) = cx.queues.spare_slot(delivery.queue)
-            && let Some(landing) = posted.spend_head(
-                label,
-                envelope.sender,
-                #[inline(always)]
-                |head| head.land_at_once(bytes.len(), &cx.pool),
-            )
-        {
-            let placed = delivery.place(slot, landing, envelope, bytes);
-            return delivery.conclude(&mut cx.queues, placed, || &peer.identity);
-        }
-        if !(posted.is_empty() && self.store_at_once(peer.key(), envelope, bytes)) {
+        let is_taken = self.receiver.deliver_in_order(cx, envelope, bytes)
+            || self.receiver.posted.is_empty() && self.store_at_once(peer.key(), envelope, bytes);
+        if !is_taken {
             self.search_or_store(cx, ptr, label.words().into(), label.presence(), bytes);
         }
     }
@@ -86,11 +76,18 @@ impl Endpoint {
         let Some(place) = self.find_posted(key, envelope) else {
             return self.store_eager(cx, key, envelope, bytes);
         };
+        let Receiver { posted, delivery, .. } = &mut self.receiver;
+        if !self.peers[ptr].inbound.has_bound
+            && let Some((_, receive)) = posted.get_mut(place)
+            && delivery.try_deliver(cx, receive, envelope, bytes)
+        {
+            // It owns nothing now, and saying so spares a check.
+            return mem::forget(posted.remove(place));
+        }
         match self.land_posted(cx, key, place, envelope) {
             Some(landing) => {
-                self.receiver
-                    .delivery
-                    .deliver(&mut cx.queues, landing, envelope, bytes, || &self.peers[ptr].identity)
+                let sender = &self.peers[ptr].identity;
+                self.receiver.delivery.deliver(&mut cx.queues, landing, envelope, bytes, sender)
             }
             None => self.bind_arrival(
                 cx,
@@ -114,7 +111,6 @@ impl Endpoint {
     }
 
     /// Makes room for a message in the receive at `place`, unless that is pooled and must wait.
-    #[inline(always)]
     fn land_posted(
         &mut self,
         cx: &Context,
@@ -130,8 +126,7 @@ impl Endpoint {
         }
         let landing = receive.land(envelope.len, &cx.pool).ok()?;
         if receive.is_spent() {
-            // It owns nothing now, and saying so spares a check.
-            mem::forget(posted.remove(place));
+            posted.remove(place);
         }
         Some(landing)
     }
@@ -231,7 +226,7 @@ impl Endpoint {
             }
             Frame::Eager { label, ack } if ack.is_none() || self.kind != EndpointType::Dgram => {
                 peer.charge(&mut cx.agenda, eager::cost(body.len()))?;
-                peer.count_arrival(body.len());
+                peer.count_arrivals(1, body.len());
                 let (has_bound, ptr) = (peer.inbound.has_bound, self.peers.ptr(key));
                 if has_bound {
                     self.search_or_store(cx, ptr, label.words().into(), label.presence(), body);
@@ -243,7 +238,7 @@ impl Endpoint {
             Frame::Eager { .. } => return Err(NOT_A_DATAGRAM),
             _ if self.kind == EndpointType::Dgram => return Err(NOT_A_DATAGRAM),
             Frame::Rts { label, op, len, offer } => {
-                peer.count_arrival(len);
+                peer.count_arrivals(1, len);
                 let envelope = Envelope { label, len, sender: peer.id };
                 self.handle_rts(cx, key, envelope, Rts { op, offer });
             }

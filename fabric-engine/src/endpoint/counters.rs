@@ -27,14 +27,21 @@ impl Counters {
     #[inline(always)]
     pub fn count(&self, queues: &mut Queues, class: Counted, succeeded: bool) {
         if !self.0.is_empty() {
-            self.count_each(queues, class, succeeded);
+            self.count_each(queues, class, 1, succeeded);
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_successes(&self, queues: &mut Queues, class: Counted, operations: usize) {
+        if !self.0.is_empty() && operations > 0 {
+            self.count_each(queues, class, operations, true);
         }
     }
 
     #[cold]
-    fn count_each(&self, queues: &mut Queues, class: Counted, succeeded: bool) {
+    fn count_each(&self, queues: &mut Queues, class: Counted, operations: usize, succeeded: bool) {
         for (_, counter) in self.0.iter().filter(|(counted, _)| *counted == class) {
-            queues.count(*counter, succeeded);
+            queues.count(*counter, operations, succeeded);
         }
     }
 }

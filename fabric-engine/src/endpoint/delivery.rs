@@ -1,17 +1,15 @@
 //! The one place where a receive completes.
 
-use std::hint::cold_path;
-use std::mem;
 use std::sync::Arc;
 
-use selvedge_core::provider::{Slot, Span};
+use selvedge_core::provider::{Pool, Span};
 use selvedge_core::{
-    Completion, CompletionKind, Counted, EndpointOptions, EndpointType, Error, Filter, Identity,
-    Label, PeerId,
+    Buffer, Completion, CompletionKind, Counted, EndpointOptions, EndpointType, Error, Filter,
+    Identity, Label, PeerId,
 };
 
 use super::landing::{Landing, PostedRecv, Turn};
-use super::{Bindings, Counters};
+use super::{Bindings, Context, Counters};
 use crate::matching::Cancellable;
 use crate::queue::{QueuePtr, Queues};
 
@@ -23,14 +21,26 @@ pub(super) struct Envelope {
     pub sender: Option<PeerId>,
 }
 
-/// A message whose entry has been [placed](Delivery::place).
-#[must_use]
-pub(super) struct Placed<'a> {
-    /// Whether that entry is right as it is, and the bytes are in its buffer.
-    is_plain: bool,
-    bytes: Span<'a>,
-    silent: bool,
-    turn: Option<Turn>,
+impl Envelope {
+    #[inline(always)]
+    fn entry(self, kind: CompletionKind, context: u64, buffer: Option<Buffer>) -> Completion {
+        Completion::new(kind, context, self.len, buffer)
+            .with_label(self.label)
+            .with_peer(self.sender)
+    }
+}
+
+/// Copies a whole message to a receive that takes it as it is, which is then spent, and returns the entry. Otherwise it
+/// changes nothing. The sender must be no [stranger](Delivery::is_stranger), and the entry must be [counted](Delivery::count_plain).
+#[inline(always)]
+pub(super) fn deliver_plain(
+    receive: &mut PostedRecv,
+    envelope: Envelope,
+    bytes: Span<'_>,
+    pool: Option<&Pool>,
+) -> Option<Completion> {
+    let buffer = receive.fill_at_once(bytes, pool)?;
+    Some(envelope.entry(CompletionKind::Recv, receive.context(), Some(buffer)))
 }
 
 /// Completes an endpoint's receives.
@@ -76,9 +86,10 @@ impl Delivery {
         (self.messages, self.bytes)
     }
 
+    /// Whether entries have to give this sender's address.
     #[inline(always)]
-    fn is_stranger(&self, envelope: Envelope) -> bool {
-        envelope.sender.is_none() && self.names_strangers
+    pub fn is_stranger(&self, sender: Option<PeerId>) -> bool {
+        sender.is_none() && self.names_strangers
     }
 
     /// An entry that tells of a message, or of a peer's write, and holds no buffer.
@@ -89,10 +100,9 @@ impl Delivery {
         envelope: Envelope,
         sender: &Identity,
     ) -> Completion {
-        let entry = Completion::new(kind, context, envelope.len, None).with_label(envelope.label);
-        let is_stranger = self.is_stranger(envelope);
+        let is_stranger = self.is_stranger(envelope.sender);
         let entry =
-            entry.with_peer(envelope.sender).with_stranger(is_stranger.then(|| sender.clone()));
+            envelope.entry(kind, context, None).with_stranger(is_stranger.then(|| sender.clone()));
         match is_stranger && self.fails_strangers {
             true => entry.with_error(Error::os(
                 "find the sender in the address vector",
@@ -102,58 +112,59 @@ impl Delivery {
         }
     }
 
-    /// Copies a whole message to its receive, and completes that.
+    /// Does all that [`deliver_plain`] asks for one message. Returns whether the receive took it.
     #[inline(always)]
-    pub fn deliver<'a>(
+    pub fn try_deliver(
         &mut self,
-        queues: &mut Queues,
-        landing: Landing,
+        cx: &mut Context,
+        receive: &mut PostedRecv,
         envelope: Envelope,
         bytes: Span<'_>,
-        sender: impl FnOnce() -> &'a Identity,
-    ) {
-        let placed = self.place(queues.slot(self.queue), landing, envelope, bytes);
-        self.conclude(queues, placed, sender);
+    ) -> bool {
+        if self.is_stranger(envelope.sender) {
+            return false;
+        }
+        let Context { queues, pool, .. } = cx;
+        let count = queues.fill(
+            self.queue,
+            1,
+            #[inline(always)]
+            |_| deliver_plain(receive, envelope, bytes, Some(pool)),
+        );
+        if count > 0 {
+            self.count_plain(queues, 1, envelope.len);
+        }
+        count > 0
     }
 
-    /// The first half of a delivery: the bytes, and an entry that says that all went well.
+    /// Counts receives that [`deliver_plain`] has completed.
     #[inline(always)]
-    pub fn place<'a>(
-        &mut self,
-        slot: Slot<'_, Completion>,
-        landing: Landing,
-        envelope: Envelope,
-        bytes: Span<'a>,
-    ) -> Placed<'a> {
-        let Landing { buffer, context, silent, turn } = landing;
-        self.messages += 1;
-        self.bytes = self.bytes.wrapping_add(envelope.len as u64);
-        let entry = Completion::new(CompletionKind::Recv, context, envelope.len, Some(buffer));
-        let entry = slot.fill(entry.with_label(envelope.label).with_peer(envelope.sender));
-        let is_plain =
-            !silent && turn.is_none() && !self.is_stranger(envelope) && entry.try_write(bytes);
-        Placed { is_plain, bytes, silent, turn }
+    pub fn count_plain(&mut self, queues: &mut Queues, messages: usize, bytes: usize) {
+        self.add_to_totals(messages, bytes);
+        self.outstanding -= messages;
+        self.counters.count_successes(queues, Counted::Receives, messages);
     }
 
-    /// The second half.
     #[inline(always)]
-    pub fn conclude<'a>(
+    fn add_to_totals(&mut self, messages: usize, bytes: usize) {
+        self.messages += messages as u64;
+        self.bytes = self.bytes.wrapping_add(bytes as u64);
+    }
+
+    /// Copies a whole message to any receive, and completes that.
+    pub fn deliver(
         &mut self,
         queues: &mut Queues,
-        placed: Placed<'_>,
-        sender: impl FnOnce() -> &'a Identity,
+        mut landing: Landing,
+        envelope: Envelope,
+        bytes: Span<'_>,
+        sender: &Identity,
     ) {
-        let Placed { is_plain, bytes, silent, turn } = placed;
-        if is_plain {
-            mem::forget(turn);
-            self.count(queues, true, true);
-        } else {
-            cold_path();
-            self.amend(queues, bytes, (silent, turn), None, sender());
-        }
+        landing.buffer.write_at(0, bytes);
+        self.complete(queues, landing, envelope, None, sender);
     }
 
-    /// Completes a receive whose message came in pieces, unless that is `lost`.
+    /// Completes a receive whose buffer has all that it will get of its message, unless that is `lost`.
     pub fn complete(
         &mut self,
         queues: &mut Queues,
@@ -162,50 +173,14 @@ impl Delivery {
         lost: Option<Error>,
         sender: &Identity,
     ) {
-        let Placed { bytes, silent, turn, .. } =
-            self.place(queues.slot(self.queue), landing, envelope, Span::EMPTY);
-        self.amend(queues, bytes, (silent, turn), lost.map(Box::new), sender);
-    }
-
-    /// Takes back the entry that was just placed, for all that sets a receive apart from a plain one.
-    #[cold]
-    #[inline(never)]
-    fn amend(
-        &mut self,
-        queues: &mut Queues,
-        bytes: Span<'_>,
-        (silent, turn): (bool, Option<Turn>),
-        lost: Option<Box<Error>>,
-        sender: &Identity,
-    ) {
-        let Some(mut placed) = queues.take_back(self.queue) else { return };
-        let Some(mut buffer) = placed.take_buffer() else { return };
-        buffer.write_at(0, bytes);
-        let envelope = Envelope { label: placed.label(), len: placed.len(), sender: placed.peer() };
+        let Landing { buffer, context, silent, turn } = landing;
         let room = buffer.len();
         let len = if lost.is_none() { envelope.len.min(room) } else { 0 };
-        self.messages -= u64::from(lost.is_some());
-        self.bytes = self.bytes.wrapping_sub((envelope.len - len) as u64);
-        let entry = self.describe(
-            CompletionKind::Recv,
-            placed.context(),
-            Envelope { len, ..envelope },
-            sender,
-        );
+        self.add_to_totals(lost.is_none().into(), len);
+        let entry =
+            self.describe(CompletionKind::Recv, context, Envelope { len, ..envelope }, sender);
         let cut = || (envelope.len > room).then(|| Error::truncated(envelope.len, room));
-        self.end(
-            queues,
-            entry.with_buffer(buffer),
-            silent,
-            turn,
-            lost.map(|lost| *lost).or_else(cut),
-        );
-    }
-
-    #[inline(always)]
-    fn count(&mut self, queues: &mut Queues, is_last: bool, succeeded: bool) {
-        self.outstanding -= usize::from(is_last);
-        self.counters.count(queues, Counted::Receives, succeeded);
+        self.end(queues, entry.with_buffer(buffer), silent, turn, lost.or_else(cut));
     }
 
     #[inline]
@@ -219,7 +194,8 @@ impl Delivery {
     ) {
         let is_multi = turn.is_some();
         let is_last = turn.is_none_or(|turn| Arc::into_inner(turn).is_some());
-        self.count(queues, is_last || self.is_shared, error.is_none());
+        self.outstanding -= usize::from(is_last || self.is_shared);
+        self.counters.count(queues, Counted::Receives, error.is_none());
         let mut entry = entry.with_last(is_last).with_multi(is_multi);
         match error {
             Some(error) => {

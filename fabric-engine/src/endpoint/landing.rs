@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use selvedge_core::provider::{Carver, Pool};
+use selvedge_core::provider::{Carver, Pool, Report, Span};
 use selvedge_core::{Buffer, Destination, Error};
 
 use crate::matching::Cancellable;
@@ -36,7 +36,7 @@ impl Target {
 pub(super) struct PostedRecv {
     target: Target,
     context: u64,
-    silent: bool,
+    report: Report,
 }
 
 impl Cancellable for PostedRecv {
@@ -55,13 +55,13 @@ pub(super) struct Landing {
 
 impl PostedRecv {
     #[inline(always)]
-    pub fn new(destination: Destination, context: u64, silent: bool) -> Self {
+    pub fn new(destination: Destination, context: u64, report: Report) -> Self {
         let target = match destination {
             Destination::Single(buffer) => Target::Single(Some(buffer)),
             Destination::Pooled(cap) => Target::Pooled(cap),
             Destination::Multi(buffer, min_free) => Target::multi(buffer, min_free),
         };
-        Self { target, context, silent }
+        Self { target, context, report }
     }
 
     /// The most that it takes, if it is pooled.
@@ -75,20 +75,24 @@ impl PostedRecv {
         matches!(self.target, Target::Single(None))
     }
 
-    /// Makes room for a message of `len` bytes, if that takes no more than a buffer which is at hand.
+    /// Copies a whole message to a buffer that is at hand, and gives that up. Otherwise it changes nothing.
+    /// With no `pool`, a pooled receive has none at hand.
     #[inline(always)]
-    pub fn land_at_once(&mut self, len: usize, pool: &Pool) -> Option<Landing> {
-        let buffer = match &mut self.target {
-            _ if self.silent => return None,
-            Target::Single(buffer) => buffer.take()?,
-            Target::Pooled(cap) => {
-                let buffer = pool.alloc_at_once(len.min(*cap))?;
-                mem::forget(mem::replace(&mut self.target, Target::Single(None)));
-                buffer
+    pub fn fill_at_once(&mut self, bytes: Span<'_>, pool: Option<&Pool>) -> Option<Buffer> {
+        match &mut self.target {
+            Target::Single(buffer) if self.report == Report::All => {
+                if buffer.as_mut()?.try_write(bytes) { buffer.take() } else { None }
             }
-            Target::Multi(_) => return None,
-        };
-        Some(Landing { buffer, context: self.context, silent: false, turn: None })
+            Target::Pooled(cap) if bytes.len() <= *cap => {
+                std::hint::cold_path();
+                let mut buffer = pool?.alloc_at_once(bytes.len())?;
+                let fits = buffer.try_write(bytes);
+                debug_assert!(fits);
+                mem::forget(mem::replace(&mut self.target, Target::Single(None)));
+                Some(buffer)
+            }
+            _ => None,
+        }
     }
 
     /// Its buffer and its turn, once it will take no more.
@@ -120,7 +124,7 @@ impl PostedRecv {
                 piece
             }
         };
-        Ok(Landing { buffer, context: self.context, silent: self.silent, turn })
+        Ok(Landing { buffer, context: self.context, silent: self.report == Report::Failure, turn })
     }
 }
 

@@ -9,6 +9,7 @@ mod counters;
 mod delivery;
 mod direct;
 mod disconnect;
+mod in_order;
 mod landing;
 mod moves;
 mod path;

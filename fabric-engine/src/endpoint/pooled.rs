@@ -8,7 +8,7 @@ use std::mem;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use selvedge_core::provider::Span;
+use selvedge_core::provider::{Report, Span};
 use selvedge_core::{Buffer, Destination, EndpointType, Error, Filter, Label, PeerId};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
@@ -44,7 +44,7 @@ struct Bound {
 
 impl Bound {
     fn receive(&self) -> PostedRecv {
-        PostedRecv::new(Destination::Pooled(self.cap), self.context, false)
+        PostedRecv::new(Destination::Pooled(self.cap), self.context, Report::All)
     }
 }
 
@@ -313,10 +313,10 @@ impl Endpoint {
                 landing,
                 envelope,
                 Span::from(&bytes).take(envelope.len),
-                || sender,
+                sender,
             ),
             Body::Long(bytes) => {
-                delivery.deliver(queues, landing, envelope, (&bytes).into(), || sender)
+                delivery.deliver(queues, landing, envelope, (&bytes).into(), sender)
             }
             Body::Lost(error) => delivery.complete(queues, landing, envelope, Some(*error), sender),
             Body::Rts(_) | Body::Fetching(_) => {

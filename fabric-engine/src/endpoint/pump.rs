@@ -119,7 +119,8 @@ impl Endpoint {
                     let gathered =
                         if buffer.is_contiguous() { Vec::new() } else { buffer.gather() };
                     let bytes = buffer.span().unwrap_or((&gathered).into());
-                    let has_gone = peer.send_eager(transport, (*label, ack), bytes, usual);
+                    let has_gone =
+                        peer.send_eager(&mut peer.outlet(transport, usual), (*label, ack), bytes);
                     return left(has_gone, eager::stage_after(*level, shape));
                 }
                 if may_be_eager && !peer.credits().is_peer_congested() {

@@ -3,6 +3,7 @@
 use std::hint::cold_path;
 use std::mem;
 
+use selvedge_core::provider::Report;
 use selvedge_core::{Buffer, Destination, EndpointType, Error, Filter, PeerId, Receive, Result};
 
 use super::connect::names_a_peer;
@@ -26,8 +27,8 @@ pub(crate) struct Vacancy<'a> {
 impl Vacancy<'_> {
     #[inline(always)]
     pub fn post(self, receive: Receive) {
-        let Receive { destination, filter, context, silent, .. } = receive;
-        self.slot.fill((filter, PostedRecv::new(destination, context, silent)));
+        let Receive { destination, filter, context, report, .. } = receive;
+        self.slot.fill((filter, PostedRecv::new(destination, context, report)));
         self.delivery.outstanding += 1;
     }
 }
@@ -64,7 +65,7 @@ fn check(receive: &Receive) -> Result<(), Fault> {
         Destination::Single(buffer) | Destination::Multi(buffer, _) if !buffer.is_writable() => {
             Fault::ReadOnly
         }
-        Destination::Pooled(_) if receive.silent => Fault::SilentPooled,
+        Destination::Pooled(_) if receive.report == Report::Failure => Fault::SilentPooled,
         _ => return Ok(()),
     };
     cold_path();
@@ -102,12 +103,26 @@ impl Endpoint {
         transport: &impl Transport,
         receive: &Receive,
     ) -> Option<Vacancy<'_>> {
-        let may_wait = self.receiver.delivery.outstanding < self.receiver.ceiling
-            && is_plain(receive)
-            && cx.queues.completions(self.receiver.delivery.queue).backpressure().is_none()
-            && (receive.filter.source.is_none() && !transport.may_probe()
-                || self.attends(transport, receive.filter.source));
-        let Receiver { posted, delivery, .. } = &mut self.receiver;
+        self.lets_wait(cx, transport, receive.filter.source).then(|| self.vacancy_for(receive))?
+    }
+
+    /// The part of that which holds for any number of receives from one source.
+    #[inline(always)]
+    pub(super) fn lets_wait(
+        &self,
+        cx: &Context,
+        transport: &impl Transport,
+        source: Option<PeerId>,
+    ) -> bool {
+        cx.queues.completions(self.receiver.delivery.queue).backpressure().is_none()
+            && (source.is_none() && !transport.may_probe() || self.attends(transport, source))
+    }
+
+    /// The rest.
+    #[inline(always)]
+    pub(super) fn vacancy_for(&mut self, receive: &Receive) -> Option<Vacancy<'_>> {
+        let Receiver { posted, delivery, ceiling, .. } = &mut self.receiver;
+        let may_wait = delivery.outstanding < *ceiling && is_plain(receive);
         may_wait.then(|| Some(Vacancy { slot: posted.spare_slot()?, delivery }))?
     }
 
@@ -243,20 +258,13 @@ impl Endpoint {
             return Vacancy { slot: posted.slot(), delivery }.post(receive);
         };
         self.receiver.delivery.outstanding += 1;
-        let Receive { destination, filter, context, silent, .. } = receive;
-        let mut receive = PostedRecv::new(destination, context, silent);
-        let Receiver { unexpected, bound, .. } = &mut self.receiver;
-        let whole = unexpected.get(spot).filter(|message| message.is_capped && bound.is_empty());
-        match whole.and_then(
-            #[inline(always)]
-            |message| receive.land_at_once(message.envelope.len, &cx.pool),
-        ) {
-            Some(landing) => {
-                // It owns nothing now, and saying so spares a check.
-                mem::forget(receive);
-                self.deliver_unexpected(cx, spot, landing, false);
-            }
-            None => self.recv_with_care(cx, transport, filter, receive, spot),
+        let Receive { destination, filter, context, report, .. } = receive;
+        let mut receive = PostedRecv::new(destination, context, report);
+        if self.try_deliver_head(cx, spot, &mut receive) {
+            // It owns nothing now, and saying so spares a check.
+            mem::forget(receive);
+        } else {
+            self.recv_with_care(cx, transport, filter, receive, spot);
         }
     }
 
@@ -267,9 +275,12 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
         filter: Filter,
-        receive: PostedRecv,
+        mut receive: PostedRecv,
         spot: Spot,
     ) {
+        if self.try_deliver_stored(cx, spot, &mut receive) {
+            return;
+        }
         let lagging = self.receiver.unexpected.lagging();
         self.go_on_receiving(cx, transport, filter, receive, spot);
         if self.receiver.unexpected.lagging() != lagging {

@@ -413,9 +413,13 @@ impl Endpoint {
             }
             (Some(Sequel::Receive(own)), None) => {
                 peer.ack(&mut cx.agenda, rts.op, None);
-                delivery.deliver(&mut cx.queues, own, envelope, landing.buffer.span_at(0), || {
-                    &peer.identity
-                });
+                delivery.deliver(
+                    &mut cx.queues,
+                    own,
+                    envelope,
+                    landing.buffer.span_at(0),
+                    &peer.identity,
+                );
             }
             (Some(Sequel::Receive(own)), lost) => {
                 delivery.complete(&mut cx.queues, own, envelope, lost, &peer.identity)

@@ -6,14 +6,14 @@ use selvedge_core::{Buffer, CompletionLevel, EndpointType, Error, Failure, Messa
 use slotmap::Key;
 
 use super::room::Want;
-use super::sender::Summary;
+use super::sender::{Sender, Summary};
 use super::{Context, Endpoint};
-use crate::peer::{Inject, PeerPtr};
+use crate::peer::{Inject, Outlet, Peer, PeerPtr};
 use crate::proto::rndv::RndvSend;
 use crate::proto::{Class, Op, Stage, Work, eager};
 use crate::transport::Transport;
 use crate::util::{OpKey, PeerKey};
-use crate::wire::Handling;
+use crate::wire::{Handling, Outgoing};
 
 /// What a message carries: a buffer that its completion gives back, or borrowed bytes.
 pub(crate) trait Payload: Into<Buffer> {
@@ -82,6 +82,62 @@ pub(super) fn check_size(what: &'static str, len: usize, limit: usize) -> Result
     if len > limit { Err(Error::too_large(what, len, limit)) } else { Ok(()) }
 }
 
+impl Sender {
+    /// Sends a message's frame if nothing but a full queue could hold it up, and otherwise changes nothing.
+    #[inline(always)]
+    pub(super) fn emit<P: Payload>(
+        &self,
+        peer: &mut Peer,
+        outlet: &mut Outlet<impl FnMut(Outgoing<'_>) -> bool>,
+        message: &Message<P>,
+    ) -> bool {
+        let Outlet { shape, usual, handling, .. } = *outlet;
+        // A longer one may be over the domain's limits, whatever this link takes.
+        let longest =
+            shape.max_eager.min(if handling.is_hurried { eager::SHORT } else { usual.max_eager });
+        let Some(bytes) = message.payload.bytes().filter(|bytes| bytes.len() <= longest) else {
+            return false;
+        };
+        let cost = eager::cost(bytes.len());
+        // Only where frames settle later is it usual to have operations outstanding.
+        let is_free = peer.has_budget(cost)
+            || (shape.settles_later || !handling.is_hurried)
+                && peer.has_room(cost)
+                && self.backpressure_of(peer, Some(Class::Short)).is_none();
+        // The others name an operation on the wire, or wait for earlier ones.
+        let is_plain = message.level < CompletionLevel::Delivery && !message.post.fence;
+        outlet.handling.is_unawaited = P::IS_BORROWED
+            && usual.settles_later
+            && message.post.silent
+            && self.counters.is_empty();
+        is_free && is_plain && peer.send_eager(outlet, (message.label, None), bytes)
+    }
+
+    /// Has a send whose frame has gone wait for the transport's word.
+    #[inline(always)]
+    pub(super) fn await_settling<P: Payload>(&mut self, peer: &mut Peer, message: Message<P>) {
+        let (len, Message { payload, label, post, .. }) = (message.payload.size(), message);
+        if P::IS_BORROWED {
+            peer.add_inject(&mut self.ops, Inject { post, label, len });
+        } else {
+            let op = Op::new(peer.key(), post, Work::settling(label), len, Some(payload.into()));
+            peer.add_op(&mut self.ops, op, Stage::Settling);
+        }
+    }
+}
+
+/// What a send that is complete once its frame has gone tells, and gives back.
+#[inline(always)]
+pub(super) fn sum_up<P: Payload>(
+    peer: &mut Peer,
+    settles_later: bool,
+    message: Message<P>,
+) -> (Summary, Option<Buffer>) {
+    peer.promise(settles_later);
+    let summary = Summary::of_send(message.post, message.label, message.payload.size());
+    (summary, (!P::IS_BORROWED).then(|| message.payload.into()))
+}
+
 impl Endpoint {
     /// Sends a message's frame if nothing holds it up, and otherwise changes nothing.
     #[inline(always)]
@@ -92,39 +148,12 @@ impl Endpoint {
         message: &Message<P>,
         handling: Handling,
     ) -> Option<Emitted> {
-        let (ptr, bytes) = (self.peers.route(message.post.peer)?, message.payload.bytes()?);
+        let ptr = self.peers.route(message.post.peer)?;
         let peer = &mut self.peers[ptr];
-
-        let (cost, shape) = (eager::cost(bytes.len()), peer.shape_for(transport, handling));
-        // A longer one may be over the domain's limits, whatever this link takes.
-        let longest = shape.max_eager.min(if handling.is_hurried {
-            eager::SHORT
-        } else {
-            transport.shape().max_eager
-        });
-        if bytes.len() > longest {
-            return None;
-        }
-        let is_free = if peer.has_budget(cost) {
-            self.sender.backpressure(&cx.queues, None, None).is_none()
-        } else {
-            // Only where frames settle later is it usual to have operations outstanding.
-            let may_look = shape.settles_later || !handling.is_hurried;
-            may_look
-                && peer.has_room(cost)
-                && self.sender.backpressure(&cx.queues, Some(peer), Some(Class::Short)).is_none()
-        };
-        // The others name an operation on the wire, or wait for earlier ones.
-        let is_plain = message.level < CompletionLevel::Delivery && !message.post.fence;
-        let is_unawaited = P::IS_BORROWED
-            && transport.shape().settles_later
-            && message.post.silent
-            && self.sender.counters.is_empty();
-        let handling = Handling { is_unawaited, ..handling };
-        let has_gone = is_free
-            && is_plain
-            && peer.send_eager(transport, (message.label, None), bytes, handling);
-        has_gone.then_some(Emitted { peer: ptr, settles_later: shape.settles_later })
+        let mut outlet = peer.outlet(transport, handling);
+        let has_gone = cx.queues.completions(self.sender.queue).backpressure().is_none()
+            && self.sender.emit(peer, &mut outlet, message);
+        has_gone.then_some(Emitted { peer: ptr, settles_later: outlet.shape.settles_later })
     }
 
     /// Completes a send whose frame has gone, or has it wait for the transport's word.
@@ -135,23 +164,12 @@ impl Endpoint {
         Emitted { peer, settles_later }: Emitted,
         message: Message<P>,
     ) {
-        let (len, Message { payload, label, level, post, .. }) = (message.payload.size(), message);
-        let buffer = (!P::IS_BORROWED).then(|| payload.into());
         let peer = &mut self.peers[peer];
-        if !eager::awaits_settling(level, settles_later) {
-            peer.promise(settles_later);
-            self.sender.succeed(
-                &mut cx.queues,
-                &mut peer.counts,
-                Summary::of_send(post, label, len),
-                buffer,
-            );
-        } else if P::IS_BORROWED {
-            peer.add_inject(&mut self.sender.ops, Inject { post, label, len });
-        } else {
-            let op = Op::new(peer.key(), post, Work::settling(label), len, buffer);
-            peer.add_op(&mut self.sender.ops, op, Stage::Settling);
+        if eager::awaits_settling(message.level, settles_later) {
+            return self.sender.await_settling(peer, message);
         }
+        let (summary, buffer) = sum_up(peer, settles_later, message);
+        self.sender.succeed(&mut cx.queues, &mut peer.counts, summary, buffer);
     }
 
     /// Accepts a message that could not be [emitted](Self::emit), or refuses it.

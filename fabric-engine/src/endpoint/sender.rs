@@ -54,6 +54,26 @@ impl Summary {
         self.post.peer
     }
 
+    /// Adds a success to the statistics.
+    #[inline(always)]
+    pub fn count(&self, counts: &mut Statistics) {
+        let (operations, bytes) = match self.kind {
+            CompletionKind::Send => (&mut counts.messages_sent, &mut counts.bytes_sent),
+            CompletionKind::Read => (&mut counts.reads, &mut counts.bytes_read),
+            CompletionKind::Write => (&mut counts.writes, &mut counts.bytes_written),
+            _ => (&mut counts.atomics, &mut 0),
+        };
+        *operations += 1;
+        *bytes += self.len as u64;
+    }
+
+    /// The entry of a success.
+    #[inline(always)]
+    pub fn entry(self, buffer: Option<Buffer>) -> Completion {
+        let Self { kind, post, label, len, .. } = self;
+        Completion::new(kind, post.context, len, buffer).with_label(label).with_peer(post.peer)
+    }
+
     pub fn of(op: &Op) -> Self {
         match &op.work {
             Work::Send { label, .. } => Self::of_send(op.post, *label, op.len),
@@ -92,12 +112,19 @@ impl Sender {
         peer: Option<&Peer>,
         class: Option<Class>,
     ) -> Option<Backpressure> {
-        if let Some(full) = queues.completions(self.queue).backpressure() {
-            return Some(full);
+        match queues.completions(self.queue).backpressure() {
+            None => self.backpressure_of(peer?, class),
+            full => full,
         }
+    }
+
+    /// The same, but for the queue's.
+    #[inline(always)]
+    pub fn backpressure_of(&self, peer: &Peer, class: Option<Class>) -> Option<Backpressure> {
         // Every peer may have one, so that stalled peers can't stop traffic with the others.
-        let peer = peer.filter(|peer| peer.outstanding() > 0)?;
-        if self.ops.len() >= self.send_depth {
+        if peer.outstanding() == 0 {
+            None
+        } else if self.ops.len() >= self.send_depth {
             Some(Backpressure::SendDepth(self.send_depth))
         } else if peer.outstanding() >= self.peer_depth {
             Some(Backpressure::PeerDepth(self.peer_depth))
@@ -117,27 +144,16 @@ impl Sender {
         summary: Summary,
         buffer: Option<Buffer>,
     ) {
-        let Summary { kind, class, post, label, len } = summary;
-        let (operations, bytes) = match kind {
-            CompletionKind::Send => (&mut counts.messages_sent, &mut counts.bytes_sent),
-            CompletionKind::Read => (&mut counts.reads, &mut counts.bytes_read),
-            CompletionKind::Write => (&mut counts.writes, &mut counts.bytes_written),
-            _ => (&mut counts.atomics, &mut 0),
-        };
-        *operations += 1;
-        *bytes += len as u64;
-        let entry = |buffer| {
-            Completion::new(kind, post.context, len, buffer).with_label(label).with_peer(post.peer)
-        };
-        if post.silent {
+        summary.count(counts);
+        if summary.post.silent {
             queues.drop_later(buffer);
         } else if let Some(slot) = queues.spare_slot(self.queue) {
-            slot.fill(entry(buffer));
+            slot.fill(summary.entry(buffer));
         } else {
             cold_path();
-            queues.complete(self.queue, entry(buffer));
+            queues.complete(self.queue, summary.entry(buffer));
         }
-        self.counters.count(queues, class, true);
+        self.counters.count(queues, summary.class, true);
     }
 
     #[inline(always)]

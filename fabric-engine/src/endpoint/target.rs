@@ -67,7 +67,7 @@ impl Endpoint {
 impl Context {
     fn count_write(&mut self, range: RemoteRange) {
         for counter in self.regions.write_counters(range) {
-            self.queues.count(*counter, true);
+            self.queues.count(*counter, 1, true);
         }
     }
 }

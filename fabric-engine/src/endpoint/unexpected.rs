@@ -10,8 +10,8 @@ use selvedge_core::{
     Address, Claim, EndpointType, Error, Filter, Identity, Incarnation, Label, PeerId, Result,
 };
 
-use super::delivery::Envelope;
-use super::landing::Landing;
+use super::delivery::{Envelope, deliver_plain};
+use super::landing::{Landing, PostedRecv};
 use super::receiver::Receiver;
 
 use super::{Context, Endpoint};
@@ -476,38 +476,67 @@ impl Endpoint {
         Some(message)
     }
 
+    /// Gives a receive the message at `spot`, if that is short and the oldest, and the receive takes it as it is.
     #[inline(always)]
-    pub(super) fn deliver_unexpected(
+    pub(super) fn try_deliver_head(
         &mut self,
         cx: &mut Context,
         spot: Spot,
-        landing: Landing,
-        is_named: bool,
-    ) {
-        let Receiver { unexpected: store, delivery, .. } = &mut self.receiver;
+        receive: &mut PostedRecv,
+    ) -> bool {
+        let Receiver { unexpected: store, delivery, bound, .. } = &mut self.receiver;
+        let is_head = matches!(spot, Spot::Queued(Place::Head));
         // A short message owns nothing, and is delivered from where it lies.
-        if let Spot::Queued(Place::Head) = spot
-            && let Some(message) = store.queue.get_mut(Place::Head)
-            && let UnexpectedMsg {
+        if is_head
+            && bound.is_empty()
+            && !self.is_shown_full
+            && let Some(UnexpectedMsg {
                 envelope,
-                origin: Origin::Peer(key),
+                origin: Origin::Peer(_),
                 body: Body::Short(bytes),
                 is_capped: true,
-            } = &*message
+            }) = store.get(spot)
+            && !delivery.is_stranger(envelope.sender)
             && let Some(slot) = cx.queues.spare_slot(delivery.queue)
+            && let Some(entry) = deliver_plain(
+                receive,
+                *envelope,
+                Span::from(bytes).take(envelope.len),
+                Some(&cx.pool),
+            )
         {
-            store.capped_bytes -= eager::cost(envelope.len);
-            let placed =
-                delivery.place(slot, landing, *envelope, Span::from(bytes).take(envelope.len));
-            delivery.conclude(&mut cx.queues, placed, || &self.peers[*key].identity);
-            return store.queue.forget_head();
+            let len = envelope.len;
+            slot.fill(entry);
+            store.capped_bytes -= eager::cost(len);
+            store.queue.forget_head();
+            delivery.count_plain(&mut cx.queues, 1, len);
+            return true;
         }
-        self.unstore_and_deliver(cx, spot, landing, is_named);
+        false
     }
 
-    #[cold]
-    #[inline(never)]
-    fn unstore_and_deliver(
+    /// The same, for any whole message.
+    pub(super) fn try_deliver_stored(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        receive: &mut PostedRecv,
+    ) -> bool {
+        let Receiver { unexpected: store, delivery, bound, .. } = &mut self.receiver;
+        let Some(message) = store.get(spot).filter(|message| message.is_capped && bound.is_empty())
+        else {
+            return false;
+        };
+        let bytes = match &message.body {
+            Body::Short(bytes) => Span::from(bytes).take(message.envelope.len),
+            Body::Long(bytes) => bytes.into(),
+            _ => return false,
+        };
+        delivery.try_deliver(cx, receive, message.envelope, bytes)
+            && self.unstore(cx, spot).is_some()
+    }
+
+    pub(super) fn deliver_unexpected(
         &mut self,
         cx: &mut Context,
         spot: Spot,
@@ -517,7 +546,7 @@ impl Endpoint {
         let Some(UnexpectedMsg { envelope, origin, body, .. }) = self.unstore(cx, spot) else {
             return;
         };
-        let (delivery, sender) = (&mut self.receiver.delivery, || origin.identity(&self.peers));
+        let (delivery, sender) = (&mut self.receiver.delivery, origin.identity(&self.peers));
         let bytes = match (&body, &origin) {
             (Body::Short(bytes), _) => Span::from(bytes).take(envelope.len),
             (Body::Long(bytes), _) => bytes.into(),
@@ -530,7 +559,7 @@ impl Endpoint {
             (Body::Lost(error), _) => {
                 cold_path();
                 let lost = Some(Error::clone(error));
-                return delivery.complete(&mut cx.queues, landing, envelope, lost, sender());
+                return delivery.complete(&mut cx.queues, landing, envelope, lost, sender);
             }
             (Body::Rts(_), Origin::Departed(_)) => unreachable!("an RTS is lost with its peer"),
         };

@@ -56,22 +56,24 @@ impl<R: Cancellable> PostedQueue<R> {
         self.fresh.spare_slot()
     }
 
-    /// If the oldest receive of all takes such a message, lets `spend` at it. One that is spent
-    /// must own nothing, and is forgotten.
+    /// Lets `spend` at the oldest receive of all, unless that is indexed. One that is spent must own
+    /// nothing, and is forgotten.
     #[inline(always)]
     pub fn spend_head<S>(
         &mut self,
-        label: Label,
-        sender: Option<PeerId>,
-        spend: impl FnOnce(&mut R) -> Option<S>,
+        spend: impl FnOnce(&mut (Filter, R)) -> Option<S>,
     ) -> Option<S> {
-        if !self.indexed.is_empty() {
-            return None;
-        }
-        self.fresh.spend_front(
-            #[inline(always)]
-            |(filter, receive)| if filter.admits(label, sender) { spend(receive) } else { None },
-        )
+        if self.indexed.is_empty() { self.fresh.spend_front(spend) } else { None }
+    }
+
+    /// The same, for up to `most` of the oldest. `spend` returns how many it has spent.
+    #[inline(always)]
+    pub fn spend_run(
+        &mut self,
+        most: usize,
+        spend: impl FnOnce(&mut [(Filter, R)]) -> usize,
+    ) -> usize {
+        if self.indexed.is_empty() { self.fresh.spend_run(most, spend) } else { 0 }
     }
 
     /// The oldest receive that takes such a message.

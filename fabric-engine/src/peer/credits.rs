@@ -96,6 +96,12 @@ impl Credits {
         if self.available() > self.share { Err("more credit than it was given") } else { Ok(()) }
     }
 
+    /// The most that [`try_charge`](Self::try_charge) takes.
+    #[inline(always)]
+    pub fn allowance(&self) -> usize {
+        self.alarm_at.saturating_sub(self.owed + 1)
+    }
+
     /// Counts an arriving message's cost as owed, unless that would make a grant due or be too much.
     #[inline(always)]
     pub fn try_charge(&mut self, cost: usize) -> bool {

@@ -77,6 +77,22 @@ impl Removal {
     }
 }
 
+/// Where one link's frames go, and how.
+pub(crate) struct Outlet<F> {
+    pub shape: Shape,
+    /// That of the transport.
+    pub usual: Shape,
+    pub handling: Handling,
+    send: F,
+}
+
+impl<F> Outlet<F> {
+    #[inline(always)]
+    fn new((shape, usual): (Shape, Shape), handling: Handling, send: F) -> Self {
+        Self { shape, usual, handling, send }
+    }
+}
+
 pub(crate) type PeerPtr = SlotPtr<Peer>;
 
 /// One incarnation of the endpoint at an address.
@@ -116,9 +132,9 @@ pub(crate) struct Peer {
 
 impl Peer {
     #[inline(always)]
-    pub fn count_arrival(&mut self, len: usize) {
-        self.counts.messages_received += 1;
-        self.counts.bytes_received = self.counts.bytes_received.wrapping_add(len as u64);
+    pub fn count_arrivals(&mut self, messages: usize, bytes: usize) {
+        self.counts.messages_received += messages as u64;
+        self.counts.bytes_received = self.counts.bytes_received.wrapping_add(bytes as u64);
     }
 
     pub fn new(
@@ -195,10 +211,33 @@ impl Peer {
         self.link.id
     }
 
-    /// Its shape, as a constant where that can be. A link of another shape than its transport's refuses a hurried frame.
+    /// The way to it through `transport`, for frames that are handled so.
     #[inline(always)]
-    pub fn shape_for(&self, transport: &impl Transport, handling: Handling) -> Shape {
-        if handling.is_hurried { transport.shape() } else { transport.shape_of(self.link()) }
+    pub fn outlet<'a, T: Transport>(
+        &self,
+        transport: &'a mut T,
+        handling: Handling,
+    ) -> Outlet<impl FnMut(Outgoing<'_>) -> bool + use<'a, T>> {
+        // A link of another shape than its transport's refuses a hurried frame, and a constant is cheaper.
+        let (link, usual) = (self.link(), transport.shape());
+        let shape = if handling.is_hurried { usual } else { transport.shape_of(link) };
+        Outlet::new(
+            (shape, usual),
+            handling,
+            #[inline(always)]
+            move |frame: Outgoing<'_>| transport.send(link, frame),
+        )
+    }
+
+    /// The same, for one hurried frame after another.
+    #[inline(always)]
+    pub fn outlet_for_run<'a, T: Transport>(
+        &self,
+        transport: &'a mut T,
+    ) -> Option<Outlet<impl FnMut(Outgoing<'_>) -> bool + use<'a, T>>> {
+        let (shape, handling) =
+            (transport.shape(), Handling { is_hurried: true, ..Handling::default() });
+        Some(Outlet::new((shape, shape), handling, transport.lend(self.link())?))
     }
 
     #[inline(always)]
@@ -328,12 +367,11 @@ impl Peer {
     #[inline(always)]
     pub fn send_eager(
         &mut self,
-        transport: &mut impl Transport,
+        outlet: &mut Outlet<impl FnMut(Outgoing<'_>) -> bool>,
         (label, ack): (Label, Option<u64>),
         bytes: Span<'_>,
-        handling: Handling,
     ) -> bool {
-        let is_sent = self.emit(transport, Frame::Eager { label, ack }, bytes, handling);
+        let is_sent = self.put(outlet, Frame::Eager { label, ack }, (bytes, Keep::Copy));
         if is_sent {
             self.credits.spend(eager::cost(bytes.len()));
         }
@@ -358,11 +396,22 @@ impl Peer {
         &mut self,
         transport: &mut impl Transport,
         frame: Frame,
-        (body, place): (Span<'_>, Keep),
+        body: (Span<'_>, Keep),
         handling: Handling,
     ) -> bool {
+        self.put(&mut self.outlet(transport, handling), frame, body)
+    }
+
+    #[inline(always)]
+    fn put(
+        &mut self,
+        outlet: &mut Outlet<impl FnMut(Outgoing<'_>) -> bool>,
+        frame: Frame,
+        (body, place): (Span<'_>, Keep),
+    ) -> bool {
+        let Outlet { shape, handling, .. } = *outlet;
         // Unless a frame costs a call to the system, credit is cheaper to return in one of its own.
-        let (link, shape) = (self.link(), self.shape_for(transport, handling));
+
         let due = if handling.is_hurried && !shape.resumes { None } else { self.credits.grant() };
         let (mut grant, session) =
             (due.unwrap_or_default(), self.session.as_mut().filter(|_| shape.resumes));
@@ -376,7 +425,7 @@ impl Peer {
             grant,
             body,
             #[inline(always)]
-            |frame| transport.send(link, Outgoing { handling, ..frame }),
+            |frame| (outlet.send)(Outgoing { handling, ..frame }),
         );
         if is_sent {
             self.link.frames_sent += 1;

@@ -52,6 +52,12 @@ impl Completions {
         (self.entries.newer_len() >= self.full_at).then_some(Backpressure::QueueSize(self.size))
     }
 
+    /// How many more entries it takes until then.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.full_at.saturating_sub(self.entries.newer_len())
+    }
+
     #[inline(always)]
     pub fn is_pending(&self) -> bool {
         !self.entries.is_empty()
@@ -83,12 +89,12 @@ impl Completions {
     }
 
     #[inline(always)]
-    pub(super) fn slot(&mut self) -> Slot<'_, Completion> {
-        self.entries.slot()
-    }
-
-    pub(super) fn take_back(&mut self) -> Option<Completion> {
-        self.entries.take_back()
+    pub(super) fn fill(
+        &mut self,
+        most: usize,
+        make: impl FnMut(usize) -> Option<Completion>,
+    ) -> usize {
+        self.entries.fill(most, make)
     }
 
     #[inline]

@@ -220,16 +220,20 @@ impl Queues {
         Some(slot)
     }
 
-    /// The same in any case.
+    /// Adds successes as [`ExactQueue::fill`] does.
     #[inline(always)]
-    pub fn slot(&mut self, queue: QueuePtr) -> Slot<'_, Completion> {
-        self.notify();
-        self.change(queue).slot()
-    }
-
-    /// Takes back the entry that was just put in a slot.
-    pub fn take_back(&mut self, queue: QueuePtr) -> Option<Completion> {
-        self.completions[queue].take_back()
+    pub fn fill(
+        &mut self,
+        queue: QueuePtr,
+        most: usize,
+        make: impl FnMut(usize) -> Option<Completion>,
+    ) -> usize {
+        let count = self.completions[queue].fill(most, make);
+        if count > 0 {
+            self.notify();
+            self.change(queue);
+        }
+        count
     }
 
     #[inline(always)]
@@ -288,13 +292,13 @@ impl Queues {
         &mut self.counters[key]
     }
 
-    /// Counts one operation, if the counter is still open.
-    pub fn count(&mut self, key: CounterKey, succeeded: bool) {
+    /// Counts operations, if the counter is still open.
+    pub fn count(&mut self, key: CounterKey, operations: usize, succeeded: bool) {
         if self.counters.contains_key(key) {
             self.notify();
             let Counter { value, errors, .. } = self.counter(key);
             let count = if succeeded { value } else { errors };
-            *count = count.wrapping_add(1);
+            *count = count.wrapping_add(operations as u64);
         }
     }
 }

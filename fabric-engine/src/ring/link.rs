@@ -58,16 +58,11 @@ fn deliver_short(
 }
 
 #[inline(never)]
-fn deliver_run(
-    carrier: &mut impl Carrier,
-    sink: &mut impl Sink,
-    link: LinkId,
-    channel: &mut Channel,
-) {
-    while let Found::Short(frame) = channel.look() {
-        frame.read_on();
-        channel.is_corrupt |= !carrier.deliver(sink, link, frame.header(), frame.payload());
-    }
+fn deliver_run(sink: &mut impl Sink, link: LinkId, channel: &mut Channel) -> usize {
+    channel.take_run(
+        #[inline(always)]
+        |frames| sink.frames(link, frames),
+    )
 }
 
 impl Ring {
@@ -156,6 +151,8 @@ impl Ring {
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
+        // Once the sink has left a run alone, it is likely to leave the next.
+        let mut takes_runs = true;
         loop {
             if channel.has_space_to_give() {
                 channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
@@ -168,7 +165,8 @@ impl Ring {
                 Found::Nothing => break,
                 Found::Short(frame) => {
                     channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
-                    deliver_run(carrier, sink, link, channel);
+                    takes_runs = takes_runs
+                        && (deliver_run(sink, link, channel) > 0 || !channel.has_frames());
                 }
                 Found::Other => {
                     if let Some((header, payload)) = channel.take_frame() {

@@ -94,10 +94,11 @@ impl Rhythm {
         (self.looks_left == 0).then_some(self.expected_lines.into())
     }
 
+    /// The leads end within the ring, since no frame lies in its last page.
     #[inline(always)]
-    pub fn wrote(&self, line_ahead: impl Fn(usize) -> *mut u8) {
+    pub fn wrote(&self, line: *mut u8) {
         if self.is_burst {
-            WRITE_LEADS.into_iter().for_each(|lead| claim(line_ahead(lead)));
+            WRITE_LEADS.into_iter().for_each(|lead| claim(line.wrapping_add(lead * LINE)));
         }
     }
 

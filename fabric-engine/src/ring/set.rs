@@ -176,11 +176,12 @@ impl Rings {
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         if let Some(ring) = self.rings.get_mut(link.0)
-            && let channel = &mut ring.channel
-            && channel.is_clear_for(&frame)
+            && ring.channel.short_writer().is_some_and(
+                #[inline(always)]
+                |mut writer| writer.push(frame),
+            )
         {
-            channel.push_short(frame);
-            if !frame.handling.is_last || channel.is_reader_listening() {
+            if !frame.handling.is_last || ring.channel.is_reader_listening() {
                 ring.owe_flush(&mut self.unflushed);
             }
             return true;
@@ -188,6 +189,18 @@ impl Rings {
         cold_path();
         let Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling } = frame;
         !handling.is_hurried && self.send_any(link, (a, b), c, prefix, body, handling)
+    }
+
+    /// Lends a link for one short frame after another. With `None`, it would take none.
+    #[inline(always)]
+    pub fn lend(&mut self, link: LinkId) -> Option<impl FnMut(Outgoing<'_>) -> bool> {
+        let ring = self.rings.get_mut(link.0)?;
+        ring.owe_flush(&mut self.unflushed);
+        let mut writer = ring.channel.short_writer()?;
+        Some(
+            #[inline(always)]
+            move |frame: Outgoing<'_>| writer.push(frame),
+        )
     }
 
     /// The frame comes in pieces, or every caller would have to build it in memory.

@@ -67,6 +67,16 @@ pub(crate) mod sealed {
     pub trait Engine {}
 }
 
+/// Frames that may have arrived on one link, oldest first.
+#[doc(hidden)]
+pub trait Arrivals {
+    /// No later one is there to get.
+    fn most(&self) -> usize;
+
+    /// A frame, if it has arrived. All before it must have.
+    fn get(&self, index: usize) -> Option<(FrameHeader, Span<'_>)>;
+}
+
 /// Takes a transport's news. No method calls back into the transport.
 pub trait Sink: sealed::Engine {
     /// A peer connected to `port`. The link has room for a frame.
@@ -85,6 +95,17 @@ pub trait Sink: sealed::Engine {
 
     /// A frame arrived.
     fn frame(&mut self, link: LinkId, header: FrameHeader, payload: Span<'_>);
+
+    /// Takes some of the oldest frames, for less than [`frame`](Self::frame) would cost, and returns how many. It leaves private ones.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn frames(&mut self, link: LinkId, frames: impl Arrivals) -> usize
+    where
+        Self: Sized,
+    {
+        let _ = (link, frames);
+        0
+    }
 
     /// The `start` of a payload of `len` bytes arrived. On `None` nothing was taken, and the frame
     /// must be given whole.
@@ -317,6 +338,19 @@ pub trait Transport: Send + 'static {
 
     /// Copies a frame out, or returns false and later reports [`Sink::writable`] or [`Sink::down`].
     fn send(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool;
+
+    /// Lends a link for one hurried frame after another, with no other call between them. With `None`, it would refuse them.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn lend(&mut self, link: LinkId) -> Option<impl FnMut(Outgoing<'_>) -> bool>
+    where
+        Self: Sized,
+    {
+        Some(
+            #[inline(always)]
+            move |frame: Outgoing<'_>| self.send(link, frame),
+        )
+    }
 
     /// A long payload is going out in frames. Returns the most that each may hold on this link, if
     /// that is more than the shape says.

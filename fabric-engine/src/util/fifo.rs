@@ -93,6 +93,21 @@ impl<T> Fifo<T> {
         Some(spent)
     }
 
+    /// Lends up to `most` of the oldest items, as far as where the queue wraps, and forgets as many as `spend` returns.
+    #[inline(always)]
+    pub fn spend_run(&mut self, most: usize, spend: impl FnOnce(&mut [T]) -> usize) -> usize {
+        let end = if self.tail < self.head { self.end } else { self.tail };
+        // SAFETY: the places from `head` up to there are filled.
+        let run = unsafe {
+            NonNull::slice_from_raw_parts(self.head, end.offset_from_unsigned(self.head).min(most))
+                .as_mut()
+        };
+        let spent = spend(run);
+        let next = NonNull::from(&mut run[spent..]).cast::<T>().addr();
+        self.head = if next == self.end.addr() { self.start } else { self.start.with_addr(next) };
+        spent
+    }
+
     #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
         // SAFETY: the item is forgotten once it has been read.
@@ -136,4 +151,23 @@ fn items_leave_in_order_across_growth_and_none_is_leaked() {
     }
     drop(fifo);
     assert_eq!(std::rc::Rc::strong_count(&shared), 1);
+}
+
+#[test]
+fn a_run_stops_at_the_wrap_and_only_spent_items_leave() {
+    let mut fifo = Fifo::with_places(8);
+    (0..6).for_each(|number| _ = fifo.slot().fill(number));
+    let spend = |fifo: &mut Fifo<u8>, most, spent| {
+        let mut lent = Vec::new();
+        fifo.spend_run(most, |run| {
+            lent = run.to_vec();
+            spent
+        });
+        lent
+    };
+    assert_eq!(spend(&mut fifo, 5, 4), [0, 1, 2, 3, 4]);
+    (6..11).for_each(|number| _ = fifo.slot().fill(number));
+    assert_eq!(spend(&mut fifo, 9, 4), [4, 5, 6, 7]);
+    assert_eq!(spend(&mut fifo, 9, 3), [8, 9, 10]);
+    assert!(fifo.is_empty() && spend(&mut fifo, 9, 0).is_empty());
 }

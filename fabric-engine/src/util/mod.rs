@@ -11,7 +11,7 @@ mod reload;
 mod shared_ref;
 mod stable_map;
 
-pub(crate) use batch::take_run;
+pub(crate) use batch::Run;
 pub(crate) use fifo::{Fifo, FifoSlot};
 pub(crate) use index_list::{IndexList, Member, Neighbours};
 pub(crate) use keyed_lists::{KeyedLists, LazyLists};

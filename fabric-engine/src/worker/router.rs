@@ -16,7 +16,8 @@ use super::endpoints::EndpointIndex;
 use super::ports::{Ports, Tenant};
 use crate::endpoint::{Context, Endpoint};
 use crate::transport::{
-    Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Subject, Ticket, Transport, sealed,
+    Arrivals, Blank, Cause, LinkId, PortId, Remainder, Shape, Sink, Subject, Ticket, Transport,
+    sealed,
 };
 use crate::util::{EndpointKey, PeerKey, PendingKey, StableMap, Word};
 use crate::wire::{Frame, FrameHeader, Received, Role, SessionId};
@@ -213,6 +214,12 @@ impl Sink for Router {
             let FrameHeader([control, first, second]) = header;
             self.greet(link, FrameHeader([control, first, second]), payload);
         }
+    }
+
+    #[inline(always)]
+    fn frames(&mut self, link: LinkId, frames: impl Arrivals) -> usize {
+        let Some((endpoint, peer)) = self.cx.links.get(link) else { return 0 };
+        self.endpoints[endpoint].handle_frames(&mut self.cx, peer, frames)
     }
 
     fn begin_frame(

@@ -6,6 +6,7 @@ use selvedge::{
     Buffer, Completion, CompletionKind, CompletionLevel, Counted, EndpointType, Error, Message,
     Peek, Receive, Remote, Rma,
 };
+use selvedge_core::provider::Report;
 use selvedge_core::{Filter, Post};
 
 use super::bindings::{Bindings, BoundQueue};
@@ -172,17 +173,18 @@ impl Endpoint {
         {
             filter.source = Some(vector.peer(from.peer)?);
         }
-        let silent = outlet.is_selective && !flags.contains(Flags::COMPLETION);
+        let is_silent = outlet.is_selective && !flags.contains(Flags::COMPLETION);
+        let report = if is_silent { Report::Failure } else { Report::All };
         // As a default, the flag applies only to untagged receives.
         let is_plain_tagged = from.tag.is_some() && matches!(call, Call::Plain(_));
         let flags = if is_plain_tagged { flags - Flags::MULTI_RECV } else { flags };
         if flags.intersects(
             Flags::PEEK | Flags::DISCARD | Flags::TRIGGER | Flags::MULTI_RECV | Flags::CLAIM,
         ) {
-            return self.recv_specially(parts, filter, context, silent, flags);
+            return self.recv_specially(parts, filter, context, report, flags);
         }
         let mut receive = Receive::new(parts.buffer());
-        (receive.filter, receive.context, receive.silent) = (filter, context as u64, silent);
+        (receive.filter, receive.context, receive.report) = (filter, context as u64, report);
         match inner.recv(receive) {
             Ok(()) => Ok(()),
             Err(refused) => flush_receive(bindings, refused.error, filter, context, false),
@@ -195,7 +197,7 @@ impl Endpoint {
         parts: Parts<'_>,
         filter: Filter,
         context: Opaque,
-        silent: bool,
+        report: Report,
         flags: Flags,
     ) -> Result<()> {
         let Active { inner, bindings } = self.active()?;
@@ -208,7 +210,7 @@ impl Endpoint {
         } else {
             Receive::new(parts.buffer())
         };
-        (receive.filter, receive.context, receive.silent) = (filter, context as u64, silent);
+        (receive.filter, receive.context, receive.report) = (filter, context as u64, report);
         if flags.contains(Flags::CLAIM) {
             return self.use_claim(context, |claim| Ok(inner.recv(receive.claimed(claim))?));
         }

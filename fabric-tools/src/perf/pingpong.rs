@@ -82,10 +82,12 @@ impl Player<'_> {
         if self.injects {
             self.session
                 .endpoint
-                .inject(self.session.addressed(Message::borrowed(&buffer)).data(round))?;
+                .inject(self.session.route.message(Message::borrowed(&buffer)).data(round))?;
             self.outgoing = Some(buffer);
         } else {
-            self.session.endpoint.send(self.session.addressed(Message::new(buffer)).data(round))?;
+            self.session
+                .endpoint
+                .send(self.session.route.message(Message::new(buffer)).data(round))?;
         }
         Ok(())
     }
@@ -104,7 +106,7 @@ impl Player<'_> {
     #[inline]
     fn receive(&mut self) -> Result<Option<u64>> {
         if let Some(buffer) = self.incoming.take() {
-            self.session.endpoint.recv(self.session.receive(buffer))?;
+            self.session.endpoint.recv(self.session.route.receive(buffer))?;
         }
         loop {
             match self.collect()? {
@@ -170,7 +172,7 @@ mod tests {
         let server = std::thread::spawn(move || {
             let mut server = session(Role::Server, listener.accept().unwrap().0);
             // This receive swallows the first datagram without a trace.
-            server.endpoint.recv(server.receive(Buffer::zeroed(8)).silent()).unwrap();
+            server.endpoint.recv(server.route.receive(Buffer::zeroed(8)).silent()).unwrap();
             run(&mut server, 8, 5).and_then(|_| server.tidy()).unwrap();
         });
         let mut client = session(Role::Client, stream);

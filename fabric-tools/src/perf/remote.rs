@@ -10,7 +10,7 @@ use super::args::Operation;
 use super::control::Role;
 use super::pattern;
 use super::session::{Lap, Session};
-use super::stream::{WINDOW, reclaim, views};
+use super::stream::{WINDOW, check, reclaim, views};
 
 /// While it watches its memory, a side reads its queue once in so many looks, which moves frames where there are any.
 const LOOKS_PER_READ: usize = 16;
@@ -36,10 +36,10 @@ pub fn run(
 fn meet(session: &mut Session, own: Token) -> Result<Token> {
     let (theirs, mut entries) =
         (Token::from_bytes(&session.exchange(&own.to_bytes())?)?, Vec::new());
-    session.endpoint.recv(session.receive(Buffer::zeroed(0)))?;
-    session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+    session.endpoint.recv(session.route.receive(Buffer::zeroed(0)))?;
+    session.endpoint.inject(session.route.message(Message::borrowed(&[])))?;
     session.wait(&mut entries)?;
-    entries.iter_mut().try_for_each(|entry| reclaim(entry, None).map(drop))?;
+    check(&entries, None)?;
     session.exchange(&())?;
     Ok(theirs)
 }
@@ -67,7 +67,10 @@ fn access(
     while done < count {
         session.stopwatch.tick(done);
         if is_lone_word
-            && session.endpoint.try_atomic(session.peer, remote, AtomicOp::Sum, 1u64).is_some()
+            && session
+                .endpoint
+                .try_atomic(session.route.peer, remote, AtomicOp::Sum, 1u64)
+                .is_some()
         {
             (posted, done) = (posted + 1, done + 1);
             continue;
@@ -78,25 +81,24 @@ fn access(
         {
             match op {
                 Operation::Read => {
-                    session.endpoint.read(Rma::new(buffer, remote).to(session.peer))?
+                    session.endpoint.read(Rma::new(buffer, remote).to(session.route.peer))?
                 }
                 Operation::Atomic => session.endpoint.atomic(
-                    Atomic::new(AtomicOp::Sum, &ones, remote).fetch(buffer).to(session.peer),
+                    Atomic::new(AtomicOp::Sum, &ones, remote).fetch(buffer).to(session.route.peer),
                 )?,
-                _ => session.endpoint.write(Rma::new(buffer, remote).to(session.peer))?,
+                _ => session.endpoint.write(Rma::new(buffer, remote).to(session.route.peer))?,
             }
             posted += 1;
         }
         session.wait(&mut entries)?;
-        for entry in &mut entries {
-            free.extend(reclaim(entry, expected)?);
-        }
+        check(&entries, expected)?;
+        free.extend(reclaim(&mut entries, expected.is_some()));
         done += entries.len() as u64;
         entries.clear();
     }
     session.stopwatch.tick(count);
     let elapsed = start.elapsed();
-    session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+    session.endpoint.inject(session.route.message(Message::borrowed(&[])))?;
     Ok(Lap { elapsed, lost: 0 })
 }
 
@@ -109,9 +111,9 @@ fn expose(session: &mut Session, op: Operation, size: usize, count: u64) -> Resu
     }
     region.copy_in(0, &bytes)?;
     meet(session, region.token())?;
-    session.endpoint.recv(session.receive(Buffer::zeroed(0)))?;
+    session.endpoint.recv(session.route.receive(Buffer::zeroed(0)))?;
     session.wait(&mut entries)?;
-    entries.iter_mut().try_for_each(|entry| reclaim(entry, None).map(drop))?;
+    check(&entries, None)?;
     if session.check {
         region.copy_out(0, &mut bytes)?;
         if op == Operation::Atomic {
@@ -155,12 +157,11 @@ pub fn trade_writes(session: &mut Session, size: usize, count: u64) -> Result<La
             await_mark(session, mark)?;
         }
         outgoing[last] = mark;
-        session.endpoint.write(Rma::new(outgoing, remote).to(session.peer))?;
+        session.endpoint.write(Rma::new(outgoing, remote).to(session.route.peer))?;
         session.wait(&mut entries)?;
-        outgoing = entries
-            .pop()
-            .and_then(|mut entry| reclaim(&mut entry, None).transpose())
-            .expect("a write gives its buffer back")?;
+        check(&entries, None)?;
+        outgoing = reclaim(&mut entries, false).next().expect("the write has completed");
+        entries.clear();
         if is_client {
             session.stopwatch.tick(round);
             await_mark(session, mark)?;

@@ -40,17 +40,36 @@ pub struct Lap {
     pub lost: u64,
 }
 
+/// The other side, and the tag that both use.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub peer: Option<PeerId>,
+    tag: Option<u64>,
+}
+
+impl Route {
+    #[inline]
+    pub fn message<P>(self, message: Message<P>) -> Message<P> {
+        message.to(self.peer).tag(self.tag)
+    }
+
+    /// A receive that names the peer, so that it fails if the peer dies.
+    #[inline]
+    pub fn receive(self, buffer: Buffer) -> Receive {
+        Receive::new(buffer).from(self.peer).tag(self.tag)
+    }
+}
+
 pub struct Session {
     pub domain: Arc<dyn Domain>,
     pub endpoint: Arc<dyn Endpoint>,
-    pub peer: Option<PeerId>,
+    pub route: Route,
     pub control: Control,
     pub check: bool,
     pub is_lossy: bool,
     /// As it was at the end of the last lap, when the other side was sure to be there.
     pub path: Option<Path>,
     pub stopwatch: Stopwatch,
-    tag: Option<u64>,
     buffers: Buffers,
     queue: Arc<dyn CompletionQueue>,
     waiter: Waiter,
@@ -94,13 +113,12 @@ impl Session {
             _idle_peers: idle_peers(args.idle_peers, &endpoint, &queue)?,
             domain,
             endpoint,
-            peer,
+            route: Route { peer, tag: (args.mode == Mode::Tagged).then_some(TAG) },
             control,
             check: args.check,
             is_lossy: args.endpoint_type == EndpointType::Dgram,
             path: None,
             stopwatch: Stopwatch::default(),
-            tag: (args.mode == Mode::Tagged).then_some(TAG),
             buffers: args.buffers,
             queue,
             waiter,
@@ -118,17 +136,6 @@ impl Session {
         };
         buffer.fill(0xa5);
         Ok(buffer)
-    }
-
-    #[inline]
-    pub fn addressed<P>(&self, message: Message<P>) -> Message<P> {
-        message.to(self.peer).tag(self.tag)
-    }
-
-    /// A receive that names the peer, so that it fails if the peer dies.
-    #[inline]
-    pub fn receive(&self, buffer: Buffer) -> Receive {
-        Receive::new(buffer).from(self.peer).tag(self.tag)
     }
 
     /// Waits for entries. With datagrams it gives up after a while, and returns false.
@@ -187,7 +194,9 @@ impl Session {
     pub fn tidy(&mut self) -> Result<()> {
         self.exchange(&())?;
         while self.endpoint.cancel(0)? {}
-        while let Some(stray) = self.endpoint.peek(selvedge::Peek::new().tag(self.tag).claim())? {
+        while let Some(stray) =
+            self.endpoint.peek(selvedge::Peek::new().tag(self.route.tag).claim())?
+        {
             stray.claim().into_iter().try_for_each(|claim| self.endpoint.discard(claim))?;
         }
         self.queue.read(&mut Vec::new(), usize::MAX)?;
@@ -203,7 +212,7 @@ impl Session {
         (self.figures, self.stopwatch) = (Figures::default(), Stopwatch::for_lap(count));
         let lap = run(self, count)?;
         let [median, p99] = self.stopwatch.percentiles([50, 99]);
-        self.path = self.endpoint.path(self.peer)?;
+        self.path = self.endpoint.path(self.route.peer)?;
         self.tidy()?;
         Ok(Figures {
             seconds: lap.elapsed.as_secs_f64(),

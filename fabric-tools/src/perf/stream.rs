@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::iter;
 use std::time::Instant;
+use std::vec::Drain;
 
 use anyhow::{Result, ensure};
 use selvedge::{Buffer, Completion, CompletionKind, Message, SharedBuffer};
@@ -44,23 +45,26 @@ pub fn views(session: &Session, size: usize) -> Result<Vec<Buffer>> {
     Ok((0..WINDOW).map(|_| shared.view()).collect())
 }
 
-/// The buffer of an entry that succeeded. With `-c`, what arrived is checked and then spoilt.
-#[inline(always)]
-pub fn reclaim(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
-    if entry.error().is_none() && expected.is_none() {
-        Ok(entry.take_buffer())
-    } else {
-        inspect(entry, expected)
+/// Gives the first failure. With `-c`, it checks what arrived.
+#[inline]
+pub fn check(entries: &[Completion], expected: Option<usize>) -> Result<()> {
+    if let Some(error) = entries.iter().find_map(Completion::error) {
+        return Err(error.clone().into());
     }
+    let Some(size) = expected else { return Ok(()) };
+    entries.iter().try_for_each(|entry| pattern::verify(entry.bytes(), size, size as u64))
 }
 
-fn inspect(entry: &mut Completion, expected: Option<usize>) -> Result<Option<Buffer>> {
-    entry.error().cloned().map_or(Ok(()), Err)?;
-    let Some(size) = expected else { return Ok(entry.take_buffer()) };
-    pattern::verify(entry.bytes(), size, size as u64)?;
-    let mut buffer = entry.take_buffer();
-    buffer.iter_mut().for_each(|buffer| buffer.fill(0));
-    Ok(buffer)
+/// The entries' buffers. Those that were checked are spoilt, so that no later check passes on their bytes.
+#[inline]
+pub fn reclaim(entries: &mut [Completion], were_checked: bool) -> impl Iterator<Item = Buffer> {
+    entries.iter_mut().map(move |entry| {
+        let mut buffer = entry.take_buffer().expect("a post's buffer comes back");
+        if were_checked {
+            buffer.fill(0);
+        }
+        buffer
+    })
 }
 
 fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Result<Lap> {
@@ -80,7 +84,7 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
             && let Some(buffer) = ack.take()
         {
             session.stopwatch.tick(sent);
-            session.endpoint.recv(session.receive(buffer))?;
+            session.endpoint.recv(session.route.receive(buffer))?;
             end = count.min(sent + WINDOW);
         }
         // Each buffer goes as soon as it is rewritten.
@@ -93,20 +97,8 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
                 free[..posts].iter_mut().for_each(|buffer| pattern::fill(buffer, size as u64))
             }
         }
-        // A window's last message says how many have been sent, and asks for the answer.
-        let mut window = free.drain(..posts).map(|buffer| {
-            sent += 1;
-            session.addressed(Message::new(buffer)).data((sent == end).then_some(sent))
-        });
-        while window.len() > 0 {
-            if batch == 1 {
-                window.try_for_each(|message| session.endpoint.send(message))?;
-            } else {
-                messages.extend(window.by_ref().take(batch));
-                session.endpoint.send_batch(&mut messages)?;
-            }
-        }
-        drop(window);
+        sent += posts as u64;
+        post(session, free.drain(..posts), (batch, &mut messages), (sent == end).then_some(sent))?;
         if sent < end && !free.is_empty() {
             continue;
         }
@@ -120,16 +112,39 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
                 end = count.min(sent + WINDOW);
             }
         }
-        for entry in &mut entries {
-            match entry.kind() {
-                CompletionKind::Send => free.extend(reclaim(entry, None)?),
-                _ => ack = reclaim(entry, None)?,
-            }
+        check(&entries, None)?;
+        if let Some(at) = entries.iter().position(|entry| entry.kind() != CompletionKind::Send) {
+            ack = entries.swap_remove(at).take_buffer();
         }
+        free.extend(reclaim(&mut entries, false));
         entries.clear();
     }
     session.stopwatch.tick(count);
     Ok(Lap { elapsed: start.elapsed(), lost: 0 })
+}
+
+/// Sends the buffers in batches. The last message has `data`, which asks for an answer and says how many have been sent.
+#[inline]
+fn post(
+    session: &Session,
+    mut buffers: Drain<'_, Buffer>,
+    (batch, messages): (usize, &mut VecDeque<Message>),
+    data: Option<u64>,
+) -> Result<()> {
+    let route = session.route;
+    let message = move |buffer| route.message(Message::new(buffer));
+    let Some(last) = buffers.next_back() else { return Ok(()) };
+    if batch == 1 {
+        buffers.try_for_each(|buffer| session.endpoint.send(message(buffer)))?;
+        return Ok(session.endpoint.send(message(last).data(data))?);
+    }
+    while buffers.len() >= batch {
+        messages.extend(buffers.by_ref().take(batch).map(message));
+        session.endpoint.send_batch(messages)?;
+    }
+    messages.extend(buffers.map(message));
+    messages.push_back(message(last).data(data));
+    Ok(session.endpoint.send_batch(messages)?)
 }
 
 fn receive(
@@ -139,34 +154,32 @@ fn receive(
     depth: usize,
     batch: usize,
 ) -> Result<Lap> {
-    let buffers = iter::repeat_with(|| Ok(session.receive(session.buffer(size)?)));
+    let buffers = iter::repeat_with(|| Ok(session.route.receive(session.buffer(size)?)));
     let mut receives = buffers.take(depth).collect::<Result<VecDeque<_>>>()?;
     let (mut posted, mut received, mut entries) = (depth as u64, 0, Vec::new());
-    let (expected, mut is_over) = (session.check.then_some(size), false);
+    let (expected, route, mut is_over) = (session.check.then_some(size), session.route, false);
     session.endpoint.recv_batch(&mut receives)?;
     session.exchange(&())?;
     while !is_over {
         is_over = !session.wait(&mut entries)? && session.control.has_news()?;
         // Answering before reposting, as the peers' tools do, lets the next window start.
-        for sent in entries.iter().filter_map(Completion::data) {
-            session.endpoint.inject(session.addressed(Message::borrowed(&[])))?;
+        if let Some(sent) = entries.iter().rev().find_map(Completion::data) {
+            session.endpoint.inject(route.message(Message::borrowed(&[])))?;
             is_over |= sent == count && session.is_lossy;
         }
-        for entry in &mut entries {
-            let Some(buffer) = reclaim(entry, expected)?.filter(|_| posted < count) else {
-                continue;
-            };
-            posted += 1;
-            if batch == 1 {
-                session.endpoint.recv(session.receive(buffer))?;
-            } else {
-                receives.push_back(session.receive(buffer));
+        received += entries.len() as u64;
+        check(&entries, expected)?;
+        entries.truncate((count - posted) as usize);
+        posted += entries.len() as u64;
+        let again = reclaim(&mut entries, session.check).map(move |buffer| route.receive(buffer));
+        if batch == 1 {
+            for receive in again {
+                session.endpoint.recv(receive)?;
             }
-        }
-        if batch > 1 {
+        } else {
+            receives.extend(again);
             session.endpoint.recv_batch(&mut receives)?;
         }
-        received += entries.len() as u64;
         entries.clear();
         is_over |= received == count;
     }

@@ -46,7 +46,7 @@ impl Buffer {
         }
         let Owner::Pool(lease) = &whole.0.owner else { return None };
         let chunk = &lease.block.chunk;
-        let offset = self.0.base.addr() + self.0.offset - chunk.pages.as_ptr().addr();
+        let offset = self.0.start.addr() - chunk.pages.as_ptr().addr();
         let mut all =
             chunk.registrations.iter().filter_map(|registration| registration.downcast_ref());
         Some(Site { registration: all.find(|registration| is_wanted(registration))?, offset })
@@ -74,7 +74,7 @@ impl Lease {
 
 #[inline(always)]
 fn lend(mut header: Box<Header>, len: usize) -> Buffer {
-    (header.offset, header.len, header.capacity) = (0, len, len);
+    (header.start, header.offset, header.len, header.capacity) = (header.base(), 0, len, len);
     Buffer::of(header)
 }
 
@@ -137,10 +137,10 @@ impl Pool {
     }
 
     fn header(&self, block: Block, class: Class) -> Box<Header> {
-        let base = block.start();
+        let start = block.start();
         let owner =
             Owner::Pool(Lease { block, home: self.stock.clone(), class, origin: self.origin });
-        let header = Header { base, offset: 0, len: 0, capacity: 0, fill: Fill::InOneRun, owner };
+        let header = Header { start, offset: 0, len: 0, capacity: 0, fill: Fill::InOneRun, owner };
         match spare::take() {
             Some(mut spare) => {
                 *spare = header;

@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 mod audit;
+mod cursor;
 mod reader;
 #[cfg(test)]
 mod tests;

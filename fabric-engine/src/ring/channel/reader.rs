@@ -7,21 +7,21 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use selvedge_core::provider::Span;
 
+use super::cursor::Cursor;
 use super::{Channel, LEAD, LINE, PORTION, RING, SHORT, WRAP, is_mark_for, lead, marked_len};
 use crate::ring::{Bell, prefetch};
+use crate::transport::Arrivals;
 use crate::wire::FrameHeader;
 
 impl Channel {
     #[inline(always)]
-    fn next_mark(&self) -> &AtomicU64 {
-        // SAFETY: a line is aligned, and in the ring.
-        unsafe { AtomicU64::from_ptr(self.read_line.cast()) }
+    fn reader(&self) -> Cursor {
+        Cursor { position: self.read, line: self.read_line }
     }
 
-    /// The reader's line, and the [`marked_len`] there.
     #[inline(always)]
-    fn next_line(&self) -> (*const u8, u64) {
-        (self.read_line, marked_len(self.next_mark().load(Acquire), self.read))
+    fn move_reader(&mut self, to: Cursor) {
+        (self.read, self.read_line) = (to.position, to.line);
     }
 
     fn skip(&mut self, size: usize) {
@@ -42,7 +42,7 @@ impl Channel {
     /// Whether a frame waits.
     #[inline(always)]
     pub(in crate::ring) fn has_frames(&self) -> bool {
-        is_mark_for(self.next_mark().load(Relaxed), self.read)
+        is_mark_for(self.reader().mark(Relaxed), self.read)
     }
 
     /// Notes that frames have been taken.
@@ -94,15 +94,27 @@ impl Channel {
     /// Takes the next frame if it is short, and taking it is all that the reader has to do.
     #[inline(always)]
     pub(in crate::ring) fn look(&mut self) -> Found<'_> {
-        let (position, (line, len)) = (self.read, self.next_line());
-        if len > SHORT as u64 {
-            return if len > u64::from(u32::MAX) { Found::Nothing } else { Found::Other };
+        let (cursor, found) = (self.reader(), self.reader().look());
+        if let Found::Short(_) = found {
+            if cursor.position >= self.calm_until {
+                return Found::Other;
+            }
+            self.move_reader(cursor.after(1));
         }
-        if position >= self.calm_until {
-            return Found::Other;
-        }
-        (self.read, self.read_line) = (position + LINE as u64, line.cast_mut().wrapping_add(LINE));
-        Found::Short(ShortFrame { line, len: len as usize, ring: PhantomData })
+        found
+    }
+
+    /// Shows `take` the frames that look after look would find, and takes as many as it returns.
+    #[inline(always)]
+    pub(in crate::ring) fn take_run(
+        &mut self,
+        take: impl FnOnce(ShortFrames<'_>) -> usize,
+    ) -> usize {
+        let (first, most) =
+            (self.reader(), self.calm_until.saturating_sub(self.read) as usize / LINE);
+        let taken = take(ShortFrames { first, most, ring: PhantomData }).min(most);
+        self.move_reader(first.after(taken));
+        taken
     }
 
     /// Shows the frames that this end wrote, and that the peer never read. The peer must have ended.
@@ -132,7 +144,8 @@ impl Channel {
     /// [given back](Self::give_back).
     #[inline(always)]
     pub(in crate::ring) fn take_frame(&mut self) -> Option<(FrameHeader, Span<'_>)> {
-        let (position, (line, len)) = (self.read, self.next_line());
+        let cursor @ Cursor { position, line } = self.reader();
+        let len = cursor.marked_len();
         let (len, at) = (u32::try_from(len).ok()?, position as usize % RING);
         if len == WRAP {
             self.skip(RING - at);
@@ -166,6 +179,47 @@ unsafe fn header_at(line: *const u8) -> FrameHeader {
     FrameHeader([word(1), word(2), word(3)])
 }
 
+impl Cursor {
+    #[inline(always)]
+    fn marked_len(self) -> u64 {
+        marked_len(self.mark(Acquire), self.position)
+    }
+
+    #[inline(always)]
+    fn look<'a>(self) -> Found<'a> {
+        let len = self.marked_len();
+        if len > SHORT as u64 {
+            return if len > u64::from(u32::MAX) { Found::Nothing } else { Found::Other };
+        }
+
+        Found::Short(ShortFrame { line: self.line, len: len as usize, ring: PhantomData })
+    }
+}
+
+/// The frames that look after look would take.
+pub(in crate::ring) struct ShortFrames<'a> {
+    first: Cursor,
+    most: usize,
+    ring: PhantomData<&'a [u8]>,
+}
+
+impl Arrivals for ShortFrames<'_> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.most
+    }
+
+    #[inline(always)]
+    fn get(&self, index: usize) -> Option<(FrameHeader, Span<'_>)> {
+        let Found::Short(frame) = (index < self.most).then(|| self.first.after(index))?.look()
+        else {
+            return None;
+        };
+        prefetch::read_on(frame.line);
+        Some((frame.header(), frame.payload()))
+    }
+}
+
 /// What a [`look`](Channel::look) found.
 pub(in crate::ring) enum Found<'a> {
     Nothing,
@@ -197,11 +251,5 @@ impl<'a> ShortFrame<'a> {
             assert_unchecked(self.len <= SHORT);
             Span::from_raw(self.line.add(LEAD), self.len)
         }
-    }
-
-    /// Fetches ahead, for a reader that is in a run of frames.
-    #[inline(always)]
-    pub fn read_on(self) {
-        prefetch::read_on(self.line);
     }
 }

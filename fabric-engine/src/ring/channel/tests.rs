@@ -24,11 +24,7 @@ fn push(channel: &mut Channel, number: u64, body: &[u8]) -> bool {
         body: body.into(),
         handling: Handling { caching, ..Handling::default() },
     };
-    if channel.is_clear_for(&frame) {
-        channel.push_short(frame);
-        return true;
-    }
-    channel.push(frame)
+    channel.short_writer().is_some_and(|mut writer| writer.push(frame)) || channel.push(frame)
 }
 
 fn drain(channel: &mut Channel) -> Vec<(u64, Vec<u8>)> {

@@ -1,11 +1,12 @@
 //! Writes a ring.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use selvedge_core::provider::Span;
 
-use super::{Channel, LAP, LEAD, LINE, RESERVE, RING, SHORT, WRAP, lead, mark};
+use super::cursor::Cursor;
+use super::{Channel, LAP, LEAD, LINE, RESERVE, RING, SHORT, WRAP, lead};
 use crate::ring::prefetch::{self, Spoke};
 use crate::ring::{Bell, uncached};
 use crate::wire::{Caching, Outgoing};
@@ -13,28 +14,50 @@ use crate::wire::{Caching, Outgoing};
 /// Frames of up to this size come in bursts, as short ones do.
 const FEW_LINES: usize = 8 * LINE;
 
+/// Writes frames of one line each, while the ring is clear for them. The channel learns of them when it is dropped.
+pub(in crate::ring) struct ShortWriter<'a> {
+    channel: &'a mut Channel,
+    cursor: Cursor,
+    clear_until: u64,
+}
+
+impl ShortWriter<'_> {
+    /// Copies a frame in, or returns false if that takes [`Channel::push`].
+    #[inline(always)]
+    pub fn push(&mut self, frame: Outgoing<'_>) -> bool {
+        let Cursor { position, line } = self.cursor;
+        if frame.payload_len() > SHORT || position >= self.clear_until {
+            return false;
+        }
+        Channel::write(line, line.wrapping_add(LEAD), frame);
+        self.cursor.publish(frame.payload_len() as u32);
+        self.cursor = self.cursor.after(1);
+        self.channel.rhythm.spoke(Spoke::Briefly);
+        self.channel.rhythm.wrote(line);
+        true
+    }
+}
+
+impl Drop for ShortWriter<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (self.channel.written, self.channel.write_line) = (self.cursor.position, self.cursor.line);
+    }
+}
+
 impl Channel {
-    /// Whether [`push_short`](Self::push_short) takes the frame.
+    /// `None` if it would take no frame.
     #[inline(always)]
-    pub(in crate::ring) fn is_clear_for(&self, frame: &Outgoing<'_>) -> bool {
-        frame.payload_len() <= SHORT && self.written < self.clear_until && !self.seems_closed()
-    }
-
-    /// Copies in a frame that the ring is clear for.
-    #[inline(always)]
-    pub(in crate::ring) fn push_short(&mut self, frame: Outgoing<'_>) {
-        debug_assert!(frame.payload_len() <= SHORT && self.written < self.clear_until);
-        let (position, line) = (self.written, self.write_line);
-        Self::write(line, line.wrapping_add(LEAD), frame);
-        self.commit(line, position, frame.payload_len() as u32, LINE);
-        self.write_line = line.wrapping_add(LINE);
-        self.rhythm.spoke(Spoke::Briefly);
-        self.claim_ahead(position);
-    }
-
-    #[inline(always)]
-    fn claim_ahead(&self, position: u64) {
-        self.rhythm.wrote(|lead| self.line(self.ours, position + (lead * LINE) as u64));
+    pub(in crate::ring) fn short_writer(&mut self) -> Option<ShortWriter<'_>> {
+        let (position, clear_until) = (self.written, self.clear_until);
+        if position >= clear_until || self.seems_closed() {
+            return None;
+        }
+        Some(ShortWriter {
+            cursor: Cursor { position, line: self.write_line },
+            clear_until,
+            channel: self,
+        })
     }
 
     /// Copies any frame in, or returns false if the ring is too full or the peer has closed.
@@ -84,7 +107,9 @@ impl Channel {
         if size <= FEW_LINES {
             self.rhythm.review(position);
             if self.rhythm.is_burst() {
-                (position..end).step_by(LINE).for_each(|line| self.claim_ahead(line));
+                (position..end)
+                    .step_by(LINE)
+                    .for_each(|line| self.rhythm.wrote(self.line(self.ours, line)));
             }
             return self.rhythm.spoke(if size == LINE {
                 Spoke::Briefly
@@ -140,8 +165,7 @@ impl Channel {
 
     #[inline(always)]
     pub(super) fn commit(&mut self, line: *mut u8, position: u64, len: u32, size: usize) {
-        // SAFETY: a line is aligned, and in the ring.
-        unsafe { AtomicU64::from_ptr(line.cast()) }.store(mark(position, len), Release);
+        Cursor { position, line }.publish(len);
         self.written = position + size as u64;
     }
 
