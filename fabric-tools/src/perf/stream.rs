@@ -1,16 +1,16 @@
 //! One-way traffic from the client, in windows. A window of sends is acknowledged once.
 
 use std::collections::VecDeque;
-use std::iter;
 use std::time::Instant;
 use std::vec::Drain;
+use std::{iter, mem};
 
 use anyhow::{Result, ensure};
 use selvedge::{Buffer, Completion, CompletionKind, Message, SharedBuffer};
 
 use super::args::{Operation, StreamArgs};
 use super::control::Role;
-use super::session::{Lap, Session, check_memory};
+use super::session::{Lap, Route, Session, check_memory};
 use super::{pattern, remote};
 
 pub const WINDOW: u64 = 64;
@@ -75,9 +75,10 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
         None => views(session, size)?,
     };
     let (buffers, batch, mut ack) = (free.len(), args.batch.get(), Some(Buffer::zeroed(0)));
-    let (mut entries, mut messages) = (Vec::new(), VecDeque::new());
+    let (mut entries, mut batches, route) = (Vec::new(), Vec::new(), session.route);
+    batches.resize_with((WINDOW as usize).div_ceil(batch), VecDeque::new);
     session.exchange(&())?;
-    let (start, mut sent, mut end) = (Instant::now(), 0, 0);
+    let (start, mut sent, mut ready, mut end) = (Instant::now(), 0, 0, 0);
     while sent < count || free.len() < buffers || ack.is_none() {
         if sent == end
             && sent < count
@@ -87,25 +88,42 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
             session.endpoint.recv(session.route.receive(buffer))?;
             end = count.min(sent + WINDOW);
         }
-        // Each buffer goes as soon as it is rewritten.
-        let posts =
-            free.len().min((end - sent) as usize).min(if args.rewrite { 1 } else { usize::MAX });
-        match (args.rewrite, session.check) {
-            (false, _) => {}
-            (true, false) => free[..posts].iter_mut().for_each(|buffer| buffer.fill(sent as u8)),
-            (true, true) => {
-                free[..posts].iter_mut().for_each(|buffer| pattern::fill(buffer, size as u64))
+        // A window's last message says how many have been sent, and asks for the answer.
+        let last = count.min((sent + 1).next_multiple_of(WINDOW));
+        let data = |ready: usize| (sent + ready as u64 == last).then_some(last);
+        // Batches are built while the answer is on its way. A rewritten buffer goes at once.
+        if ready == 0 && (sent < end || batch > 1 && !args.rewrite) {
+            ready = free.len().min((last - sent) as usize);
+            if args.rewrite
+                && let Some(buffer) = free[..ready].first_mut()
+            {
+                if session.check {
+                    pattern::fill(buffer, size as u64)
+                } else {
+                    buffer.fill(sent as u8)
+                }
+                ready = 1;
+            }
+            if batch > 1 {
+                build(&mut batches, batch, route, free.drain(..ready), data(ready));
             }
         }
-        sent += posts as u64;
-        post(session, free.drain(..posts), (batch, &mut messages), (sent == end).then_some(sent))?;
+        if sent < end {
+            if batch == 1 {
+                send_each(session, free.drain(..ready), data(ready))?;
+            }
+            for messages in batches.iter_mut().take_while(|messages| !messages.is_empty()) {
+                session.endpoint.send_batch(messages)?;
+            }
+            sent += mem::take(&mut ready) as u64;
+        }
         if sent < end && !free.is_empty() {
             continue;
         }
         if !session.wait(&mut entries)? {
             ensure!(!session.control.has_news()?, "the other side has gone");
             // The answer was lost, so the next window goes without it.
-            if free.len() == buffers && sent == end {
+            if free.len() + ready == buffers && sent == end {
                 if sent == count {
                     break;
                 }
@@ -123,28 +141,28 @@ fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Re
     Ok(Lap { elapsed: start.elapsed(), lost: 0 })
 }
 
-/// Sends the buffers in batches. The last message has `data`, which asks for an answer and says how many have been sent.
-#[inline]
-fn post(
-    session: &Session,
+/// The last message has `data`.
+fn send_each(session: &Session, mut buffers: Drain<'_, Buffer>, data: Option<u64>) -> Result<()> {
+    let (route, Some(last)) = (session.route, buffers.next_back()) else { return Ok(()) };
+    buffers.try_for_each(|buffer| session.endpoint.send(route.message(Message::new(buffer))))?;
+    Ok(session.endpoint.send(route.message(Message::new(last)).data(data))?)
+}
+
+/// Fills the first batches with `len` messages each. The last message has `data`.
+fn build(
+    batches: &mut [VecDeque<Message>],
+    len: usize,
+    route: Route,
     mut buffers: Drain<'_, Buffer>,
-    (batch, messages): (usize, &mut VecDeque<Message>),
     data: Option<u64>,
-) -> Result<()> {
-    let route = session.route;
+) {
     let message = move |buffer| route.message(Message::new(buffer));
-    let Some(last) = buffers.next_back() else { return Ok(()) };
-    if batch == 1 {
-        buffers.try_for_each(|buffer| session.endpoint.send(message(buffer)))?;
-        return Ok(session.endpoint.send(message(last).data(data))?);
-    }
-    while buffers.len() >= batch {
-        messages.extend(buffers.by_ref().take(batch).map(message));
-        session.endpoint.send_batch(messages)?;
-    }
-    messages.extend(buffers.map(message));
-    messages.push_back(message(last).data(data));
-    Ok(session.endpoint.send_batch(messages)?)
+    let Some(last) = buffers.next_back() else { return };
+    let full = buffers.len() / len;
+    batches[..=full]
+        .iter_mut()
+        .for_each(|batch| batch.extend(buffers.by_ref().take(len).map(message)));
+    batches[full].push_back(message(last).data(data));
 }
 
 fn receive(
