@@ -214,3 +214,28 @@ fn pools_and_registered_memory() {
         register().unwrap();
     });
 }
+
+#[test]
+fn a_batch_stops_where_its_queue_is_full() {
+    let (mut node, idle) =
+        (Node::open("shm", EndpointType::Rdm), Node::open("shm", EndpointType::Rdm));
+    node.queue = node.domain.completion_queue(6).unwrap();
+    node.endpoint = node.domain.endpoint(EndpointOptions::new(&node.queue)).unwrap();
+    let (peer, _alive) = node.idle_peer(&idle);
+    let message = |number: u64| Message::new(&number.to_ne_bytes()).to(peer).context(number);
+    node.endpoint.send(message(0)).unwrap();
+    // The queue takes over this room, which is more than its size.
+    let mut entries = Vec::with_capacity(64);
+    node.queue.wait(&mut entries, 64, None).unwrap();
+    let mut batch = (1..100).map(message).collect();
+    for first in [1, 7, 13] {
+        assert_eq!(
+            node.endpoint.send_batch(&mut batch),
+            Err(Error::WouldBlock(Backpressure::QueueSize(6)))
+        );
+        entries.clear();
+        node.queue.read(&mut entries, 64).unwrap();
+        assert!(entries.iter().map(|entry| entry.context()).eq(first..first + 6));
+        assert_eq!(batch.len() as u64, 100 - first - 6);
+    }
+}

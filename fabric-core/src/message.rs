@@ -231,6 +231,10 @@ pub enum Report {
     Failure,
 }
 
+const _: () = assert!(
+    size_of::<Receive>() == size_of::<(Destination, Filter, [u64; 2])>() + size_of::<Report>()
+);
+
 impl Receive {
     /// Takes one message into `buffer`, whose length is the most that fits.
     #[inline]

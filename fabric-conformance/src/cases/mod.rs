@@ -41,6 +41,7 @@ macro_rules! cases {
 
 mod adapters;
 mod atomics;
+mod batches;
 mod connections;
 mod counters;
 mod flow;
@@ -64,6 +65,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [
         readiness::CASES,
         messages::CASES,
+        batches::CASES,
         matching::CASES,
         receives::CASES,
         pool::CASES,
