@@ -10,7 +10,6 @@
 use std::iter;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 

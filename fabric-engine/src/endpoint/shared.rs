@@ -39,6 +39,11 @@ impl Sharing {
 }
 
 impl Endpoint {
+    /// Notes that it has a member.
+    pub fn become_holder(&mut self) {
+        self.receiver.delivery.is_shared = true;
+    }
+
     pub(super) fn note_shared_arrival(&self, cx: &mut Context, label: Label) {
         if self.receiver.sharing.is_member() {
             cx.agenda.tasks().errands.push(Errand::SharedArrival(self.key, label));
@@ -117,7 +122,7 @@ fn pair(
     let receiver = &mut all[holder].receiver;
     let (_, receive) = receiver.posted.get_mut(place)?;
     let landing = receive.land(len, &cx.pool).ok()?;
-    receiver.delivery.is_shared = true;
+
     if receive.is_spent() {
         receiver.posted.remove(place);
         receiver.delivery.outstanding -= 1;

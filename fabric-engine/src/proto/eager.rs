@@ -23,9 +23,10 @@ pub(crate) fn awaits_settling(level: CompletionLevel, settles_later: bool) -> bo
 /// What a send still waits for once its frame has gone. With `None` it is complete.
 #[inline(always)]
 pub(crate) fn stage_after(level: CompletionLevel, shape: Shape) -> Option<Stage> {
-    match level {
-        CompletionLevel::Delivery | CompletionLevel::Match => Some(Stage::Sent),
-        _ => awaits_settling(level, shape.settles_later).then_some(Stage::Settling),
+    if level == CompletionLevel::Delivery {
+        Some(Stage::Sent)
+    } else {
+        awaits_settling(level, shape.settles_later).then_some(Stage::Settling)
     }
 }
 

@@ -89,6 +89,11 @@ impl<T: Transport> Worker<T> {
                 &mut router.cx.queues,
             )
         });
+        if let Some(holder) =
+            bindings.shared_receives.and_then(|holder| router.endpoints.get_mut(holder))
+        {
+            holder.become_holder();
+        }
         let ptr = router.endpoints.ptr(key);
         let is_first_to_count = router.endpoints[ptr].counts_remote_accesses()
             && router.index.counting_remote_accesses.is_empty();
