@@ -11,6 +11,7 @@ use selvedge_core::{Atomic, Error, Failure, Message, PeerId, Receive, Remote, Re
 use super::endpoint::EndpointHandle;
 use super::progress::Duty;
 use crate::endpoint::{self, Context, Emitted, Payload, Refused, Spot};
+use crate::proto::eager;
 use crate::transport::direct::Reached;
 use crate::transport::{Direction, Transport};
 use crate::wire::Handling;
@@ -64,8 +65,11 @@ impl<T: Transport> EndpointHandle<T> {
         &self,
         message: &Message<impl Payload>,
     ) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        let mut locked =
-            self.lock_at_once().filter(|_| !(message.post.more | message.post.fence))?;
+        if message.payload.size() > eager::SHORT || message.post.more | message.post.fence {
+            cold_path();
+            return None;
+        }
+        let mut locked = self.lock_at_once()?;
         let (endpoint, cx, transport) = locked.state().endpoint(self.ptr);
         let handling = Handling { is_last: true, is_hurried: true, ..Handling::default() };
         let Some(emitted) = endpoint.emit(cx, transport, message, handling) else {

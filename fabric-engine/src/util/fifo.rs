@@ -51,20 +51,21 @@ impl<T> Fifo<T> {
         if self.after(self.tail) == self.head {
             self.grow();
         }
-        FifoSlot(self)
+        FifoSlot { after: self.after(self.tail), fifo: self }
     }
 
     /// The same, unless that would allocate.
     #[inline(always)]
     pub fn spare_slot(&mut self) -> Option<FifoSlot<'_, T>> {
-        (self.after(self.tail) != self.head).then_some(FifoSlot(self))
+        let after = self.after(self.tail);
+        (after != self.head).then_some(FifoSlot { fifo: self, after })
     }
 
     #[cold]
     fn grow(&mut self) {
         let mut larger = Self::with_places(2 * self.places());
         while let Some(item) = self.pop_front() {
-            FifoSlot(&mut larger).fill(item);
+            larger.slot().fill(item);
         }
         *self = larger;
     }
@@ -116,15 +117,19 @@ impl<T> Fifo<T> {
 }
 
 /// Room for an item, which is then built in its place.
-pub(crate) struct FifoSlot<'a, T>(&'a mut Fifo<T>);
+pub(crate) struct FifoSlot<'a, T> {
+    fifo: &'a mut Fifo<T>,
+    /// The next tail.
+    after: NonNull<T>,
+}
 
 impl<'a, T> FifoSlot<'a, T> {
     #[inline(always)]
     pub fn fill(self, item: T) -> &'a mut T {
-        let place = self.0.tail;
-        self.0.tail = self.0.after(place);
-        // SAFETY: that place was empty, and another is left since the queue was not full.
-        unsafe { place.cast::<MaybeUninit<T>>().as_mut() }.write(item)
+        // SAFETY: that place is empty, and another is left since the queue is not full.
+        let item = unsafe { self.fifo.tail.cast::<MaybeUninit<T>>().as_mut() }.write(item);
+        self.fifo.tail = self.after;
+        item
     }
 }
 
