@@ -8,6 +8,9 @@ use crate::transport::cause::CORRUPT_RING;
 use crate::transport::{LinkId, Sink};
 use crate::wire::FrameHeader;
 
+/// A sink that has left so many runs alone in a row is given single frames, until the next poll.
+const RUN_TRIES: u8 = 4;
+
 /// What [`Rings`](super::Rings) need of their transport.
 pub trait Carrier {
     /// Wakes a peer that sleeps.
@@ -151,8 +154,7 @@ impl Ring {
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
-        // Once the sink has left a run alone, it is likely to leave the next.
-        let mut takes_runs = true;
+        let mut tries = RUN_TRIES;
         loop {
             if channel.has_space_to_give() {
                 channel.give_back().into_iter().for_each(|bell| carrier.ring_bell(link, bell));
@@ -165,8 +167,13 @@ impl Ring {
                 Found::Nothing => break,
                 Found::Short(frame) => {
                     channel.is_corrupt |= !deliver_short(carrier, sink, link, frame);
-                    takes_runs = takes_runs
-                        && (deliver_run(sink, link, channel) > 0 || !channel.has_frames());
+                    if tries > 0 {
+                        tries = if deliver_run(sink, link, channel) > 0 {
+                            RUN_TRIES
+                        } else {
+                            tries - 1
+                        };
+                    }
                 }
                 Found::Other => {
                     if let Some((header, payload)) = channel.take_frame() {

@@ -8,6 +8,7 @@ use std::{mem, ptr};
 /// when it is dropped, even in a panic.
 pub(crate) struct Run<'a, T> {
     batch: &'a mut VecDeque<T>,
+    start: *const T,
     next: *const T,
     end: *const T,
 }
@@ -17,8 +18,8 @@ impl<'a, T> Run<'a, T> {
     #[inline(always)]
     pub fn with(batch: &'a mut VecDeque<T>, post: impl FnOnce(&mut Self)) {
         const { assert!(size_of::<T>() > 0) };
-        let std::ops::Range { start: next, end } = batch.as_slices().0.as_ptr_range();
-        post(&mut Self { batch, next, end });
+        let std::ops::Range { start, end } = batch.as_slices().0.as_ptr_range();
+        post(&mut Self { batch, start, next: start, end });
     }
 
     /// The first post that has not been taken.
@@ -31,8 +32,8 @@ impl<'a, T> Run<'a, T> {
 impl<T> Drop for Run<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: it has only moved forward within that slice.
-        let count = unsafe { self.next.offset_from_unsigned(self.batch.as_slices().0.as_ptr()) };
+        // SAFETY: it has only moved forward within the slice that begins there.
+        let count = unsafe { self.next.offset_from_unsigned(self.start) };
         forget_front(self.batch, count);
     }
 }
