@@ -114,16 +114,22 @@ impl<'a> Span<'a> {
     /// # Safety
     /// As for [`store_at`](Self::store_at).
     #[inline(never)]
-    unsafe fn copy_long(self, to: *mut u8) {
+    unsafe fn copy_long(self, mut to: *mut u8) {
         const WORTH_STARTING: usize = 6 << 10;
         let distance = self.start.addr().abs_diff(to.addr());
         let is_awkward = self.len < WORTH_STARTING || !distance.is_multiple_of(32);
-        let piece = if is_awkward && distance >= self.len { PIECE } else { self.len };
-        let mut at = 0;
-        while at < self.len && distance > 0 {
-            // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.
-            unsafe { racing::copy(self.start.add(at), to.add(at), piece.min(self.len - at)) };
-            at += piece;
+        let Self { start: mut from, len: mut left, .. } = self;
+        // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.
+        unsafe {
+            if is_awkward && distance >= left {
+                while left > PIECE {
+                    racing::copy(from, to, PIECE);
+                    (from, to, left) = (from.add(PIECE), to.add(PIECE), left - PIECE);
+                }
+            }
+            if distance > 0 {
+                racing::copy(from, to, left);
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use super::removal::REMOVED_US;
 use super::unexpected::{Body, Origin};
 use super::{Context, Endpoint, Phase};
 use crate::matching::Place;
-use crate::peer::{PeerPtr, Source, Stream};
+use crate::peer::{Peer, PeerPtr, Source, Stream};
 use crate::proto::atomic::{AtomicRequest, MALFORMED};
 use crate::proto::rndv::Rts;
 use crate::proto::{Op, eager};
@@ -27,6 +27,14 @@ fn printable(reason: Span<'_>) -> String {
     String::from_utf8_lossy(&reason.take(200).to_vec()).replace(char::is_control, "\u{fffd}")
 }
 
+/// Charges a peer for a frame that is a message and nothing more, unless its credit then calls for anything.
+#[inline(always)]
+fn admit_bare(peer: &mut Peer, header: FrameHeader, payload: Span<'_>) -> Option<Label> {
+    let label = header.bare_label().filter(|_| peer.try_charge(eager::cost(payload.len())))?;
+    peer.count_arrivals(1, payload.len());
+    Some(label)
+}
+
 impl Endpoint {
     #[inline(always)]
     pub fn handle_frame(
@@ -36,16 +44,12 @@ impl Endpoint {
         header: FrameHeader,
         payload: Span<'_>,
     ) {
-        let peer = &mut self.peers[ptr];
-        if let Some(label) = header.bare_label()
-            && peer.try_charge(eager::cost(payload.len()))
-        {
-            peer.count_arrivals(1, payload.len());
+        if let Some(label) = admit_bare(&mut self.peers[ptr], header, payload) {
             return self.handle_eager(cx, ptr, label, payload);
         }
         cold_path();
         let FrameHeader([control, first, second]) = header;
-        self.decode(cx, ptr, (control, first), second, payload);
+        self.handle_other(cx, ptr, (control, first), second, payload);
     }
 
     /// Takes a whole message, for which its peer has been charged.
@@ -150,10 +154,10 @@ impl Endpoint {
         }
     }
 
-    /// The header comes in pieces, or every caller would have to build it in memory.
+    /// Takes a frame that is more than a message. The header comes in pieces, or every caller would have to build it in memory.
     #[cold]
     #[inline(never)]
-    fn decode(
+    fn handle_other(
         &mut self,
         cx: &mut Context,
         ptr: PeerPtr,
@@ -161,12 +165,26 @@ impl Endpoint {
         second: u64,
         payload: Span<'_>,
     ) {
+        let (peer, header) = (&mut self.peers[ptr], FrameHeader([control, first, second]));
+        // Where both sides send, every few messages bring credit.
+        let (rest, grant) = header.without_credit();
+        let Some(label) = admit_bare(peer, rest, payload) else {
+            return self.decode(cx, ptr, header, payload);
+        };
+        match peer.handle_grant(&mut cx.agenda, grant) {
+            Ok(()) => self.handle_eager(cx, ptr, label, payload),
+            Err(violation) => peer.cut_off(&mut cx.agenda, violation),
+        }
+    }
+
+    #[inline(never)]
+    fn decode(&mut self, cx: &mut Context, ptr: PeerPtr, header: FrameHeader, payload: Span<'_>) {
         let peer = &mut self.peers[ptr];
         let key = peer.key();
         if peer.handshake().state() == LinkState::Failed {
             return;
         }
-        let decoded = Frame::decode(FrameHeader([control, first, second]), payload);
+        let decoded = Frame::decode(header, payload);
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
             let is_numbered = match frame {
                 Frame::Resume { .. } | Frame::Resumed { .. } => false,

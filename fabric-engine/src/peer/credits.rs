@@ -88,6 +88,7 @@ impl Credits {
         self.is_peer_congested
     }
 
+    #[inline]
     pub fn handle_grant(&mut self, grant: Grant) -> Result<(), Violation> {
         if grant.credit > 0 || grant.congested {
             self.budget += grant.credit as isize;

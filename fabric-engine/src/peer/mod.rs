@@ -348,6 +348,7 @@ impl Peer {
     }
 
     /// Takes the credit that a frame brought, which the backlog may be waiting for.
+    #[inline]
     pub fn handle_grant(&mut self, agenda: &mut Agenda, grant: Grant) -> Result<(), Violation> {
         self.credits.handle_grant(grant)?;
         if self.has_backlog() {

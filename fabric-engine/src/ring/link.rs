@@ -151,6 +151,7 @@ impl Ring {
     #[inline(never)]
     fn drain(&mut self, link: LinkId, sink: &mut impl Sink, carrier: &mut impl Carrier) {
         let Some(channel) = self.open() else { return };
+        channel.fetch_payload();
         channel.stop_listening();
         // One more than a ring's worth, since the first portion may be nearly used.
         let mut portions = Channel::PORTIONS + 1;
@@ -181,6 +182,7 @@ impl Ring {
                     } else if channel.is_corrupt {
                         break;
                     }
+                    channel.fetch_payload();
                 }
             }
         }

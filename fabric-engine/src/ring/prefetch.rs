@@ -14,7 +14,7 @@ const WRITE_LEADS: [usize; 2] = [16, 4];
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines of a long frame that the reader asks for before it knows where they go. More only queue up.
-const PAYLOAD_LEAD: usize = 24;
+const PAYLOAD_LEAD: usize = 32;
 /// A reader fetches about so many lines in the time of one look that finds nothing.
 const LINES_PER_LOOK: usize = 7;
 /// A longer copy overwrites whole lines without fetching them, so claims would only be in its way.
@@ -152,5 +152,8 @@ pub(super) fn read_on(place: *const u8) {
 /// Fetches the start of a frame of `size` bytes at `line`, while its header is dealt with.
 #[inline(always)]
 pub(super) fn read_payload(line: *const u8, size: usize) {
-    (1..PAYLOAD_LEAD.min(size / LINE)).for_each(|index| fetch(line.wrapping_add(index * LINE)));
+    let lines = PAYLOAD_LEAD.min(size.div_ceil(LINE));
+    let fetch_all = |lines| (1..lines).for_each(|index| fetch(line.wrapping_add(index * LINE)));
+    // A constant number takes one instruction each.
+    if lines == PAYLOAD_LEAD { fetch_all(PAYLOAD_LEAD) } else { fetch_all(lines) }
 }

@@ -3,13 +3,11 @@
 use std::hint::cold_path;
 use std::mem;
 
-use selvedge_core::provider::Span;
-
 use super::link::Ring;
 use super::{Bell, Carrier, Channel};
 use crate::transport::{Cause, CauseKind, LinkId, Sink, poller};
 use crate::util::OneOrMore;
-use crate::wire::{FrameHeader, Handling, Outgoing};
+use crate::wire::Outgoing;
 
 /// So few channels are polled even when idle, which is cheaper than their first bell.
 const ALWAYS_POLLED: usize = 4;
@@ -187,8 +185,7 @@ impl Rings {
             return true;
         }
         cold_path();
-        let Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling } = frame;
-        !handling.is_hurried && self.send_any(link, (a, b), c, prefix, body, handling)
+        !frame.handling.is_hurried && self.send_any(link, frame)
     }
 
     /// Lends a link for one short frame after another. With `None`, it would take none.
@@ -203,24 +200,13 @@ impl Rings {
         )
     }
 
-    /// The frame comes in pieces, or every caller would have to build it in memory.
-    #[cold]
-    #[inline(never)]
-    fn send_any(
-        &mut self,
-        link: LinkId,
-        (a, b): (u64, u64),
-        c: u64,
-        prefix: &[u8],
-        body: Span<'_>,
-        handling: Handling,
-    ) -> bool {
-        let frame = Outgoing { header: FrameHeader([a, b, c]), prefix, body, handling };
+    #[inline(always)]
+    fn send_any(&mut self, link: LinkId, frame: Outgoing<'_>) -> bool {
         let ring = &mut self.rings[link.0];
-        if !ring.open().is_some_and(|channel| channel.push(frame)) {
+        if !(ring.channel.is_open() && ring.channel.push(frame)) {
             return self.block(link);
         }
-        if !handling.is_last || ring.channel.may_need_bell() {
+        if !frame.handling.is_last || ring.channel.may_need_bell() {
             ring.owe_flush(&mut self.unflushed);
         }
         true

@@ -219,6 +219,16 @@ impl FrameHeader {
         let label_bits = u64::from((Flags::TAG | Flags::DATA).bits());
         (self.0[0] & !label_bits == Kind::Eager as u64).then(|| self.label())
     }
+
+    /// Splits off a grant of credit alone, which is the usual one.
+    #[inline(always)]
+    pub(crate) fn without_credit(self) -> (Self, Grant) {
+        let Self([control, first, second]) = self;
+        (
+            Self([control & u64::from(u32::MAX), first, second]),
+            Grant { credit: (control >> 32) as u32, ..Grant::default() },
+        )
+    }
 }
 
 const TYPES: [EndpointType; 3] = [EndpointType::Rdm, EndpointType::Msg, EndpointType::Dgram];

@@ -32,7 +32,7 @@ const RING: usize = 64 << 10;
 /// Frames end by here, and a mark that wraps follows. With the last page untouched, a link that has
 /// filled both rings holds under 128 KiB.
 const LAP: usize = RING - 4096 - LINE;
-/// Space goes back in portions. A writer is stuck only with nearly half in use, so it always gets some.
+/// Space goes back in portions, and a reader keeps less than two. A writer is stuck only with more in use, so it always gets some.
 const PORTION: u64 = (RING / Channel::PORTIONS) as u64;
 const BAYS: usize = Channel::PORTIONS * Channel::MAX_WIDE_PAYLOAD;
 /// Room that only answers may use: sixteen lines, and the skip at a lap's end. Otherwise other traffic
@@ -89,6 +89,7 @@ impl Half {
     }
 
     /// The ring space that a frame takes, if it can be that long.
+    #[inline]
     fn footprint(self, payload_len: usize) -> Option<usize> {
         if payload_len <= Channel::MAX_PAYLOAD {
             Some((lead(payload_len) + payload_len).next_multiple_of(LINE))

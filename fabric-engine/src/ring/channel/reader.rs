@@ -58,10 +58,21 @@ impl Channel {
         self.read
     }
 
-    /// Whether a portion has been read, after which its space must be [given back](Self::give_back).
+    /// Whether space must be [given back](Self::give_back) now. After one portion, that can wait for the next frame,
+    /// whose lines have to be waited for anyway.
     #[inline(always)]
     pub(in crate::ring) fn has_space_to_give(&self) -> bool {
-        self.read - self.published >= PORTION
+        let owed = self.read - self.published;
+        owed >= PORTION && (owed >= 2 * PORTION || self.has_frames())
+    }
+
+    /// Starts to fetch the next frame, if that has come and lies in the ring.
+    #[inline(always)]
+    pub(in crate::ring) fn fetch_payload(&self) {
+        let (cursor, len) = (self.reader(), self.reader().marked_len() as usize);
+        if len <= Channel::MAX_PAYLOAD {
+            prefetch::read_payload(cursor.line, lead(len) + len);
+        }
     }
 
     fn calm_down(&mut self) {
@@ -156,7 +167,7 @@ impl Channel {
             self.is_corrupt = true;
             return None;
         };
-        prefetch::read_payload(line, if len > Channel::MAX_PAYLOAD { 0 } else { size });
+
         self.skip(size);
         // The look at the next mark then has no miss to wait for.
         prefetch::fetch(self.read_line);

@@ -233,6 +233,17 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(10), failure_persistence: None, ..Default::default() })]
 
     #[test]
+    fn a_reader_that_has_caught_up_leaves_room_for_any_frame(lens in prop::collection::vec(len(), 0..60)) {
+        let ((mut rings, mut peers), body) = (rings(1), vec![0xa5; Channel::MAX_WIDE_PAYLOAD]);
+        for len in lens {
+            prop_assert!(push(&mut peers[0], 0, &body[..len]));
+            prop_assert!(Findings::default().poll(&mut rings));
+            peers[0].want_any_frame();
+            prop_assert!(peers[0].has_space());
+        }
+    }
+
+    #[test]
     fn honest_traffic_is_never_taken_for_damage(
         runs in prop::collection::vec((len(), prop_oneof![1..4u64, 1..1100u64], any::<bool>()), 0..60),
     ) {

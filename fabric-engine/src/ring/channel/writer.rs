@@ -64,7 +64,7 @@ impl Channel {
     ///
     /// # Panics
     /// If the payload is longer than any frame of this channel holds.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ring) fn push(&mut self, frame: Outgoing<'_>) -> bool {
         let len = frame.payload_len();
         let size =
