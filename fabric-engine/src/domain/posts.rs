@@ -61,11 +61,13 @@ impl<T: Transport> EndpointHandle<T> {
 
     /// Sends a message's frame, if that means waiting neither for the lock nor for the peer.
     #[inline(always)]
-    pub(super) fn emit(
+    pub(super) fn emit<P: Payload>(
         &self,
-        message: &Message<impl Payload>,
+        message: &Message<P>,
     ) -> Option<(Locked<'_, Worker<T>>, Emitted)> {
-        if message.payload.size() > eager::SHORT || message.post.more | message.post.fence {
+        // A buffer's length would be read again under the lock.
+        let is_long = P::IS_BORROWED && message.payload.size() > eager::SHORT;
+        if is_long || message.post.more | message.post.fence {
             cold_path();
             return None;
         }
