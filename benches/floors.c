@@ -1,6 +1,6 @@
 // The machine's limits for messaging between two pinned processes.
 // Build: cc -O2 -pthread floors.c -o floors
-// Usage: floors [line|futex|epoll|relay|memcpy[=SIZE]|cma|ring[=NOPS]]...   Prints "name value unit" per floor.
+// Usage: floors [line|futex|epoll|relay|memcpy[=SIZE]|cma]...   Prints "name value unit" per floor.
 #define _GNU_SOURCE
 #include <linux/futex.h>
 #include <pthread.h>
@@ -109,36 +109,6 @@ static void copy(const char *name, int kernel) {
     printf("%s %.0f MB/s\n", name, size * rounds / (now() - start) / 1e6);
 }
 
-// Spends so many instructions, in steps of 50, on nothing.
-static inline void idle(int instructions) {
-    for (int left = instructions / 50; left > 0; left--) __asm__ volatile(".rept 48\nnop\n.endr");
-}
-
-// Messages of one cache line in acknowledged windows of 64, with no library. Each side also runs NOPS no-ops for each.
-static void ring(const char *name) {
-    enum { LINES = 1024, WINDOW = 64, COUNT = 1 << 20, WARM_UP = COUNT / 8 };
-    struct { _Alignas(64) atomic_uint mark; } *lines = mmap(0, 2 * LINES * 64, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    atomic_uint *ack = &lines[LINES].mark;
-    int nops = strchr(name, '=') ? atoi(strchr(name, '=') + 1) : 0, is_receiver = !fork();
-    double start = 0;
-    pin(is_receiver);
-    for (unsigned at = 1; at <= WARM_UP + COUNT; at++) {
-        if (at == WARM_UP + 1) start = now();
-        if (is_receiver) {
-            while (atomic_load_explicit(&lines[at % LINES].mark, memory_order_acquire) != at) {}
-            idle(nops);
-            if (at % WINDOW == 0) atomic_store_explicit(ack, at, memory_order_release);
-        } else {
-            idle(nops);
-            atomic_store_explicit(&lines[at % LINES].mark, at, memory_order_release);
-            while (at % WINDOW == 0 && atomic_load_explicit(ack, memory_order_acquire) != at) {}
-        }
-    }
-    if (is_receiver) exit(0);
-    printf("%s %.1f M/s\n", name, COUNT / (now() - start) / 1e6);
-    wait(0);
-}
-
 int main(int argc, char **argv) {
     setvbuf(stdout, 0, _IOLBF, 0);
     for (int i = 1; i < argc; i++) {
@@ -149,6 +119,5 @@ int main(int argc, char **argv) {
         if (!strcmp(name, "relay")) handoff(name, RELAY, 5000);
         if (!strncmp(name, "memcpy", 6)) copy(name, 0);
         if (!strcmp(name, "cma")) copy(name, 1);
-        if (!strncmp(name, "ring", 4)) ring(name);
     }
 }

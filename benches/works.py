@@ -128,10 +128,6 @@ WORKS = [
     Work("rate", {"UCX": partial(ucx_stream, SMALL_STREAM)}, [
         Row("shm rate, 8 B, UCX in windows too", partial(selvedge, SMALL_STREAM), ("UCX",)),
     ]),
-    Work("rate", {"bare ring": partial(floor, "ring"), "with 250 no-ops": partial(floor, "ring=250")}, [
-        Row("shm rate, batches, beside a bare ring", partial(selvedge, SMALL_STREAM, "--batch 16"), ("bare ring",)),
-        Row("shm rate, batches, beside a busy ring", partial(selvedge, SMALL_STREAM, "--batch 16"), ("with 250 no-ops",)),
-    ]),
     beside_peers(
         Load("bw", MIB, 1280),
         ("shm bandwidth, pool", ours(), PEERS, 2.5),
