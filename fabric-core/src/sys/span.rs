@@ -11,7 +11,7 @@ use crate::provider::OsContext;
 
 /// Past this glibc turns to `rep movsb`. On AMD's cores that is slow to start on another core's lines,
 /// and several times slower unless both sides are aligned alike.
-const PIECE: usize = 2048;
+const LONGEST_MEMMOVE: usize = 2048;
 
 /// Borrowed bytes that someone else may be changing, so they can only be copied.
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,7 @@ impl<'a> Span<'a> {
         unsafe {
             if self.len > racing::SHORT {
                 std::hint::cold_path();
-                if self.len <= PIECE && self.start != to {
+                if self.len <= LONGEST_MEMMOVE && self.start != to {
                     racing::copy(self.start, to, self.len)
                 } else {
                     self.copy_long(to)
@@ -114,21 +114,17 @@ impl<'a> Span<'a> {
     /// # Safety
     /// As for [`store_at`](Self::store_at).
     #[inline(never)]
-    unsafe fn copy_long(self, mut to: *mut u8) {
+    unsafe fn copy_long(self, to: *mut u8) {
         const WORTH_STARTING: usize = 6 << 10;
-        let distance = self.start.addr().abs_diff(to.addr());
-        let is_awkward = self.len < WORTH_STARTING || !distance.is_multiple_of(32);
-        let Self { start: mut from, len: mut left, .. } = self;
-        // SAFETY: the caller's promise. Bytes that overlap are copied in one piece.
+        let Self { start, len, .. } = self;
+        let distance = start.addr().abs_diff(to.addr());
+        let is_awkward = len < WORTH_STARTING || !distance.is_multiple_of(32);
+        // SAFETY: the caller's promise.
         unsafe {
-            if is_awkward && distance >= left {
-                while left > PIECE {
-                    racing::copy(from, to, PIECE);
-                    (from, to, left) = (from.add(PIECE), to.add(PIECE), left - PIECE);
-                }
-            }
-            if distance > 0 {
-                racing::copy(from, to, left);
+            if is_awkward && len > LONGEST_MEMMOVE && distance >= len {
+                racing::copy_forward(start, to, len);
+            } else if distance > 0 {
+                racing::copy(start, to, len);
             }
         }
     }

@@ -15,8 +15,8 @@ use portable as machine;
 #[cfg(target_arch = "x86_64")]
 use x86_64 as machine;
 
-pub(super) use machine::copy_short;
 pub(crate) use machine::{compare_exchange, copy, load, store_word};
+pub(super) use machine::{copy_forward, copy_short};
 
 /// The most that [`copy_short`] takes. So few bytes are not worth a call, and the registers that it would spill.
 pub(super) const SHORT: usize = 32;
@@ -57,6 +57,20 @@ mod tests {
                 // SAFETY: both ranges lie within the array.
                 unsafe { copy(start.add(SHORT), start.add(to), len) };
                 assert_eq!(copied, expected, "{len} bytes to {to}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_forward_copy_writes_just_its_bytes_at_every_length_and_alignment() {
+        let bytes: Vec<u8> = (0..1024).map(|at| (at % 251 + 1) as u8).collect();
+        for (len, to) in (256..=800).flat_map(|len| (0..64).map(move |to| (len, to))) {
+            for copy in [copy_forward, portable::copy_forward] {
+                let (from, mut copied, mut expected) = (&bytes[len % 7..], [0; 1024], [0; 1024]);
+                expected[to..to + len].copy_from_slice(&from[..len]);
+                // SAFETY: both ranges lie within their own arrays.
+                unsafe { copy(from.as_ptr(), copied.as_mut_ptr().add(to), len) };
+                assert!(copied == expected, "{len} bytes to {to}");
             }
         }
     }

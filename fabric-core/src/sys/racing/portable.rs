@@ -7,7 +7,7 @@ use std::arch::asm;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-pub(crate) use copy as copy_short;
+pub(crate) use {copy as copy_forward, copy as copy_short};
 
 use super::Width;
 
