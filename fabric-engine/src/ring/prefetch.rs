@@ -4,6 +4,7 @@
 //! only those that the rhythm of its traffic says it is about to fill.
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use super::channel::LINE;
@@ -14,9 +15,7 @@ const WRITE_LEADS: [usize; 2] = [16, 4];
 /// Lines ahead of a reader that has found more than one frame.
 const READ_LEAD: usize = 2;
 /// Lines of a long frame that the reader asks for before it knows where they go. More only queue up.
-const PAYLOAD_LEAD: usize = 32;
-/// A reader fetches about so many lines in the time of one look that finds nothing.
-const LINES_PER_LOOK: usize = 7;
+const PAYLOAD_LEAD: usize = 64;
 /// A longer copy overwrites whole lines without fetching them, so claims would only be in its way.
 const MOST_CLAIMED: usize = (6 << 10) / LINE;
 /// Lines between looks at the clock.
@@ -45,9 +44,13 @@ pub(super) struct Rhythm {
     /// The position at which this sample ends.
     sample_end: u64,
     last: Spoke,
-    /// The lines that the next answer is likely to take, and the empty looks to go before they are claimed.
+    /// The lines that the next answer is likely to take.
     expected_lines: u8,
-    looks_left: u8,
+    /// The looks that have found nothing since the last answer went, and the one at which its successor's lines are claimed.
+    looks: u8,
+    claim_at: u8,
+    /// The running mean of such looks between answers, in sixteenths.
+    usual_wait: u16,
 }
 
 impl Rhythm {
@@ -79,19 +82,22 @@ impl Rhythm {
     }
 
     /// An answer of so many lines has gone, and the next is likely to be as long. Claiming those lines
-    /// now would hold up the reader's fetches.
+    /// now would hold up the reader's fetches, which are over by two thirds of the usual wait.
+    #[inline(always)]
     pub fn expect(&mut self, lines: usize) {
         if lines <= MOST_CLAIMED {
-            (self.expected_lines, self.looks_left) =
-                (lines as u8, 1 + (lines / LINES_PER_LOOK) as u8);
+            let waited = u16::from(mem::take(&mut self.looks));
+            self.usual_wait = (7 * self.usual_wait + 16 * waited) / 8;
+            (self.expected_lines, self.claim_at) =
+                (lines as u8, (self.usual_wait / 24).max(1) as u8);
         }
     }
 
     /// Counts a look that found nothing. Returns how many lines are due to be claimed.
     #[inline(always)]
     pub fn idle(&mut self) -> Option<usize> {
-        self.looks_left = self.looks_left.checked_sub(1)?;
-        (self.looks_left == 0).then_some(self.expected_lines.into())
+        self.looks = self.looks.checked_add(1)?;
+        (self.looks == self.claim_at).then_some(self.expected_lines.into())
     }
 
     /// The leads end within the ring, since no frame lies in its last page.
@@ -117,8 +123,8 @@ impl Rhythm {
             return;
         }
         self.sample_end = position + SAMPLE * LINE as u64;
-        let now = (std::mem::take(&mut self.turns) < SAMPLE / 2).then(Instant::now);
-        let start = std::mem::replace(&mut self.sample_start, now);
+        let now = (mem::take(&mut self.turns) < SAMPLE / 2).then(Instant::now);
+        let start = mem::replace(&mut self.sample_start, now);
         self.is_burst = now.zip(start).is_some_and(|(now, start)| now - start < SAMPLE_TIME);
     }
 }
@@ -152,8 +158,33 @@ pub(super) fn read_on(place: *const u8) {
 /// Fetches the start of a frame of `size` bytes at `line`, while its header is dealt with.
 #[inline(always)]
 pub(super) fn read_payload(line: *const u8, size: usize) {
-    let lines = PAYLOAD_LEAD.min(size.div_ceil(LINE));
-    let fetch_all = |lines| (1..lines).for_each(|index| fetch(line.wrapping_add(index * LINE)));
-    // A constant number takes one instruction each.
-    if lines == PAYLOAD_LEAD { fetch_all(PAYLOAD_LEAD) } else { fetch_all(lines) }
+    // A constant number of lines takes one instruction each.
+    const AT_ONCE: usize = 16;
+    let (mut next, end) = (1, size.div_ceil(LINE).min(1 + PAYLOAD_LEAD));
+    while next + AT_ONCE <= end {
+        (0..AT_ONCE).for_each(|index| fetch(line.wrapping_add((next + index) * LINE)));
+        next += AT_ONCE;
+    }
+    (next..end).for_each(|index| fetch(line.wrapping_add(index * LINE)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_claimed_once_and_late_in_the_usual_wait() {
+        let mut rhythm = Rhythm::default();
+        for (wait, due) in [(30, 20), (150, 100), (100_000, 170), (6, 4)] {
+            let mut claims = Vec::new();
+            for _ in 0..100 {
+                rhythm.expect(65);
+                claims = (1..=wait).filter(|_| rhythm.idle() == Some(65)).collect();
+            }
+            assert!(
+                matches!(claims[..], [at] if u32::abs_diff(at, due) <= 1),
+                "{claims:?} of {wait}"
+            );
+        }
+    }
 }

@@ -23,6 +23,8 @@ pub struct Deaths(pub(super) Vec<(LinkId, Cause)>);
 #[derive(Default)]
 pub struct Rings {
     rings: OneOrMore<Ring>,
+    /// How many of them have a link.
+    links: usize,
     /// Oldest first, so that what a peer sent on an earlier link is delivered first.
     active: Vec<usize>,
     serial: u64,
@@ -41,6 +43,7 @@ impl Rings {
     pub fn insert(&mut self, LinkId(index): LinkId) {
         self.rings.reach(index);
         self.serial += 1;
+        self.links += 1;
         self.is_lone = false;
         (self.rings[index].index, self.rings[index].serial) = (index, self.serial);
     }
@@ -68,6 +71,7 @@ impl Rings {
         let mut ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
         ring.open().into_iter().for_each(|channel| channel.close());
         self.is_lone = false;
+        self.links -= 1;
         self.active.retain(|other| *other != index);
         self.deaths.0.retain(|(other, _)| other.0 != index);
     }
@@ -150,6 +154,7 @@ impl Rings {
 
     #[cold]
     fn enlist(&mut self, index: usize) {
+        self.is_lone = false;
         let is_older = |other: &usize| self.rings[*other].serial < self.rings[index].serial;
         self.active.insert(self.active.partition_point(is_older), index);
     }
@@ -249,10 +254,10 @@ impl Rings {
     /// Reports the news of the channels that are not parked. Returns whether there was any.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink, carrier: &mut impl Carrier) -> bool {
-        if self.active.len() < self.rings.len() {
+        if self.active.len() < self.links {
             self.glance();
         }
-        self.is_lone = self.rings.len() == 1 && self.active.len() == 1 && !self.has_deaths();
+        self.is_lone = self.links == 1 && self.active == [0] && !self.has_deaths();
         let mut is_busy = false;
         for &index in &self.active {
             let ring = &mut self.rings[index];

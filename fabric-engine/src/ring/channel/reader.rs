@@ -167,7 +167,6 @@ impl Channel {
             self.is_corrupt = true;
             return None;
         };
-
         self.skip(size);
         // The look at the next mark then has no miss to wait for.
         prefetch::fetch(self.read_line);
@@ -202,7 +201,6 @@ impl Cursor {
         if len > SHORT as u64 {
             return if len > u64::from(u32::MAX) { Found::Nothing } else { Found::Other };
         }
-
         Found::Short(ShortFrame { line: self.line, len: len as usize, ring: PhantomData })
     }
 }
