@@ -6,7 +6,7 @@ use std::{mem, ptr};
 use selvedge_core::provider::Span;
 use selvedge_core::{Cause, CauseKind, EndpointType, Error, Label};
 
-use super::delivery::Envelope;
+use super::delivery::{Envelope, deliver_plain};
 use super::landing::Landing;
 use super::receiver::Receiver;
 use super::removal::REMOVED_US;
@@ -83,7 +83,8 @@ impl Endpoint {
         let Receiver { posted, delivery, .. } = &mut self.receiver;
         if !self.peers[ptr].inbound.has_bound
             && let Some((_, receive)) = posted.get_mut(place)
-            && delivery.try_deliver(cx, receive, envelope, bytes)
+            && delivery
+                .try_deliver(cx, envelope, |pool| deliver_plain(receive, envelope, bytes, pool))
         {
             // It owns nothing now, and saying so spares a check.
             return mem::forget(posted.remove(place));

@@ -76,7 +76,7 @@ impl Endpoint {
             },
         );
         drop(outlet);
-        sender.counters.count_successes(&mut cx.queues, Counted::Sends, count);
+        sender.counters.count(&mut cx.queues, Counted::Sends, count, true);
         Some(())
     }
 

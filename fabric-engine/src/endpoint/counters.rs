@@ -25,16 +25,9 @@ impl Counters {
     }
 
     #[inline(always)]
-    pub fn count(&self, queues: &mut Queues, class: Counted, succeeded: bool) {
-        if !self.0.is_empty() {
-            self.count_each(queues, class, 1, succeeded);
-        }
-    }
-
-    #[inline(always)]
-    pub fn count_successes(&self, queues: &mut Queues, class: Counted, operations: usize) {
+    pub fn count(&self, queues: &mut Queues, class: Counted, operations: usize, succeeded: bool) {
         if !self.0.is_empty() && operations > 0 {
-            self.count_each(queues, class, operations, true);
+            self.count_each(queues, class, operations, succeeded);
         }
     }
 

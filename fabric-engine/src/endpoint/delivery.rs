@@ -112,29 +112,23 @@ impl Delivery {
         }
     }
 
-    /// Does all that [`deliver_plain`] asks for one message. Returns whether the receive took it.
+    /// Does all that [`deliver_plain`] asks for one message, if the queue has a slot at hand. `deliver` calls it, with the pool.
     #[inline(always)]
     pub fn try_deliver(
         &mut self,
         cx: &mut Context,
-        receive: &mut PostedRecv,
         envelope: Envelope,
-        bytes: Span<'_>,
+        deliver: impl FnOnce(Option<&Pool>) -> Option<Completion>,
     ) -> bool {
-        if self.is_stranger(envelope.sender) {
-            return false;
+        if !self.is_stranger(envelope.sender)
+            && let Some(slot) = cx.queues.spare_slot(self.queue)
+            && let Some(entry) = deliver(Some(&cx.pool))
+        {
+            slot.fill(entry);
+            self.count_plain(&mut cx.queues, 1, envelope.len);
+            return true;
         }
-        let Context { queues, pool, .. } = cx;
-        let count = queues.fill(
-            self.queue,
-            1,
-            #[inline(always)]
-            |_| deliver_plain(receive, envelope, bytes, Some(pool)),
-        );
-        if count > 0 {
-            self.count_plain(queues, 1, envelope.len);
-        }
-        count > 0
+        false
     }
 
     /// Counts receives that [`deliver_plain`] has completed.
@@ -142,7 +136,7 @@ impl Delivery {
     pub fn count_plain(&mut self, queues: &mut Queues, messages: usize, bytes: usize) {
         self.add_to_totals(messages, bytes);
         self.outstanding -= messages;
-        self.counters.count_successes(queues, Counted::Receives, messages);
+        self.counters.count(queues, Counted::Receives, messages, true);
     }
 
     #[inline(always)]
@@ -195,7 +189,7 @@ impl Delivery {
         let is_multi = turn.is_some();
         let is_last = turn.is_none_or(|turn| Arc::into_inner(turn).is_some());
         self.outstanding -= usize::from(is_last || self.is_shared);
-        self.counters.count(queues, Counted::Receives, error.is_none());
+        self.counters.count(queues, Counted::Receives, 1, error.is_none());
         let mut entry = entry.with_last(is_last).with_multi(is_multi);
         match error {
             Some(error) => {

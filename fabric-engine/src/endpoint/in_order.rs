@@ -62,18 +62,17 @@ impl Receiver {
         bytes: Span<'_>,
     ) -> bool {
         let Self { posted, delivery, .. } = self;
-        if !delivery.is_stranger(envelope.sender)
-            && let Some(slot) = cx.queues.spare_slot(delivery.queue)
-            && let Some(entry) = posted.spend_head(
-                #[inline(always)]
-                |oldest| offer(oldest, envelope, bytes, Some(&cx.pool)),
-            )
-        {
-            slot.fill(entry);
-            delivery.count_plain(&mut cx.queues, 1, bytes.len());
-            return true;
-        }
-        false
+        delivery.try_deliver(
+            cx,
+            envelope,
+            #[inline(always)]
+            |pool| {
+                posted.spend_head(
+                    #[inline(always)]
+                    |oldest| offer(oldest, envelope, bytes, pool),
+                )
+            },
+        )
     }
 }
 

@@ -206,7 +206,7 @@ impl Endpoint {
         if !has_gone || at < len {
             peer.inbound.streams.push_front(Stream { source, at, len });
         } else if let Source::Region { op, .. } = source {
-            self.remote_counters.count(&mut cx.queues, Counted::RemoteReads, true);
+            self.remote_counters.count(&mut cx.queues, Counted::RemoteReads, 1, true);
             peer.ack(&mut cx.agenda, op, None);
         }
         has_gone

@@ -260,7 +260,7 @@ impl Endpoint {
         self.receiver.delivery.outstanding += 1;
         let Receive { destination, filter, context, report, .. } = receive;
         let mut receive = PostedRecv::new(destination, context, report);
-        if self.try_deliver_head(cx, spot, &mut receive) {
+        if self.try_deliver_stored(cx, spot, &mut receive) {
             // It owns nothing now, and saying so spares a check.
             mem::forget(receive);
         } else {
@@ -275,12 +275,9 @@ impl Endpoint {
         cx: &mut Context,
         transport: &mut impl Transport,
         filter: Filter,
-        mut receive: PostedRecv,
+        receive: PostedRecv,
         spot: Spot,
     ) {
-        if self.try_deliver_stored(cx, spot, &mut receive) {
-            return;
-        }
         let lagging = self.receiver.unexpected.lagging();
         self.go_on_receiving(cx, transport, filter, receive, spot);
         if self.receiver.unexpected.lagging() != lagging {

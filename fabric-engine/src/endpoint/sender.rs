@@ -153,7 +153,7 @@ impl Sender {
             cold_path();
             queues.complete(self.queue, summary.entry(buffer));
         }
-        self.counters.count(queues, summary.class, true);
+        self.counters.count(queues, summary.class, 1, true);
     }
 
     #[inline(always)]
@@ -173,6 +173,6 @@ impl Sender {
             let entry = Completion::new(kind, post.context, 0, buffer).with_error(error);
             queues.complete(self.queue, entry.with_label(label).with_peer(post.peer));
         }
-        self.counters.count(queues, class, false);
+        self.counters.count(queues, class, 1, false);
     }
 }

@@ -22,7 +22,7 @@ impl Endpoint {
             return Ok(());
         };
         if outcome.is_ok() {
-            self.remote_counters.count(&mut cx.queues, Counted::RemoteWrites, true);
+            self.remote_counters.count(&mut cx.queues, Counted::RemoteWrites, 1, true);
             cx.count_write(range);
         }
         if outcome.is_ok() && data.is_some() {
@@ -54,7 +54,7 @@ impl Endpoint {
         if let Ok(old) = outcome {
             let class =
                 if request.fetches() { Counted::RemoteReads } else { Counted::RemoteWrites };
-            self.remote_counters.count(&mut cx.queues, class, true);
+            self.remote_counters.count(&mut cx.queues, class, 1, true);
             request.written().into_iter().for_each(|range| cx.count_write(range));
             if request.fetches() {
                 peer.tell(&mut cx.agenda, Frame::Reply { op, at: 0 }, old);

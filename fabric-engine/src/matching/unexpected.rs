@@ -253,10 +253,13 @@ impl<M: Arrived> UnexpectedQueue<M> {
         }
     }
 
-    /// Removes the message at [`Place::Head`], which owns nothing.
+    /// Removes a message that owns nothing.
     #[inline(always)]
-    pub fn forget_head(&mut self) {
-        self.fresh.spend_front(|_| Some(()));
+    pub fn forget(&mut self, place: Place) {
+        match place {
+            Place::Head => _ = self.fresh.spend_front(|_| Some(())),
+            Place::Indexed(index) => _ = self.remove_indexed(index),
+        }
     }
 
     #[inline(never)]
