@@ -67,76 +67,127 @@ pub fn reclaim(entries: &mut [Completion], were_checked: bool) -> impl Iterator<
     })
 }
 
+/// The client's side of a stream.
+struct Sender<'a> {
+    session: &'a mut Session,
+    args: &'a StreamArgs,
+    size: usize,
+    count: u64,
+    /// The buffers that no send has.
+    free: Vec<Buffer>,
+    batches: Vec<VecDeque<Message>>,
+    /// The messages that have been posted, and those that are to go next.
+    sent: u64,
+    ready: usize,
+}
+
+impl Sender<'_> {
+    /// How many will have been sent by the end of the next message's window.
+    fn window_end(&self) -> u64 {
+        self.count.min((self.sent + 1).next_multiple_of(WINDOW))
+    }
+
+    /// A window's last message says how many have been sent, and asks for the answer.
+    fn data(&self) -> Option<u64> {
+        Some(self.window_end()).filter(|end| self.sent + self.ready as u64 == *end)
+    }
+
+    /// Readies as much of the window as there are buffers for. A rewritten buffer goes alone.
+    fn prepare(&mut self) {
+        self.ready = self.free.len().min((self.window_end() - self.sent) as usize);
+        if self.args.rewrite
+            && let Some(buffer) = self.free[..self.ready].first_mut()
+        {
+            if self.session.check {
+                pattern::fill(buffer, self.size as u64)
+            } else {
+                buffer.fill(self.sent as u8)
+            }
+            self.ready = 1;
+        }
+        let (batch, data) = (self.args.batch.get(), self.data());
+        if batch > 1 {
+            build(
+                &mut self.batches,
+                batch,
+                self.session.route,
+                self.free.drain(..self.ready),
+                data,
+            );
+        }
+    }
+
+    fn post(&mut self) -> Result<()> {
+        if self.args.batch.get() == 1 {
+            let data = self.data();
+            send_each(self.session, self.free.drain(..self.ready), data)?;
+        }
+        for messages in self.batches.iter_mut().take_while(|messages| !messages.is_empty()) {
+            self.session.endpoint.send_batch(messages)?;
+        }
+        self.sent += mem::take(&mut self.ready) as u64;
+        Ok(())
+    }
+
+    fn stream(&mut self) -> Result<()> {
+        // Batches are built while the answer is on its way.
+        let builds_ahead = self.args.batch.get() > 1 && !self.args.rewrite;
+        let (buffers, mut ack, mut entries) =
+            (self.free.len(), Some(Buffer::zeroed(0)), Vec::new());
+        // So many may be sent before the next answer.
+        let mut allowed = 0;
+        while self.sent < self.count || self.free.len() < buffers || ack.is_none() {
+            if self.sent == allowed
+                && self.sent < self.count
+                && let Some(buffer) = ack.take()
+            {
+                self.session.stopwatch.tick(self.sent);
+                self.session.endpoint.recv(self.session.route.receive(buffer))?;
+                allowed = self.window_end();
+            }
+            if self.ready == 0 && (self.sent < allowed || builds_ahead) {
+                self.prepare();
+            }
+            if self.sent < allowed {
+                self.post()?;
+            }
+            if self.sent < allowed && !self.free.is_empty() {
+                continue;
+            }
+            if !self.session.wait(&mut entries)? {
+                ensure!(!self.session.control.has_news()?, "the other side has gone");
+                // The answer was lost, so the next window goes without it.
+                if self.free.len() + self.ready == buffers && self.sent == allowed {
+                    if self.sent == self.count {
+                        break;
+                    }
+                    allowed = self.window_end();
+                }
+            }
+            check(&entries, None)?;
+            if let Some(at) = entries.iter().position(|entry| entry.kind() != CompletionKind::Send)
+            {
+                ack = entries.swap_remove(at).take_buffer();
+            }
+            self.free.extend(reclaim(&mut entries, false));
+            entries.clear();
+        }
+        Ok(())
+    }
+}
+
 fn send(session: &mut Session, args: &StreamArgs, size: usize, count: u64) -> Result<Lap> {
-    let mut free = match args.tx_buffers {
+    let free = match args.tx_buffers {
         Some(buffers) => iter::repeat_with(|| source(session, size))
             .take(buffers.get())
             .collect::<Result<_>>()?,
         None => views(session, size)?,
     };
-    let (buffers, batch, mut ack) = (free.len(), args.batch.get(), Some(Buffer::zeroed(0)));
-    let (mut entries, mut batches, route) = (Vec::new(), Vec::new(), session.route);
-    batches.resize_with((WINDOW as usize).div_ceil(batch), VecDeque::new);
+    let mut batches = Vec::new();
+    batches.resize_with((WINDOW as usize).div_ceil(args.batch.get()), VecDeque::new);
     session.exchange(&())?;
-    let (start, mut sent, mut ready, mut end) = (Instant::now(), 0, 0, 0);
-    while sent < count || free.len() < buffers || ack.is_none() {
-        if sent == end
-            && sent < count
-            && let Some(buffer) = ack.take()
-        {
-            session.stopwatch.tick(sent);
-            session.endpoint.recv(session.route.receive(buffer))?;
-            end = count.min(sent + WINDOW);
-        }
-        // A window's last message says how many have been sent, and asks for the answer.
-        let last = count.min((sent + 1).next_multiple_of(WINDOW));
-        let data = |ready: usize| (sent + ready as u64 == last).then_some(last);
-        // Batches are built while the answer is on its way. A rewritten buffer goes at once.
-        if ready == 0 && (sent < end || batch > 1 && !args.rewrite) {
-            ready = free.len().min((last - sent) as usize);
-            if args.rewrite
-                && let Some(buffer) = free[..ready].first_mut()
-            {
-                if session.check {
-                    pattern::fill(buffer, size as u64)
-                } else {
-                    buffer.fill(sent as u8)
-                }
-                ready = 1;
-            }
-            if batch > 1 {
-                build(&mut batches, batch, route, free.drain(..ready), data(ready));
-            }
-        }
-        if sent < end {
-            if batch == 1 {
-                send_each(session, free.drain(..ready), data(ready))?;
-            }
-            for messages in batches.iter_mut().take_while(|messages| !messages.is_empty()) {
-                session.endpoint.send_batch(messages)?;
-            }
-            sent += mem::take(&mut ready) as u64;
-        }
-        if sent < end && !free.is_empty() {
-            continue;
-        }
-        if !session.wait(&mut entries)? {
-            ensure!(!session.control.has_news()?, "the other side has gone");
-            // The answer was lost, so the next window goes without it.
-            if free.len() + ready == buffers && sent == end {
-                if sent == count {
-                    break;
-                }
-                end = count.min(sent + WINDOW);
-            }
-        }
-        check(&entries, None)?;
-        if let Some(at) = entries.iter().position(|entry| entry.kind() != CompletionKind::Send) {
-            ack = entries.swap_remove(at).take_buffer();
-        }
-        free.extend(reclaim(&mut entries, false));
-        entries.clear();
-    }
+    let start = Instant::now();
+    Sender { session, args, size, count, free, batches, sent: 0, ready: 0 }.stream()?;
     session.stopwatch.tick(count);
     Ok(Lap { elapsed: start.elapsed(), lost: 0 })
 }
