@@ -24,34 +24,18 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], with at least 256 bytes, which do not overlap.
 #[inline(always)]
 pub(crate) unsafe fn copy_forward(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies four vectors.
-    macro_rules! block {
-        ($move:literal, $vector:literal) => {
-            concat!(
-                ".irp index, 0, 1, 2, 3\n",
-                $move,
-                " ",
-                $vector,
-                "\\index, [rsi + {width} * \\index]\n",
-                $move,
-                " [rdi + {width} * \\index], ",
-                $vector,
-                "\\index\n",
-                ".endr",
-            )
-        };
-    }
-    /// Copies a block, then goes on to aligned places. The last block ends at the last byte.
+    /// Copies a block of four vectors, and goes on to aligned places. The last block ends at the last byte.
     macro_rules! in_blocks {
-        ($move:literal, $vector:literal, $width:literal) => {{
+        ($width:literal, $load:literal, $store:literal) => {{
             let (last, step) = (len - 4 * $width, 4 * $width - to.addr() % $width);
             asm!(
-                "2:", block!($move, $vector),
-                "add rsi, rcx", "add rdi, rcx", "mov ecx, 4 * {width}", "cmp rdi, rdx", "jb 2b",
-                "mov rsi, rax", "mov rdi, rdx", block!($move, $vector),
+                "2:", ".irp i, 0, 1, 2, 3", $load, $store, ".endr",
+                "add rsi, rcx", "add rdi, rcx", "mov ecx, {block}", "cmp rdi, rdx", "jb 2b",
+                "mov rsi, rax", "mov rdi, rdx",
+                ".irp i, 0, 1, 2, 3", $load, $store, ".endr",
                 "vzeroupper",
                 in("rsi") from, in("rdi") to, in("rcx") step, in("rax") from.add(last), in("rdx") to.add(last),
-                width = const $width, clobber_abi("C"), options(nostack),
+                block = const 4 * $width, clobber_abi("C"), options(nostack),
             )
         }};
     }
@@ -59,9 +43,9 @@ pub(crate) unsafe fn copy_forward(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         // Processors that have AVX-512 but not this part of it slow their clock for wide vectors.
         if is_x86_feature_detected!("avx512vbmi2") {
-            in_blocks!("vmovdqu64", "zmm", 64)
+            in_blocks!(64, r"vmovdqu64 zmm\i, [rsi + 64 * \i]", r"vmovdqu64 [rdi + 64 * \i], zmm\i")
         } else if is_x86_feature_detected!("avx") {
-            in_blocks!("vmovdqu", "ymm", 32)
+            in_blocks!(32, r"vmovdqu ymm\i, [rsi + 32 * \i]", r"vmovdqu [rdi + 32 * \i], ymm\i")
         } else {
             copy(from, to, len)
         }
