@@ -30,14 +30,16 @@ fn offer(
 }
 
 /// Offers each short message to the receive of its rank, until one is left. Returns how many were taken, and their bytes.
-#[inline(always)]
-fn offer_each(
+///
+/// A call of its own that leaves the pool out has registers enough for its loop.
+#[inline(never)]
+fn offer_each<const USES_POOL: bool>(
     (frames, sender): (&impl Arrivals, Option<PeerId>),
     receives: &mut [Posted],
     (queues, queue): (&mut Queues, QueuePtr),
-    pool: Option<&Pool>,
+    pool: &Pool,
 ) -> (usize, usize) {
-    let mut total = 0;
+    let (pool, mut total) = (USES_POOL.then_some(pool), 0);
     let count = queues.fill(
         queue,
         frames.most().min(receives.len()),
@@ -97,11 +99,10 @@ impl Endpoint {
             #[inline(always)]
             |receives| {
                 let count;
-                // A loop that leaves the pool out has registers enough.
                 (count, bytes) = match receives.first().and_then(|(_, oldest)| oldest.pooled_cap())
                 {
-                    Some(_) => offer_each(from, receives, to, Some(&cx.pool)),
-                    None => offer_each(from, receives, to, None),
+                    Some(_) => offer_each::<true>(from, receives, to, &cx.pool),
+                    None => offer_each::<false>(from, receives, to, &cx.pool),
                 };
                 count
             },

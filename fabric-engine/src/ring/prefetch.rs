@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use super::channel::LINE;
 
-/// Lines ahead of a writer in a burst. It claims each twice, since a reader that is close behind may
-/// have taken it back.
-const WRITE_LEADS: [usize; 2] = [16, 4];
-/// Lines ahead of a reader that has found more than one frame.
-const READ_LEAD: usize = 2;
+/// Lines ahead of a writer in a burst of short frames. It claims each twice, since a reader that is close
+/// behind may have taken it back. For the same reason, a reader asks for no line ahead of such a frame.
+pub(super) const SHORT_LEADS: [usize; 2] = [6, 2];
+/// The same for frames of a few lines, which go by faster.
+pub(super) const LONGER_LEADS: [usize; 2] = [16, 4];
 /// Lines of a long frame that the reader asks for before it knows where they go. More only queue up.
 const PAYLOAD_LEAD: usize = 64;
 /// A longer copy overwrites whole lines without fetching them, so claims would only be in its way.
@@ -102,9 +102,9 @@ impl Rhythm {
 
     /// The leads end within the ring, since no frame lies in its last page.
     #[inline(always)]
-    pub fn wrote(&self, line: *mut u8) {
+    pub fn wrote(&self, line: *mut u8, leads: [usize; 2]) {
         if self.is_burst {
-            WRITE_LEADS.into_iter().for_each(|lead| claim(line.wrapping_add(lead * LINE)));
+            leads.into_iter().for_each(|lead| claim(line.wrapping_add(lead * LINE)));
         }
     }
 
@@ -147,12 +147,6 @@ pub(super) fn fetch(line: *const u8) {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
     }
     let _ = line;
-}
-
-/// Fetches ahead of a reader that is at `place`, in a run of frames.
-#[inline(always)]
-pub(super) fn read_on(place: *const u8) {
-    fetch(place.wrapping_add(READ_LEAD * LINE));
 }
 
 /// Fetches the start of a frame of `size` bytes at `line`, while its header is dealt with.

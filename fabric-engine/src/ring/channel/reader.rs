@@ -224,7 +224,7 @@ impl Arrivals for ShortFrames<'_> {
         else {
             return None;
         };
-        prefetch::read_on(frame.line);
+
         Some((frame.header(), frame.payload()))
     }
 }

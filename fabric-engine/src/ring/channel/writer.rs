@@ -7,7 +7,7 @@ use selvedge_core::provider::Span;
 
 use super::cursor::Cursor;
 use super::{Channel, LAP, LEAD, LINE, RESERVE, RING, SHORT, WRAP, lead};
-use crate::ring::prefetch::{self, Spoke};
+use crate::ring::prefetch::{self, LONGER_LEADS, SHORT_LEADS, Spoke};
 use crate::ring::{Bell, uncached};
 use crate::wire::{Caching, Outgoing};
 
@@ -33,7 +33,7 @@ impl ShortWriter<'_> {
         self.cursor.publish(frame.payload_len() as u32);
         self.cursor = self.cursor.after(1);
         self.channel.rhythm.spoke(Spoke::Briefly);
-        self.channel.rhythm.wrote(line);
+        self.channel.rhythm.wrote(line, SHORT_LEADS);
         true
     }
 }
@@ -107,9 +107,10 @@ impl Channel {
         if size <= FEW_LINES {
             self.rhythm.review(position);
             if self.rhythm.is_burst() {
+                let leads = if size == LINE { SHORT_LEADS } else { LONGER_LEADS };
                 (position..end)
                     .step_by(LINE)
-                    .for_each(|line| self.rhythm.wrote(self.line(self.ours, line)));
+                    .for_each(|line| self.rhythm.wrote(self.line(self.ours, line), leads));
             }
             return self.rhythm.spoke(if size == LINE {
                 Spoke::Briefly
