@@ -198,6 +198,10 @@ impl Transport for ShmTransport {
         self.rings.lend(link)
     }
 
+    fn pair(&mut self, links: [LinkId; 2]) {
+        self.rings.pair(links);
+    }
+
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         let may =
             self.wide.contains(&link) || self.wide.len() < WIDE_LINKS && self.wide.insert(link);

@@ -205,6 +205,12 @@ impl<L: Transport, N: Transport> Transport for Auto<L, N> {
         self.local.lend(link)
     }
 
+    fn pair(&mut self, links: [LinkId; 2]) {
+        if let [Way::Local(one), Way::Local(other)] = links.map(way) {
+            self.local.pair([one, other]);
+        }
+    }
+
     fn widen(&mut self, link: LinkId) -> Option<usize> {
         match way(link) {
             Way::Local(link) => self.local.widen(link),

@@ -185,7 +185,7 @@ impl Endpoint {
         if peer.handshake().state() == LinkState::Failed {
             return;
         }
-        let decoded = Frame::decode(header, payload);
+        let (decoded, was_heard) = (Frame::decode(header, payload), peer.handshake().is_heard());
         let checked = decoded.ok_or("a malformed frame").and_then(|(frame, grant, body)| {
             let is_numbered = match frame {
                 Frame::Resume { .. } | Frame::Resumed { .. } => false,
@@ -207,6 +207,9 @@ impl Endpoint {
             }
             peer.check_demands().map(|()| (frame, body))
         });
+        if !was_heard && peer.handshake().is_heard() {
+            self.pair_links(cx, ptr);
+        }
         if let Err(violation) = checked.and_then(|(frame, body)| self.obey(cx, key, frame, body)) {
             self.peers[key].cut_off(&mut cx.agenda, violation);
         }

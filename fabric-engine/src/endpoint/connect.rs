@@ -9,7 +9,7 @@ use selvedge_core::{
 
 use super::{Connection, Context, Endpoint};
 use crate::auto;
-use crate::peer::{Errand, Peer, Session};
+use crate::peer::{Errand, Peer, PeerPtr, Session};
 use crate::transport::{LinkId, Shape, Transport};
 use crate::util::{PeerKey, PendingKey};
 use crate::wire::{Frame, Incarnation, MAX_PRIVATE_DATA, Role, SessionId, Violation};
@@ -114,6 +114,17 @@ impl Endpoint {
         self.peers.choose(key);
         self.peers.set_route(id, key);
         Ok(key)
+    }
+
+    /// Tells the transport if a peer's first frames come on another link than this side has sent on.
+    pub(super) fn pair_links(&self, cx: &mut Context, theirs: PeerPtr) {
+        if let Some(own) = self.peers.route(self.peers[theirs].id).filter(|own| *own != theirs)
+            && !self.peers[own].handshake().is_tentative()
+            && *self.peers[own].address() != self.address
+        {
+            let links = [own, theirs].map(|peer| self.peers[peer].link());
+            cx.agenda.tasks().errands.push(Errand::Pair(links));
+        }
     }
 
     /// Whether two sides that dial each other at once end with one link.

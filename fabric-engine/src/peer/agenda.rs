@@ -15,6 +15,8 @@ pub(crate) enum Errand {
     Departure(VectorKey, PeerId),
     /// A new link, on which receives may already wait.
     Watch(LinkId),
+    /// Links that each carry one direction of the traffic with a peer.
+    Pair([LinkId; 2]),
     ShowFull(PortId, bool),
     /// An endpoint that takes shared receives has stored a message.
     SharedArrival(EndpointKey, Label),

@@ -45,6 +45,8 @@ pub(super) struct Ring {
     /// If it is among those to flush, which comes after it.
     pub unflushed: Option<Option<usize>>,
     pub is_down: bool,
+    /// The link that carries the other direction of its traffic, if it does not carry both.
+    pub partner: Option<usize>,
     /// How far it had been read at the last sweep, unless its bell has rung since.
     pub swept_at: Option<u64>,
 }
@@ -125,7 +127,7 @@ impl Ring {
         is_lone: &mut bool,
     ) -> bool {
         let channel = &mut self.channel;
-        channel.look_ahead();
+        channel.look_ahead(channel);
         // A lone short frame is what a reader that keeps up finds, and it needs no loop.
         match channel.look() {
             Found::Nothing => {

@@ -38,6 +38,23 @@ pub struct Rings {
     is_lone: bool,
 }
 
+/// Polls a ring whose frames answer those that this side sends on its partner.
+#[inline(never)]
+fn poll_paired(
+    rings: &mut OneOrMore<Ring>,
+    (index, partner): (usize, usize),
+    sink: &mut impl Sink,
+    carrier: &mut impl Carrier,
+    is_lone: &mut bool,
+) -> bool {
+    rings[index].channel.look_ahead(&rings[partner].channel);
+    let has_heard = rings[index].poll(LinkId(index), sink, carrier, is_lone);
+    if has_heard {
+        rings[partner].channel.take_turn();
+    }
+    has_heard
+}
+
 impl Rings {
     /// Adds a link, which refuses frames until it is [opened](Self::open).
     pub fn insert(&mut self, LinkId(index): LinkId) {
@@ -52,6 +69,11 @@ impl Rings {
     pub fn open(&mut self, link: LinkId, channel: Channel) {
         (self.rings[link.0].channel, self.has_opened) = (channel, true);
         self.activate(link);
+    }
+
+    /// Notes that each of two links carries one direction of the same traffic.
+    pub fn pair(&mut self, [LinkId(one), LinkId(other)]: [LinkId; 2]) {
+        (self.rings[one].partner, self.rings[other].partner) = (Some(other), Some(one));
     }
 
     /// After a look that served so many fds, whether a poll must wait for another look. A new link's
@@ -70,6 +92,9 @@ impl Rings {
         let unflushed = self.rings[index].unflushed;
         let mut ring = mem::replace(&mut self.rings[index], Ring { unflushed, ..Ring::default() });
         ring.open().into_iter().for_each(|channel| channel.close());
+        if let Some(partner) = ring.partner {
+            self.rings[partner].partner = None;
+        }
         self.is_lone = false;
         self.links -= 1;
         self.active.retain(|other| *other != index);
@@ -260,8 +285,20 @@ impl Rings {
         self.is_lone = self.links == 1 && self.active == [0] && !self.has_deaths();
         let mut is_busy = false;
         for &index in &self.active {
-            let ring = &mut self.rings[index];
-            is_busy |= ring.poll(LinkId(index), sink, carrier, &mut self.is_lone);
+            let mut ring = &mut self.rings[index];
+            if let Some(partner) = ring.partner {
+                cold_path();
+                is_busy |= poll_paired(
+                    &mut self.rings,
+                    (index, partner),
+                    sink,
+                    carrier,
+                    &mut self.is_lone,
+                );
+                ring = &mut self.rings[index];
+            } else {
+                is_busy |= ring.poll(LinkId(index), sink, carrier, &mut self.is_lone);
+            }
             if ring.blocked {
                 cold_path();
                 is_busy |= ring.look_for_space(LinkId(index), sink, &mut self.deaths);

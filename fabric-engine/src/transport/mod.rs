@@ -359,6 +359,12 @@ pub trait Transport: Send + 'static {
         None
     }
 
+    /// Two sides dialed each other at once, and each sends on its own link. So one link's frames answer the other's.
+    #[doc(hidden)]
+    fn pair(&mut self, links: [LinkId; 2]) {
+        let _ = links;
+    }
+
     /// Makes sure that peers will notice the frames sent so far.
     fn flush(&mut self) {}
 

@@ -64,6 +64,11 @@ impl<T: Transport> Worker<T> {
                         self.transport.watch(link);
                     }
                 }
+                Errand::Pair(links) => {
+                    if links.iter().all(|link| self.router.owner(*link).is_some()) {
+                        self.transport.pair(links);
+                    }
+                }
                 Errand::ShowFull(port, is_full) => {
                     if self.router.ports.is_bound(port) {
                         self.transport.show_full(port, is_full);

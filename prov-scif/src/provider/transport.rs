@@ -250,6 +250,10 @@ impl Transport for ScifTransport {
         moved.map_or(Reached::Declined, Reached::Moved)
     }
 
+    fn pair(&mut self, links: [LinkId; 2]) {
+        self.rings.pair(links);
+    }
+
     fn flush(&mut self) {
         self.with_rings(|rings, lines| rings.flush(lines));
     }

@@ -30,11 +30,11 @@ impl Channel {
         self.calm_down();
     }
 
-    /// Starts to fetch what the look after the next will want.
+    /// Starts to fetch what the look after the next will want, given the channel on which this side sends.
     #[inline(always)]
-    pub(in crate::ring) fn look_ahead(&self) {
+    pub(in crate::ring) fn look_ahead(&self, outgoing: &Self) {
         // The writer's own prefetcher takes the next line along, and this has both misses overlap.
-        if self.rhythm.awaits_short_answer() {
+        if outgoing.rhythm.awaits_short_answer() {
             prefetch::fetch(self.read_line.wrapping_add(LINE));
         }
     }
@@ -50,6 +50,12 @@ impl Channel {
     pub(in crate::ring) fn heard(&mut self) {
         // SAFETY: a channel that had frames is open.
         unsafe { &*self.ours.control }.taken.0.store(self.read, Relaxed);
+        self.take_turn();
+    }
+
+    /// Notes that the peer has spoken, here or on another channel.
+    #[inline(always)]
+    pub(in crate::ring) fn take_turn(&mut self) {
         self.rhythm.heard(self.write_line);
     }
 

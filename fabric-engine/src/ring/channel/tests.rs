@@ -316,3 +316,31 @@ fn the_last_page_of_a_ring_is_never_written() {
     let mut lines = (RING as u64 - 4096..RING as u64).step_by(LINE);
     assert!(lines.all(|line| writer.mark_at(writer.ours, line).load(Relaxed) == 0));
 }
+
+#[test]
+fn a_frame_answers_the_link_that_is_paired_with_its_own() {
+    let (mut rings, mut peers) = rings(3);
+    let mut is_answered_on = |rings: &mut Rings, link: usize| {
+        let frame = Outgoing {
+            header: FrameHeader([0; 3]),
+            prefix: &[],
+            body: b"".as_slice().into(),
+            handling: Handling::default(),
+        };
+        assert!(rings.send(LinkId(0), frame) && push(&mut peers[link], 0, &[]));
+        assert!(Findings::default().poll(rings));
+        !rings.channel(LinkId(0)).unwrap().rhythm.awaits_answer()
+    };
+    rings.pair([LinkId(0), LinkId(2)]);
+    assert_eq!([0, 1, 2].map(|link| is_answered_on(&mut rings, link)), [true, false, true]);
+}
+
+#[test]
+fn the_last_link_is_polled_whichever_others_have_gone() {
+    for last in 0..3 {
+        let ((mut rings, mut peers), mut found) = (rings(3), Findings::default());
+        (0..3).filter(|link| *link != last).for_each(|link| rings.remove(LinkId(link)));
+        assert!(!found.poll(&mut rings) && push(&mut peers[last], 0, &[]));
+        assert!(rings.poll_lone(&mut found, &mut Mute).unwrap_or_else(|| found.poll(&mut rings)));
+    }
+}
